@@ -1,0 +1,38 @@
+"""Numeric regression diffing for PyTorch and Triton kernels.
+
+The names in ``__all__`` are the public API. Every submodule is private and may change in any release.
+Names are imported on first use, so that comparing never imports torch.
+"""
+
+from importlib import import_module
+
+__version__ = "0.1.0"
+
+TYPE_CHECKING = False  # Spares every command the import of ``typing``.
+if TYPE_CHECKING:
+    from numdiff.capture.compiling import compiled
+    from numdiff.capture.kernel import Kernel, Skip
+    from numdiff.capture.rng import Rng
+    from numdiff.errors import NumdiffError
+    from numdiff.rule import Rule
+
+__all__ = ["Kernel", "NumdiffError", "Rng", "Rule", "Skip", "compiled"]
+
+_HOMES = {
+    "Kernel": "capture.kernel",
+    "NumdiffError": "errors",
+    "Rng": "capture.rng",
+    "Rule": "rule",
+    "Skip": "capture.kernel",
+    "compiled": "capture.compiling",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'numdiff' has no attribute {name!r}")
+    return getattr(import_module(f"numdiff.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

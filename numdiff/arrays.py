@@ -1,0 +1,72 @@
+"""A tensor as numdiff measures it: a dtype, a shape, and bytes that are read a range at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numdiff.dtypes import DTYPES, DType, decode
+
+Bytes = NDArray[np.uint8]
+
+BLOCK_BYTES = 8 << 20
+
+
+class Source(Protocol):
+    """The bytes of one tensor, little-endian and in row-major order."""
+
+    def read(self, start: int, stop: int) -> Bytes:
+        """A range of them: read-only, maybe unaligned, and resident only while the result is alive.
+
+        Safe from several threads. Raises ``DamagedError`` when the bytes cannot be had.
+        """
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class MemorySource:
+    data: Bytes
+
+    def read(self, start: int, stop: int) -> Bytes:
+        return self.data[start:stop]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Array:
+    """A dense tensor. ``shape`` counts values, so packed float4 has twice torch's last dimension."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    source: Source
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return (self.size * self.dtype.bits + 7) // 8
+
+    def raw(self, start: int, stop: int) -> Bytes:
+        """The bytes that hold the elements from ``start`` to ``stop``, in flat order."""
+        return self.source.read(start * self.dtype.bits // 8, (stop * self.dtype.bits + 7) // 8)
+
+    def values(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """The elements from ``start`` to ``stop``, flat and decoded exactly."""
+        stop = self.size if stop is None else min(stop, self.size)
+        values = decode(self.raw(start, stop), self.dtype)
+        return values[start % 2 :][: stop - start] if self.dtype.bits == 4 else values
+
+    def blocks(self) -> Iterator[Bytes]:
+        """All the bytes, in pieces of bounded size."""
+        nbytes = self.nbytes
+        for start in range(0, nbytes, BLOCK_BYTES):
+            yield self.source.read(start, min(start + BLOCK_BYTES, nbytes))
+
+
+def from_numpy(values: NDArray[Any]) -> Array:
+    """An ``Array`` of a NumPy array's values, whatever its order and endianness."""
+    flat = np.ascontiguousarray(values, dtype=values.dtype.newbyteorder("<")).reshape(-1)
+    return Array(DTYPES[values.dtype.name], values.shape, MemorySource(flat.view(np.uint8)))

@@ -1,0 +1,1 @@
+"""Declaring kernels, and running them in worker processes."""

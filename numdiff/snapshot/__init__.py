@@ -1,0 +1,1 @@
+"""The snapshot format: keys, the manifest, reading and writing."""
