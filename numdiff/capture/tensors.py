@@ -1,0 +1,142 @@
+"""torch tensors as bytes and entries, in every dtype and layout."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from numdiff.arrays import Array, Bytes, MemorySource
+from numdiff.dtypes import DTYPES, DType
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.manifest import Entry
+
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class UnstorableError(NumdiffError):
+    """A tensor has no values, or none that a snapshot can hold."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class DeviceSource:
+    """Bytes that are still on an accelerator. Reading copies a range to the host."""
+
+    tensor: torch.Tensor  # Flat, contiguous, uint8.
+
+    def read(self, start: int, stop: int) -> Bytes:
+        return self.tensor[start:stop].cpu().numpy()
+
+
+def dtype_of(tensor: torch.Tensor) -> DType:
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise UnstorableError(f"its dtype, {name}, cannot be stored")
+    return DTYPES[name]
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers, which every device can copy and compare. Any lazy conj or neg is dropped."""
+    plain = tensor.conj() if tensor.is_conj() else tensor
+    plain = torch._neg_view(plain) if plain.is_neg() else plain
+    plain = torch.view_as_real(plain) if plain.element_size() == 16 else plain
+    return plain.view(_SAME_SIZE[plain.element_size()])
+
+
+def to_array(tensor: torch.Tensor, *, copy: bool = False) -> Array:
+    """A dense tensor's values, left on their device. Without ``copy`` they may share its memory."""
+    dtype, shape = dtype_of(tensor), tuple(tensor.shape)
+    bits = as_bits(tensor.detach().resolve_conj().resolve_neg())
+    bits = bits.clone(memory_format=torch.contiguous_format) if copy else bits.contiguous()
+    flat = bits.as_strided((bits.numel(),), (1,)).view(torch.uint8)  # One element may have any stride.
+    if dtype.bits == 4:
+        shape = (*shape[:-1], 2 * (shape[-1] if shape else 1))
+    return Array(dtype, shape, MemorySource(flat.numpy()) if flat.is_cpu else DeviceSource(flat))
+
+
+def flat_bytes(array: Array) -> torch.Tensor:
+    """An array's bytes as a uint8 tensor, where they are. It is not to be written to."""
+    if isinstance(array.source, DeviceSource):
+        return array.source.tensor
+    raw = array.raw(0, array.size)
+    return torch.from_numpy(raw if raw.flags.writeable else raw.copy())
+
+
+def describe(tensor: torch.Tensor, file: str, key: str, *, copy: bool) -> tuple[Entry, dict[str, Array]]:
+    """The tensor's entry, and the arrays to store for it by key. Raises ``UnstorableError``."""
+    requires_grad, tensor = tensor.requires_grad, _unwrapped(tensor.detach())
+    values, parts, full_shape = _components(tensor)
+    arrays = {key: to_array(values, copy=copy)}
+    entry = replace(
+        _entry(arrays[key], file, key),
+        stride=list(values.stride()),
+        offset=values.storage_offset(),
+        device=str(tensor.device),
+        requires_grad=requires_grad,
+        conj=values.is_conj(),
+        neg=values.is_neg(),
+        layout="jagged" if tensor.is_nested else str(tensor.layout).removeprefix("torch."),
+        full_shape=full_shape,
+    )
+    for part, indices in parts.items():
+        array = arrays[f"{key}:{part}"] = to_array(indices, copy=copy)
+        entry.parts[part] = _entry(array, file, f"{key}:{part}")
+    return entry, arrays
+
+
+def _entry(array: Array, file: str, key: str) -> Entry:
+    return Entry(file, key, array.dtype.name, list(array.shape))
+
+
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_meta:
+        raise UnstorableError("it is on the meta device, so it has no values")
+    if tensor.is_mkldnn:
+        return tensor.to_dense()
+    if tensor._is_zerotensor():
+        return torch.zeros_like(tensor)
+    if hasattr(tensor, "to_local"):  # A DTensor: each rank stores its own part.
+        return _unwrapped(tensor.to_local())
+    if (
+        tensor.layout != torch.jagged
+        and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    ):
+        raise UnstorableError(f"it is a {type(tensor).__name__}: use the plain tensors inside it")
+    return (
+        tensor.as_subclass(torch.Tensor)
+        if tensor.layout == torch.strided and not tensor.is_nested
+        else tensor
+    )
+
+
+def _components(tensor: Any) -> tuple[torch.Tensor, dict[str, torch.Tensor], list[int] | None]:
+    """The values, the tensors that place them, and the shape that they fill."""
+    if tensor.is_nested:
+        return _jagged_components(tensor)
+    if tensor.layout == torch.strided:
+        return tensor, {}, None
+    # Coalesced: an embedding's gradient repeats its indices, in an order that means nothing.
+    coalesced = tensor.to_sparse_coo().coalesce()
+    return coalesced.values(), {"indices": coalesced.indices()}, list(tensor.shape)
+
+
+def _jagged_components(tensor: Any) -> tuple[torch.Tensor, dict[str, torch.Tensor], list[int]]:
+    if tensor.layout != torch.jagged:
+        try:
+            tensor = torch.nested.nested_tensor(list(tensor.unbind()), layout=torch.jagged)
+        except RuntimeError:
+            raise UnstorableError("it is a nested tensor with more than one ragged axis") from None
+    ragged = tensor._ragged_idx
+    shape = [-1 if axis == ragged else int(size) for axis, size in enumerate(tensor.shape)]
+    values, offsets, lengths = tensor.values(), tensor.offsets(), tensor.lengths()
+    parts = {"offsets": offsets} if lengths is None else {"offsets": offsets, "lengths": lengths}
+    position = torch.arange(values.shape[ragged - 1], device=values.device)
+    ends = offsets[1:] if lengths is None else offsets[:-1] + lengths
+    # An element is in a row when more rows have begun than have ended. The others are holes, and mean nothing.
+    begun, ended = (
+        torch.searchsorted(edges.sort().values, position, right=True) for edges in (offsets[:-1], ends)
+    )
+    holes = position[begun == ended]
+    if holes.numel():
+        values = values.clone()
+        as_bits(values).index_fill_(ragged - 1, holes, 0)
+    return values, parts, shape

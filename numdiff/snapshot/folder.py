@@ -1,0 +1,112 @@
+"""Reading files under one root: whole, or a range at a time."""
+
+import mmap
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from numdiff.arrays import Bytes, Source
+from numdiff.errors import DamagedError
+
+_MAP_FROM = 256 << 10  # Below this, copying is quicker than mapping.
+_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+
+
+class Folder(Protocol):
+    """Paths are relative and use ``/``. What cannot be read raises ``DamagedError``, which names the file."""
+
+    def describe(self, path: str) -> str:
+        """The path as a message should give it."""
+
+    def exists(self, path: str) -> bool: ...
+
+    def size(self, path: str) -> int: ...
+
+    def source(self, path: str, offset: int = 0) -> Source:
+        """The file's bytes from ``offset`` on."""
+
+    def files(self) -> Iterator[str]:
+        """Every file below the root, in sorted order."""
+
+
+def read_file(folder: Folder, path: str, *, limit: int) -> bytes:
+    size = folder.size(path)
+    if size > limit:
+        raise DamagedError(f"{folder.describe(path)} has {size:,} bytes, past the limit of {limit:,}")
+    return folder.source(path).read(0, size).tobytes()
+
+
+@dataclass(frozen=True, slots=True)
+class FileSource:
+    """Each range is mapped on its own, so that its pages are released with it and no file stays open."""
+
+    path: str
+    offset: int
+
+    def read(self, start: int, stop: int) -> Bytes:
+        try:
+            descriptor = os.open(self.path, _READ_ONLY)
+            try:
+                data = _read(descriptor, self.offset + start, stop - start)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise DamagedError(f"cannot read {self.path}: {error.strerror}") from None
+        if data.size != stop - start:
+            raise DamagedError(f"{self.path} is truncated")
+        return data
+
+
+def _read(descriptor: int, position: int, count: int) -> Bytes:
+    if count < _MAP_FROM or position + count > os.fstat(descriptor).st_size:
+        os.lseek(descriptor, position, os.SEEK_SET)
+        return np.frombuffer(os.read(descriptor, min(count, _MAP_FROM)), np.uint8)
+    lead = position % mmap.ALLOCATIONGRANULARITY
+    mapped = mmap.mmap(descriptor, lead + count, access=mmap.ACCESS_READ, offset=position - lead)
+    return np.frombuffer(mapped, np.uint8, offset=lead)
+
+
+@dataclass(frozen=True)
+class LocalFolder:
+    root: str
+
+    def describe(self, path: str) -> str:
+        return os.path.join(self.root, path)
+
+    def exists(self, path: str) -> bool:
+        return os.path.lexists(self.describe(path))
+
+    def size(self, path: str) -> int:
+        try:
+            status = os.stat(self.describe(path))
+        except (OSError, ValueError) as error:
+            raise DamagedError(
+                f"cannot read {self.describe(path)}: {getattr(error, 'strerror', error)}"
+            ) from None
+        if not stat.S_ISREG(status.st_mode):
+            raise DamagedError(f"{self.describe(path)} is not a regular file")
+        return status.st_size
+
+    def source(self, path: str, offset: int = 0) -> Source:
+        return FileSource(self.describe(path), offset)
+
+    def files(self) -> Iterator[str]:
+        return iter(sorted(self._walk("", frozenset())))
+
+    def _walk(self, prefix: str, above: frozenset[str]) -> Iterator[str]:
+        real = os.path.realpath(self.describe(prefix))
+        if real in above:  # A link back to a folder above it.
+            return
+        try:
+            children = list(os.scandir(real))
+        except OSError as error:
+            raise DamagedError(f"cannot list {self.describe(prefix)}: {error.strerror}") from None
+        for child in children:
+            if child.is_dir():
+                yield from self._walk(f"{prefix}{child.name}/", above | {real})
+            else:
+                yield prefix + child.name

@@ -1,0 +1,152 @@
+"""What a manifest holds. docs/format.md describes the same records as JSON."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+JOURNAL = "journal.jsonl"
+
+FailureKind = Literal["exception", "out_of_memory", "int32_overflow", "device_error", "crash", "timeout"]
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """Statistics of a tensor's finite elements; of their magnitudes, if complex. None if there are none."""
+
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    std: float | None = None
+    nan: int = 0
+    inf: int = 0
+
+    @property
+    def max_abs(self) -> float:
+        return max(abs(self.min or 0), abs(self.max or 0))
+
+    @property
+    def rms(self) -> float:
+        return math.hypot(self.mean or 0, self.std or 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One stored tensor. Its bytes are its values in row-major order, whatever its strides were."""
+
+    file: str  # From the snapshot's root.
+    key: str  # Its name in that file.
+    dtype: str
+    shape: list[int]  # Of the stored values.
+    digest: str | None = None
+    summary: Summary | None = None
+    stride: list[int] | None = None  # As the kernel saw or returned it, in torch's elements.
+    offset: int = 0
+    storage: int | None = None  # Inputs with one number share their memory.
+    device: str | None = None
+    requires_grad: bool = False
+    conj: bool = False  # It was a lazily conjugated view. The stored values are resolved.
+    neg: bool = False
+    layout: str = "strided"  # Or "jagged", "sparse_coo", "sparse_csr", ...: then this is only the values.
+    full_shape: list[int] | None = None  # Of a sparse or jagged tensor; -1 is the ragged axis.
+    parts: dict[str, "Entry"] = field(default_factory=dict)  # "indices"; or "offsets" and maybe "lengths".
+    unwritten: int = 0  # Elements that are, or were computed from, memory that the kernel never wrote.
+    repeats: list["Entry"] = field(default_factory=list)  # The runs furthest from this, the first one.
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    kind: FailureKind
+    message: str
+    stage: Literal["inputs", "fwd", "bwd", "bwd_broadcast"] = "fwd"
+    traceback: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Named tensors and plain values: a case's inputs, or what one backend made of them.
+
+    A run that failed keeps what its earlier stages made.
+    """
+
+    tensors: dict[str, Entry] = field(default_factory=dict)
+    values: dict[str, Any] = field(
+        default_factory=dict
+    )  # Leaves that are no tensors; a lost gradient is None.
+    unread: dict[str, str] = field(default_factory=dict)  # Leaves that could not be stored or read, and why.
+    tree: Any = None  # How the leaves nest.
+    failure: Failure | None = None
+    skipped: str | None = None  # The reason.
+    runs: int = 1
+    varying: list[str] = field(
+        default_factory=list
+    )  # Leaves whose type, shape or plain value changed in a repeat.
+    triton: bool = False  # It launched a Triton kernel from Python.
+    interpreted: bool = False  # ... in Triton's interpreter.
+    flags: dict[str, Any] = field(
+        default_factory=dict
+    )  # Those that differed from the environment's after it.
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    kernel: str
+    key: str  # "rows=64,cols=1025,dtype=float32"
+    params: dict[str, str] = field(default_factory=dict)
+    device: str | None = None  # "cuda:1 NVIDIA H100"
+    inputs: Run = field(default_factory=Run)
+    reference: Run | None = None
+    backends: dict[str, Run] = field(default_factory=dict)
+
+    @property
+    def id(self) -> str:
+        return "/".join(filter(None, (self.kernel, self.key)))
+
+
+@dataclass(frozen=True, slots=True)
+class KernelInfo:
+    backends: list[str]  # All that were declared, in order.
+    reference: str | None = None  # The backend that ran in float64; "reference" for the kernel's own.
+    rules: list[dict[str, Any]] = field(default_factory=list)
+    target: str | None = None  # The built-in, file or module as it was named. Never imported from here.
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    format: int
+    complete: bool
+    kind: str = "capture"  # Or the name of the other format that this was read from.
+    id: str | None = None  # Of the capture: copies of a snapshot share it.
+    created: str | None = None
+    numdiff: str | None = None
+    environment: dict[str, Any] = field(default_factory=dict)
+    request: dict[str, Any] = field(default_factory=dict)  # The options that chose and ran the cases.
+    shard: list[int] | None = None  # [I, N]: only a part of a capture.
+    planned: int | None = None  # The number of cases, once complete.
+    kernels: dict[str, KernelInfo] = field(default_factory=dict)
+    cases: list[Case] = field(default_factory=list)
+
+
+def runs_of(case: Case) -> Iterator[tuple[str, Run]]:
+    """Each run with the name that it has in ids: the inputs, the reference, then the backends."""
+    yield "inputs", case.inputs
+    if case.reference is not None:
+        yield "reference", case.reference
+    yield from case.backends.items()
+
+
+def with_companions(entry: Entry) -> Iterator[Entry]:
+    """The entry, and every other stored tensor that belongs to it."""
+    yield entry
+    for companion in (*entry.parts.values(), *entry.repeats):
+        yield from with_companions(companion)
+
+
+def entries_of(case: Case) -> Iterator[Entry]:
+    """Every stored tensor of the case."""
+    for _, run in runs_of(case):
+        for entry in run.tensors.values():
+            yield from with_companions(entry)

@@ -1,0 +1,133 @@
+"""One safetensors file, without torch.
+
+The library writes. Its loaders copy, and refuse the narrow types in NumPy, so reading goes by the header.
+"""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from numdiff.arrays import Array, Bytes
+from numdiff.dtypes import BY_CODE, DTYPES
+from numdiff.errors import DamagedError
+from numdiff.snapshot.folder import Folder
+
+MAX_HEADER_BYTES = 100_000_000  # The library's own limit.
+MAX_DIMENSIONS = 64  # As in torch and NumPy.
+
+_LFS_POINTER = b"version https://git-lfs"
+_FIRST_READ = 4096
+
+
+def refuse_lfs_pointer(start: bytes, where: str) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise DamagedError(f"{where} is a Git LFS pointer, not the data: run 'git lfs pull'")
+
+
+def read_tensors(folder: Folder, path: str) -> dict[str, Array]:
+    """The file's tensors by name, in the order of their bytes. Only the header is read, and it is checked."""
+    where, size = folder.describe(path), folder.size(path)
+    header, data_start = _read_header(folder, path, size)
+    header.pop("__metadata__", None)
+    spans = sorted((_span(name, record, where), name) for name, record in header.items())
+    arrays, position = {}, 0
+    for (start, stop), name in spans:
+        if start != position:
+            raise DamagedError(f"{where} has a false header: {name!r} overlaps its neighbour or leaves a gap")
+        record, position = header[name], stop
+        source = folder.source(path, data_start + start)
+        arrays[name] = Array(BY_CODE[record["dtype"]], tuple(record["shape"]), source)
+    if data_start + position != size:
+        fault = "is truncated" if data_start + position > size else "has bytes after its last tensor"
+        raise DamagedError(
+            f"{where} {fault}: {size:,} bytes, where its header says {data_start + position:,}"
+        )
+    return arrays
+
+
+def _read_header(folder: Folder, path: str, size: int) -> tuple[dict[str, Any], int]:
+    where, source = folder.describe(path), folder.source(path)
+    first = source.read(0, min(size, _FIRST_READ)).tobytes()
+    refuse_lfs_pointer(first, where)
+    if size < 9:
+        raise DamagedError(f"{where} is {'truncated' if size else 'empty'}")
+    end = 8 + int.from_bytes(first[:8], "little")
+    if not first[8:].lstrip().startswith(b"{"):
+        raise DamagedError(f"{where} is not a safetensors file")
+    if end > MAX_HEADER_BYTES:
+        raise DamagedError(f"{where} has a false header: it claims a length of {end - 8:,} bytes")
+    if end > size:
+        raise DamagedError(f"{where} is truncated: it ends inside its header")
+    try:
+        text = first[8:end] if end <= len(first) else source.read(8, end).tobytes()
+        return json.loads(text.decode()), end
+    except (ValueError, RecursionError):
+        raise DamagedError(f"{where} has a header that is not valid JSON") from None
+
+
+def _span(name: str, record: Any, where: str) -> tuple[int, int]:
+    try:
+        code, shape, (start, stop) = record["dtype"], record["shape"], record["data_offsets"]
+        counts = [start, stop, *shape]
+        sound = (
+            type(shape) is list
+            and set(map(type, counts)) == {int}
+            and 0 <= min(counts) <= max(counts) < 2**63
+        )
+        dtype = BY_CODE.get(code)
+    except (KeyError, TypeError, ValueError):
+        sound = False
+    if not sound or len(shape) > MAX_DIMENSIONS:
+        raise DamagedError(f"{where} has a false header: {name!r} has no valid dtype, shape and offsets")
+    if dtype is None:
+        raise DamagedError(f"{where} gives {name!r} the unknown dtype {code!r}")
+    if math.prod(shape) * dtype.bits != (stop - start) * 8:
+        claim = f"{dtype.name} of shape {shape} in {stop - start:,} bytes"
+        raise DamagedError(f"{where} has a false header: {name!r} cannot be {claim}")
+    return start, stop
+
+
+def as_stored(array: Array) -> Array:
+    """A complex type that safetensors lacks is stored as its parts, in a last axis of 2."""
+    return array if array.dtype.code else Array(array.dtype.part, (*array.shape, 2), array.source)
+
+
+def as_declared(array: Array, dtype_name: str) -> Array:
+    """Undo ``as_stored``. In all else the file's own header is the truth."""
+    dtype = DTYPES.get(dtype_name)
+    if dtype and not dtype.code and array.dtype is dtype.part and array.shape[-1:] == (2,):
+        return Array(dtype, array.shape[:-1], array.source)
+    return array
+
+
+def write_tensors(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Write a file with the permissions that the umask gives. Raises ``OSError``."""
+    import safetensors
+
+    data = {name: array.raw(0, array.size) for name, array in arrays.items()}
+    specs = {name: _spec(as_stored(array), data[name]) for name, array in arrays.items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    path.touch()  # The library's files are private; this one shows what the umask allows.
+    mode = path.stat().st_mode
+    try:
+        safetensors.serialize_file(specs, str(path))
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
+    os.chmod(path, mode)
+
+
+def _spec(array: Array, data: Bytes) -> Any:
+    import safetensors
+
+    shape = list(array.shape)
+    if array.dtype.bits == 4:  # The library doubles it again.
+        shape[-1] //= 2
+    if not hasattr(safetensors, "TensorSpec"):  # Before 0.8.
+        return {"dtype": array.dtype.name, "shape": shape, "data": data.tobytes()}
+    return safetensors.TensorSpec(
+        dtype=array.dtype.name, shape=shape, data_ptr=data.ctypes.data, data_len=data.size
+    )
