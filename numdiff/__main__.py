@@ -1,0 +1,6 @@
+"""``python -m numdiff``."""
+
+from numdiff.cli.app import main
+
+if __name__ == "__main__":
+    main()
