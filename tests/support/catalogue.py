@@ -1,0 +1,83 @@
+"""Call the built-in kernels directly, without a capture."""
+
+import importlib
+import itertools
+
+import torch
+
+import numdiff
+
+OPERATORS = [
+    "softmax",
+    "matmul",
+    "layer_norm",
+    "flash_attention",
+    "jagged_sum",
+    "rms_norm",
+    "cross_entropy",
+    "addmm",
+    "float8_linear",
+]
+
+
+def kernel_named(name):
+    return getattr(importlib.import_module(f"numdiff.kernels.{name}"), name)
+
+
+def cases_of(sweep):
+    if isinstance(sweep, dict):
+        return [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
+    return list(sweep)
+
+
+def inputs_of(kernel, case):
+    return kernel.inputs(**case, rng=numdiff.Rng(kernel.name))
+
+
+def changed(inputs, change):
+    """Fresh leaves, made by ``change`` from each tensor or from a jagged one's values."""
+
+    def leaf(value):
+        if not torch.is_tensor(value):
+            return value
+        if not value.is_nested:
+            return change(value.detach()).requires_grad_(value.requires_grad)
+        values = change(value.values().detach())
+        offsets = value.offsets().to(values.device)
+        return torch.nested.nested_tensor_from_jagged(values, offsets).requires_grad_()
+
+    return {name: leaf(value) for name, value in inputs.items()}
+
+
+def widened(tensor):
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def scattered(tensor):
+    """The same values with the axes in reverse order in memory, gaps between them, and a misaligned start."""
+    room = tensor.new_full((*reversed(tensor.shape), 2), torch.nan if tensor.is_floating_point() else -7)
+    return room[..., 1].permute(*reversed(range(tensor.ndim))).copy_(tensor)
+
+
+def random_upstream(output):
+    """Exact in every float dtype, so that a backend and its reference get the same values."""
+    return numdiff.Rng("upstream").normal(output.shape, dtype=torch.bfloat16).half().to(output)
+
+
+def results_of(backend, inputs, upstream=random_upstream):
+    """The output and each gradient, by name, as float64 on the CPU."""
+    output = backend(**inputs)
+    results = {"output": output.detach()}
+    leaves = {name: value for name, value in inputs.items() if getattr(value, "requires_grad", False)}
+    if leaves:
+        grads = torch.autograd.grad(output, list(leaves.values()), upstream(output))
+        results |= {f"grad.{name}": grad for name, grad in zip(leaves, grads, strict=True)}
+    return {
+        name: (value.values() if value.is_nested else value).cpu().double() for name, value in results.items()
+    }
+
+
+def relative_error(value, reference):
+    """In the 2-norm; against a reference of zeros, only zeros have a finite error."""
+    assert value.shape == reference.shape
+    return 0.0 if torch.equal(value, reference) else float((value - reference).norm() / reference.norm())
