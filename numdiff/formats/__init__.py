@@ -1,0 +1,1 @@
+"""Plain tensor files and other tools' dumps, read as snapshots, without torch."""
