@@ -7,7 +7,7 @@ import torch
 
 import numdiff
 
-OPERATORS = [
+UNQUANTISED = [
     "softmax",
     "matmul",
     "layer_norm",
@@ -16,8 +16,8 @@ OPERATORS = [
     "rms_norm",
     "cross_entropy",
     "addmm",
-    "float8_linear",
 ]
+OPERATORS = [*UNQUANTISED, "float8_linear"]
 
 
 def kernel_named(name):
@@ -65,8 +65,10 @@ def random_upstream(output):
 
 
 def results_of(backend, inputs, upstream=random_upstream):
-    """The output and each gradient, by name, as float64 on the CPU."""
+    """The first output and each gradient, by name, as float64 on the CPU."""
     output = backend(**inputs)
+    output = output[0] if isinstance(output, tuple) else output
+    output = torch.view_as_real(output) if output.is_complex() else output
     results = {"output": output.detach()}
     leaves = {name: value for name, value in inputs.items() if getattr(value, "requires_grad", False)}
     if leaves:
@@ -81,3 +83,21 @@ def relative_error(value, reference):
     """In the 2-norm; against a reference of zeros, only zeros have a finite error."""
     assert value.shape == reference.shape
     return 0.0 if torch.equal(value, reference) else float((value - reference).norm() / reference.norm())
+
+
+def scattered_upstream(output):
+    return scattered(random_upstream(output))
+
+
+def errors_of(kernel, backend, case, *, device="cpu", layout=torch.clone, upstream=random_upstream):
+    """Each result's error against the float64 reference, in steps of the case's dtype."""
+    inputs = changed(inputs_of(kernel, case), lambda tensor: tensor.to(device))
+    reference = results_of(kernel.reference or kernel.backends["eager"], changed(inputs, widened), upstream)
+    results = results_of(kernel.backends[backend], changed(inputs, layout), upstream)
+    step = torch.finfo(case["dtype"]).eps if case["dtype"].is_floating_point else 1
+    return {name: relative_error(results[name], reference[name]) / step for name in reference}
+
+
+def within_rounding(errors, dtype):
+    """One rounding is 0.21 steps. Float32 also shows the error of its sums, which narrower types hide."""
+    return all(error <= (16 if str(dtype) == "torch.float32" else 3) for error in errors.values())
