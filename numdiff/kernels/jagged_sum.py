@@ -130,7 +130,7 @@ jagged_sum = numdiff.Kernel(
         "dtype": [torch.float32],
     },
     full={
-        "B": [3, 256],
+        "B": [3, 99],
         "M": [35, 64],
         "seqlen": [1, 500],
         "sparsity": [0.1, 0.75],
