@@ -1,0 +1,1 @@
+"""From two tensors, and maybe a reference, to the totals that a verdict needs. Nothing here judges."""

@@ -1,0 +1,223 @@
+"""The definition of every total, in float64. Jobs of one shape and one set of dtypes are measured together."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numdiff.measure.distances import integer_distance, ulp_distance
+from numdiff.measure.pieces import Piece, boxes, pieces, read
+from numdiff.measure.tiles import mask_value, rms, scales, tiling
+from numdiff.measure.totals import ROUGH, VISIBLE, Z_CAP, Deviation, Job, Totals, merge
+
+Values = NDArray[Any]  # [jobs, elements]
+Columns = dict[str, Any]  # For each total, its value in each job.
+
+
+class _Base(NamedTuple):
+    values: Values
+    scale: Values
+    weight: Values
+    normal: Values
+    visible: Values
+
+
+def measure_alike(jobs: Sequence[Job], advance: Callable[[int], None]) -> list[Totals]:
+    """Measure jobs that differ only in their data, ``floor`` and ``local``; ``advance`` hears of elements."""
+    totals: list[Totals] = []
+    with np.errstate(all="ignore"):
+        for piece in pieces(tiling(jobs[0].old.shape)):
+            part = _measure_piece(jobs, piece)
+            totals = list(map(merge, totals, part)) if totals else part
+            advance(len(piece.rows) * len(piece.columns))
+    return totals
+
+
+def _measure_piece(jobs: Sequence[Job], piece: Piece) -> list[Totals]:
+    job, size = jobs[0], jobs[0].old.size
+    stored = read([job.old for job in jobs], piece), read([job.new for job in jobs], piece)
+    wide = np.result_type(*stored, np.float64)
+    old, new = stored[0].astype(wide), stored[1].astype(wide)
+    reference = read([job.reference for job in jobs if job.reference], piece) if job.reference else None
+    reference = None if reference is None else reference.astype(np.result_type(reference, wide))
+    found, mismatched = _zero_nonfinite(old, new, reference)
+    error, ulps = _differences(job, old, new, stored, piece, found)
+    base = _base(jobs, old if reference is None else reference, piece)
+    local = None if job.local is None else np.array([[job.local] for job in jobs])
+    z = _steps(new, base, job.step)
+    found |= _limits(jobs, piece, old, error, ulps, mismatched, np.abs(z), base.scale, local)
+    if job.forgive and local is not None:
+        kept = np.abs(z) <= local
+        new, z = np.where(kept, new, base.values), z * kept
+    found["new"] = _deviations(new, z, base, size)
+    found["old"] = (
+        _deviations(old, _steps(old, base, job.step), base, size) if job.reference else [None] * len(jobs)
+    )
+    found["rms_base"] = rms(_parts(base.values), size) if job.reference else found["rms_old"]
+    found["weight"] = _dot(base.weight, base.weight)
+    found["negative"] = _count(base.values != 0 if np.iscomplexobj(base.values) else base.values < 0)
+    return list(map(Totals._make, zip(*(_listed(found[name]) for name in Totals._fields), strict=True)))
+
+
+def _zero_nonfinite(old: Values, new: Values, reference: Values | None) -> tuple[Columns, Values]:
+    """Count the elements that cannot be measured, and set them to 0 in place."""
+    skipped = ~(np.isfinite(old) & np.isfinite(new))
+    both_nan = mismatched = skipped
+    if skipped.any():
+        both_nan = np.isnan(old) & np.isnan(new)
+        mismatched = skipped & ~both_nan & (old != new)
+        old[skipped] = new[skipped] = 0
+    unusable = skipped
+    if reference is not None:
+        unusable = skipped | ~np.isfinite(reference)
+        reference[unusable] = 0
+    count = _count(skipped)
+    found = {"measured": old.shape[1] - count, "bad_reference": _count(unusable) - count}
+    return found | {"nonfinite": _count(mismatched), "both_nan": _count(both_nan)}, mismatched
+
+
+def _differences(
+    job: Job, old: Values, new: Values, stored: tuple[Values, Values], piece: Piece, found: Columns
+) -> tuple[Values, Values]:
+    """Add the totals of new against old to ``found``; return each element's absolute and ULP error."""
+    if job.dtype.inexact:
+        ulps, rose = ulp_distance(_parts(old), _parts(new), job.dtype)
+        error = exact = np.abs(new - old)
+    else:
+        ulps, rose = integer_distance(*stored)
+        error, exact = ulps.astype(np.float64), ulps
+    outward = np.einsum("ji,ji,ji->j", ulps.astype(np.float64), rose * 2.0 - 1, np.sign(_parts(old)))
+    if np.iscomplexobj(old):
+        ulps, outward = np.maximum(ulps[:, ::2], ulps[:, 1::2]), outward / 2
+    zero = old == 0
+    relative = error / np.abs(old)
+    relative[zero] = 0
+    at = exact.argmax(axis=1)
+    if np.isinf(_at(error, at)).any():  # The difference overflowed, and the ratio need not.
+        relative = np.where(np.isinf(error) & ~zero, np.abs(new / old - 1), relative)
+    found |= {"max_abs": _at(exact, at), "max_abs_at": piece.flat(at), "max_ulp": ulps.max(axis=1)}
+    found |= {"max_rel": relative.max(axis=1), "sum_rel": relative.sum(axis=1), "sum_ulps": outward}
+    found |= {"nonzero": old.shape[1] - _count(zero), "from_zero": _count(zero & (error > 0))}
+    found |= _norms(old, new, error, job.old.size)
+    return error, ulps
+
+
+def _norms(old: Values, new: Values, error: Values, size: int) -> Columns:
+    rms_old, rms_new = rms(_parts(old), size), rms(_parts(new), size)
+    old, new = (
+        _parts(x) / np.where(norm > 0, norm, 1)[:, None] for x, norm in ((old, rms_old), (new, rms_new))
+    )
+    return {
+        "rms_old": rms_old,
+        "rms_new": rms_new,
+        "rms_error": rms(error, size),
+        "cosine": _dot(old, new) / size,
+    }
+
+
+def _base(jobs: Sequence[Job], values: Values, piece: Piece) -> _Base:
+    job, magnitude = jobs[0], np.abs(values)
+    unmasked = np.where(magnitude < mask_value(job.dtype), magnitude, 0)
+    around = scales(unmasked.reshape(len(jobs), len(piece.rows), -1), piece.tiles)
+    own = np.maximum(magnitude, around.reshape(values.shape))
+    scale = np.maximum(own, np.array([[max(job.floor, job.smallest)] for job in jobs]))
+    normal = magnitude >= job.smallest
+    weight = _divide(values, np.maximum(own, math.ulp(0)))
+    return _Base(values, scale, weight, normal, normal & (magnitude >= VISIBLE * scale))
+
+
+def _steps(side: Values, base: _Base, step: float) -> Values:
+    z = _divide(side - base.values, base.scale) * (1 / step)
+    if np.iscomplexobj(z):
+        z = np.nan_to_num(z, nan=Z_CAP)
+    np.clip(_parts(z), -Z_CAP, Z_CAP, out=_parts(z))
+    return z
+
+
+def _deviations(side: Values, z: Values, base: _Base, size: int) -> list[Deviation]:
+    error, abs_z = side - base.values, np.abs(z)
+    change = np.divide(error, base.values, out=np.zeros_like(error), where=base.visible)
+    drift, zero = np.clip(change.real, -ROUGH, ROUGH), side == 0
+    if np.iscomplexobj(change):
+        drift = np.nan_to_num(drift)
+    columns = (
+        np.abs(error).max(axis=1),
+        abs_z.max(axis=1),
+        rms(_parts(error), size),
+        abs_z.sum(axis=1),
+        _dot(abs_z, np.abs(base.weight)),
+        _dot(z, base.weight),
+        drift.sum(axis=1),
+        _dot(drift, drift),
+        _count((np.abs(change) > ROUGH) & ~zero),
+        _count(zero & base.normal),
+        _count(zero & base.visible),
+    )
+    return list(map(Deviation._make, zip(*map(_listed, columns), strict=True)))
+
+
+def _limits(
+    jobs: Sequence[Job],
+    piece: Piece,
+    old: Values,
+    error: Values,
+    ulps: Values,
+    mismatched: Values,
+    abs_z: Values,
+    scale: Values,
+    local: Values | None,
+) -> Columns:
+    """Hold each element to the job's limits."""
+    job, beyond, share = jobs[0], mismatched, np.zeros(error.shape)
+    allowed = np.broadcast_to(np.inf, error.shape)
+    if local is not None:
+        beyond, share, allowed = beyond | (abs_z > local), abs_z / local, scale * (local * job.step)
+    if job.tolerance is not None:
+        allowed = job.tolerance[1] + job.tolerance[0] * np.abs(old)
+        beyond = beyond | (error > allowed if job.dtype.inexact else _greater(ulps, allowed))
+        share = np.fmax(share, error / allowed)
+    if job.ulps is not None:
+        beyond, share = beyond | _greater(ulps, job.ulps), np.fmax(share, ulps.astype(np.float64) / job.ulps)
+    if job.bitwise:
+        differs = read([j.old for j in jobs], piece, bits=True) != read(
+            [j.new for j in jobs], piece, bits=True
+        )
+        beyond, share = beyond | differs, np.where(differs, np.inf, share)
+    share[mismatched] = np.inf
+    at = share.argmax(axis=1)
+    found = {"worst": _at(share, at), "worst_at": piece.flat(at), "worst_allowed": _at(allowed, at)}
+    return found | {"beyond": _count(beyond), "box": boxes(beyond, piece, job.old.shape)}
+
+
+def _greater(counts: Values, limit: Values | float) -> Values:
+    """``counts > limit`` without rounding the counts to float64."""
+    if counts.dtype == object:
+        return np.asarray(counts > np.asarray(limit, object), bool)
+    return (counts > np.minimum(limit, 2.0**64 - 2048).astype(np.uint64)) & (limit < 2.0**64)  # type: ignore[no-any-return]
+
+
+def _divide(values: Values, by: Values) -> Values:
+    """By real numbers, part by part: NumPy's complex division overflows near float64's limits."""
+    return (_parts(values) / (by.repeat(2, axis=1) if np.iscomplexobj(values) else by)).view(values.dtype)  # type: ignore[no-any-return]
+
+
+def _parts(values: Values) -> Values:
+    return values.view(np.float64)
+
+
+def _dot(a: Values, b: Values) -> Values:
+    return np.einsum("ji,ji->j", _parts(a), _parts(b))  # type: ignore[no-any-return]
+
+
+def _count(marked: Values) -> Values:
+    return marked.sum(axis=1, dtype=np.int32) if marked.any() else np.zeros(len(marked), np.int32)  # type: ignore[no-any-return]
+
+
+def _at(values: Values, places: Values) -> Values:
+    return values[np.arange(len(values)), places]
+
+
+def _listed(column: Any) -> list[Any]:
+    return column if isinstance(column, list) else column.tolist()  # type: ignore[no-any-return]
