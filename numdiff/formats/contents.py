@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from numdiff.arrays import Array
-from numdiff.errors import DamagedError
+from numdiff.errors import DamagedError, NumdiffError
+from numdiff.snapshot.folder import Folder
 from numdiff.snapshot.manifest import Entry, Run
 
 
@@ -30,13 +31,41 @@ class Contents:
     tensors: dict[str, Tensor | Damaged] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
     unread: dict[str, str] = field(default_factory=dict)
+    _uses: dict[str, int] = field(default_factory=dict)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.tensors or name in self.values or name in self.unread
+    def fresh_name(self, name: str) -> str:
+        """``{"a.b": x, "a": {"b": y}}`` gives two leaves one name; the second becomes ``a.b~2``."""
+        candidate = name = name.encode(errors="backslashreplace").decode()
+        while candidate in self.tensors or candidate in self.values or candidate in self.unread:
+            self._uses[name] = self._uses.get(name, 1) + 1
+            candidate = f"{name}~{self._uses[name]}"
+        return candidate
+
+    def include(self, name: str, inner: "Contents") -> None:
+        """Add the leaves of a file that is stored inside this one."""
+        for leaf, tensor in inner.tensors.items():
+            self.tensors[self.fresh_name(dotted(name, leaf))] = tensor
+        for leaf, value in inner.values.items():
+            self.values[self.fresh_name(dotted(name, leaf))] = value
+        for leaf, reason in inner.unread.items():
+            self.unread[self.fresh_name(dotted(name, leaf))] = reason
+
+
+def dotted(parent: str, child: str) -> str:
+    return f"{parent}.{child}" if parent and child else parent or child
 
 
 def damaged_file(message: str) -> Contents:
     return Contents({"": Damaged(message)})
+
+
+def claim(owners: dict[str, str], name: str, path: str, folder: Folder) -> None:
+    """Note that the file ``path`` gives the id ``name``. If another did, neither can be chosen."""
+    if owners.setdefault(name, path) != path:
+        raise NumdiffError(
+            f"{folder.describe(owners[name])} and {folder.describe(path)} both give the id {name!r}: "
+            "move or rename one, or compare the files one by one"
+        )
 
 
 class ArrayStore:
@@ -44,6 +73,7 @@ class ArrayStore:
 
     def __init__(self) -> None:
         self._arrays: dict[tuple[str, str], Array | Damaged] = {}
+        self.withheld: dict[str, Entry] = {}  # By case: a tensor that may be uninitialised memory.
 
     def array(self, entry: Entry) -> Array:
         found = self._arrays[entry.file, entry.key]
@@ -70,3 +100,7 @@ class ArrayStore:
             part: self._entry(path, f"{key}:{part}", Tensor(each)) for part, each in tensor.parts.items()
         }
         return Entry(path, key, array.dtype.name, list(array.shape), parts=parts, **tensor.details)
+
+
+class NotUnderstoodError(Exception):
+    """An object is sound, but of a kind that has no reader. The message is the reason that a report gives."""

@@ -15,7 +15,7 @@ _READERS = {
     "npy": ("numpyfiles", "read_npy"),
     "npz": ("numpyfiles", "read_npz"),
     "torch": ("torchfiles", "read_torch"),
-    "pickle": ("torchfiles", "read_pickle"),
+    "pickle": ("torchfiles", "read_torch"),
     "polygraphy": ("polygraphy", "read_polygraphy"),
 }
 _BY_EXTENSION = {
@@ -54,8 +54,10 @@ def kind_of(folder: Folder, path: str) -> str | None:
         return named
     try:
         return _sniff(folder, path, named) or named
-    except DamagedError:  # Its reader will say what is wrong.
-        return "torch" if named == UNSUPPORTED else named
+    except DamagedError:
+        if named is None:  # Only its bytes could have told.
+            return UNSUPPORTED if suffix in ("", "json") else None
+        return "torch" if named == UNSUPPORTED else named  # The reader will say what is wrong.
 
 
 def _sniff(folder: Folder, path: str, named: str | None) -> str | None:

@@ -45,6 +45,10 @@ def open_snapshot(location: str | os.PathLike[str]) -> Snapshot:
 def open_pair(old: str | os.PathLike[str], new: str | os.PathLike[str]) -> tuple[Snapshot, Snapshot]:
     """Both sides of a comparison. A lone file can stand against a folder with one file or sharded checkpoint."""
     first, second = open_snapshot(old), open_snapshot(new)
+    if first.manifest.kind == second.manifest.kind == "inductor":
+        from numdiff.formats.inductor import settle_withheld
+
+        settle_withheld(first, second)
     return _like(first, second), _like(second, first)
 
 
