@@ -63,7 +63,7 @@ def read_files(folder: Folder, paths: list[str], location: str) -> Snapshot:
         for path in checkpoint.shards:
             kinds.pop(path, None)
     kind, dumps = _read_dumps(folder, kinds, store)
-    cases += _read_iterations(folder, kinds, store)
+    cases += _read_iterations(folder, paths, kinds, store)
     for path, each in kinds.items():
         run = store.add(Run(), path, read_contents(folder, path, each))
         cases.append((_plain_case(path if each == UNSUPPORTED else stem(path), run), path))
@@ -92,16 +92,16 @@ def _read_dumps(folder: Folder, kinds: dict[str, str], store: ArrayStore) -> tup
     return kind, cases
 
 
-def _read_iterations(folder: Folder, kinds: dict[str, str], store: ArrayStore) -> _Cases:
+def _read_iterations(folder: Folder, paths: list[str], kinds: dict[str, str], store: ArrayStore) -> _Cases:
     """Takes out of ``kinds`` the folders in which Polygraphy wrote a file for each iteration."""
     runs: dict[str, tuple[Run, str]] = {}
     above = {path.rpartition("/")[0] for path, kind in kinds.items() if kind == "polygraphy"}
-    for path in list(kinds) if above else ():
+    for path in paths if above else ():
         name, _, file = path.rpartition("/")
         if name in above and re.fullmatch(r"\d{1,18}\.json", file):
             from numdiff.formats.polygraphy import read_iteration
 
-            del kinds[path]
+            kinds.pop(path, None)
             store.add(
                 runs.setdefault(name, (Run(), path))[0], path, read_iteration(folder, path, int(file[:-5]))
             )

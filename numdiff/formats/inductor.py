@@ -158,6 +158,7 @@ def _in_order(uses: list[_Use]) -> list[_Use]:
         numbers.sort()
     backward = _backward(uses)
     mutated = {use.argument for use in uses if use.changed}
+    writes = {(use.kernel, use.buffer) for use in uses if use.changed}
     left = {(use.argument, use.digests.get(AFTER)) for use in uses if use.changed}
 
     def key(use: _Use) -> tuple[object, ...]:
@@ -173,7 +174,11 @@ def _in_order(uses: list[_Use]) -> list[_Use]:
             (use.argument, use.digests.get(BEFORE)) in left,
             -following,
         )
-        when = (-1, following) if place is None else (place, use.buffer is None, *rank)
+        when = (
+            (-1, following, (use.kernel, following) not in writes)
+            if place is None
+            else (place, use.buffer is None, *rank)
+        )
         return id(use) in backward, when, _serial(use.kernel), use.kernel, use.argument
 
     return sorted(uses, key=key)

@@ -16,6 +16,7 @@ from numdiff.formats.spans import Cursor, memory_span
 MAX_OPERATIONS = 10_000_000  # A state dict takes about 30 for each tensor.
 MAX_TEXT_BYTES = 1 << 30  # Protocol 2 stores NumPy arrays as text.
 MAX_INTEGER_BYTES = 1024
+MAX_LINE_BYTES = 256 << 20  # Protocol 0 stores all bytes as lines.
 
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
@@ -88,7 +89,7 @@ class Machine:
         return self.cursor.take(size).decode(encoding, "surrogatepass")
 
     def line(self, encoding: str = "utf-8") -> str:
-        line = self.cursor.line()
+        line = self.cursor.line(MAX_LINE_BYTES)
         self.text_bytes += len(line)
         return line.decode(encoding)
 
@@ -117,7 +118,9 @@ class Machine:
     def put(self, index: int) -> None:
         self.memo[index] = self.stack[-1]
 
-    def reference(self, identity: Any) -> Call:
+    def reference(self, identity: Any) -> Call | Global:
+        if type(identity) is tuple and identity[:1] == ("module",):  # A legacy file keeps a class's source.
+            return identity[1]
         self.persistent.append(Call(PERSISTENT, (identity,)))
         return self.persistent[-1]
 
@@ -237,6 +240,6 @@ def called(node: Any) -> str:
 
 
 def fields(node: Any) -> dict[str, Any]:
-    """A dict's items that have text keys."""
-    pairs = node.pairs if type(node) is Call else []
+    """A small dict's items that have text keys."""
+    pairs = node.pairs[:64] if type(node) is Call else []
     return {key: value for key, value in zip(pairs[::2], pairs[1::2], strict=True) if type(key) is str}

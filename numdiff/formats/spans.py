@@ -70,16 +70,16 @@ class Cursor:
         self.position += count
         return part
 
-    def line(self) -> bytes:
-        pieces = []
-        while True:
-            piece, newline, rest = self.take(max(1, min(256, self.span.size - self.position))).partition(
-                b"\n"
-            )
-            pieces.append(piece)
+    def line(self, limit: int) -> bytes:
+        line = bytearray()
+        while len(line) <= limit:
+            size = max(1, min(64 + len(line), _BUFFER, self.span.size - self.position))
+            piece, newline, rest = self.take(size).partition(b"\n")
+            line += piece
             if newline:
                 self.position -= len(rest)
-                return b"".join(pieces)
+                return bytes(line)
+        raise DamagedError(f"{self.span.where} has a line past the limit of {limit:,} bytes")
 
     # What zipfile asks of a file.
 
