@@ -10,21 +10,44 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # Spares every command the import of ``typing``.
 if TYPE_CHECKING:
+    from numdiff.api.snapshots import compare, render, verify
+    from numdiff.api.tensors import assert_close
     from numdiff.capture.compiling import compiled
     from numdiff.capture.kernel import Kernel, Skip
     from numdiff.capture.rng import Rng
     from numdiff.errors import NumdiffError
+    from numdiff.judge.comparison import Comparison
+    from numdiff.judge.finding import Finding
     from numdiff.rule import Rule
 
-__all__ = ["Kernel", "NumdiffError", "Rng", "Rule", "Skip", "compiled"]
+__all__ = [
+    "Comparison",
+    "Finding",
+    "Kernel",
+    "NumdiffError",
+    "Rng",
+    "Rule",
+    "Skip",
+    "assert_close",
+    "compare",
+    "compiled",
+    "render",
+    "verify",
+]
 
 _HOMES = {
+    "Comparison": "judge.comparison",
+    "Finding": "judge.finding",
     "Kernel": "capture.kernel",
     "NumdiffError": "errors",
     "Rng": "capture.rng",
     "Rule": "rule",
     "Skip": "capture.kernel",
+    "assert_close": "api.tensors",
+    "compare": "api.snapshots",
     "compiled": "capture.compiling",
+    "render": "api.snapshots",
+    "verify": "api.snapshots",
 }
 
 

@@ -1,22 +1,103 @@
 """The ``numdiff`` command: its subcommands, and the one place where errors become an exit status."""
 
+import functools
 import sys
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
+from numdiff import __version__
+from numdiff.cli.capture import capture, list_cases
+from numdiff.cli.compare import compare
+from numdiff.cli.output import say, silence
+from numdiff.cli.show import show
+from numdiff.cli.verify import verify
 from numdiff.errors import NumdiffError
+from numdiff.report.text import printable
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+COULD_NOT = 2
+INTERRUPTED = 130
+
+COMMANDS: dict[str, Callable[..., Any]] = {
+    "capture": capture,
+    "compare": compare,
+    "verify": verify,
+    "show": show,
+    "list": list_cases,
+}
+
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"numdiff {__version__}\n")
+        raise typer.Exit
 
 
 @app.callback()
-def _root() -> None:
-    """Numeric regression diffing for PyTorch and Triton kernels."""
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Numeric regression diffing for PyTorch and Triton kernels.
+
+    \b
+    Example:
+      numdiff capture -o snapshots/old
+      numdiff capture -o snapshots/new --inputs-from snapshots/old
+      numdiff compare snapshots/old snapshots/new
+    """
+
+
+def _guarded(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Python and Typer exit 1 on what they do not expect, and 1 must only ever mean that a finding fails."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> Any:
+        try:
+            return command(**arguments)
+        except (typer.Exit, typer.BadParameter):
+            raise
+        except (KeyboardInterrupt, typer.Abort):
+            say("interrupted\n", sys.stderr)
+            raise typer.Exit(INTERRUPTED) from None
+        except Exception as error:
+            _complain(error)
+            raise typer.Exit(COULD_NOT) from None
+
+    return run
+
+
+def _complain(error: Exception) -> None:
+    if isinstance(error, BrokenPipeError):
+        silence(sys.stdout)
+    if isinstance(error, NumdiffError | OSError):
+        message = f"error: {error}"
+    elif isinstance(error, MemoryError):
+        message = "error: out of memory"
+    else:
+        import traceback
+
+        message = f"{traceback.format_exc()}error: this is a bug in numdiff {__version__}; please report it"
+    say("".join(f"{printable(line)}\n" for line in message.split("\n")), sys.stderr)
+
+
+for _name, _command in COMMANDS.items():
+    app.command(_name)(_guarded(_command))
 
 
 def main() -> None:
     try:
         app(prog_name="numdiff")
-    except NumdiffError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    except Exception as error:
+        _complain(error)
+        sys.exit(COULD_NOT)

@@ -1,0 +1,1 @@
+"""The public functions that judge: ``compare``, ``verify`` and ``assert_close``."""

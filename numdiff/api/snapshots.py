@@ -1,0 +1,111 @@
+"""Judging stored snapshots from Python."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from numdiff.errors import NumdiffError
+from numdiff.formats.opening import open_pair, open_snapshot
+from numdiff.judge.comparing import compare_snapshots
+from numdiff.judge.comparison import Comparison
+from numdiff.judge.policy import Policy, flags_rule
+from numdiff.judge.policy_file import load_policy
+from numdiff.rule import Rule
+from numdiff.snapshot.reading import Snapshot
+
+Location = str | os.PathLike[str]
+Progress = Callable[[int, int], None]
+
+
+def compare(
+    old: Location,
+    new: Location,
+    *,
+    reference: Location | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    exact: bool = False,
+    only: str | Iterable[str] = (),
+    policy: Location | Sequence[Rule] | None = None,
+    progress: Progress | None = None,
+) -> Comparison:
+    """Judge ``new`` against ``old``: two snapshots, two tensor files or two folders of them.
+
+    A mismatch is a finding in the result. ``NumdiffError`` means that the job could not be done.
+
+    >>> result = numdiff.compare("snapshots/old", "snapshots/new", only="softmax/*")
+    >>> assert result.passed, numdiff.render(result)
+
+    Args:
+        reference: Files with the true values, in place of old's own reference.
+        rtol: With ``atol``, as in ``torch.testing.assert_close``; one alone sets the other to 0.
+        exact: Require equal bits.
+        only: Globs over ids that narrow both sides.
+        policy: A policy file, or rules. By default the nearest file from the working directory upward.
+        progress: Is called with the bytes read so far, and an estimate of their total.
+    """
+    settings = _policy(policy, flags_rule(rtol=rtol, atol=atol, exact=exact), only)
+    first, second = open_pair(old, new)
+    true = None if reference is None else open_pair(old, reference)[1]
+    return compare_snapshots(
+        first, second, settings, reference=true, progress=_counter(progress, first, second)
+    )
+
+
+def verify(
+    snapshot: Location,
+    *,
+    against: str | None = None,
+    max_rel_error: float | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    only: str | Iterable[str] = (),
+    policy: Location | Sequence[Rule] | None = None,
+    progress: Progress | None = None,
+) -> Comparison:
+    """Judge each backend of one snapshot against its reference. The other arguments are those of ``compare``.
+
+    >>> outcomes = {finding.id: finding.outcome for finding in numdiff.verify("snapshots/new").findings}
+
+    Args:
+        against: The backend whose own error is the yardstick. By default ``eager``, or else the first.
+        max_rel_error: The largest relative RMS error against the reference, in place of the yardstick.
+    """
+    from numdiff.judge.verifying import verify_snapshot
+
+    if max_rel_error is not None and (rtol is not None or atol is not None):
+        raise NumdiffError("give either a largest relative error, or rtol and atol")
+    settings = _policy(policy, flags_rule(rtol=rtol, atol=atol, exact=False), only)
+    opened = open_snapshot(snapshot)
+    counter = _counter(progress, opened, opened)
+    return verify_snapshot(opened, settings, against=against, max_rel_error=max_rel_error, progress=counter)
+
+
+def render(comparison: Comparison, *, everything: bool = False) -> str:
+    """The terminal report as plain text. With ``everything``, it lists each tensor.
+
+    >>> print(numdiff.render(numdiff.compare("snapshots/old", "snapshots/new")))
+    """
+    from numdiff.report import terminal
+
+    return terminal.render(comparison, everything=everything)
+
+
+def _policy(
+    source: Location | Sequence[Rule] | None, flags: Rule | None, only: str | Iterable[str]
+) -> Policy:
+    if source is None or isinstance(source, (str, os.PathLike)):
+        policy = load_policy(source)
+    elif isinstance(source, Sequence) and all(isinstance(rule, Rule) for rule in source):
+        policy = Policy(tuple(source))
+    else:
+        raise NumdiffError(f"policy must be a file's path or a list of numdiff.Rule, not {source!r}")
+    return replace(policy, flags=flags, only=(only,) if isinstance(only, str) else tuple(only))
+
+
+def _counter(progress: Progress | None, *snapshots: Snapshot) -> Callable[[int], None] | None:
+    if progress is None:
+        return None
+    from numdiff.judge.progress import byte_counter
+
+    return byte_counter(progress, snapshots)

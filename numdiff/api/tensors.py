@@ -1,0 +1,75 @@
+"""Judging tensors that are in memory."""
+
+from typing import Any
+
+from numdiff.capture.staging import MemoryStore, stage
+from numdiff.capture.tree import flatten
+from numdiff.errors import NumdiffError
+from numdiff.judge.comparing import compare_snapshots
+from numdiff.judge.comparison import Comparison
+from numdiff.judge.finding import UNCOVERED
+from numdiff.judge.policy import Policy, flags_rule
+from numdiff.report import overview, terminal
+from numdiff.rule import Rule
+from numdiff.snapshot.folder import LocalFolder
+from numdiff.snapshot.manifest import FORMAT, Case, Manifest
+from numdiff.snapshot.reading import Snapshot
+
+_ROOT = "value"
+
+
+def assert_close(
+    new: Any,
+    old: Any,
+    reference: Any = None,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    exact: bool = False,
+    rule: Rule | None = None,
+) -> None:
+    """Raise ``AssertionError`` unless ``new`` passes against ``old``, as ``compare`` would judge it.
+
+    The values are torch tensors on any device, NumPy arrays or Python numbers, nested in tuples, lists, dicts
+    and dataclasses. Both must have the same leaves, and at least one must hold numbers. No policy file is read.
+
+    >>> numdiff.assert_close(fused_softmax(x), x.softmax(-1), reference=x.double().softmax(-1))
+
+    Args:
+        reference: The true values, nested alike. With them, being different is told from being worse.
+        rtol: With ``atol``, as in ``torch.testing.assert_close``; one alone sets the other to 0.
+        exact: Require equal bits.
+        rule: Any other limits, such as ``numdiff.Rule(min_sqnr=30)``.
+    """
+    __tracebackhide__ = True
+    if not isinstance(rule, Rule | None):
+        raise NumdiffError(f"rule must be a numdiff.Rule, not {rule!r}")
+    policy = Policy((rule,) if rule else (), flags=flags_rule(rtol=rtol, atol=atol, exact=exact))
+    true = None if reference is None else _in_memory(reference, "reference")
+    result = compare_snapshots(_in_memory(old, "old"), _in_memory(new, "new"), policy, reference=true)
+    unjudged = [
+        f"{each.verdict:<9} {each.id}: {each.reason or 'in new, but not in old'}"
+        for each in result.findings
+        if each.verdict == "added" or (each.verdict == UNCOVERED and (each.reason or "").startswith("unread"))
+    ]
+    if unjudged or not result.passed:
+        raise AssertionError(_message(result, unjudged))
+
+
+def _in_memory(value: Any, location: str) -> Snapshot:
+    store = MemoryStore()
+    run = stage(flatten({_ROOT: value}), store, lambda name: location, copy=False)
+    manifest = Manifest(FORMAT, True, "memory", cases=[Case("", "", backends={"": run})])
+    return Snapshot(location, manifest, store, LocalFolder(""))
+
+
+def _message(result: Comparison, unjudged: list[str]) -> str:
+    ending = "  ".join(overview.verdict(result))
+    if result.passed:
+        ending = "FAILED  not every leaf could be compared"
+    elif not result.failures:
+        unjudged = [
+            f"{each.verdict:<9} {each.id}: {each.reason or 'it holds no numbers'}" for each in result.findings
+        ]
+    failures = terminal.failure_sections(result.failures, terminal.SCREEN_LINES)
+    return terminal.layout([*failures, unjudged[:10], [ending]]).rstrip()

@@ -1,0 +1,97 @@
+"""Whether two captures of a case had the same inputs."""
+
+from dataclasses import dataclass, field
+
+from numdiff.errors import DamagedError
+from numdiff.judge.assessment import Pair
+from numdiff.judge.finding import Finding
+from numdiff.judge.jobs import Job, together
+from numdiff.judge.layouts import align, shape_mismatch
+from numdiff.judge.remarks import edits, layout_change
+from numdiff.judge.runs import Place, View, side_text
+from numdiff.judge.selection import leaf_names
+from numdiff.rule import Rule
+from numdiff.snapshot.keys import PARAM, UPSTREAM, role
+from numdiff.snapshot.reading import Snapshot
+
+_BITWISE = Rule(exact=True)
+_LISTED = 3
+
+
+@dataclass
+class Inputs:
+    """How the inputs of one case differ, each by its name."""
+
+    forward: dict[str, str] = field(default_factory=dict)
+    upstream: dict[str, str] = field(default_factory=dict)
+    damaged: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def compare_inputs(old: View, new: View, *, same_backends: bool) -> Job[Inputs]:
+    """Only a backend that is a module brings parameters, so they may come and go with it."""
+    names = [
+        name
+        for name in dict.fromkeys(leaf_names(old.run) + leaf_names(new.run))
+        if same_backends or role(name) != PARAM or (name in old and name in new)
+    ]
+    inputs = Inputs()
+    yield from together(_record(inputs, old, new, name) for name in names)
+    return inputs
+
+
+def _record(inputs: Inputs, old: View, new: View, name: str) -> Job[None]:
+    try:
+        difference = yield from _difference(old, new, name)
+    except DamagedError as error:
+        inputs.damaged[name] = str(error)
+        return
+    if difference:
+        (inputs.upstream if role(name) == UPSTREAM else inputs.forward)[name] = difference
+        inputs.warnings += [f"input {name} was {edit}" for edit in edits(name, old, new)]
+    elif name in old.run.unread:
+        inputs.notes.append(f"input {name} was not compared: {old.run.unread[name]}")
+    elif name in old.run.tensors:
+        changes = layout_change(old.run.tensors[name], new.run.tensors[name])
+        inputs.notes += [f"input {name} has the same values, but its {change}" for change in changes]
+
+
+def _difference(old: View, new: View, name: str) -> Job[str | None]:
+    if name not in old or name not in new:
+        return f"is only in {old.label if name in old else new.label}"
+    if name not in old.run.tensors or name not in new.run.tensors:
+        was, now = old.side(name), new.side(name)
+        return None if repr(was) == repr(now) else f"was {side_text(was)} and is {side_text(now)}"
+    first, second = old.tensor(name), new.tensor(name)
+    if first.array.dtype is not second.array.dtype:
+        return f"was {first.array.dtype.name} and is {second.array.dtype.name}"
+    if mismatch := shape_mismatch(first, second):
+        return f"has another shape ({mismatch})"
+    first, second = align([first, second])
+    (assessment,) = yield [Pair(first.array, second.array, rule=_BITWISE)]
+    if assessment.verdict == "corrupt":
+        raise DamagedError(assessment.reason)
+    if not assessment.problems:
+        return None
+    return f"differs in {assessment.exceeding:,} of {first.array.size:,} elements"
+
+
+def inputs_finding(place: Place, inputs: Inputs, old: Snapshot, new: Snapshot) -> Finding:
+    """The one finding of a case whose inputs differ."""
+    differences = [f"{name} {how}" for name, how in (inputs.forward or inputs.upstream).items()]
+    if len(differences) > _LISTED:
+        differences[_LISTED:] = [f"and {len(differences) - _LISTED:,} more"]
+    what = "the inputs differ, so the case says nothing"
+    if not inputs.forward:
+        what = "the upstream gradients differ, so the gradients from them say nothing"
+    reason = f"{what}: {'; '.join(differences)}"
+    return place.finding(None, "inputs", reason, command=_replay(old, new), warnings=tuple(inputs.warnings))
+
+
+def _replay(old: Snapshot, new: Snapshot) -> tuple[str, ...]:
+    if old.manifest.kind != "capture" or new.manifest.kind != "capture":
+        return ()
+    targets = dict.fromkeys(info.target for info in new.manifest.kernels.values() if info.target)
+    named = [f"./{target}" if target.startswith("-") else target for target in targets]
+    return ("numdiff", "capture", *named, "--inputs-from", old.location)

@@ -1,0 +1,92 @@
+"""What a snapshot holds, and whether it is still what was captured."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from numdiff.errors import DamagedError, NumdiffError
+from numdiff.judge.remarks import unwritten_text
+from numdiff.judge.runs import View, side_text, stop_text
+from numdiff.judge.selection import id_matches, leaf_names, no_match
+from numdiff.snapshot.digest import digest
+from numdiff.snapshot.keys import join_id
+from numdiff.snapshot.manifest import Entry, Summary, runs_of, with_companions
+from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.summary import summarise
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """A tensor; or, without an entry, a plain value or a run of which there is something to say."""
+
+    id: str
+    entry: Entry | None = None
+    summary: Summary | None = None
+    notes: tuple[str, ...] = ()
+    fault: str | None = None
+
+    @property
+    def size(self) -> int:
+        """The number of stored values."""
+        return math.prod(self.entry.shape) if self.entry else 0
+
+
+@dataclass(frozen=True)
+class Inventory:
+    snapshot: Snapshot
+    items: list[Item]
+    pattern: str | None
+    checked: bool  # The digests were.
+
+    @property
+    def status(self) -> int:
+        if any(item.fault for item in self.items):
+            return 1
+        return 2 if self.checked and self.snapshot.incomplete else 0
+
+
+def take_inventory(snapshot: Snapshot, pattern: str | None = None, *, check: bool = False) -> Inventory:
+    if check and snapshot.manifest.kind != "capture":
+        raise NumdiffError(f"{snapshot.location} is not a capture, so it has no digests to check")
+    found = list(_leaves(snapshot))
+    chosen = [leaf for leaf in found if pattern is None or id_matches(pattern, leaf[0])]
+    if pattern is not None and not chosen:
+        raise no_match(pattern, [leaf[0] for leaf in found])
+    return Inventory(snapshot, [_item(*leaf, check=check) for leaf in chosen], pattern, check)
+
+
+def _leaves(snapshot: Snapshot) -> Iterator[tuple[str, View, str | None]]:
+    for case in snapshot.manifest.cases:
+        for label, run in runs_of(case):
+            view = View(snapshot, run, "it")
+            if run.failure or run.skipped is not None or run.notes:
+                yield join_id(case.id, label), view, None
+            yield from ((join_id(case.id, label, name), view, name) for name in leaf_names(run))
+
+
+def _item(id: str, view: View, name: str | None, *, check: bool) -> Item:
+    if name is None:
+        return Item(id, notes=tuple(filter(None, (stop_text("it", view.run), *view.run.notes))))
+    entry = view.run.tensors.get(name)
+    if entry is None:
+        unread = view.run.unread.get(name)
+        return Item(id, notes=(f"unread: {unread}" if unread else f"is {side_text(view.side(name))}",))
+    notes = (unwritten_text(view, name), "varies from run to run" if entry.repeats else None)
+    try:
+        array = view.tensor(name).array
+        fault = _edit(view.snapshot, entry) if check else None
+        summary = summarise(array) if fault or entry.summary is None else entry.summary
+    except DamagedError as error:
+        return Item(id, entry, entry.summary, fault=str(error))
+    return Item(id, entry, summary, tuple(filter(None, notes)), fault)
+
+
+def _edit(snapshot: Snapshot, entry: Entry) -> str | None:
+    for each in with_companions(entry):
+        if each.digest is None:
+            return f"the manifest has no digest for {each.key!r}"
+        if digest(snapshot.store.array(each)) != each.digest:
+            return (
+                f"{snapshot.folder.describe(each.file)} was edited after capture: the digest does not match"
+            )
+    return None

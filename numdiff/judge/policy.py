@@ -1,0 +1,125 @@
+"""Which rule a tensor is held to. Flags override the policy file, which overrides a kernel's own rules."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from numdiff.errors import NumdiffError, unknown
+from numdiff.judge.finding import Tolerance
+from numdiff.judge.selection import id_matches, ids_below, leaf_names, selects
+from numdiff.rule import Rule
+from numdiff.snapshot.keys import join_id
+from numdiff.snapshot.reading import Snapshot
+
+RULE_KEYS = tuple(field.name for field in fields(Rule))
+
+_DEFAULT = Tolerance()
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the user asked of the judging, by file and by flag."""
+
+    rules: tuple[Rule, ...] = ()
+    path: str | None = None  # Of the file that the rules came from.
+    flags: Rule | None = None
+    only: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Rulebook:
+    """The rules for one kernel's tensors, strongest first."""
+
+    tolerances: tuple[Tolerance, ...] = ()
+    flags: Rule | None = None
+
+    def tolerance(self, id: str, dtype: str | None) -> Tolerance:
+        found = next((each for each in self.tolerances if _applies(each.rule, id, dtype)), _DEFAULT)
+        if self.flags is None or (found.rule and found.rule.ignore):
+            return found
+        # Flags replace limits. That an order means nothing is no limit, but bitwise means in order too.
+        unordered = found.rule is not None and found.rule.unordered and not self.flags.exact
+        return Tolerance("flags", None, replace(self.flags, unordered=True) if unordered else self.flags)
+
+
+def _applies(rule: Rule | None, id: str, dtype: str | None) -> bool:
+    return rule is not None and rule.dtype in (None, dtype) and id_matches(rule.match, id)
+
+
+def flags_rule(*, rtol: float | None, atol: float | None, exact: bool) -> Rule | None:
+    return Rule(rtol=rtol, atol=atol, exact=exact) if exact or rtol is not None or atol is not None else None
+
+
+def rule_from(table: Mapping[str, Any]) -> Rule:
+    for key in table:
+        if key not in RULE_KEYS:
+            raise unknown("key", key, RULE_KEYS)
+    return Rule(**table)
+
+
+def rulebook(policy: Policy, snapshot: Snapshot, kernel: str) -> Rulebook:
+    """Within the file, and within the kernel's own rules, a later rule overrides an earlier one."""
+    from_file = [Tolerance("policy", _name(policy, n), rule) for n, rule in enumerate(policy.rules, 1)]
+    own = enumerate(_kernel_rules(snapshot, kernel), 1)
+    from_kernel = [Tolerance("kernel", f"{kernel}, rule {number}", rule) for number, rule in own]
+    return Rulebook(tuple(reversed(from_kernel + from_file)), policy.flags)
+
+
+def _name(policy: Policy, number: int) -> str:
+    return ", ".join(filter(None, (policy.path, f"rule {number}")))
+
+
+def _kernel_rules(snapshot: Snapshot, kernel: str) -> list[Rule]:
+    info = snapshot.manifest.kernels.get(kernel)
+    try:
+        return [rule_from(table) for table in info.rules] if info else []
+    except NumdiffError as error:
+        raise NumdiffError(
+            f"{snapshot.location} holds a rule for {kernel!r} that cannot be applied: {error}"
+        ) from None
+
+
+def idle_rules(policy: Policy, snapshots: Sequence[Snapshot]) -> list[str]:
+    """A warning for each rule of the file that matches nothing, or that later rules always override."""
+    rules, matched, applied = policy.rules, set(), set()
+    for id, dtype in _typed_ids(snapshots) if rules else ():
+        numbers = [number for number, rule in enumerate(rules, 1) if _applies(rule, id, dtype)]
+        matched.update(numbers)
+        applied.update(numbers[-1:])
+        if len(applied) == len(rules):
+            break
+    return [
+        f"{_name(policy, number)} ({_scope(rule)}) "
+        + ("never applies: a later rule overrides it" if number in matched else "matches nothing")
+        for number, rule in enumerate(rules, 1)
+        if number not in applied
+    ]
+
+
+def _scope(rule: Rule) -> str:
+    return f"match {rule.match!r}" + (f", dtype {rule.dtype}" if rule.dtype else "")
+
+
+def _typed_ids(snapshots: Sequence[Snapshot]) -> Iterator[tuple[str, str | None]]:
+    for snapshot in snapshots:
+        for case in snapshot.manifest.cases:
+            for backend, run in case.backends.items():
+                names = leaf_names(run) or [""]
+                for name in names:
+                    entry = run.tensors.get(name)
+                    yield join_id(case.id, backend, name), entry.dtype if entry else None
+
+
+def idle_kernel_rules(snapshot: Snapshot) -> Iterator[str]:
+    """A warning for each of a kernel's own rules whose glob matches nothing. A capture may leave a dtype out."""
+    for kernel in snapshot.manifest.kernels:
+        for number, rule in enumerate(_kernel_rules(snapshot, kernel), 1):
+            cases = [case for case in snapshot.manifest.cases if case.kernel == kernel]
+            if cases and not selects([rule.match], (id for case in cases for id in ids_below(case))):
+                yield f"{kernel}, rule {number} (match {rule.match!r}) matches nothing"
+
+
+def changed_kernel_rules(old: Snapshot, new: Snapshot) -> Iterator[str]:
+    for kernel, info in old.manifest.kernels.items():
+        if kernel in new.manifest.kernels and new.manifest.kernels[kernel].rules != info.rules:
+            yield f"{kernel} declares another tolerance in new than in old: old's applies"

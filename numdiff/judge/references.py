@@ -1,0 +1,58 @@
+"""The reference that a run is judged with."""
+
+from collections.abc import Iterable, Iterator
+
+from numdiff.errors import DamagedError, NumdiffError
+from numdiff.judge.finding import Finding
+from numdiff.judge.runs import Place, View
+from numdiff.snapshot.keys import case_identity
+from numdiff.snapshot.manifest import Case, Run
+from numdiff.snapshot.reading import Snapshot
+
+Source = tuple[Snapshot, Case | None]
+
+
+def reference_of(source: Source, backend: str, *, given: bool) -> View | None:
+    """A case's own reference. In files that were ``given`` as the reference, the results serve as well."""
+    snapshot, case = source
+    run = _reference_run(case, backend, given=given) if case else None
+    return View(snapshot, run, "the reference") if run else None
+
+
+def _reference_run(case: Case, backend: str, *, given: bool) -> Run | None:
+    return case.reference or (case.backends.get(backend) if given else None)
+
+
+def damaged_references(case: Case, views: Iterable[View | None]) -> Iterator[Finding]:
+    """A finding for each reference tensor that cannot be read. The results are judged without it."""
+    damage: dict[str, str] = {}
+    for view in {id(view.run): view for view in views if view}.values():
+        for name in view.run.tensors:
+            try:
+                view.tensor(name)
+            except DamagedError as error:
+                damage.setdefault(name, str(error))
+    return (Place.of(case, "reference").finding(name, "corrupt", why) for name, why in damage.items())
+
+
+def check_given(reference: Snapshot, old: Snapshot) -> list[str]:
+    """A warning if a reference that was given fits only some of old's tensors; an error if it fits none."""
+    cases = {case_identity(case.kernel, case.key): case for case in reference.manifest.cases}
+    fitting = total = 0
+    for case in old.manifest.cases:
+        given = cases.get(case_identity(case.kernel, case.key))
+        for backend, run in case.backends.items():
+            true = given and _reference_run(given, backend, given=True)
+            entries = true.tensors if true else {}
+            total += len(run.tensors)
+            fitting += sum(
+                name in entries
+                and (entries[name].full_shape or entries[name].shape) == (entry.full_shape or entry.shape)
+                for name, entry in run.tensors.items()
+            )
+    if not fitting:
+        raise NumdiffError(
+            f"the reference {reference.location} has no tensor with the name and shape of one in {old.location}"
+        )
+    lacking = f"{total - fitting:,} of {total:,} tensors"
+    return [f"{reference.location} has no reference of the right shape for {lacking}"] * (fitting < total)

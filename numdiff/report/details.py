@@ -1,0 +1,136 @@
+"""One finding in words: labelled lines that any report can lay out."""
+
+import math
+from collections.abc import Iterator
+
+from numdiff.judge.assessment import Assessment, Worst
+from numdiff.judge.finding import Finding, Side
+from numdiff.report.text import distinct_figures, figure, index_text, shell_line
+from numdiff.rule import stated
+
+Line = tuple[str, str]
+
+
+def details(finding: Finding) -> Iterator[Line]:
+    assessment = finding.assessment
+    if finding.reason:
+        yield "why", finding.reason
+    if assessment is not None and assessment.verdict not in ("identical", "uncovered"):
+        yield from _measured(finding, assessment)
+    yield from (("warning", warning) for warning in finding.warnings)
+    yield from (("note", note) for note in finding.notes)
+    if finding.command:
+        yield "to mend", shell_line(finding.command)
+
+
+def labels(finding: Finding) -> tuple[str, str]:
+    """What the two sides are called."""
+    return ("old", "new") if finding.against is None else (finding.against, finding.backend or "new")
+
+
+def dtypes_text(finding: Finding) -> str:
+    old, new = (side and side.dtype for side in (finding.old, finding.new))
+    if finding.against == "reference":
+        return new or "-"
+    return f"{old} -> {new}" if old and new and old != new else old or new or "-"
+
+
+def tolerance_text(finding: Finding) -> str:
+    """The limits that the user set, if any, and where they came from."""
+    tolerance = finding.tolerance
+    if tolerance is None:
+        return "-"
+    if tolerance.rule is None:
+        limit = finding.assessment and finding.assessment.limits.get("rel_rms_error")
+        if tolerance.source == "default" or limit is None:
+            return "default"
+        return (
+            f"relative RMS error {limit:.3g} ({'flags' if tolerance.source == 'flags' else 'stated limit'})"
+        )
+    limits = {
+        key: value for key, value in stated(tolerance.rule).items() if key not in ("match", "dtype", "reason")
+    }
+    said = ", ".join(key if value is True else f"{key} {value:g}" for key, value in limits.items())
+    origin = f"{tolerance.source}: {tolerance.name}" if tolerance.name else tolerance.source
+    return f"{said or 'default limits'} ({origin})"
+
+
+def position_text(index: tuple[int, ...], side: Side | None) -> str:
+    if side and side.shape and -1 in side.shape:
+        return f"{index_text(index)} (batch row {index[0]}, position {index[side.shape.index(-1)]})"
+    return index_text(index)
+
+
+def _measured(finding: Finding, assessment: Assessment) -> Iterator[Line]:
+    if assessment.exceeding:
+        yield "where", _where(assessment, finding.new)
+    largest, worst = assessment.max_abs, assessment.worst
+    if largest is not None and assessment.max_abs_error:
+        yield "max error", f"{figure(assessment.max_abs_error)} at {_element(finding, largest)}"
+    if worst is not None and (
+        largest is None or worst.index != largest.index or not assessment.max_abs_error
+    ):
+        yield "worst", f"at {_element(finding, worst)}"
+    if assessment.max_abs_error:
+        yield "figures", ", ".join(_figures(assessment))
+    if assessment.old_accuracy and assessment.new_accuracy:
+        sides = zip((assessment.old_accuracy, assessment.new_accuracy), labels(finding), strict=True)
+        errors = ", ".join(f"{figure(accuracy.rel_rms_error)} in {label}" for accuracy, label in sides)
+        yield (
+            "reference",
+            f"relative RMS error {errors}" + ("" if assessment.reference_used else " (not used)"),
+        )
+    yield "tolerance", f"{tolerance_text(finding)} for {dtypes_text(finding)}{_use(assessment)}"
+
+
+def _where(assessment: Assessment, side: Side | None) -> str:
+    shape = side.shape if side and side.shape else ()
+    total = "" if -1 in shape else f" of {math.prod(shape):,}"
+    said = f"{assessment.exceeding:,}{total} element{'' if total == ' of 1' else 's'}"
+    if assessment.nonfinite:
+        said += f" ({assessment.nonfinite:,} with a NaN or infinity unmatched)"
+    if not assessment.region or len(assessment.region) != len(shape):
+        return said
+    axes = [
+        ":" if (start, stop) == (0, size) else str(start) if stop == start + 1 else f"{start}:{stop}"
+        for (start, stop), size in zip(assessment.region, shape, strict=True)
+    ]
+    return said if set(axes) == {":"} else f"{said}, all in [{', '.join(axes)}]"
+
+
+def _element(finding: Finding, element: Worst) -> str:
+    values = [element.old, element.new, *([] if element.reference is None else [element.reference])]
+    named = zip((*labels(finding), "reference"), distinct_figures(*values), strict=False)
+    said = f"{position_text(element.index, finding.new)} ({', '.join(f'{a} {b}' for a, b in named)})"
+    return said if element.allowed is None else f"{said}, allowed there {figure(element.allowed)}"
+
+
+def _figures(assessment: Assessment) -> Iterator[str]:
+    templates = (
+        ("max rel {:.2e}", assessment.max_rel_error),
+        ("max ULP {:,}", assessment.max_ulp_error),
+        ("RMS {:.2e}", assessment.rms_error),
+        ("SQNR {:.1f} dB", assessment.sqnr_db),
+        ("cosine {:.6f}", assessment.cosine_similarity),
+        ("mean rel {:.2e}", assessment.mean_rel_error),
+        ("bias {:+.3g} ULP", assessment.bias_ulps),
+    )
+    return (template.format(value) for template, value in templates if value is not None)
+
+
+def _use(assessment: Assessment) -> str:
+    used = assessment.limit_used
+    said = f"; {used:.3g} times the limit" if used is not None and math.isfinite(used) else ""
+    flags = [
+        f"--{name} {_rounded_up(value)}"
+        for name, value in (("rtol", assessment.rtol_to_pass), ("atol", assessment.atol_to_pass))
+        if value and math.isfinite(value)
+    ]
+    return said + (f"; {' or '.join(flags)} would pass" if flags and assessment.verdict == "values" else "")
+
+
+def _rounded_up(value: float) -> str:
+    """To three digits, so that the figure shown does pass."""
+    from decimal import ROUND_CEILING, Context
+
+    return f"{float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(repr(float(value)))):.3g}"

@@ -1,0 +1,142 @@
+"""The JSON report: strict JSON, with every finding. docs/reports.md describes its fields."""
+
+import json
+import math
+from typing import Any
+
+from numdiff.judge.assessment import Accuracy, Assessment, Worst
+from numdiff.judge.comparison import Comparison
+from numdiff.judge.finding import Finding, Side
+from numdiff.report.text import shell_line
+from numdiff.rule import stated
+from numdiff.snapshot.reading import Snapshot
+
+FORMAT = 1
+
+_FIGURES = (
+    *("max_abs_error", "max_rel_error", "max_ulp_error", "rms_error", "sqnr_db", "cosine_similarity"),
+    *("mean_rel_error", "bias_ulps", "limit_used", "rtol_to_pass", "atol_to_pass"),
+)
+_UNMEASURED = dict.fromkeys(
+    (*_FIGURES, "max_abs_index", "exceeding", "nonfinite", "worst", "region", "reference_used")
+)
+
+
+def render(comparison: Comparison) -> str:
+    """A line for each finding, so that the file can be searched and diffed."""
+    encode = json.JSONEncoder(allow_nan=False).encode
+    fields = "".join(f" {encode(key)}: {encode(value)},\n" for key, value in _overview(comparison).items())
+    findings = ",".join(f"\n  {encode(finding_record(finding))}" for finding in comparison.findings)
+    return f'{{\n{fields} "findings": [{findings}\n ]\n}}\n'
+
+
+def _overview(comparison: Comparison) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "command": comparison.command,
+        "passed": comparison.passed,
+        "status": comparison.status,
+        "counts": comparison.counts,
+        "old": comparison.old and _snapshot(comparison.old, "old" in comparison.interpreted),
+        "new": _snapshot(comparison.new, "new" in comparison.interpreted),
+        "environment": [
+            {"path": each.path, "old": _strict(each.old), "new": _strict(each.new)}
+            for each in comparison.environment
+        ],
+        "only": comparison.only,
+        "warnings": [*comparison.incomplete, *comparison.warnings],
+        "notes": comparison.notes,
+    }
+
+
+def _snapshot(snapshot: Snapshot, interpreted: bool) -> dict[str, Any]:
+    return {
+        "location": snapshot.location,
+        "kind": snapshot.manifest.kind,
+        "id": snapshot.manifest.id,
+        "complete": snapshot.incomplete is None,
+        "interpreted": interpreted,
+    }
+
+
+def finding_record(finding: Finding) -> dict[str, Any]:
+    measured = finding.assessment
+    record = {
+        "id": finding.id,
+        "verdict": finding.verdict,
+        "passed": finding.passed,
+        "problems": finding.problems,
+        "reason": finding.reason,
+        "old": _side(finding.old, measured.old_accuracy if measured else None),
+        "new": _side(finding.new, measured.new_accuracy if measured else None),
+        "tolerance": _tolerance(finding),
+        **(_UNMEASURED if measured is None else _measurements(measured)),
+        "warnings": finding.warnings,
+        "notes": finding.notes,
+    }
+    if finding.command:
+        record["command"] = shell_line(finding.command)
+    if finding.outcome:
+        record |= {"outcome": finding.outcome, "against": finding.against}
+    return record
+
+
+def _side(side: Side | None, accuracy: Accuracy | None) -> dict[str, Any] | None:
+    if side is None:
+        return None
+    if side.dtype is None:
+        return {"value": _strict(side.value)}
+    record: dict[str, Any] = {"dtype": side.dtype, "shape": side.shape}
+    if side.layout != "strided":
+        record["layout"] = side.layout
+    if accuracy is not None:
+        record["reference_error"] = {
+            "rel_rms": _finite(accuracy.rel_rms_error),
+            "max_abs": _finite(accuracy.max_abs_error),
+        }
+    return record
+
+
+def _tolerance(finding: Finding) -> dict[str, Any] | None:
+    tolerance = finding.tolerance
+    if tolerance is None:
+        return None
+    record: dict[str, Any] = {"source": tolerance.source}
+    if tolerance.name:
+        record["rule"] = tolerance.name
+    if tolerance.rule:
+        record |= stated(tolerance.rule)
+    limits = finding.assessment.limits if finding.assessment else {}
+    return record | {name: _finite(limit) for name, limit in limits.items()}
+
+
+def _measurements(measured: Assessment) -> dict[str, Any]:
+    return {
+        **{name: _finite(getattr(measured, name)) for name in _FIGURES},
+        "max_abs_index": measured.max_abs and measured.max_abs.index,
+        "exceeding": measured.exceeding,
+        "nonfinite": measured.nonfinite,
+        "worst": measured.worst and _element(measured.worst),
+        "region": measured.region,
+        "reference_used": measured.reference_used,
+    }
+
+
+def _element(element: Worst) -> dict[str, Any]:
+    values = {name: _strict(getattr(element, name)) for name in ("old", "new", "reference")}
+    return {"index": element.index, **values, "allowed": _finite(element.allowed)}
+
+
+def _finite(figure: Any) -> Any:
+    return None if isinstance(figure, float) and not math.isfinite(figure) else figure
+
+
+def _strict(value: Any) -> Any:
+    """A value that JSON cannot hold becomes text: "nan", "-inf", "(1+2j)"."""
+    if isinstance(value, dict):
+        return {key: _strict(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_strict(each) for each in value]
+    return (
+        str(value) if isinstance(value, complex) or (value is not None and _finite(value) is None) else value
+    )

@@ -1,0 +1,157 @@
+"""A comparison as a whole in words: its two sides, its remarks, its kernels and its verdict."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from numdiff.judge.comparison import Comparison, Difference
+from numdiff.judge.environment import flattened
+from numdiff.judge.finding import FAILING, UNCOVERED, Finding
+from numdiff.report.text import counted, figure, percent, shortened
+from numdiff.snapshot.reading import Snapshot
+
+# The settings that head a report, and the word before each one's value.
+_HEADLINE = {
+    "torch.version": "torch ",
+    "triton.version": "triton ",
+    "cuda.version": "CUDA ",
+    "device.name": "",
+}
+_INTERPRETED = "Triton kernels ran in the interpreter{}, which says nothing of code compiled for a GPU"
+
+KERNEL_COLUMNS = ("kernel", "tensors", "identical", "close", "failed", "other", "max error", "nearest pass")
+
+
+def headline(snapshot: Snapshot) -> dict[str, str]:
+    settings = dict(flattened(snapshot.manifest.environment))
+    return {
+        path: shortened(f"{word}{settings[path]}", 60) for path, word in _HEADLINE.items() if path in settings
+    }
+
+
+def side_rows(comparison: Comparison) -> list[tuple[str, str, str]]:
+    """For each side its name, its location, and the main settings that are its own."""
+    if comparison.old is None:
+        return [("verify", comparison.new.location, ", ".join(headline(comparison.new).values()))]
+    shared = _shared(comparison)
+    return [
+        (name, side.location, ", ".join(text for path, text in headline(side).items() if path not in shared))
+        for name, side in comparison.sides.items()
+    ]
+
+
+def _shared(comparison: Comparison) -> dict[str, str]:
+    new = headline(comparison.new)
+    old = headline(comparison.old) if comparison.old else {}
+    return {path: text for path, text in old.items() if new.get(path) == text}
+
+
+def in_common(comparison: Comparison) -> str:
+    said = list(_shared(comparison).values())
+    same, total = comparison.same_inputs, len({finding.case for finding in comparison.findings})
+    if same:
+        share = "the one case" if total == 1 else f"all {total:,} cases"
+        said.append(f"the inputs of {share if same >= total else f'{same:,} of {total:,} cases'}")
+    return ", ".join(said)
+
+
+def other_differences(comparison: Comparison) -> list[Difference]:
+    """Those that the headline does not show, the likeliest causes first."""
+    others = [each for each in comparison.environment if each.path not in _HEADLINE]
+    return sorted(others, key=lambda each: not each.path.startswith(("flags.", "variables.")))
+
+
+def setting_text(value: Any) -> str:
+    return "unset" if value is None else shortened(str(value), 60)
+
+
+def general_notes(comparison: Comparison) -> Iterator[str]:
+    if comparison.interpreted:
+        yield _INTERPRETED.format(f" in {' and '.join(comparison.interpreted)}" if comparison.old else "")
+    if comparison.only:
+        yield f"narrowed to ids that match {' or '.join(map(repr, comparison.only))}"
+    yield from comparison.notes
+
+
+@dataclass(frozen=True)
+class Group:
+    """Findings of which the same is said, figures apart."""
+
+    text: str  # The first one's.
+    findings: list[Finding]
+
+    def __str__(self) -> str:
+        more = f" (and {len(self.findings) - 1:,} more like it)" if len(self.findings) > 1 else ""
+        return f"{self.findings[0].id}{more}" + (f": {self.text}" if self.text else "")
+
+
+def grouped(findings: Iterable[Finding], said: Callable[[Finding], Iterable[str]]) -> list[Group]:
+    groups: dict[str, Group] = {}
+    for finding in findings:
+        for text in said(finding):
+            groups.setdefault(re.sub(r"\d[\d.,e+-]*", "", text), Group(text, [])).findings.append(finding)
+    return list(groups.values())
+
+
+def kernel_rows(comparison: Comparison) -> list[tuple[str, ...]]:
+    """Under ``KERNEL_COLUMNS``, those with failures first."""
+    kernels = defaultdict(list)
+    for finding in comparison.findings:
+        kernels[finding.kernel].append(finding)
+    ordered = sorted(kernels.items(), key=lambda item: not any(each.passed is False for each in item[1]))
+    return [_kernel_row(kernel or "(file)", findings) for kernel, findings in ordered]
+
+
+def _kernel_row(kernel: str, findings: list[Finding]) -> tuple[str, ...]:
+    counts = Counter(finding.verdict for finding in findings)
+    main = [counts["identical"], counts["close"] + counts["improved"], sum(counts[each] for each in FAILING)]
+    measured = [(each.passed, each.assessment) for each in findings if each.assessment]
+    largest = max(
+        (each.max_abs_error for _, each in measured if each.max_abs_error is not None), default=None
+    )
+    nearest = max((each.limit_used or 0 for passed, each in measured if passed), default=0)
+    numbers = (f"{count:,}" for count in (len(findings), *main, len(findings) - sum(main)))
+    return (kernel, *numbers, figure(largest), f"{percent(nearest)} of its limit" if nearest else "-")
+
+
+def verdict(comparison: Comparison) -> tuple[str, str]:
+    """The word for the result, and the counts behind it."""
+    counts, findings = comparison.counts, comparison.findings
+    total = counted(len(findings), "tensor" if all(each.name is not None for each in findings) else "finding")
+    rest = ", ".join(_tally(comparison))
+    if comparison.failures:
+        kinds = ", ".join(f"{counts[each]:,} {each}" for each in FAILING if each in counts)
+        tail = [rest, "a snapshot is incomplete" * bool(comparison.incomplete)]
+        return "FAILED", "; ".join(
+            filter(None, [f"{len(comparison.failures):,} of {total} ({kinds})", *tail])
+        )
+    if comparison.incomplete:
+        return "INCOMPLETE", "; ".join(filter(None, ["part of a capture cannot pass", rest]))
+    if not comparison.passed:
+        word = "NOTHING COMPARED" if comparison.old else "CANNOT VERIFY"
+        return word, "; ".join(filter(None, ["no numbers were judged", rest]))
+    return "PASSED", f"{total}: {rest}"
+
+
+def _tally(comparison: Comparison) -> Iterator[str]:
+    for name, count in comparison.counts.items():
+        if name == UNCOVERED and comparison.old is None:
+            outcomes = Counter(each.outcome for each in comparison.findings if each.verdict == UNCOVERED)
+            yield f"{count:,} uncovered ({', '.join(f'{n:,} {outcome}' for outcome, n in outcomes.items())})"
+        elif name not in FAILING:
+            yield f"{count:,} {name}"
+    warned = sum(bool(finding.warnings) for finding in comparison.findings)
+    if warned:
+        yield f"{warned:,} with a warning"
+
+
+def next_command(comparison: Comparison) -> tuple[str, ...]:
+    """The command that says more of the first failure that was measured."""
+    finding = next((each for each in comparison.failures if each.assessment), None)
+    if finding is None:
+        return ()
+    words = [*(side.location for side in comparison.sides.values()), finding.id]
+    guard = ["--"] if any(word.startswith("-") for word in words) else []
+    return ("numdiff", "explain" if comparison.old else "show", *guard, *words)
