@@ -24,7 +24,7 @@ Words = NDArray[np.uint64]
 Floats = NDArray[np.float64]
 
 _BLOCK = 1 << 16  # Values made at a time: their temporaries stay in the cache.
-_LARGEST_REAL_DRAW = 1 << 24  # When only sizes are wanted, integers are real up to here: they set lengths.
+_LARGEST_REAL_DRAW = 1 << 16  # When only sizes are wanted, draws are real up to here: they may set lengths.
 _LN2 = 0.6931471805599453
 # ln(m) = 2 atanh(z), z = (m - 1) / (m + 1). |z| <= 0.172, so 11 terms reach float64 precision.
 _ATANH = [2 / (2 * k + 1) for k in reversed(range(11))]
@@ -74,7 +74,7 @@ class Rng:
             words = _words(key, at)
             return ((words % np.uint64(span) if span < 2**64 else words) + first).astype(f"u{ours.bits // 8}")
 
-        return self._tensor(shape, dtype, draw, real_up_to=_LARGEST_REAL_DRAW)
+        return self._tensor(shape, dtype, draw)
 
     def _floats(
         self, shape: Shape, dtype: torch.dtype, draw: Callable[[np.uint64, Words], Floats]
@@ -82,24 +82,20 @@ class Rng:
         ours = _ours(dtype)
         if not ours.inexact:
             raise NumdiffError(f"{ours.name} is not a floating-point type: use rng.integers")
-        return self._tensor(shape, dtype, lambda key, at: _encode(draw(key, at), ours.part), real_up_to=0)
+        return self._tensor(shape, dtype, lambda key, at: _encode(draw(key, at), ours.part))
 
     def _tensor(
         self,
         shape: Shape,
         dtype: torch.dtype,
         draw: Callable[[np.uint64, Words], NDArray[Any]],
-        *,
-        real_up_to: int,
     ) -> torch.Tensor:
         size = tuple(shape) if isinstance(shape, Sequence) else (shape,)
         digest = hashlib.sha256(f"{self._seed}/{self._draws}".encode(errors="surrogatepass")).digest()
         key = np.uint64(int.from_bytes(digest[:8], "little"))
         self._draws += 1
-        if self._sizes_only and math.prod(size) > real_up_to:
-            return torch.empty(size, dtype=dtype, device="meta")
         tensor = torch.empty(size, dtype=dtype, device="cpu")
-        if tensor.numel():
+        if tensor.numel() and not (self._sizes_only and tensor.numel() > _LARGEST_REAL_DRAW):
             raw = tensor.reshape(-1).view(torch.uint8).numpy()
             _fill(raw, _ours(dtype).part.bits, lambda at: draw(key, at))
         return tensor

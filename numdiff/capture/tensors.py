@@ -11,6 +11,7 @@ from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import Entry
 
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MAX_PINNED = 2 << 30  # Pinned blocks are rounded up to a power of two, and never given back.
 
 
 class UnstorableError(NumdiffError):
@@ -59,6 +60,25 @@ def flat_bytes(array: Array) -> torch.Tensor:
         return array.source.tensor
     raw = array.raw(0, array.size)
     return torch.from_numpy(raw if raw.flags.writeable else raw.copy())
+
+
+def on_host(array: Array) -> Array:
+    """The array in host memory. A copy into pinned memory is many times quicker, and torch reuses it."""
+    if not isinstance(array.source, DeviceSource):
+        return array
+    data = array.source.tensor
+    try:
+        host = torch.empty(
+            data.shape, dtype=torch.uint8, device="cpu", pin_memory=data.numel() <= _MAX_PINNED
+        )
+    except RuntimeError:
+        host = torch.empty(data.shape, dtype=torch.uint8, device="cpu")
+    return replace(array, source=MemorySource(host.copy_(data).numpy()))
+
+
+def same_bytes(one: Array, other: Array) -> bool:
+    first = flat_bytes(one)
+    return torch.equal(first, flat_bytes(other).to(first.device))
 
 
 def describe(tensor: torch.Tensor, file: str, key: str, *, copy: bool) -> tuple[Entry, dict[str, Array]]:

@@ -54,11 +54,11 @@ def _add(leaves: Leaves, name: str, value: Any, depth: int) -> Any:
         )
     if isinstance(value, tuple | list):
         nodes = [_add(leaves, f"{name}.{index}", item, depth + 1) for index, item in enumerate(value)]
-        return {"list" if isinstance(value, list) else "tuple": nodes}
+        return {"list" if isinstance(value, list) else "tuple": nodes, **_special(value)}
     items = _items(value)
     if items is not None:
         nodes = [_add(leaves, f"{name}.{key}", item, depth + 1) for key, item in items.items()]
-        return {"dict": nodes, "keys": [_key(key) for key in items]}
+        return {"dict": nodes, "keys": [_key(key) for key in items], **_special(value)}
     if len(leaves.tensors) + len(leaves.values) + len(leaves.objects) >= MAX_LEAVES:
         raise NumdiffError(f"{name.partition('.')[0]!r} has more than {MAX_LEAVES:,} leaves: use a tensor")
     name = leaves.fresh_name(name)
@@ -69,6 +69,21 @@ def _add(leaves: Leaves, name: str, value: Any, depth: int) -> Any:
     else:
         leaves.objects[name] = value
     return name
+
+
+def _special(container: Any) -> dict[str, str]:
+    return {} if type(container) in (tuple, list, dict) else {"type": type_name(container)}
+
+
+def has_special_types(node: Any) -> bool:
+    """Whether rebuilding needs a model to take a container's type from."""
+    if isinstance(node, str):
+        return False
+    return "type" in node or any(map(has_special_types, node[_kind(node)]))
+
+
+def _kind(node: Mapping[str, Any]) -> str:
+    return next(kind for kind in ("dict", "list", "tuple") if kind in node)
 
 
 def _items(value: Any) -> Mapping[Any, Any] | None:
@@ -141,7 +156,8 @@ def rebuild(node: Any, leaf: Callable[[str], Any], like: Any = None) -> Any:
             like, models = None, dict.fromkeys(keys)
         children = zip(models.items(), node["dict"], strict=True)
         return _mapping_like(like, {key: rebuild(child, leaf, model) for (key, model), child in children})
-    ((kind, nodes),) = node.items()
+    kind = _kind(node)
+    nodes = node[kind]
     if not isinstance(like, tuple | list) or len(like) != len(nodes):
         like = [None] * len(nodes) if kind == "list" else (None,) * len(nodes)
     return _sequence_like(

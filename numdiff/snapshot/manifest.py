@@ -8,7 +8,9 @@ from typing import Any, Literal
 FORMAT = 1
 MANIFEST = "manifest.json"
 JOURNAL = "journal.jsonl"
+RESERVED_NAMES = (MANIFEST, JOURNAL)  # At the root; no kernel gets one for its folder.
 
+Stage = Literal["inputs", "fwd", "bwd", "bwd_broadcast"]
 FailureKind = Literal["exception", "out_of_memory", "int32_overflow", "device_error", "crash", "timeout"]
 
 
@@ -45,6 +47,8 @@ class Entry:
     stride: list[int] | None = None  # As the kernel saw or returned it, in torch's elements.
     offset: int = 0
     storage: int | None = None  # Inputs with one number share their memory.
+    storage_bytes: int | None = None
+    same_as: str | None = None  # It was the very same object as this other input.
     device: str | None = None
     requires_grad: bool = False
     conj: bool = False  # It was a lazily conjugated view. The stored values are resolved.
@@ -60,7 +64,7 @@ class Entry:
 class Failure:
     kind: FailureKind
     message: str
-    stage: Literal["inputs", "fwd", "bwd", "bwd_broadcast"] = "fwd"
+    stage: Stage = "fwd"
     traceback: str | None = None
 
 
@@ -150,3 +154,8 @@ def entries_of(case: Case) -> Iterator[Entry]:
     for _, run in runs_of(case):
         for entry in run.tensors.values():
             yield from with_companions(entry)
+
+
+def files_of(case: Case) -> set[str]:
+    """Every file that the case needs, from the snapshot's root."""
+    return {entry.file for entry in entries_of(case)}

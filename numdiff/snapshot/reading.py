@@ -9,7 +9,7 @@ from numdiff.arrays import Array
 from numdiff.errors import DamagedError, NumdiffError
 from numdiff.snapshot.folder import Folder, read_file
 from numdiff.snapshot.keys import case_identity, is_inside
-from numdiff.snapshot.manifest import FORMAT, JOURNAL, MANIFEST, Case, Entry, Manifest, entries_of
+from numdiff.snapshot.manifest import FORMAT, JOURNAL, MANIFEST, Case, Entry, Manifest, files_of
 from numdiff.snapshot.records import RecordError, from_json
 from numdiff.snapshot.tensorfile import as_declared, read_tensors, refuse_lfs_pointer
 
@@ -121,6 +121,6 @@ def _check_cases(cases: list[Case], where: str) -> None:
         if identity in seen:
             raise NumdiffError(f"{where} is damaged: it lists the case {case.id!r} twice")
         seen.add(identity)
-        for path in {entry.file for entry in entries_of(case)}:
+        for path in files_of(case):
             if not is_inside(path):
                 raise NumdiffError(f"{where} names the path {path!r}, which is outside the snapshot")

@@ -1,0 +1,78 @@
+"""Choosing the device, and the few things that are asked of it."""
+
+import os
+from typing import Any
+
+import torch
+
+from numdiff.capture.failures import summary_of
+from numdiff.errors import NumdiffError, unknown
+
+_BEST_FIRST = ("cuda", "xpu", "mps")
+
+
+def open_device(text: str | None) -> torch.device:
+    """The device, with its index where it has one, made current and tried out."""
+    if text is None:
+        text = next((kind for kind in _BEST_FIRST if _module(kind).is_available()), "cpu")
+    try:
+        device = torch.device(text.strip().lower())
+    except RuntimeError:
+        raise unknown("device", text, ("cpu", "cuda:0", *_BEST_FIRST)) from None
+    if device.type in _BEST_FIRST and not _module(device.type).is_available():
+        raise NumdiffError(f"cannot use the device {text!r}: torch {torch.__version__} finds none here")
+    try:
+        probe = torch.ones(1, device=device)
+        probe.cpu()
+    except Exception as error:
+        raise NumdiffError(f"cannot use the device {text!r}: {summary_of(error).splitlines()[0]}") from None
+    if device.type != "cpu" and hasattr(_module(device.type), "set_device"):
+        _module(device.type).set_device(probe.device)
+    return probe.device
+
+
+def _module(kind: str) -> Any:
+    return getattr(torch, kind, None)
+
+
+def properties(device: torch.device) -> Any:
+    query = getattr(_module(device.type), "get_device_properties", None)
+    return query(device) if query else None
+
+
+def name_of(device: torch.device) -> str:
+    return str(getattr(properties(device), "name", device.type))
+
+
+def peers(device: torch.device) -> list[str]:
+    """This device and every other of its model. Two models in one snapshot would make it no baseline."""
+    if properties(device) is None:
+        return [str(device)]
+    others = (torch.device(device.type, index) for index in range(_module(device.type).device_count()))
+    return [
+        str(device),
+        *(str(other) for other in others if other != device and name_of(other) == name_of(device)),
+    ]
+
+
+def memory_bytes(device: torch.device) -> int:
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min(host, getattr(properties(device), "total_memory", host))
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for the device, so that its errors are raised in the step that caused them."""
+    if device.type != "cpu" and hasattr(_module(device.type), "synchronize"):
+        _module(device.type).synchronize()
+
+
+def is_usable(device: torch.device) -> bool:
+    """False after a sticky error, such as an illegal address: then only a new process helps."""
+    try:
+        synchronize(device)
+        if hasattr(_module(device.type), "empty_cache"):
+            _module(device.type).empty_cache()
+        torch.ones(1, device=device).cpu()
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,68 @@
+"""Naming what went wrong in a kernel: an exception, or the end of its process."""
+
+import re
+import signal
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.manifest import Failure, FailureKind, Stage
+
+_MAX_MESSAGE = 2000
+_FRAMES = 8
+_CAPTURE_CODE = str(Path(__file__).parent)
+_KINDS: dict[FailureKind, str] = {
+    "out_of_memory": r"MemoryError|out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc",
+    "int32_overflow": r"32BitIndex|32.?bit index|INT(32)?_MAX|int32_t>::max|numeric_limits<int>::max"
+    r"|\b214748364[78]\b|integer out of range|greater than maximum$"
+    r"|(\bint(32(_t)?)?|32.bit)\b.*overflow|overflow.*\b(int32|32.bit)",
+    "device_error": r"(CUDA|HIP) error|Triton Error \[(CUDA|HIP)\]|AcceleratorError",
+}
+_BAD_ADDRESS = re.compile(r"illegal memory access|SIGSEGV|SIGBUS|Memory access fault")
+_LABELS = {"out_of_memory": "out of memory", "int32_overflow": "int32 overflow"}
+
+
+def summary_of(error: BaseException) -> str:
+    text = str(error).strip()
+    if not isinstance(error, NumdiffError):
+        text = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    half = _MAX_MESSAGE // 2  # A compiler puts its reason last.
+    return text if len(text) <= _MAX_MESSAGE else f"{text[:half]} [...] {text[-half:]}"
+
+
+def user_frames(error: BaseException) -> list[str]:
+    """The last frames outside numdiff. Files go by their name alone: snapshots get shared."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith((_CAPTURE_CODE, "<frozen"))]
+    return [f"{Path(frame.filename).name}, line {frame.lineno}: {frame.line}" for frame in theirs[-_FRAMES:]]
+
+
+def from_exception(error: BaseException, stage: Stage) -> Failure:
+    message = summary_of(error)
+    kinds = (kind for kind, pattern in _KINDS.items() if re.search(pattern, message, re.IGNORECASE))
+    kind: FailureKind = next(kinds, "exception")
+    if kind in _LABELS:
+        message = f"{_LABELS[kind]}: {message}"
+    return Failure(kind, message, stage, "\n".join(user_frames(error)) or None)
+
+
+def from_exit(status: int, stage: Stage, log: str) -> Failure:
+    """``log`` is what the worker printed during the step."""
+    if status >= 0:
+        how = f"exited with status {status}"
+    else:
+        name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+        how = f"was ended by {name} ({signal.strsignal(-status)})"
+    said = re.sub(r'File "[^"]*/', 'File "', log.partition("\nExtension modules:")[0]).strip()
+    if status == -signal.SIGKILL:
+        return Failure("crash", f"the worker {how}: most often the system ran out of memory", stage)
+    return Failure("crash", f"the worker {how}", stage, said[:_MAX_MESSAGE] or None)
+
+
+def at_large_size(failure: Failure) -> Failure:
+    """A bad address, in a case with offsets past 2^31, is nearly always an offset that wrapped."""
+    if not _BAD_ADDRESS.search(failure.message):
+        return failure
+    message = f"likely int32 overflow, as an input has offsets past 2^31: {failure.message}"
+    return replace(failure, kind="int32_overflow", message=message)

@@ -1,0 +1,113 @@
+"""Feeding jobs to one worker, and going on with a new one when a kernel ends it.
+
+A worker writes a case only once all of it has run, so a crash can cost the cases that were not yet written.
+They run again, without the step that was to blame. Each crash rules out one step, so this ends.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from numdiff.capture.failures import at_large_size, from_exit
+from numdiff.capture.process import Event, Worker
+from numdiff.capture.request import Job, Launch, Request
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.manifest import Case, Failure, Stage
+from numdiff.snapshot.records import from_json
+
+
+class WriteError(NumdiffError):
+    """A case's files could not be written. The message is the system's."""
+
+
+class Lane:
+    """One device's worker. ``take`` gives the next job or None; ``stored`` gets each case whose files are written."""
+
+    def __init__(
+        self, request: Request, launch: Launch, device: str, root: Path, worker: Worker | None = None
+    ) -> None:
+        self._request, self._launch, self._device, self._root = request, launch, device, root
+        self._worker = worker
+        self._stopped = False
+        self._again: deque[Job] = deque()
+        self._unstored: dict[int, Job] = {}
+        self._running: Job | None = None
+        self._step: Event | None = None  # The latest of the running job.
+        self._deadline: float | None = None
+        self._careful = False  # After an end that nobody could be blamed for: one case at a time.
+
+    def run(self, take: Callable[[], Job | None], stored: Callable[[Job, Case], None]) -> None:
+        """Until no job is left. The worker stays, for another call or for ``stop``."""
+        while not self._stopped:
+            if self._running is None and not (self._careful and self._unstored):
+                self._start(self._again.popleft() if self._again else take())
+            if not self._unstored and self._running is None:
+                return
+            assert self._worker is not None
+            event = self._worker.receive(self._deadline)
+            if event["event"] == "stored":
+                stored(self._unstored.pop(event["index"]), from_json(Case, event["case"]))
+            elif not self._stopped:
+                self._handle(event, self._worker)
+
+    def stop(self) -> None:
+        """Safe from another thread."""
+        self._stopped = True
+        if (worker := self._worker) is not None:
+            worker.stop()
+
+    def _start(self, job: Job | None) -> None:
+        if job is None:
+            return
+        if self._worker is None:
+            self._worker = Worker(self._request, self._launch, self._device)
+            self._worker.plan()
+        self._running = self._unstored[job.index] = job
+        self._step = None
+        self._worker.send("run", job=job, root=str(self._root))
+
+    def _handle(self, event: Event, worker: Worker) -> None:
+        kind = event["event"]
+        if kind == "step":
+            if self._deadline is None:
+                self._deadline = time.monotonic() + self._launch.timeout
+            self._step = event
+        elif kind == "idle":
+            self._deadline = None
+        elif kind == "computed":
+            self._running = self._step = None
+            worker.clear_log()
+        elif kind == "unsaved":
+            raise WriteError(event["message"])
+        else:
+            worker.stop()
+            self._recover(self._failure(event, worker))
+
+    def _failure(self, event: Event, worker: Worker) -> Failure:
+        stage: Stage = self._step["stage"] if self._step else "inputs"
+        if event["event"] == "late":
+            return Failure(
+                "timeout", f"timed out: no result within --timeout {self._launch.timeout:g} s", stage
+            )
+        if event["event"] == "lost":
+            failure = from_json(Failure, event["failure"])
+        else:
+            failure = from_exit(event["status"], stage, worker.log())
+        return at_large_size(failure) if self._step and self._step["large"] else failure
+
+    def _recover(self, failure: Failure) -> None:
+        job = self._running
+        if job is not None and self._step is not None and self._step["name"] not in job.failures:
+            self._unstored[job.index] = replace(job, failures={**job.failures, self._step["name"]: failure})
+        elif not self._careful:
+            self._careful = True
+        else:  # It ended twice between steps, as when writing takes the last memory: give up the whole case.
+            for index, each in self._unstored.items():
+                if "inputs" in each.failures:
+                    raise NumdiffError(f"{failure.message}, before any kernel ran")
+                self._unstored[index] = replace(each, failures={"inputs": replace(failure, stage="inputs")})
+        self._again.extendleft(reversed(self._unstored.values()))
+        self._unstored = {}
+        self._worker = self._running = self._step = self._deadline = None

@@ -1,0 +1,48 @@
+"""A module's parameters and buffers: finding them, and running it on fresh copies."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+_MAX_WRAPPERS = 16
+
+
+def module_of(backend: Any) -> torch.nn.Module | None:
+    """The module that a callable is, wraps, or is a method of."""
+    for _ in range(_MAX_WRAPPERS):
+        if isinstance(backend, torch.nn.Module):
+            return backend
+        if isinstance(backend, functools.partial):
+            backend = backend.func
+        else:
+            backend = getattr(backend, "__self__", None) or getattr(backend, "__wrapped__", None)
+    return None
+
+
+def _slots(module: torch.nn.Module) -> Iterator[tuple[str, Any, str]]:
+    """Each tensor's name, and where it is kept. A compiled module has the names of the one inside it."""
+    for path, owner in module.named_modules():
+        prefix = "".join(f"{part}." for part in path.split(".") if part not in ("", "_orig_mod"))
+        for table in (owner._parameters, owner._buffers):
+            yield from ((prefix + key, table, key) for key, tensor in table.items() if tensor is not None)
+
+
+def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Tied weights appear under each of their names."""
+    return {name: table[key] for name, table, key in _slots(module)}
+
+
+@contextmanager
+def holding(module: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """The module with other tensors in place of its own, which stay as they are whatever it does."""
+    originals = [(name, table, key, table[key]) for name, table, key in _slots(module)]
+    try:
+        for name, table, key, _ in originals:
+            table[key] = state[name]
+        yield
+    finally:
+        for _, table, key, tensor in originals:
+            table[key] = tensor

@@ -1,0 +1,48 @@
+"""The folder that a capture gets when it is given none, and the neighbour to compare it with."""
+
+import contextlib
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.folder import LocalFolder
+from numdiff.snapshot.manifest import MANIFEST
+from numdiff.snapshot.reading import read_snapshot
+
+HOME = Path("snapshots")
+_SIBLINGS_READ = 10
+
+
+def fresh_folder(environment: dict[str, Any]) -> Path:
+    """``snapshots/torch2.11.0-triton3.6.0-h100-80gb-hbm3``, with ``-2`` if that is taken. It is made here."""
+    versions = [
+        name + environment[name]["version"].partition("+")[0]
+        for name in ("torch", "triton")
+        if name in environment
+    ]
+    device = environment["device"]["name"].lower().removeprefix("nvidia ")
+    stem = re.sub(r"[^a-z0-9.]+", "-", "-".join([*versions, device]).lower()).strip("-.")
+    HOME.mkdir(exist_ok=True)
+    folders = (HOME / (stem if count == 1 else f"{stem}-{count}") for count in itertools.count(1))
+    return next(folder for folder in folders if _claim(folder))
+
+
+def _claim(folder: Path) -> bool:
+    try:
+        folder.mkdir()
+    except FileExistsError:
+        return False
+    return True
+
+
+def latest_like(folder: Path, targets: list[str]) -> Path | None:
+    """The latest whole snapshot of the same kernels beside ``folder``."""
+    manifests = [each for each in folder.parent.glob(f"[!.]*/{MANIFEST}") if each.parent.name != folder.name]
+    for manifest in sorted(manifests, key=lambda each: each.lstat().st_mtime, reverse=True)[:_SIBLINGS_READ]:
+        with contextlib.suppress(NumdiffError):
+            other = read_snapshot(LocalFolder(str(manifest.parent)), str(manifest.parent))
+            if not other.incomplete and other.manifest.request.get("targets", []) == targets:
+                return manifest.parent
+    return None

@@ -1,0 +1,135 @@
+"""Stored entries as new tensors on a device, with their strides, offsets and shared memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from numdiff.arrays import Array
+from numdiff.capture.poison import poison_byte
+from numdiff.capture.tensors import as_bits, flat_bytes
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.manifest import Entry
+from numdiff.snapshot.reading import Store
+
+
+@dataclass(frozen=True, eq=False)
+class Placed:
+    """One input of one run."""
+
+    tensor: torch.Tensor  # What the backend gets.
+    leaf: torch.Tensor  # Where its gradient arrives: for a jagged tensor, the values.
+
+    def dense(self) -> torch.Tensor:
+        """The memory that a kernel could change."""
+        leaf = self.leaf.detach()
+        return leaf if leaf.layout == torch.strided else leaf._values() if leaf.is_sparse else leaf.values()
+
+    def gradient(self) -> torch.Tensor | None:
+        grad = self.leaf.grad
+        if grad is None or not self.tensor.is_nested:
+            return grad
+        return jagged(grad, self.tensor.offsets(), self.tensor.lengths(), self.tensor._ragged_idx)
+
+
+def place(
+    entries: Mapping[str, Entry], store: Store, device: torch.device, *, wide: bool
+) -> dict[str, Placed]:
+    """Fresh tensors for the entries. With ``wide``, floats are cast up to float64."""
+    storages: dict[Any, torch.UntypedStorage] = {}
+    parts: dict[Any, dict[str, torch.Tensor]] = {}
+    placed: dict[str, Placed] = {}
+    for name, entry in entries.items():
+        if entry.same_as in placed:
+            placed[name] = placed[entry.same_as]
+            continue
+        values = _strided(entry, store.array(entry), storages, device)
+        if wide and (values.is_floating_point() or values.is_complex()):
+            values = values.to(torch.complex128 if values.is_complex() else torch.float64)
+        placed[name] = _assembled(entry, values, _parts(entry, store, parts, device))
+    return placed
+
+
+def extent(entry: Entry) -> int:
+    """How many elements from its storage's start the tensor reaches."""
+    steps = zip(entry.shape, entry.stride or [], strict=False)
+    return 0 if 0 in entry.shape else entry.offset + 1 + sum((size - 1) * stride for size, stride in steps)
+
+
+def _contiguous(array: Array, device: torch.device) -> torch.Tensor:
+    """On the CPU this shares the array's memory."""
+    dtype = getattr(torch, array.dtype.name)
+    shape = (*array.shape[:-1], array.shape[-1] // 2) if array.dtype.bits == 4 else array.shape
+    if not array.size:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return flat_bytes(array).to(device).view(dtype).view(shape)
+
+
+def _strided(entry: Entry, array: Array, storages: dict[Any, Any], device: torch.device) -> torch.Tensor:
+    values = _contiguous(array, device)
+    stride = list(values.stride()) if entry.stride is None else entry.stride
+    if not stride and values.numel() == 1:  # Packed float4 is stored with an axis even where it has none.
+        values = values.view(())
+    if len(stride) != values.dim() or min([entry.offset, *stride]) < 0:
+        raise NumdiffError(
+            f"the stored strides {stride} do not fit {entry.key!r}, of shape {list(values.shape)}"
+        )
+    reach = entry.offset + 1 + sum((size - 1) * step for size, step in zip(values.shape, stride, strict=True))
+    needed = reach * values.element_size() if values.numel() else 0
+    group = object() if entry.storage is None else entry.storage
+    if group not in storages:
+        # What lies between a view's elements is not stored. It is poison, so that reading it shows.
+        size = needed if entry.storage_bytes is None else entry.storage_bytes
+        storages[group] = torch.full(
+            (size,), poison_byte(entry.dtype), dtype=torch.uint8, device=device
+        ).untyped_storage()
+    if needed > storages[group].nbytes():  # set_ would grow it without a word.
+        raise NumdiffError(f"the stored strides of {entry.key!r} reach past the end of its storage")
+    tensor = values.new_empty(0).set_(storages[group], entry.offset, values.shape, stride)
+    _write(tensor, values, entry)
+    tensor = tensor.conj() if entry.conj else tensor
+    return (torch._neg_view(tensor) if entry.neg else tensor).detach()
+
+
+def _write(tensor: torch.Tensor, values: torch.Tensor, entry: Entry) -> None:
+    values = values.conj().resolve_conj() if entry.conj else values
+    values = -values if entry.neg else values
+    once = tuple(slice(0, 1) if step == 0 else slice(None) for step in tensor.stride())
+    as_bits(tensor)[once].copy_(as_bits(values)[once])
+
+
+def _parts(entry: Entry, store: Store, made: dict[Any, Any], device: torch.device) -> dict[str, torch.Tensor]:
+    """Equal offsets become one object: torch combines two jagged tensors only if they share it."""
+    arrays = {name: store.array(part) for name, part in entry.parts.items()}
+    identity = tuple((name, each.shape, each.raw(0, each.size).tobytes()) for name, each in arrays.items())
+    if identity not in made:
+        made[identity] = {name: _contiguous(array, device).clone() for name, array in arrays.items()}
+    return made[identity]
+
+
+def _assembled(entry: Entry, values: torch.Tensor, parts: dict[str, torch.Tensor]) -> Placed:
+    if entry.layout == "jagged":
+        values.requires_grad_(entry.requires_grad)
+        ragged = (entry.full_shape or []).index(-1)
+        return Placed(jagged(values, parts["offsets"], parts.get("lengths"), ragged), values)
+    if entry.layout in ("sparse_bsr", "sparse_bsc"):
+        raise NumdiffError(f"the block-sparse input {entry.key!r} cannot be replayed: pass its dense parts")
+    if entry.layout != "strided":
+        values = torch.sparse_coo_tensor(
+            parts["indices"], values, entry.full_shape, check_invariants=True
+        ).coalesce()
+        values = values.to_sparse(layout=getattr(torch, entry.layout)).detach()
+    values.requires_grad_(entry.requires_grad)
+    return Placed(values, values)
+
+
+def jagged(
+    values: torch.Tensor, offsets: torch.Tensor, lengths: torch.Tensor | None, ragged: int
+) -> torch.Tensor:
+    sizes = (offsets.diff() if lengths is None else lengths).tolist()
+    if min([*sizes, *offsets.tolist()]) < 0 or int(offsets.max()) > values.shape[ragged - 1]:
+        raise NumdiffError("the offsets of a jagged input reach outside its values")
+    return torch.nested.nested_tensor_from_jagged(
+        values, offsets, lengths, ragged, min_seqlen=min(sizes, default=0), max_seqlen=max(sizes, default=0)
+    )

@@ -1,0 +1,79 @@
+"""The cases of a request, in order, each with its backends and its folder. Runs in the worker."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from numdiff.capture.kernel import Kernel, rules_of
+from numdiff.capture.layouts import LAYOUTS
+from numdiff.capture.request import Job, Request
+from numdiff.capture.sweep import MAX_CASES, Point, grids_of, points_of, too_many
+from numdiff.errors import NumdiffError, unknown
+from numdiff.rule import stated
+from numdiff.snapshot.keys import Names, case_identity, case_key
+from numdiff.snapshot.manifest import RESERVED_NAMES, KernelInfo
+
+
+@dataclass(frozen=True)
+class Task:
+    """A job, with the objects that cannot travel between processes."""
+
+    job: Job
+    kernel: Kernel
+    point: Point
+    layout: str | None
+
+    @property
+    def seed(self) -> str:
+        """It follows neither the order of cases or axes, nor the layout."""
+        return case_identity(self.kernel.name, case_key(self.point.texts))
+
+
+def plan_tasks(kernels: list[Kernel], request: Request, *, on_cpu: bool) -> list[Task]:
+    grids = {kernel: grids_of(kernel, request.size) for kernel in kernels}
+    _require_known("backend", request.backends, [name for kernel in kernels for name in kernel.backends])
+    _require_known(
+        "axis", list(request.axes), [axis for each in grids.values() for grid in each for axis in grid]
+    )
+    tasks: list[Task] = []
+    folders = Names(RESERVED_NAMES)
+    for kernel in kernels:
+        if backends := chosen_backends(kernel, request, on_cpu=on_cpu):
+            case_folders = Names()
+            for point, layout, params in _variants(points_of(kernel, grids[kernel], request), request):
+                key = case_key(params) if point.texts else ""
+                folder = folders[kernel.name] + (f"/{case_folders[key]}" if key else "")
+                tasks.append(
+                    Task(Job(len(tasks), kernel.name, key, params, backends, folder), kernel, point, layout)
+                )
+        if len(tasks) > MAX_CASES:
+            raise too_many("these kernels have at least", len(tasks))
+    if not tasks:
+        raise NumdiffError("no case is left to run: the kernels exclude every combination that was asked for")
+    return tasks
+
+
+def _require_known(what: str, names: list[str], known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise unknown(what, name, known)
+
+
+def chosen_backends(kernel: Kernel, request: Request, *, on_cpu: bool) -> list[str]:
+    if request.backends:
+        return [name for name in kernel.backends if name in request.backends]
+    slow = kernel.slow_backends if on_cpu and request.size == "quick" else ()
+    return [name for name in kernel.backends if name not in slow] or list(kernel.backends)
+
+
+def _variants(points: list[Point], request: Request) -> Iterator[tuple[Point, str | None, dict[str, str]]]:
+    for point in points:
+        yield point, None, point.texts
+        axis = "input_layout" if "layout" in point.texts else "layout"
+        for layout in LAYOUTS if request.layouts else ():
+            yield point, layout, {**point.texts, axis: layout}
+
+
+def describe_kernel(kernel: Kernel, target: str) -> KernelInfo:
+    first = next(iter(kernel.backends))
+    reference = None if kernel.reference is False else first if kernel.reference is None else "reference"
+    return KernelInfo(list(kernel.backends), reference, [stated(rule) for rule in rules_of(kernel)], target)

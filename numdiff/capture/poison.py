@@ -1,0 +1,122 @@
+"""Filling new memory, so that what a kernel never writes cannot hold an earlier, correct result.
+
+``torch.empty``, ``empty_like``, ``new_empty`` and C++'s ``at::empty`` all end in two dispatcher operators,
+which are wrapped here. A dispatch mode or deterministic algorithms would change which kernels run; this does not.
+"""
+
+import ctypes
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from numdiff.arrays import Array
+from numdiff.capture.tensors import as_bits, flat_bytes
+
+# Inductor's generated code allocates past the dispatcher, through these, and binds them as it is loaded.
+_INDUCTOR_ALLOCATORS = ("_empty_strided_cpu", "_empty_strided_cuda", "_empty_strided_xpu")
+_LAYOUT_KEYS = {
+    torch.strided: "",
+    torch.sparse_coo: "Sparse",
+    torch._mkldnn: "Mkldnn",
+    torch.jagged: "NestedTensor",
+}
+
+_fills: list[Callable[[str], int]] = []
+
+
+def poison_byte(dtype_name: str) -> int:
+    """The byte that, repeated, is NaN in each float type that has one, and -1 or the maximum in an integer."""
+    return 1 if dtype_name == "bool" else 0x80 if dtype_name.endswith("fnuz") else 0xFF
+
+
+def zero_byte(dtype_name: str) -> int:
+    return 0
+
+
+@contextmanager
+def filling(byte_for: Callable[[str], int]) -> Iterator[None]:
+    """Fill each new tensor, on every thread, with the byte for its dtype."""
+    _wrap_inductor_allocators()
+    library = torch.library.Library("aten", "IMPL")
+    _fills.append(byte_for)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That a kernel is overridden.
+            for operator in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
+                library.impl(operator, functools.partial(_allocate, operator), "BackendSelect")
+        yield
+    finally:
+        _fills.pop()
+        library._destroy()
+
+
+def _allocate(operator: Any, *args: Any, **options: Any) -> torch.Tensor:
+    """Pick the backend as the replaced kernel does, and fill what it returns."""
+    device = options.get("device")
+    prefix = _LAYOUT_KEYS.get(options.get("layout") or torch.strided, "SparseCsr")
+    if str(options.get("dtype")).startswith("torch.q"):
+        prefix = "Quantized"
+    tensor = operator.redispatch(_keys(prefix, device.type if device else "cpu"), *args, **options)
+    return tensor if prefix else _filled(tensor)
+
+
+@functools.cache
+def _keys(prefix: str, device_type: str) -> Any:
+    name = prefix + torch._C._dispatch_key_for_device(device_type)
+    return torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name))
+
+
+def _filled(tensor: torch.Tensor) -> torch.Tensor:
+    if not _fills:
+        return tensor
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        if not tensor.is_meta and (storage := tensor.untyped_storage()).nbytes():
+            byte = _fills[-1](str(tensor.dtype).removeprefix("torch."))
+            if tensor.is_cpu:
+                ctypes.memset(storage.data_ptr(), byte, storage.nbytes())
+            else:
+                storage.fill_(byte)
+    return tensor
+
+
+@functools.cache
+def _wrap_inductor_allocators() -> None:
+    guards = torch._C._dynamo.guards
+    for name in _INDUCTOR_ALLOCATORS:
+        if hasattr(guards, name):
+            setattr(guards, name, functools.partial(_allocate_for_inductor, getattr(guards, name)))
+
+
+def _allocate_for_inductor(allocate: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:
+    return _filled(allocate(*args))
+
+
+def suspects(array: Array) -> torch.Tensor:
+    """For each element, whether it could be poison. Arithmetic on poison gives NaN with other bits."""
+    elements = _elements(array)
+    if array.dtype.inexact and array.dtype.bits >= 16:
+        parts = elements.view(getattr(torch, array.dtype.part.name)).isnan()
+        return parts.any(-1)
+    if array.dtype.kind == "float" and array.dtype.bits == 8:
+        return elements.view(getattr(torch, array.dtype.name)).isnan().squeeze(-1)
+    return (elements == (poison_byte(array.dtype.name) if array.dtype.bits <= 8 else -1)).squeeze(-1)
+
+
+def count_unwritten(poisoned: list[Array], zeroed: Array) -> int:
+    """The elements that could be poison in every poisoned run, and are something else when memory is zeroed."""
+    found = (_elements(poisoned[0]) != _elements(zeroed)).any(-1)
+    if zeroed.dtype.inexact:
+        found &= ~suspects(zeroed)
+    for array in poisoned:
+        found &= suspects(array)
+    return int(torch.count_nonzero(found))
+
+
+def _elements(array: Array) -> torch.Tensor:
+    """The bits as integers, a row for each element: two columns if it is complex."""
+    part = getattr(torch, array.dtype.part.name)
+    return as_bits(flat_bytes(array).view(part)).view(-1, 2 if array.dtype.kind == "complex" else 1)

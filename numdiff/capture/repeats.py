@@ -1,0 +1,125 @@
+"""Running a call several times: what changed from run to run, and what was never written."""
+
+from dataclasses import dataclass, replace
+
+from numdiff.arrays import Array
+from numdiff.capture.poison import count_unwritten, suspects, zero_byte
+from numdiff.capture.tensors import same_bytes
+from numdiff.capture.trial import Call, Trial, run_trial
+from numdiff.judge.assessment import Pair
+from numdiff.judge.values import assess
+from numdiff.snapshot.keys import MUTATED, role
+from numdiff.snapshot.manifest import Entry
+
+
+@dataclass(frozen=True)
+class _Other:
+    """A later run's differing tensor, and how far it is from the first by two measures."""
+
+    number: int
+    array: Array
+    by_limit: tuple[float, float]
+    by_size: float
+
+
+def run_repeatedly(call: Call, first: Trial, count: int) -> None:
+    """Fill ``first`` with the cold run, and attach to its entries what the later ones show."""
+    run_trial(call, first)
+    furthest: dict[str, list[_Other]] = {}
+    for number in range(2, count + 1):
+        later = _another(call, first)
+        for name in _varying(first, later):
+            if name not in first.run.varying:
+                first.run.varying.append(name)
+        for name, entry in first.run.tensors.items():
+            if name not in first.run.varying and not same_bytes(
+                first.store.array(entry), _array(later, name)
+            ):
+                other = _measured(number, first.store.array(entry), _array(later, name))
+                furthest[name] = _furthest([*furthest.get(name, []), other])
+        del later  # Before the next run needs the memory.
+    for name, others in furthest.items():
+        _attach(first, name, others)
+    if call.fill is not None:
+        _find_unwritten(call, first)
+
+
+def _another(call: Call, first: Trial) -> Trial:
+    later = Trial()
+    try:
+        run_trial(call, later)
+    finally:
+        first.stage = later.stage
+    return later
+
+
+def _array(trial: Trial, name: str) -> Array:
+    return trial.store.array(trial.run.tensors[name])
+
+
+def _varying(first: Trial, later: Trial) -> list[str]:
+    """The leaves that cannot be compared element by element."""
+    one, other = first.run, later.run
+    names = dict.fromkeys([*one.tensors, *other.tensors, *one.values, *other.values])
+    return [
+        name
+        for name in names
+        if one.values.get(name, ...) != other.values.get(name, ...) or not _same_form(first, later, name)
+    ]
+
+
+def _same_form(first: Trial, later: Trial, name: str) -> bool:
+    one, other = first.run.tensors.get(name), later.run.tensors.get(name)
+    if one is None or other is None:
+        return one is other
+    if (one.dtype, one.shape, one.parts.keys()) != (other.dtype, other.shape, other.parts.keys()):
+        return False
+    return all(
+        same_bytes(first.store.array(one.parts[key]), later.store.array(other.parts[key]))
+        for key in one.parts
+    )
+
+
+def _measured(number: int, first: Array, other: Array) -> _Other:
+    (found,) = assess([Pair(first, other)])
+    return _Other(number, other, (found.nonfinite, found.limit_used or 0.0), found.max_abs_error or 0.0)
+
+
+def _furthest(others: list[_Other]) -> list[_Other]:
+    """The worst by the default rule, and the worst for an absolute tolerance: often the same run."""
+    worst, largest = max(others, key=lambda each: each.by_limit), max(others, key=lambda each: each.by_size)
+    return [worst] if largest.by_size <= worst.by_size else [worst, largest]
+
+
+def _attach(first: Trial, name: str, others: list[_Other]) -> None:
+    entry = first.run.tensors[name]
+    for other in others:
+        key = f"{name}@{other.number}"
+        first.store.add(entry.file, {key: other.array})
+        entry.repeats.append(Entry(entry.file, key, entry.dtype, entry.shape))
+
+
+def _find_unwritten(call: Call, first: Trial) -> None:
+    """NaN and -1 are honest results too. One more run, with new memory zeroed, tells which they are."""
+    doubtful = [name for name, entry in first.run.tensors.items() if _may_hold_poison(first, name, entry)]
+    if not doubtful:
+        return
+    zeroed = _another(replace(call, fill=zero_byte), first)
+    for name in doubtful:
+        if _same_form(first, zeroed, name):
+            entry = first.run.tensors[name]
+            poisoned = [first.store.array(each) for each in (entry, *entry.repeats)]
+            first.run.tensors[name] = replace(
+                entry, unwritten=count_unwritten(poisoned, _array(zeroed, name))
+            )
+
+
+def _may_hold_poison(trial: Trial, name: str, entry: Entry) -> bool:
+    array = trial.store.array(entry)
+    if role(name) == MUTATED or not array.size:
+        return False
+    if (
+        entry.repeats and not array.dtype.inexact
+    ):  # Integers that vary anyway would hit the pattern by chance.
+        return False
+    return bool(suspects(array).any())

@@ -1,0 +1,73 @@
+"""What a capture is asked to do, and the plan that a worker makes of it. Both travel as JSON."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from numdiff.snapshot.manifest import Failure, KernelInfo, Run
+
+QUICK_SET = ("softmax", "matmul", "layer_norm", "flash_attention")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options that decide what a snapshot holds. It is stored there, and ``--resume`` must repeat it."""
+
+    targets: list[str] = field(default_factory=list)  # Built-ins, files and modules; none is the quick set.
+    backends: list[str] = field(default_factory=list)
+    axes: dict[str, list[str]] = field(default_factory=dict)  # For each axis, its ``--set`` texts.
+    inherited_axes: dict[str, list[str]] = field(default_factory=dict)  # Those of the replayed capture.
+    size: Literal["quick", "full"] = "quick"
+    num_inputs: int | None = None
+    layouts: bool = False
+    configs: bool = False
+    mode: Literal["fwd", "bwd", "both"] = "both"
+    repeat: int = 2
+    broadcast: bool = True
+    reference: bool = True
+    poison: bool = True
+    tf32: bool | None = None  # None leaves torch's flags alone.
+    inputs_from: str | None = None  # The id of the snapshot whose inputs are replayed.
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Where and how workers run. None of it is taken from a snapshot."""
+
+    python: str | None = None
+    devices: list[str] = field(default_factory=list)  # A worker for each; none is the best there are.
+    timeout: float = math.inf  # Seconds for one case and backend.
+    compile_cache: str | None = None  # By default a new, empty one.
+    verbose: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    """One case to run. Every worker makes the same plan, so ``index`` tells it which."""
+
+    index: int
+    kernel: str
+    key: str  # Empty for a kernel without a sweep, whose key waits for its inputs' shapes.
+    params: dict[str, str]
+    backends: list[str]
+    folder: str  # From the snapshot's root; the kernel's folder where the key is not known yet.
+    stored_inputs: Run | None = None  # To replay, with the files under ``stored_root``.
+    stored_root: str | None = None
+    failures: dict[str, Failure] = field(default_factory=dict)  # Steps that ended a worker: not run again.
+
+
+@dataclass(frozen=True)
+class Estimate:
+    key: str
+    input_bytes: int
+    stored_bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    environment: dict[str, Any]
+    devices: list[str]  # All that the request's device stands for: each GPU of one model, for "cuda".
+    memory_bytes: int  # Of the device.
+    kernels: dict[str, KernelInfo]
+    jobs: list[Job]
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,195 @@
+"""One call of one backend on fresh inputs, forward and then backward."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from numdiff.capture import devices
+from numdiff.capture.inputs import Inputs, random_upstream, upstream_entry
+from numdiff.capture.modules import holding, module_of, state_of
+from numdiff.capture.placing import Placed, place
+from numdiff.capture.poison import filling
+from numdiff.capture.staging import MemoryStore, stage
+from numdiff.capture.tensors import as_bits
+from numdiff.capture.tree import Leaves, decode_value, flatten, rebuild
+from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, MUTATED, OUTPUT, PARAM, UPSTREAM
+from numdiff.snapshot.manifest import Run, Stage
+
+Upstream = Literal["random", "broadcast"]
+
+_PLACEHOLDER_FILE = ""  # Files are named once the repeats are settled.
+
+
+@dataclass(frozen=True)
+class Call:
+    backend: Callable[..., Any]
+    inputs: Inputs
+    device: torch.device
+    upstream: Upstream | None  # None: forward only.
+    wide: bool = False  # In float64, as the reference.
+    fill: Callable[[str], int] | None = None  # What new memory holds.
+    announce: Callable[[Stage], None] = lambda stage: None
+
+
+@dataclass
+class Trial:
+    """Copies of the results, still on the device. When the call raises, it holds what came before."""
+
+    run: Run = field(default_factory=lambda: Run(tree={}))
+    store: MemoryStore = field(default_factory=MemoryStore)
+    stage: Stage = "fwd"
+    backward_ran: bool = False
+
+    def keep(self, leaves: Leaves) -> None:
+        staged = stage(leaves, self.store, lambda name: _PLACEHOLDER_FILE, copy=True)
+        self.run.tensors.update(staged.tensors)
+        self.run.values.update(staged.values)
+        self.run.unread.update(staged.unread)
+        self.run.tree.update(staged.tree)
+
+
+class _Watch:
+    """Finds changed inputs by their bytes: a Triton kernel's writes leave torch's version counter alone."""
+
+    def __init__(self) -> None:
+        self._before: dict[str, tuple[Placed, torch.Tensor]] = {}
+
+    def add(self, name: str, placed: Placed) -> None:
+        self._before[name] = (placed, as_bits(placed.dense()).clone())
+
+    def changed(self) -> Leaves:
+        differs = {
+            f"{MUTATED}.{name}": placed.tensor
+            for name, (placed, bits) in self._before.items()
+            if not torch.equal(as_bits(placed.dense()).to(bits.device), bits)
+        }
+        return Leaves(tensors=differs)
+
+
+def run_trial(call: Call, trial: Trial) -> None:
+    inputs = call.inputs
+    entries = {
+        name: entry
+        for name, entry in inputs.run.tensors.items()
+        if not name.startswith(f"{UPSTREAM}.{OUTPUT}")
+    }
+    placed = place(entries, inputs.store, call.device, wide=call.wide)
+    with ExitStack() as stack:
+        used: dict[str, Placed] = {}
+        arguments = _arguments(call, placed, used)
+        used |= _lend_weights(call, placed, stack)
+        watch = _Watch()
+        for name, each in used.items():
+            watch.add(name, each)
+        torch.manual_seed(inputs.seed)  # Dropout draws the same mask in every run.
+        with _running(call, trial, "fwd"):
+            result = call.backend(**arguments)
+        devices.synchronize(call.device)
+        outputs = flatten({OUTPUT: result})
+        if call.upstream != "broadcast":
+            trial.keep(outputs)
+        wanted = {name: each for name, each in used.items() if each.leaf.requires_grad}
+        if call.upstream and wanted:
+            _backward(call, trial, outputs, wanted, watch)
+        if call.upstream != "broadcast":
+            trial.keep(watch.changed())
+
+
+def _running(call: Call, trial: Trial, stage: Stage) -> AbstractContextManager[None]:
+    trial.stage = "bwd_broadcast" if call.upstream == "broadcast" else stage
+    call.announce(trial.stage)
+    return filling(call.fill) if call.fill else nullcontext()
+
+
+def _arguments(call: Call, placed: dict[str, Placed], used: dict[str, Placed]) -> dict[str, Any]:
+    inputs = call.inputs
+
+    def leaf(name: str) -> Any:
+        if name in placed:
+            used[name] = placed[name]
+            return placed[name].tensor
+        if name in inputs.objects:
+            return _own_copy(inputs.objects[name])
+        return decode_value(inputs.run.values[name], str(call.device))
+
+    return {name: rebuild(node, leaf, inputs.models.get(name)) for name, node in inputs.run.tree.items()}
+
+
+def _own_copy(value: Any) -> Any:
+    if callable(value):
+        return value
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # A stream or a handle, say: every run gets the same one.
+        return value
+
+
+def _lend_weights(call: Call, placed: dict[str, Placed], stack: ExitStack) -> dict[str, Placed]:
+    """Put fresh weights into the backend's module, and into those among the inputs."""
+    modules = {name: each for name, each in call.inputs.objects.items() if isinstance(each, torch.nn.Module)}
+    if (own := module_of(call.backend)) is not None:
+        modules[PARAM] = own
+    lent: dict[str, Placed] = {}
+    for prefix, module in modules.items():
+        names, state, made = call.inputs.weights[module], {}, {}
+        for name, original in state_of(module).items():
+            if names[name] not in made:
+                tensor = made[names[name]] = _like(placed[names[name]].tensor, original, wide=call.wide)
+                lent[f"{prefix}.{name}"] = Placed(tensor, tensor)
+            state[name] = made[names[name]]
+        stack.enter_context(holding(module, state))
+    return lent
+
+
+def _like(tensor: torch.Tensor, original: torch.Tensor, *, wide: bool) -> torch.Tensor:
+    tensor = tensor.detach() if wide else tensor.detach().to(original.dtype)
+    if isinstance(original, torch.nn.Parameter):
+        return torch.nn.Parameter(tensor, requires_grad=original.requires_grad)
+    return tensor
+
+
+def _backward(call: Call, trial: Trial, outputs: Leaves, wanted: dict[str, Placed], watch: _Watch) -> None:
+    trial.stage = "bwd_broadcast" if call.upstream == "broadcast" else "bwd"
+    roots = {
+        name: _dense(each) for name, each in outputs.tensors.items() if getattr(each, "requires_grad", False)
+    }
+    upstreams = [_upstream(call, name, root, watch) for name, root in roots.items()]
+    if roots:
+        with _running(call, trial, "bwd"):
+            torch.autograd.backward(list(roots.values()), upstreams)
+        devices.synchronize(call.device)
+        trial.backward_ran = True
+    else:
+        trial.run.notes.append("no output requires grad, so every gradient is None")
+    prefix = GRAD_BROADCAST if call.upstream == "broadcast" else GRAD
+    gradients = {f"{prefix}.{name}": each.gradient() for name, each in wanted.items()}
+    lost = {name: None for name, gradient in gradients.items() if gradient is None}
+    trial.keep(
+        Leaves(tensors={name: each for name, each in gradients.items() if name not in lost}, values=lost)
+    )
+
+
+def _dense(output: torch.Tensor) -> torch.Tensor:
+    if output.is_nested:
+        return output.values()
+    return output if output.layout == torch.strided else output.to_dense()
+
+
+def _upstream(call: Call, name: str, output: torch.Tensor, watch: _Watch) -> torch.Tensor:
+    if call.upstream == "broadcast":
+        # Room for every element follows the one, so that a kernel which ignores strides reads poison, not the heap.
+        room = torch.full((output.numel() + 1,), torch.nan, dtype=output.dtype, device=output.device)
+        room[0] = 1
+        return room[0].expand(output.shape)
+    entry = upstream_entry(call.inputs, name, output)
+    if entry is None:
+        tensor = random_upstream(call.inputs, name, output).to(output.device)
+    else:
+        tensor = place({name: entry}, call.inputs.store, output.device, wide=call.wide)[name].tensor
+    tensor = tensor.to(output.dtype)
+    watch.add(f"{UPSTREAM}.{name}", Placed(tensor, tensor))
+    return tensor

@@ -1,0 +1,125 @@
+"""Watching Triton's launches, keeping its interpreter honest, and pinning an autotuner's choice."""
+
+import functools
+import importlib.util
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from numdiff.capture.kernel import Skip
+
+_COMPILES_FOR = ("cuda", "xpu")
+_CONFIG_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+_OPTION_DEFAULTS = (("num_ctas", 1), ("maxnreg", None))
+
+
+@dataclass(frozen=True, eq=False)
+class Pin:
+    """One configuration of one autotuned kernel."""
+
+    autotuner: Any
+    config: Any
+
+
+@dataclass
+class Launches:
+    """What Triton did during one backend's runs."""
+
+    pin: Pin | None = None
+    triton: bool = False
+    interpreted: bool = False
+    choices: dict[str, Pin] = field(default_factory=dict)  # What the autotuners had to choose from, by label.
+
+
+_watchers: list[Launches] = []
+
+
+def prepare_triton(device: torch.device) -> None:
+    """Call before anything imports Triton, which reads ``TRITON_INTERPRET`` as it is imported."""
+    if device.type not in _COMPILES_FOR:
+        os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton") is None:
+        return
+    from triton.runtime.autotuner import Autotuner
+    from triton.runtime.jit import JITFunction
+
+    _wrap(JITFunction, _run_compiled)
+    _wrap(Autotuner, _run_autotuned)
+    if _interpreting():
+        from triton.runtime.interpreter import InterpretedFunction
+
+        _wrap(InterpretedFunction, _run_interpreted)
+
+
+@contextmanager
+def watching(launches: Launches) -> Iterator[None]:
+    _watchers.append(launches)
+    try:
+        yield
+    finally:
+        _watchers.pop()
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _wrap(owner: Any, replacement: Callable[..., Any]) -> None:
+    original = owner.run
+
+    @functools.wraps(original)
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        launches = _watchers[-1] if _watchers else Launches()
+        return replacement(launches, original, self, args, kwargs)
+
+    owner.run = run
+
+
+def _run_compiled(launches: Launches, run: Any, kernel: Any, args: Any, kwargs: Any) -> Any:
+    launches.triton = True
+    return run(kernel, *args, **kwargs)
+
+
+def _run_interpreted(launches: Launches, run: Any, kernel: Any, args: Any, kwargs: Any) -> Any:
+    for value in (*args, *kwargs.values()):
+        name = str(getattr(getattr(value, "base", value), "dtype", "")).removeprefix("torch.")
+        if name == "bfloat16" or name.startswith("float8"):
+            raise Skip(f"Triton's interpreter computes {name} wrongly: it needs a GPU")
+    launches.triton = launches.interpreted = True
+    return run(kernel, *args, **kwargs)
+
+
+def _run_autotuned(launches: Launches, run: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
+    from triton.runtime.errors import OutOfResources
+
+    declared = tuner.configs
+    if len(declared) < 2:
+        return run(tuner, *args, **kwargs)
+    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    allowed = tuner.prune_configs(kwargs)
+    launches.choices |= {_label(tuner, config): Pin(tuner, config) for config in allowed}
+    pin = launches.pin
+    pinned = pin is not None and pin.autotuner is tuner and pin.config in allowed
+    if pin is not None and pinned:
+        tuner.configs = [pin.config]
+    elif _interpreting():  # There is nothing to time.
+        tuner.configs = allowed[:1]
+    try:
+        return run(tuner, *args, **kwargs)
+    except OutOfResources as error:
+        if pinned:  # The autotuner would never have chosen it.
+            raise Skip(f"this configuration does not fit the device: {error}") from None
+        raise
+    finally:
+        tuner.configs = declared
+
+
+def _label(tuner: Any, config: Any) -> str:
+    options = ((name, getattr(config, name, None)) for name in _CONFIG_OPTIONS)
+    settings = [*config.kwargs.items(), *(option for option in options if option not in _OPTION_DEFAULTS)]
+    text = ",".join(f"{name}={value}" for name, value in settings).replace("/", "_")
+    return f"{tuner.base_fn.__name__},{text}"

@@ -1,0 +1,139 @@
+"""The process that imports the kernels and runs them. It talks to its supervisor in lines of JSON.
+
+Commands: ``start`` (answered by ``plan`` or ``refused``), ``estimate`` (``estimates``), ``run``. While a case
+runs, ``step`` and ``idle`` say what to blame; ``computed`` asks for the next case; ``stored`` follows once its
+files are written. ``lost`` is the worker's last word after a sticky device error.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import json
+import os
+import signal
+import sys
+import threading
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+from numdiff.capture import devices
+from numdiff.capture.case import Bench, DeviceLost, run_case
+from numdiff.capture.environment import describe_environment, set_tf32
+from numdiff.capture.estimating import estimate_all
+from numdiff.capture.loading import load_kernels
+from numdiff.capture.planning import Task, chosen_backends, describe_kernel, plan_tasks
+from numdiff.capture.request import QUICK_SET, Job, Plan, Request
+from numdiff.capture.saving import Saver
+from numdiff.capture.triton_hooks import prepare_triton
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.manifest import Stage
+from numdiff.snapshot.records import dumps, from_json
+
+_PR_SET_PDEATHSIG = 1
+
+
+class _Events:
+    def __init__(self, pipe: IO[str]) -> None:
+        self._pipe = pipe
+        self._lock = threading.Lock()
+
+    def send(self, event: str, **fields: Any) -> None:
+        line = dumps({"event": event, **fields})
+        with self._lock:
+            print(line, file=self._pipe, flush=True)
+
+    def begin(self, name: str, stage: Stage, *, large: bool) -> None:
+        self.send("step", name=name, stage=stage, large=large)
+
+    def end(self) -> None:
+        self.send("idle")
+
+
+def serve(commands: IO[str], pipe: IO[str]) -> None:
+    _die_first()
+    faulthandler.enable(all_threads=False)
+    events = _Events(pipe)
+    try:
+        start = json.loads(commands.readline())
+        bench, tasks = _start(from_json(Request, start["request"]), start["device"], events)
+        saver = None
+        for command in map(json.loads, commands):
+            if command["command"] == "estimate":
+                events.send("estimates", estimates=list(estimate_all(tasks, bench.request).items()))
+            else:
+                saver = saver or Saver(Path(command["root"]))
+                _run(from_json(Job, command["job"]), tasks, bench, saver, events)
+    except NumdiffError as error:
+        events.send("refused", message=str(error))
+    sys.stdout.flush()
+    os._exit(0)  # A thread that a kernel left behind must not keep the process.
+
+
+def _die_first() -> None:
+    """End with the supervisor, so that no file is written after its lock is gone; and before it, if memory is short."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _start(request: Request, device_name: str | None, events: _Events) -> tuple[Bench, list[Task]]:
+    device = devices.open_device(device_name)
+    prepare_triton(device)
+    kernels = load_kernels(request.targets or list(QUICK_SET))
+    if request.tf32 is not None:
+        set_tf32(request.tf32)
+    on_cpu = device.type == "cpu"
+    tasks = plan_tasks(list(kernels), request, on_cpu=on_cpu)
+    files = [target for target in request.targets if os.path.isfile(target)]
+    # After the import, which may set flags.
+    environment = describe_environment(device, code_folder=str(Path(files[0]).parent) if files else ".")
+    planned = {task.kernel for task in tasks}
+    slow = {
+        name
+        for each in planned
+        for name in each.backends
+        if name not in chosen_backends(each, request, on_cpu=on_cpu)
+    }
+    notes = [
+        f"{name} is slow on a CPU and left out: ask for it with --backend {name}" for name in sorted(slow)
+    ]
+    plan = Plan(
+        environment,
+        [str(device)] if device_name and ":" in device_name else devices.peers(device),
+        devices.memory_bytes(device),
+        {
+            kernel.name: describe_kernel(kernel, target)
+            for kernel, target in kernels.items()
+            if kernel in planned
+        },
+        [task.job for task in tasks],
+        [] if request.backends else notes,
+    )
+    events.send("plan", plan=plan)
+    return Bench(request, device, environment["flags"], events), tasks
+
+
+def _run(job: Job, tasks: list[Task], bench: Bench, saver: Saver, events: _Events) -> None:
+    if job.index >= len(tasks) or (tasks[job.index].job.kernel, tasks[job.index].job.key) != (
+        job.kernel,
+        job.key,
+    ):
+        raise NumdiffError(f"the sweep of {job.kernel} changes from one import to the next: it must be fixed")
+    try:
+        case, store = run_case(replace(tasks[job.index], job=job), bench)
+    except DeviceLost as lost:
+        events.end()
+        saver.drain()
+        events.send("lost", failure=lost.failure)
+        os._exit(1)
+
+    def done(error: Exception | None) -> None:
+        if error is None:
+            events.send("stored", index=job.index, case=case)
+        else:
+            events.send("unsaved", message=getattr(error, "strerror", None) or str(error))
+
+    saver.submit(store, done)
+    events.send("computed")

@@ -1,0 +1,142 @@
+"""``numdiff capture`` and ``numdiff list``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from numdiff.cli import capture_options as options
+from numdiff.errors import NumdiffError
+
+DEFAULT_TIMEOUT = 600.0
+
+
+def capture(
+    targets: options.Targets = None,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output", "-o", metavar="DIR", help="The snapshot. Default: a fresh folder in snapshots/."
+        ),
+    ] = None,
+    backend: options.Backends = None,
+    dtype: options.Dtypes = None,
+    sets: options.Sets = None,
+    size: options.SizeOption = None,
+    num_inputs: options.NumInputs = None,
+    layouts: options.Layouts = False,
+    configs: options.Configs = False,
+    mode: options.ModeOption = options.Mode.both,
+    inputs_from: Annotated[
+        str | None, typer.Option(metavar="OLD", help="Replay this snapshot's inputs, bit for bit.")
+    ] = None,
+    repeat: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Runs of each case, the cold one included.")
+    ] = 2,
+    broadcast: Annotated[bool, typer.Option(help="Also run backward as output.sum() would.")] = True,
+    reference: Annotated[bool, typer.Option(help="Store a float64 reference.")] = True,
+    poison: Annotated[bool, typer.Option(help="Fill torch.empty with NaN while a kernel runs.")] = True,
+    tf32: options.Tf32 = None,
+    device: options.Device = None,
+    python: options.Python = None,
+    timeout: options.Timeout = DEFAULT_TIMEOUT,
+    compile_cache: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="Keep compiled kernels here. Default: compile everything anew."),
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Finish an incomplete snapshot.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace a snapshot, once the new one is whole.")
+    ] = False,
+    space_check: Annotated[bool, typer.Option(help="Refuse a capture that is not expected to fit.")] = True,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Also judge each backend against the reference.")
+    ] = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Run kernels, forward and backward, and store inputs, outputs and gradients.
+
+    Exits 1 when a case crashed; all the others are stored.
+
+    \b
+    Examples:
+      numdiff capture -o snapshots/old
+      numdiff capture my_kernels.py --dtype bf16 --inputs-from snapshots/old -o snapshots/new
+    """
+    from numdiff.capture import replaying, supervisor
+    from numdiff.capture.request import Launch, Request
+    from numdiff.cli.capture_output import closing_lines, failed_runs, next_steps, show
+    from numdiff.cli.capture_progress import shown_progress
+
+    if resume and output is None:
+        raise NumdiffError("--resume needs the snapshot to finish: give it with -o")
+    request = Request(
+        targets=targets or [],
+        backends=options.comma_separated(backend),
+        axes=options.axes_of(sets, dtype),
+        size=(size or options.Size.quick).value,
+        num_inputs=num_inputs,
+        layouts=layouts,
+        configs=configs,
+        mode=mode.value,
+        repeat=repeat,
+        broadcast=broadcast,
+        reference=reference,
+        poison=poison,
+        tf32=tf32,
+    )
+    old = None if inputs_from is None else replaying.open_inputs(inputs_from)
+    if old is not None:
+        request = replaying.inheriting(request, old, size_given=size is not None)
+    devices = options.comma_separated([device] if device else None)
+    launch = Launch(python, devices, options.checked_timeout(timeout), compile_cache, verbose)
+    destination = supervisor.Destination(Path(output) if output else None, force, resume, space_check)
+    with shown_progress() as observer:
+        path, manifest = supervisor.capture(request, launch, destination, inputs_from=old, observer=observer)
+    show(closing_lines(str(path), manifest))
+    status = 1 if failed_runs(manifest) else 0
+    if verify:
+        from numdiff.cli.verify import run_verify
+
+        verdict = run_verify(str(path))
+        status = status or verdict
+    if not verify or output is None:
+        show(next_steps(path, request, inputs_from))
+    raise typer.Exit(status)
+
+
+def list_cases(
+    targets: options.Targets = None,
+    backend: options.Backends = None,
+    dtype: options.Dtypes = None,
+    sets: options.Sets = None,
+    size: options.SizeOption = None,
+    num_inputs: options.NumInputs = None,
+    layouts: options.Layouts = False,
+    mode: options.ModeOption = options.Mode.both,
+    device: options.Device = None,
+    python: options.Python = None,
+) -> None:
+    """Show the cases that 'capture' would run with the same options, and their size. No kernel runs.
+
+    \b
+    Example:
+      numdiff list jagged_sum --set B=1024 --set sparsity=0.3
+    """
+    from numdiff.capture.catalogue import built_in_names, plugins
+    from numdiff.capture.request import Launch, Request
+    from numdiff.capture.supervisor import survey
+    from numdiff.cli.capture_output import listing_lines, show
+
+    request = Request(
+        targets=targets or [],
+        backends=options.comma_separated(backend),
+        axes=options.axes_of(sets, dtype),
+        size=(size or options.Size.quick).value,
+        num_inputs=num_inputs,
+        layouts=layouts,
+        mode=mode.value,
+    )
+    plan, estimates = survey(request, Launch(python, options.comma_separated([device] if device else None)))
+    others = [] if targets else [name for name in (*built_in_names(), *plugins()) if name not in plan.kernels]
+    show(listing_lines(plan, estimates, others))

@@ -1,0 +1,136 @@
+"""The text that ``capture`` and ``list`` print."""
+
+import itertools
+import math
+from collections import Counter
+from pathlib import Path
+
+from numdiff.capture.naming import latest_like
+from numdiff.capture.request import Estimate, Plan, Request
+from numdiff.capture.space import size_text
+from numdiff.cli.output import say
+from numdiff.dtypes import DTYPES
+from numdiff.report.text import counted, printable, shell_line
+from numdiff.snapshot.keys import join_id
+from numdiff.snapshot.manifest import Failure, Manifest, Run, entries_of
+
+_LISTED = 8
+_STAGES = {
+    "inputs": "inputs",
+    "fwd": "forward",
+    "bwd": "backward",
+    "bwd_broadcast": "backward with the broadcast upstream gradient; --no-broadcast leaves it out",
+}
+
+
+def show(lines: list[str]) -> None:
+    say("".join(f"{printable(line)}\n" for line in lines))
+
+
+def opening_lines(location: str, plan: Plan, done: int) -> list[str]:
+    environment = plan.environment
+    versions = [
+        f"{name} {environment[name]['version']}" for name in ("torch", "triton") if name in environment
+    ]
+    what = f"{counted(len(plan.jobs), 'case')} of {counted(len(plan.kernels), 'kernel')}"
+    resumed = f", {done:,} already stored" if done else ""
+    lines = [
+        f"capturing {what} into {location}{resumed} ({', '.join([*versions, environment['device']['name']])})"
+    ]
+    notes = list(plan.notes)
+    fresh = sum(job.stored_root is not None and job.stored_inputs is None for job in plan.jobs)
+    if fresh:
+        notes.append(f"the old snapshot has no inputs for {counted(fresh, 'case')}: they are made anew")
+    return [*lines, *(f"note: {note}" for note in notes)]
+
+
+def _runs(manifest: Manifest) -> dict[str, Run]:
+    return {join_id(case.id, name): run for case in manifest.cases for name, run in case.backends.items()}
+
+
+def failed_runs(manifest: Manifest) -> dict[str, Failure]:
+    return {name: run.failure for name, run in _runs(manifest).items() if run.failure}
+
+
+def closing_lines(location: str, manifest: Manifest) -> list[str]:
+    runs, failures = _runs(manifest), failed_runs(manifest)
+    lines = [
+        line for name, failure in list(failures.items())[:_LISTED] for line in _failure_lines(name, failure)
+    ]
+    if len(failures) > _LISTED:
+        lines.append(f"... and {len(failures) - _LISTED:,} more: {shell_line(['numdiff', 'show', location])}")
+    skips = Counter(run.skipped for run in runs.values() if run.skipped is not None)
+    lines += [f"skipped {counted(count, 'run')}: {reason}" for reason, count in skips.most_common(_LISTED)]
+    lines += _warnings(manifest, runs)
+    entries = [entry for case in manifest.cases for entry in entries_of(case)]
+    nbytes = sum(DTYPES[entry.dtype].bits * math.prod(entry.shape) for entry in entries) / 8
+    stored = (
+        f"{counted(len(entries), 'tensor')} of {counted(len(manifest.cases), 'case')} ({size_text(nbytes)})"
+    )
+    failed = f"; {len(failures):,} of {counted(len(runs), 'run')} FAILED" if failures else ""
+    return [*lines, f"stored {stored} in {location}{failed}"]
+
+
+def _failure_lines(name: str, failure: Failure) -> list[str]:
+    message = failure.message.splitlines()
+    shown = message if len(message) <= 6 else [*message[:3], "...", *message[-2:]]
+    frames = (failure.traceback or "").splitlines()
+    where = frames[-1:] if failure.kind == "exception" else [line for line in frames if "File " in line][:1]
+    return [f"ERROR {name} ({_STAGES[failure.stage]})", *(f"  {line.strip()}" for line in (*shown, *where))]
+
+
+def _warnings(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
+    tensors = {
+        f"{run_id}/{name}": entry for run_id, run in runs.items() for name, entry in run.tensors.items()
+    }
+    references = {case.id: case.reference.failure for case in manifest.cases if case.reference}
+    groups = {
+        "unwritten memory (poison) is in": [name for name, entry in tensors.items() if entry.unwritten],
+        "runs differ in": [name for name, entry in tensors.items() if entry.repeats],
+        "Triton's interpreter ran in place of a GPU for": [
+            name for name, run in runs.items() if run.interpreted
+        ],
+        "no float64 reference could be computed for": [
+            f"{name} ({failure.message.splitlines()[0]})" for name, failure in references.items() if failure
+        ],
+    }
+    more = {what: f" and {len(names) - 1:,} more" if len(names) > 1 else "" for what, names in groups.items()}
+    return [f"note: {what} {names[0]}{more[what]}" for what, names in groups.items() if names]
+
+
+def next_steps(path: Path, request: Request, inputs_from: str | None) -> list[str]:
+    old = inputs_from or latest_like(path, request.targets)
+    if old is not None and Path(old).resolve() != path.resolve():
+        return [f"next: {shell_line(['numdiff', 'compare', str(old), str(path)])}"]
+    new = str(path.with_name(f"{path.resolve().name}-new"))
+    backends = [word for name in request.backends for word in ("--backend", name)]
+    mode = [] if request.mode == "both" else ["--mode", request.mode]
+    again = ["numdiff", "capture", *request.targets, *backends, *mode, "--inputs-from", str(path), "-o", new]
+    compare = ["numdiff", "compare", str(path), new]
+    return [
+        "next, after your change or upgrade:",
+        *(f"  {shell_line(each)}" for each in (again, compare)),
+    ]
+
+
+def listing_lines(plan: Plan, estimates: dict[int, Estimate], others: list[str]) -> list[str]:
+    lines = []
+    for kernel, group in itertools.groupby(plan.jobs, lambda job: job.kernel):
+        jobs = list(group)
+        idle = [name for name in plan.kernels[kernel].backends if name not in jobs[0].backends]
+        left_out = f" (not run: {', '.join(idle)})" if idle else ""
+        lines.append(
+            f"{kernel}: {counted(len(jobs), 'case')}; backends {', '.join(jobs[0].backends)}{left_out}"
+        )
+        for job in jobs:
+            estimate = estimates.get(job.index)
+            size = size_text(estimate.stored_bytes) if estimate else "?"
+            lines.append(f"  {size:>8}  {join_id(kernel, estimate.key if estimate else job.key)}")
+    total = size_text(sum(estimate.stored_bytes for estimate in estimates.values()))
+    unknown = len(plan.jobs) - len(estimates)
+    rest = f", without {unknown:,} of unknown size" if unknown else ""
+    lines.append(f"{counted(len(plan.jobs), 'case')}, about {total} on disk{rest}")
+    lines += [f"note: {note}" for note in plan.notes]
+    if others:
+        lines.append(f"also available by name: {', '.join(others)}")
+    return lines

@@ -1,0 +1,46 @@
+"""What a capture shows while it runs: its plan, and a bar on a terminal."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from numdiff.capture.request import Plan
+from numdiff.capture.supervisor import Observer
+from numdiff.cli.capture_output import opening_lines, show
+from numdiff.cli.output import is_terminal
+from numdiff.report.text import printable
+from numdiff.snapshot.manifest import Case
+
+
+class _Bar(Observer):
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._task = progress.add_task("importing the kernels", total=None)
+
+    def began(self, path: Path, plan: Plan, done: int) -> None:
+        self._progress.stop()
+        show(opening_lines(str(path), plan, done))
+        self._progress.update(self._task, total=len(plan.jobs), completed=done, description="")
+        self._progress.start()
+
+    def stored(self, case: Case) -> None:
+        self._progress.update(self._task, advance=1, description=printable(case.id))
+
+
+@contextmanager
+def shown_progress() -> Iterator[Observer]:
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
+    console = Console(stderr=True, quiet=not is_terminal(sys.stderr))
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
+    ) as progress:
+        yield _Bar(progress)
