@@ -94,10 +94,10 @@ def render(comparison: Comparison, *, everything: bool = False) -> str:
 def _policy(
     source: Location | Sequence[Rule] | None, flags: Rule | None, only: str | Iterable[str]
 ) -> Policy:
-    if source is None or isinstance(source, (str, os.PathLike)):
-        policy = load_policy(source)
-    elif isinstance(source, Sequence) and all(isinstance(rule, Rule) for rule in source):
+    if isinstance(source, list | tuple) and all(isinstance(rule, Rule) for rule in source):
         policy = Policy(tuple(source))
+    elif source is None or isinstance(source, str | os.PathLike):
+        policy = load_policy(source)
     else:
         raise NumdiffError(f"policy must be a file's path or a list of numdiff.Rule, not {source!r}")
     return replace(policy, flags=flags, only=(only,) if isinstance(only, str) else tuple(only))

@@ -7,7 +7,7 @@ from numdiff.capture.tree import flatten
 from numdiff.errors import NumdiffError
 from numdiff.judge.comparing import compare_snapshots
 from numdiff.judge.comparison import Comparison
-from numdiff.judge.finding import UNCOVERED
+from numdiff.judge.finding import UNCOVERED, Finding
 from numdiff.judge.policy import Policy, flags_rule
 from numdiff.report import overview, terminal
 from numdiff.rule import Rule
@@ -50,10 +50,15 @@ def assert_close(
     unjudged = [
         f"{each.verdict:<9} {each.id}: {each.reason or 'in new, but not in old'}"
         for each in result.findings
-        if each.verdict == "added" or (each.verdict == UNCOVERED and (each.reason or "").startswith("unread"))
+        if each.verdict == "added" or (each.verdict == UNCOVERED and not _is_ignored(each))
     ]
     if unjudged or not result.passed:
         raise AssertionError(_message(result, unjudged))
+
+
+def _is_ignored(finding: Finding) -> bool:
+    rule = finding.tolerance.rule if finding.tolerance else None
+    return rule is not None and rule.ignore
 
 
 def _in_memory(value: Any, location: str) -> Snapshot:

@@ -59,7 +59,7 @@ def compare_case(cases: CasePair) -> Job[CaseResult]:
     findings[:0] = _about_inputs(cases, inputs, voided=any(voided for _, voided in by_run))
     unused = reference_of((cases.snapshots[1], new), "", given=False)
     findings += damaged_references(cases.case, [*(runs.reference for runs in backends), unused])
-    same = bool(old.inputs.tensors) and not (inputs.forward or inputs.damaged)
+    same = bool(old.inputs.tensors) and not (inputs.forward or inputs.damaged or old.inputs.unread)
     return CaseResult(findings, same and not any(finding.verdict == "inputs" for finding in findings))
 
 

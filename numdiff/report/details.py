@@ -120,7 +120,7 @@ def _figures(assessment: Assessment) -> Iterator[str]:
 
 def _use(assessment: Assessment) -> str:
     used = assessment.limit_used
-    said = f"; {used:.3g} times the limit" if used is not None and math.isfinite(used) else ""
+    said = f"; {used:.3g} times the limit" if used and math.isfinite(used) else ""
     flags = [
         f"--{name} {_rounded_up(value)}"
         for name, value in (("rtol", assessment.rtol_to_pass), ("atol", assessment.atol_to_pass))

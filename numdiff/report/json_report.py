@@ -18,7 +18,16 @@ _FIGURES = (
     *("mean_rel_error", "bias_ulps", "limit_used", "rtol_to_pass", "atol_to_pass"),
 )
 _UNMEASURED = dict.fromkeys(
-    (*_FIGURES, "max_abs_index", "exceeding", "nonfinite", "worst", "region", "reference_used")
+    (
+        *_FIGURES,
+        "max_abs_index",
+        "exceeding",
+        "nonfinite",
+        "worst",
+        "region",
+        "reference_error",
+        "reference_used",
+    )
 )
 
 
@@ -67,8 +76,8 @@ def finding_record(finding: Finding) -> dict[str, Any]:
         "passed": finding.passed,
         "problems": finding.problems,
         "reason": finding.reason,
-        "old": _side(finding.old, measured.old_accuracy if measured else None),
-        "new": _side(finding.new, measured.new_accuracy if measured else None),
+        "old": _side(finding.old),
+        "new": _side(finding.new),
         "tolerance": _tolerance(finding),
         **(_UNMEASURED if measured is None else _measurements(measured)),
         "warnings": finding.warnings,
@@ -81,7 +90,7 @@ def finding_record(finding: Finding) -> dict[str, Any]:
     return record
 
 
-def _side(side: Side | None, accuracy: Accuracy | None) -> dict[str, Any] | None:
+def _side(side: Side | None) -> dict[str, Any] | None:
     if side is None:
         return None
     if side.dtype is None:
@@ -89,12 +98,13 @@ def _side(side: Side | None, accuracy: Accuracy | None) -> dict[str, Any] | None
     record: dict[str, Any] = {"dtype": side.dtype, "shape": side.shape}
     if side.layout != "strided":
         record["layout"] = side.layout
-    if accuracy is not None:
-        record["reference_error"] = {
-            "rel_rms": _finite(accuracy.rel_rms_error),
-            "max_abs": _finite(accuracy.max_abs_error),
-        }
     return record
+
+
+def _accuracy(accuracy: Accuracy | None) -> dict[str, Any] | None:
+    if accuracy is None:
+        return None
+    return {"rel_rms": _finite(accuracy.rel_rms_error), "max_abs": _finite(accuracy.max_abs_error)}
 
 
 def _tolerance(finding: Finding) -> dict[str, Any] | None:
@@ -118,6 +128,8 @@ def _measurements(measured: Assessment) -> dict[str, Any]:
         "nonfinite": measured.nonfinite,
         "worst": measured.worst and _element(measured.worst),
         "region": measured.region,
+        "reference_error": measured.new_accuracy
+        and {"old": _accuracy(measured.old_accuracy), "new": _accuracy(measured.new_accuracy)},
         "reference_used": measured.reference_used,
     }
 

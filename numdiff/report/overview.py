@@ -148,10 +148,11 @@ def _tally(comparison: Comparison) -> Iterator[str]:
 
 
 def next_command(comparison: Comparison) -> tuple[str, ...]:
-    """The command that says more of the first failure that was measured."""
-    finding = next((each for each in comparison.failures if each.assessment), None)
-    if finding is None:
+    """The command that says more of the first failure in values."""
+    measured = [each for each in comparison.failures if each.assessment]
+    if not measured:
         return ()
+    finding = next((each for each in measured if each.pair), measured[0])
     words = [*(side.location for side in comparison.sides.values()), finding.id]
     guard = ["--"] if any(word.startswith("-") for word in words) else []
     return ("numdiff", "explain" if comparison.old else "show", *guard, *words)
