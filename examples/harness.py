@@ -47,7 +47,7 @@ def backend(method):
 softmax = numdiff.Kernel(
     "harness.softmax",
     inputs=inputs,
-    # The harness's baseline comes first, so that it is the reference.
-    backends={"torch": backend(Operator.torch_softmax), "naive": backend(Operator.naive_softmax)},
+    # The harness's baseline comes first, so it is the reference; "eager" says that it is plain torch.
+    backends={"eager": backend(Operator.torch_softmax), "naive": backend(Operator.naive_softmax)},
     sweep={"index": [0, 1, 2], "dtype": [torch.float32, torch.bfloat16]},
 )

@@ -3,8 +3,8 @@
     pip install liger-kernel
     numdiff capture examples/liger.py --verify    # on a GPU: two of them fail in the interpreter
 
-Liger saves memory by writing gradients over its inputs and over the upstream gradient. No backend
-here has to clone them: every run gets fresh copies, and the snapshot records what was overwritten.
+Liger saves memory by writing gradients over its inputs and over the upstream gradient. The clones and
+`in_place=False` below prevent that. Without the clones, `verify` reports a `mutation`.
 """
 
 import torch
@@ -28,7 +28,10 @@ rms_norm = numdiff.Kernel(
         "x": rng.normal((ROWS, cols), dtype=dtype).requires_grad_(),
         "weight": rng.uniform((cols,), dtype=dtype, low=0.5, high=1.5).requires_grad_(),
     },
-    backends={"eager": llama_rms_norm, "liger": lambda x, weight: liger_rms_norm(x, weight, EPS)},
+    backends={
+        "eager": llama_rms_norm,
+        "liger": lambda x, weight: liger_rms_norm(x, weight, EPS, in_place=False),
+    },
     sweep=SWEEP,
 )
 
@@ -38,7 +41,10 @@ swiglu = numdiff.Kernel(
         "gate": rng.normal((ROWS, cols), dtype=dtype).requires_grad_(),
         "up": rng.normal((ROWS, cols), dtype=dtype).requires_grad_(),
     },
-    backends={"eager": lambda gate, up: F.silu(gate) * up, "liger": lambda gate, up: liger_swiglu(gate, up)},
+    backends={
+        "eager": lambda gate, up: F.silu(gate) * up,
+        "liger": lambda gate, up: liger_swiglu(gate.clone(), up.clone()),
+    },
     sweep=SWEEP,
 )
 
@@ -50,7 +56,7 @@ cross_entropy = numdiff.Kernel(
     },
     backends={
         "eager": lambda logits, target: F.cross_entropy(logits, target, reduction="none"),
-        "liger": lambda logits, target: liger_cross_entropy(logits, target, reduction="none"),
+        "liger": lambda logits, target: liger_cross_entropy(logits.clone(), target, reduction="none"),
     },
     sweep=SWEEP,
 )

@@ -59,10 +59,17 @@ def operator(
     reference: Callable[..., Any] | None = None,
 ) -> numdiff.Kernel:
     """`compiles` is false where the compiler would only call the same library routine."""
+
+    def draw_inputs(n: int, dtype: torch.dtype, rng: numdiff.Rng) -> dict[str, Any]:
+        # `--dtype` applies to every operator at once. Float64 works wherever float32 does.
+        if (torch.float32 if dtype == torch.float64 else dtype) not in dtypes:
+            raise numdiff.Skip(f"this operator is not swept in {dtype}")
+        return inputs(n, Draw(rng, dtype))
+
     compiled = {"compile": numdiff.compiled(function)} if compiles else {}
     return numdiff.Kernel(
         f"torch_ops.{name}",
-        inputs=lambda n, dtype, rng: inputs(n, Draw(rng, dtype)),
+        inputs=draw_inputs,
         backends={"eager": function, **compiled},
         sweep={"n": QUICK_SIZES, "dtype": list(dtypes)},
         full={"n": FULL_SIZES, "dtype": list(dtypes)},

@@ -33,6 +33,12 @@ def test_an_attention_backend_that_the_device_lacks_is_skipped(kernel):
         kernel.backends["eager"](**inputs_of(kernel, cases_of(kernel.sweep)[0]))
 
 
+@pytest.mark.parametrize("kernel", [torch_ops.int_mm, torch_ops.rfft], ids=name_of)
+def test_a_dtype_that_an_operator_lacks_is_skipped(kernel):
+    with pytest.raises(numdiff.Skip, match="bfloat16"):
+        inputs_of(kernel, {"n": 8, "dtype": torch.bfloat16})
+
+
 def test_other_errors_of_attention_are_not_skipped():
     query = torch.ones(1, 1, 2, 4)
     with pytest.raises(RuntimeError, match="dtype"):
