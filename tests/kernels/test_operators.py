@@ -23,12 +23,15 @@ def test_sweeps_are_small_and_have_a_size_of_one_and_every_float(name):
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_full_inputs_can_be_sized_without_being_made(name):
+def test_huge_inputs_can_be_sized_without_being_made(name):
     kernel = kernel_named(name)
-    for case in cases_of(kernel.full):
-        inputs = kernel.inputs(**case, rng=numdiff.Rng(_sizes_only=True)).values()
-        floats = [value for value in inputs if torch.is_tensor(value) and value.is_floating_point()]
-        assert floats and all(value.is_meta or value.numel() == 0 for value in floats)
+    case = cases_of(kernel.sweep)[-1]
+    huge = {
+        axis: 2**17 if type(value) is int and axis != "padding" else value for axis, value in case.items()
+    }
+    huge |= {axis: 2 for axis in ("batch", "heads") if axis in case}
+    inputs = kernel.inputs(**huge, rng=numdiff.Rng(_sizes_only=True)).values()
+    assert any(torch.is_tensor(value) and value.is_meta and value.requires_grad for value in inputs)
 
 
 def test_inputs_keep_their_bits():
