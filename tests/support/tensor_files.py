@@ -32,7 +32,11 @@ class Opened:
         self.entries, self.values, self.unread = {}, {}, {}
         for case in self.snapshot.manifest.cases:
             for backend, run in runs_of(case):
-                for mine, theirs in ((self.entries, run.tensors), (self.values, run.values), (self.unread, run.unread)):
+                for mine, theirs in (
+                    (self.entries, run.tensors),
+                    (self.values, run.values),
+                    (self.unread, run.unread),
+                ):
                     mine.update({join_id(case.id, backend, name): leaf for name, leaf in theirs.items()})
 
     def array(self, name, part=None):
