@@ -38,7 +38,7 @@ def test_only_a_launchs_result_can_fail(tmp_path, result, verdicts):
         }
 
     found = failures(tmp_path, launch(X * 9, X), launch(result * torch.nan, result))
-    assert found == {"cpp_fused_add_0/buf0/after_launch": verdict for verdict in verdicts}
+    assert list(found.items()) == [("cpp_fused_add_0/buf0/after_launch", verdict) for verdict in verdicts]
 
 
 def test_a_tensor_that_became_an_unread_object_fails(tmp_path):
