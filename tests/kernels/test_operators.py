@@ -2,13 +2,15 @@
 
 import hashlib
 import math
+import re
+from collections import Counter
 
 import pytest
 import torch
 from catalogue import OPERATORS, cases_of, changed, errors_of, inputs_of, kernel_named, results_of
+from command import numdiff
 from torch.nn import functional
 
-import numdiff
 from numdiff.kernels import float8_linear
 
 
@@ -22,16 +24,10 @@ def test_sweeps_are_small_and_have_a_size_of_one_and_every_float(name):
     assert {case["dtype"] for case in full} == {torch.float32, torch.float16, torch.bfloat16}
 
 
-@pytest.mark.parametrize("name", OPERATORS)
-def test_huge_inputs_can_be_sized_without_being_made(name):
-    kernel = kernel_named(name)
-    case = cases_of(kernel.sweep)[-1]
-    huge = {
-        axis: 2**17 if type(value) is int and axis != "padding" else value for axis, value in case.items()
-    }
-    huge |= {axis: 2 for axis in ("batch", "heads") if axis in case}
-    inputs = kernel.inputs(**huge, rng=numdiff.Rng(_sizes_only=True)).values()
-    assert any(torch.is_tensor(value) and value.is_meta and value.requires_grad for value in inputs)
+def test_every_full_case_is_listed_with_its_size():
+    listed = numdiff("list", *OPERATORS, "--size", "full", status=0).stdout
+    sized = re.findall(r"^ *[\d.,]+ [kMG]?B +(\w+)/", listed, re.MULTILINE)
+    assert Counter(sized) == {name: len(cases_of(kernel_named(name).full)) for name in OPERATORS}
 
 
 def test_inputs_keep_their_bits():
