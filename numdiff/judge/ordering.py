@@ -15,4 +15,5 @@ def sorted_rows(array: Array) -> Array:
     packed = array.dtype.bits == 4
     items = np.stack([raw & 15, raw >> 4], axis=-1) if packed else raw.view(f"V{array.dtype.bits // 8}")
     data = np.take_along_axis(items.reshape(order.shape), order, axis=1).reshape(-1).view(np.uint8)
-    return Array(array.dtype, array.shape, MemorySource(data[::2] | data[1::2] << 4 if packed else data))
+    data = (data[::2] | data[1::2] << 4).astype(np.uint8) if packed else data
+    return Array(array.dtype, array.shape, MemorySource(data))

@@ -1,8 +1,6 @@
 """Whether a reference computes what old computes. One that does not would excuse any error in new."""
 
-import math
-
-from numdiff.judge.default_rule import APART, CHANCE, LOCAL, WORSE, Errors, Setting, few_values, step
+from numdiff.judge.default_rule import APART, CHANCE, LOCAL, WORSE, Errors, Setting, step
 from numdiff.measure.totals import Totals
 
 # Ill-conditioned bfloat16 gradients are 6 steps from float64; rounding explains no more than this many.
@@ -15,29 +13,31 @@ _LOCAL_FACTOR, _MOST_LOCAL = 8, 0.5
 
 def doubt(old: Errors, totals: Totals, setting: Setting) -> str | None:
     """Why old's distance from the reference is not rounding, or None if it may be."""
+    if totals.bad_reference:
+        return "it is not finite where old and new are"
     unit = step(setting.dtype)
     most = min(max(_MOST_STEPS * unit, _LEAST_RELATIVE), _MOST_RELATIVE)
-    if max(old.overall, old.mean) > max(most / unit, APART * few_values(setting)):
+    if max(old.overall, old.mean) > max(most / unit, APART * setting.few):
         return "old is further from it than rounding explains"
     if old.local > max(min(_LOCAL_FACTOR * most, _MOST_LOCAL) / unit, LOCAL):
         return "some of old's elements are further from it than rounding explains"
     if not is_inaccurate(old, setting):
         return None
-    if abs(old.bias) > old.overall * max(0.75, CHANCE / math.sqrt(max(setting.weight, 1))):
+    if abs(old.bias) > old.overall * max(0.75, CHANCE / setting.root):
         return "old differs from it by a steady factor"
-    return "new has all of old's distance from it, and more" if _only_adds(totals) else None
+    return "new has all of old's distance from it, and more" if _only_adds(totals, setting) else None
 
 
 def is_inaccurate(old: Errors, setting: Setting) -> bool:
     """Whether old is so far from the reference that it loosens the limits severalfold."""
-    return old.overall > WORSE * APART * few_values(setting)
+    return old.overall > WORSE * APART * setting.few
 
 
-def _only_adds(totals: Totals) -> bool:
+def _only_adds(totals: Totals, setting: Setting) -> bool:
     """Whether new's error is old's plus something. Rounding errors would each have a part of their own."""
     assert totals.old is not None
     if not totals.rms_error:
         return False
     old, new = totals.old.rms / totals.rms_error, totals.new.rms / totals.rms_error
     own = (1 + (old - new) * (old + new)) / 2  # Old's share of the squared difference; new has the rest.
-    return own + 2 * old / math.sqrt(max(totals.weight, 1)) < 1 / (1 + WORSE**2)
+    return own + 2 * old / setting.root < 1 / (1 + WORSE**2)

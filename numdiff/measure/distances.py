@@ -34,4 +34,4 @@ def _ordinals(values: NDArray[np.float64], dtype: DType) -> NDArray[np.int64]:
     aligned = np.abs(values) * 2.0 ** (-1022 - dtype.min_exponent)
     places = (aligned.view(np.int64) + (1 << shift >> 1)) >> shift
     sign = values.view(np.int64) >> 63
-    return (places ^ sign) - sign  # type: ignore[no-any-return]
+    return (places ^ sign) - sign

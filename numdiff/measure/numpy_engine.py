@@ -16,6 +16,18 @@ Values = NDArray[Any]  # [jobs, elements]
 Columns = dict[str, Any]  # For each total, its value in each job.
 
 
+class _Gap(NamedTuple):
+    """New against old."""
+
+    old: Values
+    new: Values
+    error: Values
+    exact: Values  # The error again, as integers where the values are.
+    ulps: Values
+    outward: Values  # One sum for each job.
+    mismatched: Values
+
+
 class _Base(NamedTuple):
     values: Values
     scale: Values
@@ -36,28 +48,27 @@ def measure_alike(jobs: Sequence[Job], advance: Callable[[int], None]) -> list[T
 
 
 def _measure_piece(jobs: Sequence[Job], piece: Piece) -> list[Totals]:
-    job, size = jobs[0], jobs[0].old.size
+    job = jobs[0]
     stored = read([job.old for job in jobs], piece), read([job.new for job in jobs], piece)
     wide = np.result_type(*stored, np.float64)
-    old, new = stored[0].astype(wide), stored[1].astype(wide)
-    reference = read([job.reference for job in jobs if job.reference], piece) if job.reference else None
-    reference = None if reference is None else reference.astype(np.result_type(reference, wide))
+    old, new, reference = stored[0].astype(wide), stored[1].astype(wide), None
+    if job.reference is not None:
+        reference = read([job.reference for job in jobs if job.reference], piece)
+        reference = reference.astype(np.result_type(reference, wide))
     found, mismatched = _zero_nonfinite(old, new, reference)
-    error, ulps = _differences(job, old, new, stored, piece, found)
+    gap = _gap(job, old, new, stored, mismatched)
     base = _base(jobs, old if reference is None else reference, piece)
-    local = None if job.local is None else np.array([[job.local] for job in jobs])
     z = _steps(new, base, job.step)
-    found |= _limits(jobs, piece, old, error, ulps, mismatched, np.abs(z), base.scale, local)
-    if job.forgive and local is not None:
-        kept = np.abs(z) <= local
+    found |= _differences(gap, piece) | _norms(old, new, gap.error, job.old.size) | _of_base(base, gap)
+    found |= _limits(jobs, piece, gap, np.abs(z), base.scale)
+    if job.forgive:
+        kept = np.abs(z) <= _local_limits(jobs)
         new, z = np.where(kept, new, base.values), z * kept
-    found["new"] = _deviations(new, z, base, size)
-    found["old"] = (
-        _deviations(old, _steps(old, base, job.step), base, size) if job.reference else [None] * len(jobs)
-    )
-    found["rms_base"] = rms(_parts(base.values), size) if job.reference else found["rms_old"]
-    found["weight"] = _dot(base.weight, base.weight)
-    found["negative"] = _count(base.values != 0 if np.iscomplexobj(base.values) else base.values < 0)
+    found["new"] = _deviations(new, z, base, job.old.size)
+    found["old"], found["rms_base"] = [None] * len(jobs), found["rms_old"]
+    if reference is not None:
+        found["old"] = _deviations(old, _steps(old, base, job.step), base, job.old.size)
+        found["rms_base"] = rms(_parts(reference), job.old.size)
     return list(map(Totals._make, zip(*(_listed(found[name]) for name in Totals._fields), strict=True)))
 
 
@@ -78,10 +89,7 @@ def _zero_nonfinite(old: Values, new: Values, reference: Values | None) -> tuple
     return found | {"nonfinite": _count(mismatched), "both_nan": _count(both_nan)}, mismatched
 
 
-def _differences(
-    job: Job, old: Values, new: Values, stored: tuple[Values, Values], piece: Piece, found: Columns
-) -> tuple[Values, Values]:
-    """Add the totals of new against old to ``found``; return each element's absolute and ULP error."""
+def _gap(job: Job, old: Values, new: Values, stored: tuple[Values, Values], mismatched: Values) -> _Gap:
     if job.dtype.inexact:
         ulps, rose = ulp_distance(_parts(old), _parts(new), job.dtype)
         error = exact = np.abs(new - old)
@@ -91,17 +99,25 @@ def _differences(
     outward = np.einsum("ji,ji,ji->j", ulps.astype(np.float64), rose * 2.0 - 1, np.sign(_parts(old)))
     if np.iscomplexobj(old):
         ulps, outward = np.maximum(ulps[:, ::2], ulps[:, 1::2]), outward / 2
-    zero = old == 0
-    relative = error / np.abs(old)
+    return _Gap(old, new, error, exact, ulps, outward, mismatched)
+
+
+def _differences(gap: _Gap, piece: Piece) -> Columns:
+    zero, at = gap.old == 0, gap.exact.argmax(axis=1)
+    relative = gap.error / np.abs(gap.old)
+    if np.isinf(_at(gap.error, at)).any():  # The difference overflowed, and the ratio need not.
+        relative = np.where(np.isinf(gap.error), np.abs(gap.new / gap.old - 1), relative)
     relative[zero] = 0
-    at = exact.argmax(axis=1)
-    if np.isinf(_at(error, at)).any():  # The difference overflowed, and the ratio need not.
-        relative = np.where(np.isinf(error) & ~zero, np.abs(new / old - 1), relative)
-    found |= {"max_abs": _at(exact, at), "max_abs_at": piece.flat(at), "max_ulp": ulps.max(axis=1)}
-    found |= {"max_rel": relative.max(axis=1), "sum_rel": relative.sum(axis=1), "sum_ulps": outward}
-    found |= {"nonzero": old.shape[1] - _count(zero), "from_zero": _count(zero & (error > 0))}
-    found |= _norms(old, new, error, job.old.size)
-    return error, ulps
+    return {
+        "max_abs": _at(gap.exact, at),
+        "max_abs_at": piece.flat(at),
+        "max_ulp": gap.ulps.max(axis=1),
+        "sum_ulps": gap.outward,
+        "max_rel": relative.max(axis=1),
+        "sum_rel": relative.sum(axis=1),
+        "nonzero": zero.shape[1] - _count(zero),
+        "from_zero": _count(zero & (gap.error > 0)),
+    }
 
 
 def _norms(old: Values, new: Values, error: Values, size: int) -> Columns:
@@ -126,6 +142,17 @@ def _base(jobs: Sequence[Job], values: Values, piece: Piece) -> _Base:
     normal = magnitude >= job.smallest
     weight = _divide(values, np.maximum(own, math.ulp(0)))
     return _Base(values, scale, weight, normal, normal & (magnitude >= VISIBLE * scale))
+
+
+def _of_base(base: _Base, gap: _Gap) -> Columns:
+    return {
+        "weight": _dot(base.weight, base.weight),
+        "changed": _dot(base.weight, base.weight * (gap.error > 0)),
+        "normal": _count(base.normal),
+        "negative": _count(base.values != 0 if np.iscomplexobj(base.values) else base.values < 0),
+        "max_base": np.abs(base.values).max(axis=1),
+        "sum_exponents": (((base.scale.view(np.int64) >> 52) - 1023) * base.normal).sum(axis=1),
+    }
 
 
 def _steps(side: Values, base: _Base, step: float) -> Values:
@@ -158,24 +185,20 @@ def _deviations(side: Values, z: Values, base: _Base, size: int) -> list[Deviati
     return list(map(Deviation._make, zip(*map(_listed, columns), strict=True)))
 
 
-def _limits(
-    jobs: Sequence[Job],
-    piece: Piece,
-    old: Values,
-    error: Values,
-    ulps: Values,
-    mismatched: Values,
-    abs_z: Values,
-    scale: Values,
-    local: Values | None,
-) -> Columns:
+def _local_limits(jobs: Sequence[Job]) -> Values:
+    return np.array([[job.local] for job in jobs])
+
+
+def _limits(jobs: Sequence[Job], piece: Piece, gap: _Gap, abs_z: Values, scale: Values) -> Columns:
     """Hold each element to the job's limits."""
-    job, beyond, share = jobs[0], mismatched, np.zeros(error.shape)
+    job, error, ulps = jobs[0], gap.error, gap.ulps
+    beyond, share = gap.mismatched, np.zeros(error.shape)
     allowed = np.broadcast_to(np.inf, error.shape)
-    if local is not None:
+    if job.local is not None:
+        local = _local_limits(jobs)
         beyond, share, allowed = beyond | (abs_z > local), abs_z / local, scale * (local * job.step)
     if job.tolerance is not None:
-        allowed = job.tolerance[1] + job.tolerance[0] * np.abs(old)
+        allowed = job.tolerance[1] + job.tolerance[0] * np.abs(gap.old)
         beyond = beyond | (error > allowed if job.dtype.inexact else _greater(ulps, allowed))
         share = np.fmax(share, error / allowed)
     if job.ulps is not None:
@@ -185,7 +208,7 @@ def _limits(
             [j.new for j in jobs], piece, bits=True
         )
         beyond, share = beyond | differs, np.where(differs, np.inf, share)
-    share[mismatched] = np.inf
+    share[gap.mismatched] = np.inf
     at = share.argmax(axis=1)
     found = {"worst": _at(share, at), "worst_at": piece.flat(at), "worst_allowed": _at(allowed, at)}
     return found | {"beyond": _count(beyond), "box": boxes(beyond, piece, job.old.shape)}
@@ -195,12 +218,12 @@ def _greater(counts: Values, limit: Values | float) -> Values:
     """``counts > limit`` without rounding the counts to float64."""
     if counts.dtype == object:
         return np.asarray(counts > np.asarray(limit, object), bool)
-    return (counts > np.minimum(limit, 2.0**64 - 2048).astype(np.uint64)) & (limit < 2.0**64)  # type: ignore[no-any-return]
+    return (counts > np.minimum(limit, 2.0**64 - 2048).astype(np.uint64)) & (limit < 2.0**64)
 
 
 def _divide(values: Values, by: Values) -> Values:
     """By real numbers, part by part: NumPy's complex division overflows near float64's limits."""
-    return (_parts(values) / (by.repeat(2, axis=1) if np.iscomplexobj(values) else by)).view(values.dtype)  # type: ignore[no-any-return]
+    return (_parts(values) / (by.repeat(2, axis=1) if np.iscomplexobj(values) else by)).view(values.dtype)
 
 
 def _parts(values: Values) -> Values:
@@ -208,11 +231,11 @@ def _parts(values: Values) -> Values:
 
 
 def _dot(a: Values, b: Values) -> Values:
-    return np.einsum("ji,ji->j", _parts(a), _parts(b))  # type: ignore[no-any-return]
+    return np.einsum("ji,ji->j", _parts(a), _parts(b))
 
 
 def _count(marked: Values) -> Values:
-    return marked.sum(axis=1, dtype=np.int32) if marked.any() else np.zeros(len(marked), np.int32)  # type: ignore[no-any-return]
+    return marked.sum(axis=1, dtype=np.int32) if marked.any() else np.zeros(len(marked), np.int32)
 
 
 def _at(values: Values, places: Values) -> Values:
@@ -220,4 +243,4 @@ def _at(values: Values, places: Values) -> Values:
 
 
 def _listed(column: Any) -> list[Any]:
-    return column if isinstance(column, list) else column.tolist()  # type: ignore[no-any-return]
+    return column if isinstance(column, list) else column.tolist()

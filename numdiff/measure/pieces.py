@@ -23,7 +23,7 @@ class Piece:
     def flat(self, places: NDArray[Any]) -> NDArray[Any]:
         """The indices in the tensor of these places in the piece."""
         row, column = np.divmod(places, len(self.columns))
-        return (row + self.rows.start) * self.tiles.columns + column + self.columns.start  # type: ignore[no-any-return]
+        return (row + self.rows.start) * self.tiles.columns + column + self.columns.start
 
 
 def pieces(tiles: Tiling) -> Iterator[Piece]:
@@ -60,7 +60,7 @@ def boxes(
     if not shape or not marked.any():
         return [None] * len(marked)
     grid = marked.reshape(len(marked), len(piece.rows), -1)
-    rows, columns = grid.any(axis=2), grid.any(axis=1)
+    rows, columns = np.asarray(grid.any(axis=2)), np.asarray(grid.any(axis=1))
     bounds, stride = [], 1
     for length in reversed(shape):  # Each axis lies wholly in the matrix's rows or in its columns.
         if stride < piece.tiles.columns:
@@ -74,4 +74,4 @@ def boxes(
         bounds.append(zip(low.tolist(), (high + 1).tolist(), strict=True))
         stride *= length
     found = zip(*reversed(bounds), strict=True)
-    return [box if some else None for box, some in zip(found, rows.any(axis=1).tolist(), strict=True)]
+    return [box if some else None for box, some in zip(found, rows.max(axis=1).tolist(), strict=True)]

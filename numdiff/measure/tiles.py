@@ -5,10 +5,11 @@ segments: one from each of 16 rows, or several from each row if there are fewer.
 the same size, so the last along each axis is moved back to overlap its neighbour; elements in the overlap keep
 the neighbour's scale. Within a tile:
 
-    segment = max(the segment's RMS, the lower median of those RMS that are not 0)
+    typical = min(the RMS, twice the lower median) of the segments' RMS that are not 0
+    segment = max(the segment's RMS, typical)
     scale   = segment * max(1, RMS over the segments of (value at this position / segment))
 
-A segment's own RMS keeps an outlier row from hiding faults in the others. The median stands in where a row is
+A segment's own RMS keeps an outlier row from hiding faults in the others. ``typical`` stands in where a row is
 small because its terms cancelled, and the last factor where a column is large in every row.
 """
 
@@ -85,10 +86,11 @@ def _tile_scales(tiles: Floats) -> Floats:
     own = rms(tiles, length)
     filled = np.count_nonzero(own, axis=1)
     median = np.sort(own, axis=1)[np.arange(len(own)), segments - 1 - filled // 2]
-    segment = np.maximum(own, median[:, None])[:, :, None]
+    typical = np.minimum(rms(own, segments) * np.sqrt(segments / np.maximum(filled, 1)), 2 * median)
+    segment = np.maximum(own, typical[:, None])[:, :, None]
     shares = tiles / np.where(segment > 0, segment, 1)
     column = np.sqrt(np.einsum("tsi,tsi->ti", shares, shares) / segments)
-    return np.minimum(segment * np.maximum(column, 1)[:, None, :], np.finfo(np.float64).max)  # type: ignore[no-any-return]
+    return np.minimum(segment * np.maximum(column, 1)[:, None, :], np.finfo(np.float64).max)
 
 
 def _overlap(values: Floats, axis: int, size: int) -> Floats:

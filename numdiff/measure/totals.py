@@ -76,12 +76,16 @@ class Totals(NamedTuple):
     bad_reference: int  # Measured elements whose reference is not finite; it counts as 0.
     nonzero: int  # Measured elements where old is not 0.
     from_zero: int  # Those where old is 0 and new is not.
+    normal: int
     negative: int  # Those whose base is below 0, or complex.
     beyond: int
     sum_rel: float  # Of |new - old| / |old| over the nonzero elements.
     sum_ulps: float  # Of the signed distance in ULPs, positive where new is further from 0 on old's side.
+    sum_exponents: int  # Of floor(log2(scale)) over the normal elements.
     weight: float  # Sum of |weight|^2: about the number of elements that carry the tensor.
+    changed: float  # The same, over the elements where new is not old.
     max_rel: float
+    max_base: float  # The largest |x|.
     max_ulp: int
     max_abs: int | float  # Of new - old; an exact int between integers.
     max_abs_at: int
@@ -112,6 +116,7 @@ def merge(a: Totals, b: Totals) -> Totals:
         **{name: getattr(a, name) + getattr(b, name) for name in _SUMS},
         **norms,  # type: ignore[arg-type]
         max_rel=max(a.max_rel, b.max_rel),
+        max_base=max(a.max_base, b.max_base),
         max_ulp=max(a.max_ulp, b.max_ulp),
         max_abs=largest.max_abs,
         max_abs_at=largest.max_abs_at,

@@ -1,0 +1,112 @@
+"""The totals, against a slow restatement of their definition, whatever the batch or the size of a piece."""
+
+import math
+import statistics
+
+import numpy as np
+import pytest
+from sides import array, normal
+
+from numdiff.arrays import from_numpy
+from numdiff.dtypes import DTYPES
+from numdiff.measure import pieces
+from numdiff.measure.engines import measure
+from numdiff.measure.tiles import scales, tiling
+from numdiff.measure.totals import Job
+
+SHAPES = [(), (5,), (1000,), (9000,), (3, 700), (17, 257), (40, 33), (5, 7, 3, 6), (35, 600)]
+
+
+def job(old, new, reference=None):
+    return Job(array(old), array(new), reference, DTYPES["float32"], 2.0**-16, 2.0**-126, local=3.5)
+
+
+def root_mean_square(values):
+    return math.sqrt(sum(value * value for value in values) / len(values))
+
+
+def starts(length, size):
+    return [min(start, length - size) for start in range(0, length, size)]
+
+
+def slow_scales(matrix, tiles):
+    found = {}
+    for top in starts(tiles.rows, tiles.height):
+        for left in starts(tiles.columns, tiles.width):
+            segments = [
+                [(row, column + offset) for offset in range(tiles.segment)]
+                for row in range(top, top + tiles.height)
+                for column in range(left, left + tiles.width, tiles.segment)
+            ]
+            own = [root_mean_square([matrix[place] for place in segment]) for segment in segments]
+            filled = [value for value in own if value]
+            typical = min(root_mean_square(filled), 2 * statistics.median_low(filled))
+            own = [max(value, typical) for value in own]
+            for column in zip(*segments, strict=True):
+                factor = max(1, root_mean_square([matrix[p] / s for p, s in zip(column, own, strict=True)]))
+                for place, scale in zip(column, own, strict=True):
+                    found.setdefault(place, scale * factor)
+    return np.array([found[place] for place in np.ndindex(matrix.shape)]).reshape(matrix.shape)
+
+
+def flattened(totals):
+    return [
+        *totals[:-3],
+        *(bound for axis in totals.box or () for bound in axis),
+        *totals.new,
+        *(totals.old or ()),
+    ]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_scales_follow_their_definition(shape):
+    tiles = tiling(shape)
+    matrix = (normal(tiles.rows, tiles.columns) * normal(tiles.rows, 1, seed=1).exp()).abs().numpy()
+    matrix[1::3] = 0
+    np.testing.assert_allclose(scales(matrix[None], tiles)[0], slow_scales(matrix, tiles), rtol=1e-12)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_deviation_follows_its_definition(shape):
+    x = normal(*shape).float()
+    new = (x * (1 + 1e-5 * normal(*shape, seed=1)) + 2e-5).float()
+    (totals,) = measure([job(x, new)])
+    tiles = tiling(shape)
+    x, new = (side.double().numpy().reshape(tiles.rows, -1) for side in (x, new))
+    scale = np.maximum(abs(x), slow_scales(abs(x), tiles))
+    z, weight = (new - x) / scale * 2**16, x / scale
+    drift = np.clip((new - x) / x, -1 / 8, 1 / 8)[abs(weight) >= 2**-16]
+    assert totals.beyond == (abs(z) > 3.5).sum()
+    assert totals.worst_at == abs(z).argmax()
+    assert totals.sum_exponents == np.floor(np.log2(scale)).sum()
+    assert (totals.weight, totals.changed) == pytest.approx(((weight**2).sum(), (weight**2)[new != x].sum()))
+    assert totals.new[3:8] == pytest.approx(
+        (abs(z).sum(), abs(z * weight).sum(), (z * weight).sum(), drift.sum(), (drift**2).sum())
+    )
+
+
+@pytest.mark.parametrize("shape", [(20000,), (3, 9000), (50, 1100), (6, 40, 3, 30)])
+def test_totals_do_not_depend_on_the_size_of_a_piece(shape, monkeypatch):
+    reference = normal(*shape)
+    new = (reference + 2e-5 * normal(*shape, seed=1)).float()
+    new.view(-1)[[7, 12345]] = math.nan
+    jobs = [job(reference.float(), new, array(reference))]
+    (whole,) = measure(jobs)
+    monkeypatch.setattr(pieces, "PIECE", 1)
+    assert len(list(pieces.pieces(tiling(shape)))) > 3
+    assert flattened(measure(jobs)[0]) == pytest.approx(flattened(whole), rel=1e-9)
+
+
+def test_a_batch_gives_what_each_job_gives_alone():
+    jobs = [job(normal(9, 20, seed=i).float(), (normal(9, 20, seed=i) + 1e-5 * i).float()) for i in range(9)]
+    for together, alone in zip(measure(jobs), jobs, strict=True):
+        assert flattened(together) == pytest.approx(flattened(measure([alone])[0]), rel=1e-12)
+
+
+@pytest.mark.parametrize("shape", [(50000,), (7, 1, 5, 3), (1, 40, 1), (4, 9, 5000)])
+def test_the_box_is_the_smallest_around_the_elements_beyond(shape):
+    old = np.ones(shape, np.float32)
+    new = old.copy()
+    new.flat[np.random.default_rng(0).choice(old.size, 2, replace=False)] = 2
+    (totals,) = measure([Job(from_numpy(old), from_numpy(new), None, DTYPES["float32"], 1.0, 1.0, ulps=0)])
+    assert totals.box == tuple((axis.min(), axis.max() + 1) for axis in np.nonzero(new != old))
