@@ -1,6 +1,7 @@
 """The ``numdiff`` command: its subcommands, and the one place where errors become an exit status."""
 
 import functools
+import gc
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -96,6 +97,7 @@ for _name, _command in COMMANDS.items():
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # Manifests and findings are many small objects, and all stay alive.
     try:
         app(prog_name="numdiff")
     except Exception as error:

@@ -21,6 +21,8 @@ FORMATS = {
     "json": ("numdiff.report.json_report", "Write every finding as JSON."),
 }
 
+_DATA = (".safetensors", ".npy", ".npz", ".pt", ".pth", ".pkl", ".bin")
+
 Rtol = Annotated[
     float | None,
     typer.Option(
@@ -77,9 +79,15 @@ def _check_destinations(files: Mapping[str, str]) -> None:
             raise NumdiffError(f"--{name} needs a file's name or -, not {'the folder ' * bool(path)}{path!r}")
         if path.startswith("--"):
             raise NumdiffError(f"--{name} needs a file's name or -, but is followed by {path}")
+        if path.endswith(_DATA) or _is_manifest(path):
+            raise NumdiffError(f"--{name} {path} would overwrite data: give the report a name of its own")
         other = owners.setdefault(os.path.abspath(path), name)
         if other != name:
             raise NumdiffError(f"--{other} and --{name} cannot both be written to {path}")
+
+
+def _is_manifest(path: str) -> bool:
+    return os.path.basename(path) == "manifest.json" and os.path.exists(path)
 
 
 def report(comparison: "Comparison", files: Mapping[str, str], *, everything: bool = False) -> int:

@@ -50,6 +50,9 @@ def compare_case(cases: CasePair) -> Job[CaseResult]:
     backends = [runs for runs in _run_pairs(cases) if _selected(cases, runs)]
     if not backends and not selects(cases.only, [cases.case.id]):
         return CaseResult([])
+    if (old is None or new is None) and list(cases.case.backends) == [""]:
+        findings, _ = yield from _compare_run(cases, backends[0], Inputs())  # A plain file is no case.
+        return CaseResult(findings)
     if old is None or new is None or stop_text("", old.inputs) or stop_text("", new.inputs):
         return CaseResult(list(_whole_case(cases, backends)))
     views = View(cases.snapshots[0], old.inputs, "old"), View(cases.snapshots[1], new.inputs, "new")
@@ -82,11 +85,11 @@ def _names(runs: RunPair) -> list[str]:
 
 
 def _selected(cases: CasePair, runs: RunPair) -> bool:
-    return not cases.only or selects(cases.only, map(runs.place.id, ["", *_names(runs)]))
+    return runs.place.is_selected(cases.only, _names(runs))
 
 
 def _chosen(cases: CasePair, runs: RunPair) -> list[str]:
-    return [name for name in _names(runs) if not cases.only or selects(cases.only, [runs.place.id(name)])]
+    return [name for name in _names(runs) if runs.place.is_selected(cases.only, [name])]
 
 
 def _about_inputs(cases: CasePair, inputs: Inputs, *, voided: bool) -> Iterator[Finding]:
@@ -147,7 +150,8 @@ def _stop_verdict(old: Run | None, new: Run | None) -> tuple[str, str | None] | 
         return UNCOVERED, f"fails on both sides; {failure_text('new', new.failure)}"
     if old is None or (old.skipped is not None and new is not None and not now):
         return (UNCOVERED, now) if now else ("added", was)
-    if was and (new is not None or old.skipped is not None):
+    lost = bool(old.tensors) and (new is None or not new.tensors)
+    if was and not lost and (new is not None or old.skipped is not None):
         return UNCOVERED, f"skipped on both sides: {old.skipped}" if now and old.skipped else was
     if new is None or now:
         return "missing", now or "in old, but not in new"
@@ -171,7 +175,10 @@ def _compare_run(cases: CasePair, runs: RunPair, inputs: Inputs) -> Job[tuple[li
     """The findings, and whether differing inputs kept any leaf from being judged."""
     whole = _whole_run(cases, runs)
     if whole and (whole.verdict == "corrupt" or runs.old.run is _ABSENT or runs.new.run is _ABSENT):
-        return [whole], False
+        names = [name for name in _chosen(cases, runs) if role(name) != MUTATED or not runs.place.backend]
+        if whole.verdict not in ("missing", "added") or not names:
+            return [whole], False
+        return (yield from together(judge_leaf(runs, name) for name in names)), False
     names = [name for name in _chosen(cases, runs) if _was_reached(runs, name, whole)]
     sound = [name for name in names if not _is_void(runs, name, inputs)]
     findings = yield from together(judge_leaf(runs, name) for name in sound)

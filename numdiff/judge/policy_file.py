@@ -115,6 +115,8 @@ def _quoted_line(text: str, message: str) -> str:
     line = (text.split("\n")[int(found[1]) - 1] if found else text.rstrip().rpartition("\n")[2]).strip(" \t")
     if re.search("[\u201c\u201d\u2018\u2019]", line):
         return f": {line[:80]!r} has curly quotes; use straight ones"
+    if "\xa0" in line:
+        return f": {line[:80]!r} has a no-break space; use a plain one"
     return f": {line[:80]!r}" if line else ""
 
 

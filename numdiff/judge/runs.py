@@ -1,6 +1,7 @@
 """Two runs that are to be judged against each other, and access to their leaves."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ from numdiff.errors import DamagedError
 from numdiff.judge.finding import FAILING, Finding, Side, Tolerance
 from numdiff.judge.layouts import Stored, load
 from numdiff.judge.policy import Rulebook
+from numdiff.judge.selection import leaf_names, selects
 from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, OUTPUT, join_id, role
 from numdiff.snapshot.manifest import Case, Entry, Failure, Run, Summary
 from numdiff.snapshot.reading import Snapshot
@@ -92,7 +94,7 @@ class View:
         """Whether the run failed or was skipped before it could make the leaf."""
         failure = self.run.failure
         if failure is None:
-            return self.run.skipped is not None
+            return self.run.skipped is not None and role(name) not in map(role, leaf_names(self.run))
         return STAGES.index(failure.stage) <= _STAGE_OF_ROLE.get(role(name), len(STAGES))
 
 
@@ -120,6 +122,10 @@ class Place:
 
     def id(self, name: str | None = None) -> str:
         return join_id(self.case, self.backend or "", name or "")
+
+    def is_selected(self, patterns: Sequence[str], names: Iterable[str]) -> bool:
+        """Whether a filter picks any of these leaves. One that picks the case or the run picks them all."""
+        return not patterns or selects(patterns, [self.case, self.id(), *map(self.id, names)])
 
     def finding(self, name: str | None, verdict: str, reason: str | None = None, **details: Any) -> Finding:
         problems = details.pop("problems", None) or ((verdict,) if verdict in FAILING else ())

@@ -94,8 +94,8 @@ def _verify_backends(trial: Trial, only: tuple[str, ...]) -> Job[list[Finding]]:
         place, is_yardstick = Place.of(trial.case, backend), backend == trial.yardstick
         expected = trial.reference if is_yardstick else trial.view(trial.yardstick)
         made = _names(trial.view(backend), expected, mutations=not is_yardstick)
-        chosen = [name for name in made if selects(only, [place.id(name)])]
-        if selects(only, map(place.id, ["", *made, *names])):
+        chosen = [name for name in made if place.is_selected(only, [name])]
+        if place.is_selected(only, [*made, *names]):
             findings += _about_run(trial, place, run, made)
         if is_yardstick:
             findings += [verify_yardstick(trial, name, standings[name]) for name in chosen]

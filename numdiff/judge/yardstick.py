@@ -18,6 +18,7 @@ from numdiff.snapshot.reading import Snapshot
 EAGER = "eager"
 
 _GROSS = 8  # Times the stated limit: no conditioning of a problem excuses this much.
+_WIDEST = ("float64", "complex128")
 _NUMERIC = ("nonfinite", "values", "nondeterministic")
 
 
@@ -207,6 +208,15 @@ def _finished(trial: Trial, backend: str, name: str, finding: Finding) -> Findin
             finding,
             f"{backend} is its own reference and is not plain PyTorch, so a bug would be in both: "
             "declare an 'eager' backend first, or give reference=",
+        )
+    if (
+        trial.source == backend
+        and finding.verdict == "identical"
+        and finding.new
+        and finding.new.dtype in _WIDEST
+    ):
+        finding = remarked(
+            finding, notes=["proves little: in this dtype the reference is the same computation"]
         )
     poison = unwritten_text(trial.view(backend), name)
     if poison and poison not in (finding.reason or ""):

@@ -53,6 +53,7 @@ def inside(folder, monkeypatch):
         ("compare old bad --json .", 2, "not the folder '.'"),
         ("compare old bad --json --all", 2, "is followed by --all"),
         ("compare old close --json old/manifest.json/report.json", 2, "cannot write the report"),
+        ("compare old bad --json bad/manifest.json", 2, "would overwrite data"),
         ("verify old --max-rel-error 0", 2, "above 0"),
         ("show old */eagre/*", 2, "did you mean '*/eager/*'"),
     ],

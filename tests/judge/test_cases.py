@@ -25,6 +25,7 @@ ABSENT = object()
         (crashed(), SKIPPED, {"triton": "uncovered"}, 2),
         ({}, {}, {"triton": "uncovered"}, 2),
         (BOTH, crashed(OUT, stage="bwd"), {"triton": "error", "output": "identical"}, 1),
+        (crashed(OUT, stage="bwd"), SKIPPED, {"triton": "missing"}, 1),
         (crashed(OUT, stage="bwd"), crashed(), {"triton": "error"}, 1),
         (crashed(OUT, stage="bwd"), BOTH, {"triton": "uncovered", "output": "identical"}, 0),
         (
@@ -55,8 +56,8 @@ def test_missing_cases_and_backends_fail_and_added_ones_are_listed(tmp_path):
     )
     assert verdicts(numdiff.compare(old, new)) == {
         "a/output": "identical",
-        "b": "missing",
-        "c": "added",
+        "b/output": "missing",
+        "c/output": "added",
         "op/n=2": "missing",
         "op/n=3": "added",
         "op/n=4/a": "error",
@@ -107,6 +108,13 @@ def test_a_damaged_file_does_not_hide_the_others(tmp_path, side, file, damaged):
     assert f"{path} is truncated" in numdiff.render(result)
 
 
+def test_each_tensor_of_a_plain_file_on_one_side_is_listed(tmp_path):
+    write_plain(tmp_path / "old/a.safetensors", u=X, v=X)
+    write_plain(tmp_path / "new/b.safetensors", u=X)
+    result = numdiff.compare(tmp_path / "old", tmp_path / "new")
+    assert verdicts(result) == {"a/u": "missing", "a/v": "missing", "b/u": "added"}
+
+
 def test_a_damaged_plain_file_is_one_finding(tmp_path):
     for side in ("old", "new"):
         write_plain(tmp_path / side / "a.safetensors", u=X, v=X)
@@ -141,7 +149,8 @@ def test_a_filter_narrows_both_sides_and_the_report_says_so(tmp_path):
     assert verdicts(narrowed) == {"a/output": "identical"}
     assert "narrowed to ids that match '*/a/output'" in numdiff.render(narrowed)
     assert verdicts(numdiff.compare(old, new, only="*/b/output")) == {"b": "error", "op/n=2": "missing"}
-    assert set(verdicts(numdiff.compare(old, new, only=["op/n=1/a"]))) == {"a/output", "a/grad.x"}
+    for glob in ("op/n=1/a", "*/a"):
+        assert set(verdicts(numdiff.compare(old, new, only=[glob]))) == {"a/output", "a/grad.x"}
     assert verdicts(numdiff.compare(old, new, only=["*/b"])) == {"b": "error", "op/n=2": "missing"}
 
 

@@ -50,7 +50,7 @@ def test_a_backward_pass_that_was_not_run_is_missing_not_other_inputs(tmp_path):
 def test_an_added_module_brings_its_own_parameters(tmp_path):
     old = write(tmp_path / "old", case({"a": RESULTS}, inputs=INPUTS))
     new = write(tmp_path / "new", case({"a": RESULTS, "b": RESULTS}, inputs=INPUTS | {"param.w": X}))
-    assert numdiff.compare(old, new).counts == {"identical": 3, "added": 1}
+    assert numdiff.compare(old, new).counts == {"identical": 3, "added": 3}
 
 
 def test_equal_inputs_are_no_evidence(tmp_path):

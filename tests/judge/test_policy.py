@@ -36,7 +36,7 @@ def test_new_cannot_loosen_its_own_gate(tmp_path):
 
 
 def test_a_stored_rule_that_is_not_understood_is_refused(tmp_path):
-    with pytest.raises(NumdiffError, match="holds a rule for 'op' .* unknown key 'max_drift'"):
+    with pytest.raises(NumdiffError, match=r"holds a rule for 'op' .* unknown key 'max_drift'"):
         numdiff.compare(*sides(tmp_path, [{"max_drift": 1}]))
 
 
@@ -114,6 +114,7 @@ def test_the_file_as_people_save_it_reads_the_same(tmp_path, data):
         ("[[rule]]\nrtol = 1\nRTOL = 2", "'rtol' is given twice"),
         ("[[rule]]\nrtol = 0,5\n", "'rtol = 0,5'"),
         ("[[rule]]\nmatch = \u201c*\u201d\n", "curly quotes"),
+        ("[[rule]]\nrtol =\xa01\n", "no-break space"),
         ("rule = 3", "begin each with [[rule]]"),
         pytest.param("rule = " + "[" * 5000, "nested too deeply", id="nested"),
         pytest.param("#" * (MAX_POLICY_BYTES + 1), "past the limit", id="huge"),

@@ -8,8 +8,10 @@ from numdiff.arrays import Array, MemorySource, from_numpy
 from numdiff.capture.staging import MemoryStore
 from numdiff.capture.tree import encode_value
 from numdiff.dtypes import DTYPES
+from numdiff.snapshot.folder import LocalFolder
 from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, role
-from numdiff.snapshot.manifest import Case, Entry, Failure, KernelInfo, Run
+from numdiff.snapshot.manifest import FORMAT, Case, Entry, Failure, KernelInfo, Manifest, Run
+from numdiff.snapshot.reading import Snapshot
 from numdiff.snapshot.sealing import seal
 from numdiff.snapshot.tensorfile import write_tensors
 from numdiff.snapshot.writing import new_manifest, write_manifest
@@ -105,6 +107,16 @@ def write(root, *cases, rules=(), source=None, **fields):
     manifest = new_manifest(environment=ENVIRONMENT, kernels=kernels, cases=built, planned=len(built))
     write_manifest(root, replace(manifest, **{"complete": True, **fields}))
     return root
+
+
+def in_memory(*cases):
+    """A ``Snapshot`` that was never written, so that it has no digests and no summaries."""
+    store = MemoryStore()
+    built = [_case(store, **each) for each in cases]
+    kernels = {
+        each.kernel: KernelInfo(list(each.backends), next(iter(each.backends), None)) for each in built
+    }
+    return Snapshot("memory", Manifest(FORMAT, True, kernels=kernels, cases=built), store, LocalFolder(""))
 
 
 def _case(store, kernel, key, inputs, reference, backends):
