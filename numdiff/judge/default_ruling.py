@@ -16,8 +16,8 @@ T = TypeVar("T")
 Passes = Generator[Job, Totals, T]  # Yields each pass that it needs, and is sent the totals.
 
 _NO_PEER = Errors()
-# A kernel that is twice as wrong gets a note, even when chance flatters it a little.
-_NOTABLY_WORSE = 1.8
+# Twice the error is worth a word, even when chance flatters it a little.
+_NOTABLY_WORSE = 1.7
 _REASONS = {
     "local": "an element is {value:.3g} steps from {base}, allowed {limit:.3g}",
     "overall": "overall error {value:.3g} steps from {base}, allowed {limit:.3g}",
@@ -91,11 +91,15 @@ def _passes(side: Errors, peer: Errors, setting: Setting) -> bool:
     return all(test.share <= 1 for test in tests(side, worst_of([peer]), setting))
 
 
+def _notably_worse(side: Errors, peer: Errors, setting: Setting) -> bool:
+    return side.overall > _NOTABLY_WORSE * setting.few * max(peer.overall, default_rule.ROUNDING)
+
+
 def _with_accuracy(found: Ruling, old: Errors, new: Errors, setting: Setting) -> Ruling:
-    """A pass is an improvement if the way back would fail, and gets a note if accuracy was lost."""
-    if new.rms < old.rms and not _passes(old, new, setting):
+    """A pass is an improvement if the way back would fail or get the note that accuracy was lost."""
+    if new.rms < old.rms and (_notably_worse(old, new, setting) or not _passes(old, new, setting)):
         return replace(found, improved=True)
-    if new.overall > _NOTABLY_WORSE * setting.few * max(old.overall, default_rule.ROUNDING):
+    if _notably_worse(new, old, setting):
         note = f"less accurate, within the limit: {new.overall:.2g} steps from the reference, old {old.overall:.2g}"
     elif trust.is_inaccurate(old, setting):
         note = f"old is itself {old.overall:.3g} steps from the reference, which loosens the limits"
