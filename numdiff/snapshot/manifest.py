@@ -8,6 +8,8 @@ from typing import Any, Literal
 FORMAT = 1
 MANIFEST = "manifest.json"
 JOURNAL = "journal.jsonl"
+CODE = "code"  # The folder of texts that cases share, each named by its digest.
+TRACE = "trace.json"  # In a case's folder.
 RESERVED_NAMES = (MANIFEST, JOURNAL)  # At the root; no kernel gets one for its folder.
 
 Stage = Literal["inputs", "fwd", "bwd", "bwd_broadcast"]
@@ -69,6 +71,31 @@ class Failure:
 
 
 @dataclass(frozen=True, slots=True)
+class Launched:
+    """A kernel in one configuration, or a graph that Inductor compiled."""
+
+    kind: str  # "triton", "inductor" or "library".
+    name: str
+    stage: Stage = "fwd"
+    count: int = 1  # In one run of that stage.
+    config: dict[str, Any] = field(default_factory=dict)  # Constants, warps, stages; the first launch's grid.
+    tuned: list[str] = field(default_factory=list)  # The settings that an autotuner chose.
+    source: str | None = None  # A text's name: its digest and an extension.
+    generated: str | None = None  # Likewise: PTX, or Inductor's code.
+
+
+@dataclass(frozen=True, slots=True)
+class Code:
+    """What one backend launched."""
+
+    stages: list[Stage] = field(default_factory=list)  # Those that ran to their end.
+    kernels: list[Launched] = field(default_factory=list)
+    libraries: bool = False  # Library kernels were recorded, as they are on a GPU.
+    stored: bool = True  # False after --no-code: the texts' names are all there is.
+    gaps: dict[str, str] = field(default_factory=dict)  # Kinds that could not be recorded, and why.
+
+
+@dataclass(frozen=True, slots=True)
 class Run:
     """Named tensors and plain values: a case's inputs, or what one backend made of them.
 
@@ -93,6 +120,7 @@ class Run:
         default_factory=dict
     )  # Those that differed from the environment's after it.
     notes: list[str] = field(default_factory=list)
+    code: Code | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +132,7 @@ class Case:
     inputs: Run = field(default_factory=Run)
     reference: Run | None = None
     backends: dict[str, Run] = field(default_factory=dict)
+    trace: str | None = None  # A file, from the snapshot's root.
 
     @property
     def id(self) -> str:
@@ -156,6 +185,13 @@ def entries_of(case: Case) -> Iterator[Entry]:
             yield from with_companions(entry)
 
 
+def texts_of(case: Case) -> set[str]:
+    """The names of the case's stored texts."""
+    codes = (run.code for _, run in runs_of(case) if run.code and run.code.stored)
+    return {name for code in codes for each in code.kernels for name in (each.source, each.generated) if name}
+
+
 def files_of(case: Case) -> set[str]:
-    """Every file that the case needs, from the snapshot's root."""
-    return {entry.file for entry in entries_of(case)}
+    """Every file that the case needs, from the snapshot's root. Other cases may need its texts too."""
+    others = [f"{CODE}/{name}" for name in texts_of(case)] + ([case.trace] if case.trace else [])
+    return {entry.file for entry in entries_of(case)}.union(others)

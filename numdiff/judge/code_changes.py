@@ -1,0 +1,207 @@
+"""What differs between two records of launched kernels, from their digests and settings alone."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import zip_longest
+from typing import Any
+
+from numdiff.judge.comparison import Difference
+from numdiff.snapshot.manifest import Code, Launched
+
+_TITLES = {
+    "source": "source",
+    "launch": "launch configuration",
+    "generated": "generated code",
+    "library": "library kernels",
+}
+_GAPS = {"triton": ("source", "launch", "generated"), "inductor": ("generated",), "library": ("library",)}
+_LISTED = 3
+_SETTINGS = 6
+_NAME_LENGTH = 80
+
+
+@dataclass(frozen=True, slots=True)
+class TextChange:
+    """Each side is a stored text's name, a list of library kernels, or None where there is nothing."""
+
+    kind: str
+    title: str
+    old: str | list[str] | None
+    new: str | list[str] | None
+
+
+@dataclass
+class Changes:
+    phrases: dict[str, list[str]] = field(default_factory=dict)  # By kind.
+    launch: list[Difference] = field(default_factory=list)
+    texts: list[TextChange] = field(default_factory=list)
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return tuple(kind for kind in _TITLES if kind in self.phrases)
+
+    def say(self, kind: str, phrase: str) -> None:
+        self.phrases.setdefault(kind, []).append(phrase)
+
+
+def changes_between(old: Code, new: Code) -> Changes:
+    """A kernel is new or gone only if the other side finished that stage, and could record its kind."""
+    changes = Changes()
+    olds, news = _by_name(old, new), _by_name(new, old)
+    for key in {**olds, **news}:
+        was, now = olds.get(key, []), news.get(key, [])
+        if key[0] == "library":
+            continue
+        if was and now:
+            _both(changes, was, now)
+        elif key[0] not in (other := new if was else old).gaps:
+            if any(each.stage in other.stages for each in was or now):
+                _one_side(changes, (was or now)[0], gone=bool(was))
+    if old.libraries and new.libraries:
+        _libraries(changes, old, new)
+    return changes
+
+
+def _by_name(code: Code, other: Code) -> dict[tuple[str, str], list[Launched]]:
+    """Without the stages that the other side never came to. The first that it did not finish, it may have begun."""
+    reached = {*other.stages, *(each.stage for each in other.kernels)}
+    groups: dict[tuple[str, str], list[Launched]] = {}
+    for each in code.kernels:
+        if each.stage in reached:
+            groups.setdefault((each.kind, each.name), []).append(each)
+    return groups
+
+
+def _one_side(changes: Changes, kernel: Launched, *, gone: bool) -> None:
+    kind, text = ("source", kernel.source) if kernel.kind == "triton" else ("generated", kernel.generated)
+    changes.say(kind, f"{kernel.name} ({'no longer launched' if gone else 'newly launched'})")
+    sides = (text, None) if gone else (None, text)
+    changes.texts.append(TextChange(kind, f"{_TITLES[kind]} of {kernel.name}", *sides))
+
+
+def _both(changes: Changes, was: list[Launched], now: list[Launched]) -> None:
+    name, triton = was[0].name, was[0].kind == "triton"
+    edited = _texts(changes, "source", name, [each.source for each in was], [each.source for each in now])
+    moved = _configs(changes, name, was, now)
+    # PTX follows from the source and the configuration: it is news only when they are the same.
+    if not (triton and (edited or moved)):
+        generated = [each.generated for each in was], [each.generated for each in now]
+        _texts(changes, "generated", name, *generated)
+
+
+def _texts(changes: Changes, kind: str, name: str, was: list[str | None], now: list[str | None]) -> bool:
+    if not any(was) or not any(now):
+        return False
+    pairs = list(zip_longest(_only(filter(None, was), now), _only(filter(None, now), was)))
+    if pairs:
+        changes.say(kind, name)
+        changes.texts += [TextChange(kind, f"{_TITLES[kind]} of {name}", *pair) for pair in pairs]
+    return bool(pairs)
+
+
+def _only(these: Iterable[str], others: Iterable[str | None]) -> list[str]:
+    known = set(others)
+    return [each for each in dict.fromkeys(these) if each not in known]
+
+
+def _configs(changes: Changes, name: str, was: list[Launched], now: list[Launched]) -> bool:
+    olds, news = _settings(was, now), _settings(now, was)
+    pairs = list(zip_longest(_only(olds, news), _only(news, olds)))
+    found = [
+        each for one, other in pairs for each in _differences(one or olds[0], other or news[0])
+    ]  # A configuration that was added or dropped is shown against the other side's first.
+    if found:
+        tuned = {setting for each in (*was, *now) for setting in each.tuned}
+        by = " (autotuned)" if any(each.path in tuned for each in found) else ""
+        shown = [f"{each.path} {_shown(each.old)} -> {_shown(each.new)}" for each in found]
+        changes.say("launch", f"{name}{by}: {_listed(shown, _SETTINGS)}")
+        changes.launch += [Difference(f"{name}.{each.path}", each.old, each.new) for each in found]
+    return bool(found)
+
+
+def _settings(these: list[Launched], others: list[Launched]) -> list[str]:
+    """Only a compiled kernel knows its default options: against one that was not, the shared settings count."""
+    if any(each.generated for each in these) == any(each.generated for each in others):
+        return [json.dumps(each.config, sort_keys=True) for each in these]
+    shared = {setting for each in others for setting in each.config}
+    kept = ({key: value for key, value in each.config.items() if key in shared} for each in these)
+    return [json.dumps(config, sort_keys=True) for config in kept]
+
+
+@lru_cache(4096)
+def _differences(old: str, new: str) -> list[Difference]:
+    """Constants first: the options and the grid tend to follow from them."""
+    from deepdiff import DeepDiff
+
+    was, now = json.loads(old), json.loads(new)
+    options: dict[str, Any] = {"ignore_private_variables": False, "threshold_to_diff_deeper": 0}
+    tree = DeepDiff(was, now, view="tree", zip_ordered_iterables=True, **options)
+    paths = {level.path(output_format="list")[0] for levels in tree.values() for level in levels}
+    ordered = sorted(paths, key=lambda path: (path == "grid", path))
+    return [Difference(path, was.get(path), now.get(path)) for path in ordered]
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else str(value)
+
+
+def _libraries(changes: Changes, old: Code, new: Code) -> None:
+    stages = set(old.stages) & set(new.stages)
+    was, now = (
+        sorted({each.name for each in code.kernels if each.kind == "library" and each.stage in stages})
+        for code in (old, new)
+    )
+    if was != now:
+        gone, added = ([_short(name) for name in _only(*sides)] for sides in ((was, now), (now, was)))
+        changes.say("library", f"{_listed(gone, 2) or 'none'} -> {_listed(added, 2) or 'none'}")
+        changes.texts.append(TextChange("library", _TITLES["library"], was, now))
+
+
+def _short(name: str) -> str:
+    """A C++ kernel's name can run to a thousand characters. The diff has them whole."""
+    name = re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", name)
+    return name if len(name) <= _NAME_LENGTH else f"{name[: _NAME_LENGTH - 3]}..."
+
+
+def _listed(items: list[str], limit: int, separator: str = ", ") -> str:
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return separator.join(items[:limit]) + more
+
+
+def sentence_of(changes: Changes, old: Code, new: Code) -> str:
+    if not changes.kinds:
+        return _unchanged(old, new)
+    parts = []
+    for kind in changes.kinds:
+        phrases = _listed(changes.phrases[kind], _LISTED, "; " if kind == "launch" else ", ")
+        parts.append(f"{_TITLES[kind]}{':' if kind == 'library' else ' of'} {phrases}")
+    return "; ".join(parts)
+
+
+def _unchanged(old: Code, new: Code) -> str:
+    """Names only what both sides recorded."""
+    sides = [[each for each in code.kernels if each.kind != "library"] for code in (old, new)]
+    seen = {
+        "source": all(any(each.source for each in side) for side in sides),
+        "launch": all(any(each.config for each in side) for side in sides),
+        "generated": all(any(each.generated for each in side) for side in sides),
+        "library": old.libraries and new.libraries,
+    }
+    gaps = {**old.gaps, **new.gaps}
+    same = [
+        _TITLES[kind] for kind in seen if seen[kind] and not any(kind in _GAPS.get(gap, ()) for gap in gaps)
+    ]
+    if len(same) > 1:
+        text = f"none of {', '.join(same[:-1])} or {same[-1]} changed"
+    elif same:
+        text = f"the {same[0]} did not change"
+    elif gaps or any(sides) or not (old.stages and new.stages):
+        text = "no kernel was recorded on both sides"
+    else:
+        text = "no Triton or Inductor kernel ran, and library kernels are recorded only on a GPU"
+    if same and old.stages != new.stages:
+        text += ", as far as both sides ran"
+    return "; ".join([text, *gaps.values()])
