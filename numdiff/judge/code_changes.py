@@ -53,13 +53,13 @@ def changes_between(old: Code, new: Code) -> Changes:
     olds, news = _by_name(old, new), _by_name(new, old)
     for key in {**olds, **news}:
         was, now = olds.get(key, []), news.get(key, [])
+        other = new if was else old
         if key[0] == "library":
             continue
         if was and now:
             _both(changes, was, now)
-        elif key[0] not in (other := new if was else old).gaps:
-            if any(each.stage in other.stages for each in was or now):
-                _one_side(changes, (was or now)[0], gone=bool(was))
+        elif key[0] not in other.gaps and any(each.stage in other.stages for each in was or now):
+            _one_side(changes, (was or now)[0], gone=bool(was))
     if old.libraries and new.libraries:
         _libraries(changes, old, new)
     return changes
