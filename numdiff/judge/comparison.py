@@ -36,6 +36,7 @@ class Comparison:
     only: tuple[str, ...] = ()  # The globs that narrowed it.
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    first_divergence: str | None = None  # Of results in execution order: the id of the first that fails.
 
     @cached_property
     def failures(self) -> list[Finding]:

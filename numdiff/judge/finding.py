@@ -71,6 +71,7 @@ class Finding:
     command: tuple[str, ...] = ()  # One that mends it.
     outcome: Outcome | None = None  # Only ``verify`` gives one.
     against: str | None = None  # In ``verify``, what stands in old's place: a backend, or "reference".
+    follows: str | None = None  # It differs only downstream of the finding with this id.
     # The values that failed, for a second look.
     pair: Pair | None = field(default=None, repr=False, compare=False)
 
