@@ -25,6 +25,7 @@ class Rule:
 
     match: str = "*"  # A glob over ids; ``*`` crosses ``/``.
     dtype: str | None = None  # Old's dtype.
+    command: str | None = None  # "compare" or "verify", for a rule that is meant for only one of them.
     rtol: float | None = None  # |new - old| <= atol + rtol * |old|; one alone sets the other to 0.
     atol: float | None = None
     ulps: float | None = None  # At most this many representable values from old, in each element.
@@ -40,6 +41,7 @@ class Rule:
         if self.dtype is not None:
             object.__setattr__(self, "dtype", parse_dtype(str(self.dtype)).name)
         self._require("match", isinstance(self.match, str), "a glob in quotes")
+        self._require("command", self.command in (None, "compare", "verify"), "'compare' or 'verify'")
         self._require("reason", isinstance(self.reason, str | None), "text")
         self._require("outliers", type(self.outliers) is int and self.outliers >= 0, "a count")
         for name in _SWITCHES:
