@@ -12,20 +12,23 @@ from numdiff.capture import devices
 from numdiff.capture.compiling import reset_compiler
 from numdiff.capture.environment import flags
 from numdiff.capture.failures import at_large_size, from_exception
+from numdiff.capture.inductor_hooks import check_hook
 from numdiff.capture.inputs import FILE, Inputs, key_of, prepare_inputs, shape_key
 from numdiff.capture.kernel import Skip
 from numdiff.capture.placing import extent
 from numdiff.capture.planning import Task
 from numdiff.capture.poison import poison_byte
+from numdiff.capture.profiling import Event, Profile, trace_file
+from numdiff.capture.recording import Recorder
 from numdiff.capture.repeats import run_repeatedly
 from numdiff.capture.request import Request
 from numdiff.capture.staging import MemoryStore
 from numdiff.capture.tensors import flat_bytes, on_host, to_array
-from numdiff.capture.trial import Call, Trial, run_trial
+from numdiff.capture.trial import Call, Trial, Upstream, run_trial
 from numdiff.capture.triton_hooks import Launches, Pin, watching
 from numdiff.dtypes import DTYPES
 from numdiff.snapshot.keys import MUTATED, OUTPUT, Names, role
-from numdiff.snapshot.manifest import Case, Entry, Failure, Run, Stage
+from numdiff.snapshot.manifest import TRACE, Case, Entry, Failure, Run, Stage
 
 INPUTS, REFERENCE = "inputs", "reference"
 
@@ -64,6 +67,14 @@ class _Files:
     folder: str
     store: MemoryStore = field(default_factory=MemoryStore)
     names: Names = field(default_factory=lambda: Names([INPUTS]))
+    trace: list[Event] = field(default_factory=list)
+
+    def take_trace(self) -> str | None:
+        if not self.trace:
+            return None
+        path = f"{self.folder}/{TRACE}"
+        self.store.texts[path] = trace_file(self.trace)
+        return path
 
     def take(self, entry: Entry, source: MemoryStore, file: str) -> Entry:
         path = f"{self.folder}/{file}"
@@ -101,8 +112,9 @@ def run_case(task: Task, bench: Bench) -> tuple[Case, MemoryStore]:
             backends[f"{name}@{label}"] = _pinned(name, label, pin, inputs, bench, files)
     reference = _reference(inputs, backends, bench, files)
     tensors = {name: files.take(entry, inputs.store, FILE) for name, entry in inputs.run.tensors.items()}
+    stored = replace(inputs.run, tensors=tensors)
     return Case(
-        job.kernel, key, job.params, device, replace(inputs.run, tensors=tensors), reference, backends
+        job.kernel, key, job.params, device, stored, reference, backends, files.take_trace()
     ), files.store
 
 
@@ -138,16 +150,47 @@ def _pinned(name: str, label: str, pin: Pin, inputs: Inputs, bench: Bench, files
 
 
 def _backend(name: str, backend: Any, inputs: Inputs, bench: Bench, files: _Files, launches: Launches) -> Run:
-    run, trials = _passes(name, backend, inputs, bench, launches)
+    recorder = Recorder()
+    run, trials = _passes(name, backend, inputs, bench, launches, recorder)
     for trial in trials:
         for key, entry in trial.run.tensors.items():
             if bench.request.mode != "bwd" or role(key) != OUTPUT:
                 run.tensors[key] = files.take_result(name, key, entry, trial.store)
+    if not trials:
+        return run
+    del trials, trial  # Before the profiled run needs the device's memory.
+    check_hook(recorder)
+    run = replace(run, code=recorder.code(files.store.texts, stored=bench.request.code))
+    if run.failure is None and run.code and (bench.request.trace or bench.device.type == "cuda"):
+        upstream: Upstream | None = "random" if "bwd" in run.code.stages else None
+        call = Call(backend, inputs, bench.device, upstream)
+        run = _profiled(name, run, call, Launches(launches.pin), bench, files)
     return run
 
 
+def _profiled(name: str, run: Run, call: Call, launches: Launches, bench: Bench, files: _Files) -> Run:
+    """One more run, as a step of its own: if the profiler ends the worker, the backend is not blamed."""
+    step = f"{name}/profiled"
+    profile = Profile(name, bench.device, Recorder(tracing=bench.request.trace))
+    failure = call.inputs.task.job.failures.get(step)
+    if failure is None:
+        bench.steps.begin(step, "fwd", large=False)
+        with watching(launches):
+            profiled = replace(call, around=profile.during)
+            failure = _attempt(lambda: run_trial(profiled, Trial()), lambda: "fwd", bench).failure
+        bench.steps.end()
+    if bench.request.trace:
+        files.trace += profile.trace(with_source=bench.request.code)
+    return profile.added_to(run, failure)
+
+
 def _passes(
-    name: str, backend: Any, inputs: Inputs, bench: Bench, launches: Launches
+    name: str,
+    backend: Any,
+    inputs: Inputs,
+    bench: Bench,
+    launches: Launches,
+    recorder: Recorder | None = None,
 ) -> tuple[Run, list[Trial]]:
     """The run without its tensors, which are in the trials: one for each kind of upstream gradient."""
     if name in inputs.task.job.failures:
@@ -164,6 +207,7 @@ def _passes(
         fill=poison_byte if request.poison else None,
         announce=lambda stage: bench.steps.begin(name, stage, large=large),
     )
+    call = replace(call, around=recorder.during) if recorder else call
 
     def run_pass(call: Call) -> None:
         run_trial(call, trials[-1]) if wide else run_repeatedly(call, trials[-1], request.repeat)

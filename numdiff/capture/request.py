@@ -26,6 +26,8 @@ class Request:
     broadcast: bool = True
     reference: bool = True
     poison: bool = True
+    code: bool = True  # False keeps only the digests of source and generated code.
+    trace: bool = False
     tf32: bool | None = None  # None leaves torch's flags alone.
     inputs_from: str | None = None  # The id of the snapshot whose inputs are replayed.
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from numdiff.capture.staging import MemoryStore
 from numdiff.snapshot.tensorfile import write_tensors
+from numdiff.snapshot.texts import write_file
 
 _MAX_WAITING_BYTES = 2 << 30
 _THREADS = 4
@@ -26,6 +27,7 @@ class Saver:
     def submit(self, store: MemoryStore, done: Callable[[Exception | None], None]) -> None:
         """Blocks while the queue is full. ``done`` is called on another thread, with the error if there was one."""
         size = 1 + sum(array.nbytes for arrays in store.files.values() for array in arrays.values())
+        size += sum(map(len, store.texts.values()))
         with self._room:
             self._room.wait_for(lambda: self._waiting == 0 or self._waiting + size <= self._bound)
             self._waiting += size
@@ -42,6 +44,8 @@ class Saver:
             list(
                 self._files.map(lambda file: write_tensors(self._root / file, store.files[file]), store.files)
             )
+            for file, data in store.texts.items():
+                write_file(self._root / file, data)
         except Exception as error:
             failure = error
         try:

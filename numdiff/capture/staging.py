@@ -15,6 +15,7 @@ class MemoryStore:
     """Arrays by file and key, before they are written."""
 
     files: dict[str, dict[str, Array]] = field(default_factory=dict)
+    texts: dict[str, bytes] = field(default_factory=dict)  # Code and traces, by file.
 
     def array(self, entry: Entry) -> Array:
         return self.files[entry.file][entry.key]

@@ -1,8 +1,8 @@
 """One call of one backend on fresh inputs, forward and then backward."""
 
 import copy
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -33,6 +33,8 @@ class Call:
     wide: bool = False  # In float64, as the reference.
     fill: Callable[[str], int] | None = None  # What new memory holds.
     announce: Callable[[Stage], None] = lambda stage: None
+    # Entered for the backend's own work alone, without numdiff's copies.
+    around: Callable[[Stage], AbstractContextManager[None]] = lambda stage: nullcontext()
 
 
 @dataclass
@@ -99,10 +101,15 @@ def run_trial(call: Call, trial: Trial) -> None:
             trial.keep(watch.changed())
 
 
-def _running(call: Call, trial: Trial, stage: Stage) -> AbstractContextManager[None]:
+@contextmanager
+def _running(call: Call, trial: Trial, stage: Stage) -> Iterator[None]:
     trial.stage = "bwd_broadcast" if call.upstream == "broadcast" else stage
     call.announce(trial.stage)
-    return filling(call.fill) if call.fill else nullcontext()
+    with (
+        filling(call.fill) if call.fill else nullcontext(),
+        call.around(stage if stage == "fwd" else trial.stage),
+    ):
+        yield
 
 
 def _arguments(call: Call, placed: dict[str, Placed], used: dict[str, Placed]) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from numdiff.capture.kernel import Skip
+from numdiff.capture.recording import paused, recorder
+from numdiff.capture.triton_launches import launch
 
 _COMPILES_FOR = ("cuda", "xpu")
 _CONFIG_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
@@ -33,6 +35,7 @@ class Launches:
     triton: bool = False
     interpreted: bool = False
     choices: dict[str, Pin] = field(default_factory=dict)  # What the autotuners had to choose from, by label.
+    tuned: list[str] = field(default_factory=list)  # The settings of the autotuner that is launching now.
 
 
 _watchers: list[Launches] = []
@@ -49,6 +52,8 @@ def prepare_triton(device: torch.device) -> None:
 
     _wrap(JITFunction, _run_compiled)
     _wrap(Autotuner, _run_autotuned)
+    if hasattr(Autotuner, "_bench"):
+        _wrap(Autotuner, _run_unrecorded, "_bench")
     if _interpreting():
         from triton.runtime.interpreter import InterpretedFunction
 
@@ -68,20 +73,25 @@ def _interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def _wrap(owner: Any, replacement: Callable[..., Any]) -> None:
-    original = owner.run
+def _wrap(owner: Any, replacement: Callable[..., Any], method: str = "run") -> None:
+    original = getattr(owner, method)
 
     @functools.wraps(original)
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         launches = _watchers[-1] if _watchers else Launches()
         return replacement(launches, original, self, args, kwargs)
 
-    owner.run = run
+    setattr(owner, method, run)
+
+
+def _run_unrecorded(launches: Launches, run: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
+    with paused():
+        return run(tuner, *args, **kwargs)
 
 
 def _run_compiled(launches: Launches, run: Any, kernel: Any, args: Any, kwargs: Any) -> Any:
     launches.triton = True
-    return run(kernel, *args, **kwargs)
+    return launch(run, kernel, args, kwargs, tuned=launches.tuned, interpreted=False)
 
 
 def _run_interpreted(launches: Launches, run: Any, kernel: Any, args: Any, kwargs: Any) -> Any:
@@ -90,7 +100,7 @@ def _run_interpreted(launches: Launches, run: Any, kernel: Any, args: Any, kwarg
         if name == "bfloat16" or name.startswith("float8"):
             raise Skip(f"Triton's interpreter computes {name} wrongly: it needs a GPU")
     launches.triton = launches.interpreted = True
-    return run(kernel, *args, **kwargs)
+    return launch(run, kernel, args, kwargs, tuned=launches.tuned, interpreted=True)
 
 
 def _run_autotuned(launches: Launches, run: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
@@ -108,6 +118,9 @@ def _run_autotuned(launches: Launches, run: Any, tuner: Any, args: Any, kwargs: 
         tuner.configs = [pin.config]
     elif _interpreting():  # There is nothing to time.
         tuner.configs = allowed[:1]
+    if not hasattr(tuner, "_bench") and (active := recorder()):
+        active.lacks("triton", "this Triton's autotuner does not tell its trials from its choice")
+    launches.tuned = [*dict.fromkeys(name for config in allowed for name in config.kwargs), *_CONFIG_OPTIONS]
     try:
         return run(tuner, *args, **kwargs)
     except OutOfResources as error:
@@ -115,7 +128,7 @@ def _run_autotuned(launches: Launches, run: Any, tuner: Any, args: Any, kwargs: 
             raise Skip(f"this configuration does not fit the device: {error}") from None
         raise
     finally:
-        tuner.configs = declared
+        tuner.configs, launches.tuned = declared, []
 
 
 def _label(tuner: Any, config: Any) -> str:

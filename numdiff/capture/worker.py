@@ -21,8 +21,10 @@ from numdiff.capture import devices
 from numdiff.capture.case import Bench, DeviceLost, run_case
 from numdiff.capture.environment import describe_environment, set_tf32
 from numdiff.capture.estimating import estimate_all
+from numdiff.capture.inductor_hooks import prepare_inductor
 from numdiff.capture.loading import load_kernels
 from numdiff.capture.planning import Task, chosen_backends, describe_kernel, plan_tasks
+from numdiff.capture.redacting import without_source
 from numdiff.capture.request import QUICK_SET, Job, Plan, Request
 from numdiff.capture.saving import Saver
 from numdiff.capture.triton_hooks import prepare_triton
@@ -81,6 +83,7 @@ def _die_first() -> None:
 def _start(request: Request, device_name: str | None, events: _Events) -> tuple[Bench, list[Task]]:
     device = devices.open_device(device_name)
     prepare_triton(device)
+    prepare_inductor()
     kernels = load_kernels(request.targets or list(QUICK_SET))
     if request.tf32 is not None:
         set_tf32(request.tf32)
@@ -131,7 +134,7 @@ def _run(job: Job, tasks: list[Task], bench: Bench, saver: Saver, events: _Event
 
     def done(error: Exception | None) -> None:
         if error is None:
-            events.send("stored", index=job.index, case=case)
+            events.send("stored", index=job.index, case=case if bench.request.code else without_source(case))
         else:
             events.send("unsaved", message=getattr(error, "strerror", None) or str(error))
 

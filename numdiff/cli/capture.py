@@ -36,6 +36,13 @@ def capture(
     broadcast: Annotated[bool, typer.Option(help="Also run backward as output.sum() would.")] = True,
     reference: Annotated[bool, typer.Option(help="Store a float64 reference.")] = True,
     poison: Annotated[bool, typer.Option(help="Fill torch.empty with NaN while a kernel runs.")] = True,
+    code: Annotated[
+        bool, typer.Option(help="Store the kernels' source and generated code; --no-code keeps only digests.")
+    ] = True,
+    trace: Annotated[
+        bool,
+        typer.Option("--trace", help="Also write a Chrome trace of each case, with each kernel's source."),
+    ] = False,
     tf32: options.Tf32 = None,
     device: options.Device = None,
     python: options.Python = None,
@@ -83,6 +90,8 @@ def capture(
         broadcast=broadcast,
         reference=reference,
         poison=poison,
+        code=code,
+        trace=trace,
         tf32=tf32,
     )
     old = None if inputs_from is None else replaying.open_inputs(inputs_from)

@@ -61,7 +61,7 @@ def closing_lines(location: str, manifest: Manifest) -> list[str]:
         lines.append(f"... and {len(failures) - _LISTED:,} more: {shell_line(['numdiff', 'show', location])}")
     skips = Counter(run.skipped for run in runs.values() if run.skipped is not None)
     lines += [f"skipped {counted(count, 'run')}: {reason}" for reason, count in skips.most_common(_LISTED)]
-    lines += _warnings(manifest, runs)
+    lines += _warnings(manifest, runs) + _code_notes(manifest, runs)
     entries = [entry for case in manifest.cases for entry in entries_of(case)]
     nbytes = sum(DTYPES[entry.dtype].bits * math.prod(entry.shape) for entry in entries) / 8
     stored = (
@@ -96,6 +96,18 @@ def _warnings(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
     }
     more = {what: f" and {len(names) - 1:,} more" if len(names) > 1 else "" for what, names in groups.items()}
     return [f"note: {what} {names[0]}{more[what]}" for what, names in groups.items() if names]
+
+
+def _code_notes(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
+    gaps = Counter(gap for run in runs.values() if run.code for gap in run.code.gaps.values())
+    gaps.update(
+        note for run in runs.values() for note in run.notes if note.startswith("the trace is incomplete")
+    )
+    lines = [f"note: in {counted(count, 'run')}, {gap}" for gap, count in gaps.most_common(_LISTED)]
+    traces = [case.trace for case in manifest.cases if case.trace]
+    if traces:
+        lines.append(f"wrote {counted(len(traces), 'trace')} for Perfetto, such as {traces[0]}")
+    return lines
 
 
 def next_steps(path: Path, request: Request, inputs_from: str | None) -> list[str]:

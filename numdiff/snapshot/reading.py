@@ -48,7 +48,7 @@ class Snapshot:
 
 class SafetensorsStore:
     def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+        self.folder = folder
         self._header = lru_cache(_OPEN_HEADERS)(partial(_header_or_damage, folder))
 
     def array(self, entry: Entry) -> Array:
@@ -56,7 +56,7 @@ class SafetensorsStore:
         if isinstance(arrays, str):
             raise DamagedError(arrays)
         if entry.key not in arrays:
-            raise DamagedError(f"{self._folder.describe(entry.file)} lacks the tensor {entry.key!r}")
+            raise DamagedError(f"{self.folder.describe(entry.file)} lacks the tensor {entry.key!r}")
         return as_declared(arrays[entry.key], entry.dtype)
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from numdiff.errors import DamagedError
 from numdiff.snapshot.digest import digest
-from numdiff.snapshot.manifest import Case, Entry, Run, entries_of
-from numdiff.snapshot.reading import Store
+from numdiff.snapshot.manifest import Case, Entry, Run, entries_of, texts_of
+from numdiff.snapshot.reading import SafetensorsStore, Store
 from numdiff.snapshot.summary import summarise
+from numdiff.snapshot.texts import read_text
 
 Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
@@ -40,6 +41,11 @@ def seal(case: Case, store: Store, *, mapper: Mapper = map) -> Case:
 
 def is_intact(case: Case, store: Store) -> bool:
     try:
+        if isinstance(store, SafetensorsStore):
+            for name in texts_of(case):
+                read_text(store.folder, name)
+            if case.trace and not store.folder.size(case.trace):
+                return False
         return all(digest(store.array(entry)) == entry.digest for entry in entries_of(case))
     except DamagedError:
         return False

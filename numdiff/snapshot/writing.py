@@ -22,7 +22,7 @@ import filelock
 from numdiff import __version__
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.folder import LocalFolder
-from numdiff.snapshot.manifest import FORMAT, JOURNAL, MANIFEST, Case, Manifest, files_of
+from numdiff.snapshot.manifest import CODE, FORMAT, JOURNAL, MANIFEST, Case, Manifest, files_of
 from numdiff.snapshot.reading import Snapshot, read_snapshot
 from numdiff.snapshot.records import dumps, to_json
 
@@ -30,7 +30,10 @@ _LOCK = ".lock"
 _NEXT_MANIFEST = f".{MANIFEST}.next"
 _OWN_FILES = (_LOCK, _NEXT_MANIFEST)
 _LITTER = (".DS_Store", ".gitkeep", "lost+found")  # With only these, a folder is still empty.
-_UNLISTED_FILE = re.compile(r"[^/]+/[^/]+/([^/]+\.safetensors|\.tmp\w+)")
+_UNLISTED_FILE = re.compile(r"[^/]+/[^/]+/([^/]+\.safetensors|\.tmp\w+|trace\.json)")
+_TEXT = re.compile(
+    rf"{CODE}/([0-9a-f]{{20}}\.(py|ptx)|\.tmp\w+)"
+)  # One that no case lists must not outlive --no-code.
 
 
 def new_manifest(**fields: Any) -> Manifest:
@@ -170,7 +173,11 @@ def _remove(folder: Path, *, keeping_in: Path | None) -> None:
         for name in (*names, *(each for each in folders if Path(parent, each).is_symlink())):
             file = Path(parent, name)
             relative = file.relative_to(folder).as_posix()
-            if relative in own or (interrupted and _UNLISTED_FILE.fullmatch(relative)):
+            if (
+                relative in own
+                or _TEXT.fullmatch(relative)
+                or (interrupted and _UNLISTED_FILE.fullmatch(relative))
+            ):
                 file.unlink()
             elif keeping_in is not None and not os.path.lexists(keeping_in / relative):
                 (keeping_in / relative).parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,57 @@
+"""Generated code without what changes from one process, folder or device index to the next."""
+
+import re
+
+_PTX = [
+    (re.compile(pattern, re.MULTILINE), replacement)
+    for pattern, replacement in (
+        (r"^\s*\.section\s+\.debug_\w+\s*\{[^}]*\}", ""),
+        (r"^[ \t]*(\.loc|\.file)\s.*|^\$L__(tmp|func_begin|func_end)\d+:", ""),
+        (r"[ \t]*//.*", ""),
+        (r"\b(assertFile_\d+)\[\d+\] = \{[^}]*\}", r"\1[]"),  # A path, as bytes.
+        (r"\n\s*\n", "\n"),
+    )
+]
+_INDUCTOR = [
+    (re.compile(pattern, re.MULTILINE), replacement)
+    for pattern, replacement in (
+        (r"^def (get_args|benchmark_compiled_module)\([\s\S]*", ""),
+        # Of the comments, only the operators stay: the rest hold paths, counters and the user's variable names.
+        (r"^([ \t]*)# .*Original ATen: (\[.*\])$", r"\1#: \2"),
+        (r"^[ \t]*#( .*)?\n", ""),
+        (r"^(\w+ = None)  # .*", r"\1"),  # A constant, with its address.
+        (r"""(["'])/[^"'\n]*/[a-z0-9]{40,}(\.\w+)\1""", r"\1cached\2\1"),
+        (r"""(["'])/[^"'\n]*/([^/"'\n]+\.\w+)\1""", r"\1\2\1"),
+        (r"'backend_hash': '\w*', ", ""),  # Of Triton's own files.
+        (r"(type='(?:cuda|hip|xpu)', index=|_DeviceGuard\(|set_device\(|get_raw_stream\()\d+", r"\g<1>0"),
+        (r"\b((?:raw_)?stream|cuda:|xpu:)\d+\b", r"\g<1>0"),
+        (r"\n{4,}", "\n\n\n"),
+    )
+]
+_DEFINITION = re.compile(
+    r"^(\w+) = async_compile\.(\w+)\((?:'(\w+)', )?[^\n]*?'''\n?(.*?)'''", re.MULTILINE | re.DOTALL
+)
+
+
+def canonical_ptx(text: str) -> str:
+    return _applied(_PTX, text)
+
+
+def canonical_inductor(text: str) -> str:
+    return _applied(_INDUCTOR, text)
+
+
+def _applied(rules: list[tuple[re.Pattern[str], str]], text: str) -> str:
+    for pattern, replacement in rules:
+        text = pattern.sub(replacement, text)
+    return text.strip() + "\n"
+
+
+def inductor_kernels(text: str) -> dict[str, str]:
+    """Each kernel's source in a generated module. A user's Triton kernel has two names there."""
+    return {
+        name: source
+        for variable, _, own, source in _DEFINITION.findall(text)
+        for name in (variable, own)
+        if name
+    }
