@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from numdiff.dtypes import DType
+from numdiff.judge.row_sizes import is_graded
 from numdiff.measure.tiles import tiling
 from numdiff.measure.totals import ROUGH, Deviation, Job, Totals
 
@@ -21,8 +22,10 @@ WIDE_STEP = 128
 ROUNDING, ROUNDING_RMS = 0.18, 0.21
 # Shipped fused kernels are up to 3 times less accurate than a float32 composition.
 WORSE = 3.0
-# Without a reference: one result at that limit against another, of two roundings more than the fewest.
+# Without a reference: the distance from a result at that limit to one that was rounded three times.
 APART = ROUNDING * math.sqrt(WORSE**2 + 3)
+# A result that is a quarter wrong is of no use, so from there on a peer excuses only twice its own error.
+GROSS = 0.25
 # An error taken from n values varies by 0.75 / sqrt(n) of itself; this allows four such deviations.
 FEW = 3.0
 # The limit on one element, in steps: flash attention showed up to 2 on well-scaled inputs.
@@ -33,11 +36,14 @@ NARROW_LOCAL = 1.25
 TAIL = 4.0
 # One more rounding of an intermediate changes a third of the values, and another order of float32 sums few.
 CHANGED = 0.25
-# Where intermediates cancel, the worst errors measured were one step of the tensor's largest value. That value
-# counts only up to 64 times the typical scale, so that an outlier excuses no error elsewhere.
-PEAK, CREST = 1.5, 64
-# Nor does it count where outlier rows make the tensor's RMS more than this many times the typical scale.
-EVEN = 3
+# Where intermediates cancel, the worst errors measured were 1.3 steps of the tensor's largest value.
+PEAK = 1.5
+# An outlier must excuse no error elsewhere. So unless the rows are graded, that allowance ends at 64 steps of
+# the typical scale, and there is none if the tensor's RMS is over 3 times that scale.
+CREST, EVEN = 64, 3
+# An element this many times past the plain limit, yet within the peak limit, lies where terms cancelled: too
+# little precision would spread evenly. Flash attention on peaked rows then had up to twice the usual RMS limit.
+CONCENTRATED, CONCENTRATED_RMS = 4, 2
 # Truncation shrinks values by half a spacing, which is between 0.25 and 0.5 steps.
 BIAS = 0.22
 # A statistic kept in the dtype shifts its whole row by up to half a step, which rows average out.
@@ -57,7 +63,7 @@ class Errors(NamedTuple):
     mean: float = 0.0  # The same, unweighted.
     local: float = 0.0  # The largest error.
     rms: float = 0.0  # At the scale of the whole tensor's RMS.
-    peak: float = 0.0  # The largest error, at the scale of the tensor's largest value but for outliers.
+    largest: float = 0.0  # The largest error, not in steps.
     bias: float = 0.0  # The mean signed error, weighted as ``overall`` is; positive is away from 0.
     drift: float = 0.0  # The mean signed relative change, each capped, so that small values count equally.
     drift_chance: float = 0.0  # Its standard deviation, were the signs random.
@@ -82,10 +88,17 @@ class Setting(NamedTuple):
     size: int
     rows: int
     root: float  # Of about the number of elements that carry the tensor.
+    peak: float  # The largest value, as far as it excuses errors in small ones.
     referenced: bool
     signed: bool
     rerounded: bool  # So many values changed that intermediates must be rounded in other places.
+    graded: bool  # Rerounded, with errors that are large for their tiles, in rows of all sizes.
     cancelled: bool  # The values are what a cancellation left, so only the size of an error has meaning.
+
+    @property
+    def usual(self) -> float:
+        """The mean error that needs no peer to excuse it."""
+        return WORSE * ROUNDING if self.referenced else APART
 
     @property
     def few(self) -> float:
@@ -104,28 +117,49 @@ def plain_local_limit(dtype: DType) -> float:
 
 
 def setting(job: Job, totals: Totals) -> Setting:
+    rows = tiling(job.old.shape).rows
+    rerounded = (
+        totals.changed > CHANGED * totals.weight and job.dtype.bits > 8 and not _old_is_clean(job, totals)
+    )
+    graded = rerounded and _is_contested(job, totals) and is_graded(job.reference or job.old)
     return Setting(
         job.dtype,
         totals.measured or 1,
-        tiling(job.old.shape).rows,
+        rows,
         math.sqrt(max(totals.weight, 1)),
+        peak=0.0 if not rerounded or rows == 1 else totals.max_base if graded else _usual_peak(totals),
         referenced=job.reference is not None,
         signed=totals.negative > 0,
-        rerounded=totals.changed > CHANGED * totals.weight and job.dtype.bits > 8,
+        rerounded=rerounded,
+        graded=graded,
         cancelled=job.floor > totals.rms_base,
     )
 
 
+def _old_is_clean(job: Job, totals: Totals) -> bool:
+    """In a wide type old had no more precision than new, so it would show any cancellation too."""
+    return job.dtype.bits >= 32 and totals.old is not None and totals.old.max_z <= ROUNDING
+
+
+def _is_contested(job: Job, totals: Totals) -> bool:
+    """Whether some error is large for its tile, while old and new are near at the tensor's scale."""
+    local = max(totals.new.max_z, totals.old.max_z if totals.old else 0)
+    return local > LOCAL and totals.max_abs <= WORSE * PEAK * job.step * totals.max_base
+
+
+def _usual_peak(totals: Totals) -> float:
+    typical: float = 2 ** (totals.sum_exponents / (totals.normal or 1) + 0.5)  # The scales' geometric mean.
+    return min(totals.max_base, CREST / PEAK * typical) if totals.rms_base <= EVEN * typical else 0.0
+
+
 def errors(side: Deviation, job: Job, totals: Totals) -> Errors:
     count, weight = totals.measured or 1, totals.weight or 1
-    typical = 2 ** (totals.sum_exponents / (totals.normal or 1) + 0.5)  # The scales' geometric mean.
-    peak = min(totals.max_base, CREST / PEAK * typical) if totals.rms_base <= EVEN * typical else 0.0
     return Errors(
         side.abs_weighted / weight,
         side.abs_z / count,
         side.max_z,
         side.rms / max(totals.rms_base, job.smallest) / job.step,
-        side.max_abs / max(peak, job.smallest) / job.step,
+        side.max_abs,
         side.weighted / weight,
         side.drift / count,
         math.sqrt(side.drift_squared) / count,
@@ -142,42 +176,62 @@ def worst_of(peers: Sequence[Errors]) -> Errors:
 
 def tests(side: Errors, peer: Errors, setting: Setting) -> list[Test]:
     """Each test of the rule; the first is the limit on one element."""
-    sizes = _sizes(side, peer, setting)
-    return (
-        sizes
-        if setting.cancelled
-        else [*sizes, _bias(side, peer, setting), *_small_values(side, peer, setting)]
-    )
+    found = _at_tile_scale(side, peer, setting)
+    coarse = _at_tensor_scale(side, peer, setting, found)
+    if setting.cancelled:
+        return coarse or found
+    bias = _bias(side, peer, setting, coarse=bool(coarse))
+    drift, zeroed = _small_values(side, peer, setting)
+    if coarse and setting.graded and setting.signed:  # Old's smallest rows may be nothing but noise.
+        return [*coarse, bias, zeroed] if setting.referenced else [*coarse, bias]
+    return [*(coarse or found), bias, drift, zeroed]
 
 
-def _sizes(side: Errors, peer: Errors, setting: Setting) -> list[Test]:
-    usual = WORSE * ROUNDING if setting.referenced else APART
-    overall = Test("overall", side.overall, setting.few * max(usual, WORSE * peer.overall))
-    mean = Test("mean", side.mean, setting.few * max(usual, WORSE * peer.mean))
+def _allowed(usual: float, peer: float, setting: Setting) -> float:
+    # A peer's error that is large is seldom so by luck, so few values add less to it.
+    excused = min(WORSE * math.sqrt(setting.few) * peer, max(GROSS / step(setting.dtype), 2 * peer))
+    return max(setting.few * usual, excused)
+
+
+def _at_tile_scale(side: Errors, peer: Errors, setting: Setting) -> list[Test]:
+    overall = Test("overall", side.overall, _allowed(setting.usual, peer.overall, setting))
+    mean = Test("mean", side.mean, _allowed(setting.usual, peer.mean, setting))
     sound = overall.share <= 1 and mean.share <= 1
     noise = side.mean * (1 - abs(side.bias) / side.overall) if sound and side.overall else 0.0
     tail = TAIL * math.log(setting.size) * noise if setting.dtype.bits > 8 else 0.0
-    local = Test("local", side.local, max(plain_local_limit(setting.dtype), tail, WORSE * peer.local))
-    if setting.rerounded and setting.rows > 1 and side.peak <= PEAK and (local.share > 1 or not sound):
-        # Where rounded intermediates cancel, a result is small and its error is not: it is as large as that of
-        # the tensor's largest values. Such a kernel is judged at the whole tensor's scale.
-        rms = Test("rms", side.rms, setting.few * max(usual * ROUNDING_RMS / ROUNDING, WORSE * peer.rms))
-        if sound or rms.share <= 1:
-            return [Test("peak", side.peak, PEAK), *([overall, mean] if sound else [rms])]
-    return [local, overall, mean]
+    return [
+        Test("local", side.local, max(plain_local_limit(setting.dtype), tail, WORSE * peer.local)),
+        overall,
+        mean,
+    ]
 
 
-def _bias(side: Errors, peer: Errors, setting: Setting) -> Test:
+def _at_tensor_scale(side: Errors, peer: Errors, setting: Setting, fine: list[Test]) -> list[Test] | None:
+    """Where rounded intermediates cancel, a result is small but its error is that of the largest values.
+
+    These tests replace the ``fine`` ones, if those object and these do not.
+    """
+    if not setting.peak or (not setting.graded and all(test.share <= 1 for test in fine)):
+        return None
+    unit = step(setting.dtype)
+    excused = WORSE * peer.largest / setting.peak / unit if setting.graded else 0.0
+    peak = Test("peak", side.largest / setting.peak / unit, max(PEAK, excused))
+    slack = CONCENTRATED_RMS if side.local > CONCENTRATED * LOCAL else 1
+    rms = Test("rms", side.rms, _allowed(slack * setting.usual * ROUNDING_RMS / ROUNDING, peer.rms, setting))
+    rest = fine[1:] if not setting.graded and all(test.share <= 1 for test in fine[1:]) else [rms]
+    return [peak, *rest] if all(test.share <= 1 for test in (peak, *rest)) else None
+
+
+def _bias(side: Errors, peer: Errors, setting: Setting, *, coarse: bool) -> Test:
     # Towards zero there is no room for a shared factor: truncation looks the same.
     shared = SHARED_BY_ROW / math.sqrt(setting.rows) if side.bias > 0 else 0
     unsigned = math.sqrt(max(side.overall**2 - side.bias**2, 0))
     chance = CHANCE * max(unsigned, ROUNDING, side.overall / setting.root) / setting.root
-    return Test("bias", side.bias, _excused(peer.bias, setting) + math.hypot(BIAS + shared, chance))
-
-
-def _excused(bias: float, setting: Setting) -> float:
-    """A peer's bias; among few values it is only noise, and counts as a peer's error does."""
-    return bias * (1 + (WORSE - 1) / setting.root)
+    # The errors of a row that cancelled can all have one sign, and a few such rows outweigh the others.
+    cancelling = CHANCE * side.local / setting.rows if coarse and side.local > CONCENTRATED * LOCAL else 0
+    # Among few values a peer's bias is only noise, and counts as its other errors do.
+    excused = peer.bias * (1 + (WORSE - 1) / setting.root)
+    return Test("bias", side.bias, excused + math.hypot(BIAS + shared, chance, cancelling))
 
 
 def _small_values(side: Errors, peer: Errors, setting: Setting) -> tuple[Test, Test]:

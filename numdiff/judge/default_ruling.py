@@ -101,7 +101,7 @@ def _with_accuracy(found: Ruling, old: Errors, new: Errors, setting: Setting) ->
         return replace(found, improved=True)
     if _notably_worse(new, old, setting):
         note = f"less accurate, within the limit: {new.overall:.2g} steps from the reference, old {old.overall:.2g}"
-    elif trust.is_inaccurate(old, setting):
+    elif trust.is_inaccurate(old, setting) and not setting.graded:
         note = f"old is itself {old.overall:.3g} steps from the reference, which loosens the limits"
     else:
         return found

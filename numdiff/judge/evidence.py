@@ -66,7 +66,12 @@ def sqnr_db(totals: Totals) -> float:
 
 
 def mean_rel_error(totals: Totals) -> float | None:
-    return totals.sum_rel / totals.nonzero if totals.nonzero else None
+    return _ratio(totals.sum_rel) / totals.nonzero if totals.nonzero else None
+
+
+def _ratio(value: float) -> float:
+    """The modulus of a complex128 can overflow, and a ratio of two such is then no number."""
+    return math.inf if math.isnan(value) else value
 
 
 def _accuracy(side: Deviation, scale: float) -> Accuracy:
@@ -76,12 +81,12 @@ def _accuracy(side: Deviation, scale: float) -> Accuracy:
 def _figures(pair: Pair, totals: Totals) -> dict[str, Any]:
     sqnr = sqnr_db(totals)
     hopeless = totals.nonfinite or totals.max_abs == math.inf
-    rtol = totals.max_rel * _RTOL_MARGIN
+    rtol = _ratio(totals.max_rel) * _RTOL_MARGIN
     atol = float(totals.max_abs)
     return {
         "max_abs_error": totals.max_abs,
         "max_abs": _element(pair, totals.max_abs_at) if totals.max_abs else None,
-        "max_rel_error": totals.max_rel if totals.nonzero else None,
+        "max_rel_error": _ratio(totals.max_rel) if totals.nonzero else None,
         "max_ulp_error": totals.max_ulp,
         "rms_error": totals.rms_error * math.sqrt(pair.old.size / totals.measured),
         "sqnr_db": sqnr if math.isfinite(sqnr) else None,

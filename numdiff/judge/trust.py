@@ -1,12 +1,12 @@
 """Whether a reference computes what old computes. One that does not would excuse any error in new."""
 
-from numdiff.judge.default_rule import APART, CHANCE, LOCAL, WORSE, Errors, Setting, step
+from numdiff.judge.default_rule import APART, CHANCE, GROSS, LOCAL, WORSE, Errors, Setting, step
 from numdiff.measure.totals import Totals
 
 # Ill-conditioned bfloat16 gradients are 6 steps from float64; rounding explains no more than this many.
 _MOST_STEPS = 16
-# Nor, in a wide type, more than a few times TF32's error; nor, in a narrow one, more than a quarter.
-_LEAST_RELATIVE, _MOST_RELATIVE = 2.0**-8, 0.25
+# In a wide type it may explain more: a few times TF32's error.
+_LEAST_RELATIVE = 2.0**-8
 # The worst element may be this many times further off, up to half its size.
 _LOCAL_FACTOR, _MOST_LOCAL = 8, 0.5
 
@@ -16,7 +16,9 @@ def doubt(old: Errors, totals: Totals, setting: Setting) -> str | None:
     if totals.bad_reference:
         return "it is not finite where old and new are"
     unit = step(setting.dtype)
-    most = min(max(_MOST_STEPS * unit, _LEAST_RELATIVE), _MOST_RELATIVE)
+    if setting.graded:
+        old = Errors(overall=old.rms, local=old.largest / totals.max_base / unit)
+    most = min(max(_MOST_STEPS * unit, _LEAST_RELATIVE), GROSS)
     if max(old.overall, old.mean) > max(most / unit, APART * setting.few):
         return "old is further from it than rounding explains"
     if old.local > max(min(_LOCAL_FACTOR * most, _MOST_LOCAL) / unit, LOCAL):

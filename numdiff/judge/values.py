@@ -91,6 +91,8 @@ def _judge(pair: Pair, advance: Callable[[int], None] | None) -> Passes[Assessme
     rule = pair.rule or _NO_RULE
     if pair.old.size == 0 or same_bytes(pair.old, pair.new, advance=advance):
         return (yield from _identical(pair))
+    if pair.noise:  # A run that changed its dtype says nothing of how much the values vary.
+        pair = replace(pair, noise=tuple(run for run in pair.noise if run.dtype is pair.old.dtype))
     if rule.unordered:
         pair = _sorted(pair)
     job = _job(pair)

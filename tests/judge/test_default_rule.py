@@ -149,8 +149,11 @@ def test_a_scalar_may_move_to_its_neighbours_but_not_by_a_twentieth(dtype, refer
 
 @both_ways
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize(("heads", "length", "size"), [(1, 61, 1), (12, 128, 1), (8, 128, 2), (32, 8, 1)])
-def test_flash_attention_passes_against_math_attention_in_bfloat16(heads, length, size, causal, referenced):
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("heads", "length", "size"), [(1, 61, 1), (12, 128, 1), (8, 128, 2), (32, 8, 1), (2, 100, 4)]
+)
+def test_flash_attention_passes_against_math_attention(heads, length, size, stored, causal, referenced):
     def attention(backend, dtype):
         inputs = [factor * normal(1, heads, length, 64, seed=i) for i, factor in enumerate((size, size, 1))]
         with sdpa_kernel(backend):
@@ -159,7 +162,7 @@ def test_flash_attention_passes_against_math_attention_in_bfloat16(heads, length
             )
 
     exact = attention(SDPBackend.MATH, torch.float64)
-    olds, news = (attention(b, torch.bfloat16) for b in (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION))
+    olds, news = (attention(b, stored) for b in (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION))
     for old, new, reference in zip(olds, news, exact, strict=True):
         assert judged(old, new, reference if referenced else None).verdict == "close"
 
@@ -173,6 +176,18 @@ def test_a_gradient_that_cancels_in_peaked_rows_passes(referenced):
     found = judged(exact.bfloat16(), eager, exact if referenced else None)
     assert found.verdict == "close"
     assert "peak" in found.limits
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_rows_of_all_sizes_do_not_hide_a_fault_in_a_small_one(dtype):
+    x = normal(64, 64) * torch.logspace(-4, 4, 64)[:, None]
+    alone = x.clone()
+    alone[10] *= 1.1
+    assert verdict(x, alone, True, dtype) == verdict(x, alone, False, dtype) == "values"
+    new = noisy(x, dtype, 1.5)
+    assert verdict(x, new, True, dtype) == "close"
+    new[:32] *= 1.1
+    assert verdict(x, new, True, dtype) == verdict(x, new, False, dtype) == "values"
 
 
 @both_ways
@@ -201,6 +216,15 @@ def test_the_reference_tells_different_from_worse(dtype, roundings):
     assert (found.verdict, found.reference_used) == ("close", True)
     assert "old is itself" in found.notes[0]
     assert judged(old, x.to(dtype), x).verdict == "improved"
+
+
+def test_an_inaccurate_scalar_does_not_excuse_a_useless_one():
+    old, other, useless = torch.tensor([1.1, 0.85, 0.5]).bfloat16()
+    reference = torch.tensor(1.0)
+    assert (judged(old, other, reference).verdict, judged(old, useless, reference).verdict) == (
+        "close",
+        "values",
+    )
 
 
 @pytest.mark.parametrize("fault", [lambda x: 0 * x, lambda x: x.roll(1), lambda x: truncated(x, torch.half)])

@@ -1,0 +1,24 @@
+"""Tells rows that shrink by degrees, as cancellation leaves them, from ordinary rows beside outliers."""
+
+import numpy as np
+
+from numdiff.arrays import Array
+from numdiff.measure.tiles import rms, tiling
+
+_SAMPLES = 256
+# Rows of one distribution differ in RMS by far less than this, with 16 values or more in each.
+_GRADED = 4
+
+
+def is_graded(array: Array) -> bool:
+    """Whether the smaller half of the rows are themselves of very different sizes, by an even sample."""
+    tiles = tiling(array.shape)
+    count = min(tiles.rows, _SAMPLES)
+    # A stride of the golden ratio does not fall in step with heads or sequences.
+    rows = np.arange(count) if count == tiles.rows else np.arange(count) * 0.6180339887 % 1 * tiles.rows
+    starts = [int(row) * tiles.columns for row in rows]
+    with np.errstate(all="ignore"):
+        values = np.abs([array.values(start, start + tiles.segment) for start in starts]).astype(np.float64)
+        sizes = rms(np.where(np.isfinite(values), values, 0), tiles.segment)
+    ordered = np.sort(sizes[sizes > 0]).tolist()
+    return bool(ordered) and ordered[(len(ordered) - 1) // 2] > _GRADED * ordered[len(ordered) // 10]
