@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -18,7 +19,7 @@ from numdiff.capture.kernel import Skip
 from numdiff.capture.placing import extent
 from numdiff.capture.planning import Task
 from numdiff.capture.poison import poison_byte
-from numdiff.capture.profiling import Event, Profile, trace_file
+from numdiff.capture.profiling import MARGINS, Event, Profile, trace_file
 from numdiff.capture.recording import Recorder
 from numdiff.capture.repeats import run_repeatedly
 from numdiff.capture.request import Request
@@ -171,14 +172,17 @@ def _backend(name: str, backend: Any, inputs: Inputs, bench: Bench, files: _File
 def _profiled(name: str, run: Run, call: Call, launches: Launches, bench: Bench, files: _Files) -> Run:
     """One more run, as a step of its own: if the profiler ends the worker, the backend is not blamed."""
     step = f"{name}/profiled"
-    profile = Profile(name, bench.device, Recorder(tracing=bench.request.trace))
     failure = call.inputs.task.job.failures.get(step)
-    if failure is None:
-        bench.steps.begin(step, "fwd", large=False)
-        with watching(launches):
-            profiled = replace(call, around=profile.during)
-            failure = _attempt(lambda: run_trial(profiled, Trial()), lambda: "fwd", bench).failure
-        bench.steps.end()
+    for margin in MARGINS:
+        profile = Profile(name, bench.device, Recorder(tracing=bench.request.trace), margin)
+        if failure is None:
+            work = partial(run_trial, replace(call, around=profile.during), Trial())
+            bench.steps.begin(step, "fwd", large=False)
+            with watching(launches):
+                failure = _attempt(work, lambda: "fwd", bench).failure
+            bench.steps.end()
+        if failure or profile.whole:
+            break
     if bench.request.trace:
         files.trace += profile.trace(with_source=bench.request.code)
     return profile.added_to(run, failure)

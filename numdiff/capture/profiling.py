@@ -23,7 +23,8 @@ from numdiff.snapshot.manifest import Code, Failure, Launched, Run, Stage
 Event = dict[str, Any]
 
 _MARKER = "spin_kernel"  # What ``torch.cuda._sleep`` launches.
-_MARGIN_SECONDS = 0.002  # The profiler drops kernels that the GPU's clock puts outside its window.
+# The profiler drops kernels that the GPU's clock puts outside its window, so the window gets a margin.
+MARGINS = (0.002, 0.05)  # Seconds; the second for another try.
 _WITH_SOURCE = ("kernel", "user_annotation", "cpu_op")
 
 
@@ -32,6 +33,7 @@ class Profile:
     backend: str
     device: torch.device
     recorder: Recorder
+    margin: float = MARGINS[0]
     events: dict[Stage, list[Event]] = field(default_factory=dict)
     whole: bool = True  # No kernel was lost.
 
@@ -43,16 +45,16 @@ class Profile:
                 yield
             self._mark()
         self.events[stage] = [each for each in events if _MARKER not in str(each.get("name"))]
-        self.whole &= len(events) - len(self.events[stage]) >= 2
+        self.whole &= self.device.type != "cuda" or len(events) - len(self.events[stage]) >= 2
 
     def _mark(self) -> None:
         """A profiler that may not watch the GPU reports no kernels and no error. A marker at each end tells."""
         devices.synchronize(self.device)
         if self.device.type == "cuda" and hasattr(torch.cuda, "_sleep"):
-            time.sleep(_MARGIN_SECONDS)
+            time.sleep(self.margin)
             torch.cuda._sleep(1)
             devices.synchronize(self.device)
-            time.sleep(_MARGIN_SECONDS)
+            time.sleep(self.margin)
 
     def added_to(self, run: Run, failure: Failure | None) -> Run:
         """The run with its library kernels, or with why they or its trace are missing."""

@@ -22,7 +22,7 @@ def launch(run: Any, kernel: Any, args: Any, kwargs: Any, *, tuned: list[str], i
         kwargs = {**kwargs, "grid": functools.partial(_noting, grids[0], grids)}
     result = None
     try:
-        with active.event(getattr(kernel, "__name__", None) or kernel.fn.__name__):
+        with active.event(getattr(getattr(kernel, "fn", None), "__name__", "triton")):
             result = run(kernel, *args, **kwargs)
         return result
     finally:
