@@ -89,7 +89,8 @@ def rounding(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.T
 def hardware_product(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     (a8, a_scale), (b8, b_scale) = rounding(a, dtype), rounding(b, E4M3)
     c = torch._scaled_mm(a8, b8.T, 1 / a_scale, 1 / b_scale, out_dtype=a.dtype)
-    return c[: len(a), : len(b)].contiguous()
+    # Always a copy: compiled by torch 2.11, a Function that returns a view of an intermediate gets zero gradients.
+    return c[: len(a), : len(b)].clone(memory_format=torch.contiguous_format)
 
 
 def emulated_product(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -169,8 +170,12 @@ float8_linear = numdiff.Kernel(
     # Rounding leaves about 31.5 dB in e4m3 and 25.5 dB in e5m2. The noise of two operands adds,
     # which gives 28.5 dB forward and 24.5 dB backward; small tensors scatter by a few dB.
     tolerance=[
-        numdiff.Rule(match="*/output", min_sqnr=24, reason="both operands are rounded to e4m3"),
-        numdiff.Rule(match="*/grad*", min_sqnr=20, reason="the gradient is rounded to e5m2"),
+        numdiff.Rule(
+            match="*/output", command="verify", min_sqnr=24, reason="both operands are rounded to e4m3"
+        ),
+        numdiff.Rule(
+            match="*/grad*", command="verify", min_sqnr=20, reason="the gradient is rounded to e5m2"
+        ),
     ],
     slow_backends=["compile"],
 )
