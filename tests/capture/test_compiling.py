@@ -12,15 +12,32 @@ def broken(x):
     torch._dynamo.graph_break()
     return x
 
-many = Kernel("many", inputs=lambda n: {"x": torch.zeros(n)}, sweep={"n": range(2, 13)}, reference=False, backends={
-    "compile": numdiff.compiled(marked, backend="eager"), "plain": torch.compile(marked, backend="eager", dynamic=False),
-})
+many = Kernel(
+    "many",
+    inputs=lambda n: {"x": torch.zeros(n)},
+    sweep={"n": range(2, 13)},
+    reference=False,
+    backends={
+        "compile": numdiff.compiled(marked, backend="eager"),
+        "plain": torch.compile(marked, backend="eager", dynamic=False),
+    },
+)
 breaking = Kernel("breaking", inputs=vector, backends={"compile": numdiff.compiled(broken, backend="eager")})
 layer = torch.nn.Linear(8, 2)
-module = Kernel("module", inputs=lambda rng: {"input": rng.normal(8)}, backends={
-    "eager": layer, "compile": numdiff.compiled(layer, backend="aot_eager"), "plain": torch.compile(layer, backend="aot_eager"),
-})
-cache = Kernel("cache", inputs=vector, backends={"eager": lambda x: os.environ["TRITON_CACHE_DIR"] + os.environ["TORCHINDUCTOR_CACHE_DIR"]})
+module = Kernel(
+    "module",
+    inputs=lambda rng: {"input": rng.normal(8)},
+    backends={
+        "eager": layer,
+        "compile": numdiff.compiled(layer, backend="aot_eager"),
+        "plain": torch.compile(layer, backend="aot_eager"),
+    },
+)
+cache = Kernel(
+    "cache",
+    inputs=vector,
+    backends={"eager": lambda x: os.environ["TRITON_CACHE_DIR"] + os.environ["TORCHINDUCTOR_CACHE_DIR"]},
+)
 """
 
 

@@ -29,14 +29,30 @@ def sized(n, rng):
     return {"x": torch.zeros(n)}
 
 first = Kernel("first", inputs=vector, backends={"eager": fine})
-soft = Kernel("soft", inputs=vector, backends={
-    "eager": fine, "raising": raising, "skipping": skipping, "exiting": lambda x: sys.exit(3), "brittle": lambda x: Brittle.apply(x),
-    "hungry": lambda x: torch.empty(2**50), "wide": lambda x: torch.tensor(2**31, dtype=torch.int32),
-})
+soft = Kernel(
+    "soft",
+    inputs=vector,
+    backends={
+        "eager": fine,
+        "raising": raising,
+        "skipping": skipping,
+        "exiting": lambda x: sys.exit(3),
+        "brittle": lambda x: Brittle.apply(x),
+        "hungry": lambda x: torch.empty(2**50),
+        "wide": lambda x: torch.tensor(2**31, dtype=torch.int32),
+    },
+)
 sizes = Kernel("sizes", inputs=sized, backends={"eager": fine}, sweep={"n": [2**50, 4]})
-hard = Kernel("hard", inputs=vector, backends={
-    "eager": fine, "segfault": lambda x: ctypes.string_at(0), "hanging": lambda x: time.sleep(600), "after": fine,
-})
+hard = Kernel(
+    "hard",
+    inputs=vector,
+    backends={
+        "eager": fine,
+        "segfault": lambda x: ctypes.string_at(0),
+        "hanging": lambda x: time.sleep(600),
+        "after": fine,
+    },
+)
 last = Kernel("last", inputs=vector, backends={"eager": fine})
 """
 
@@ -52,8 +68,16 @@ def illegal(x):
     wild[(1,)](x)
     return x
 
-sticky = Kernel("sticky", inputs=vector, backends={"eager": lambda x: x * 2, "illegal": illegal, "after": lambda x: x * 2,
-                                                  "hungry": lambda x: x.new_empty(2**40)})
+sticky = Kernel(
+    "sticky",
+    inputs=vector,
+    backends={
+        "eager": lambda x: x * 2,
+        "illegal": illegal,
+        "after": lambda x: x * 2,
+        "hungry": lambda x: x.new_empty(2**40),
+    },
+)
 """
 
 

@@ -16,7 +16,12 @@ def backend(x):
         time.sleep(600)
     return x * float(os.environ.get("FACTOR", 2))
 
-scale = Kernel("scale", inputs=lambda n, rng: {"x": rng.normal(n)}, backends={"eager": backend}, sweep={"n": [1, 2, 3, 50_000]})
+scale = Kernel(
+    "scale",
+    inputs=lambda n, rng: {"x": rng.normal(n)},
+    backends={"eager": backend},
+    sweep={"n": [1, 2, 3, 50_000]},
+)
 """
 
 

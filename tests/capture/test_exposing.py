@@ -15,15 +15,24 @@ def flaky(offsets):
 
 plain = lambda rng: {"x": rng.normal(8)}
 sizes = itertools.count(1)
-noise = Kernel("noise", inputs=plain, reference=False, backends={
-    "cold": flaky([1]), "third": flaky([0, 1e-3, 5, 1e-2]), "steady": flaky([]), "shape": lambda x: x[: next(sizes)],
-})
+noise = Kernel(
+    "noise",
+    inputs=plain,
+    reference=False,
+    backends={
+        "cold": flaky([1]),
+        "third": flaky([0, 1e-3, 5, 1e-2]),
+        "steady": flaky([]),
+        "shape": lambda x: x[: next(sizes)],
+    },
+)
 
 def short(make):
     def backend(x):
         out = make(x)
         out[:5] = x[:5]
         return out
+
     return backend
 
 def accumulating(x):
@@ -32,18 +41,42 @@ def accumulating(x):
 def poison_inputs(dtype):
     return {"x": torch.tensor([1, 0, 1, -1, 1, 0, 1, 1]).to(dtype)}
 
-poison = Kernel("poison", inputs=poison_inputs, reference=False,
-    backends={"like": short(torch.empty_like), "new": short(lambda x: x.new_empty(8)), "whole": lambda x: x.clone()},
-    sweep={"dtype": [torch.float32, torch.bfloat16, torch.float8_e4m3fnuz, torch.complex64, torch.int32, torch.bool]})
+poison = Kernel(
+    "poison",
+    inputs=poison_inputs,
+    reference=False,
+    backends={
+        "like": short(torch.empty_like),
+        "new": short(lambda x: x.new_empty(8)),
+        "whole": lambda x: x.clone(),
+    },
+    sweep={
+        "dtype": [
+            torch.float32,
+            torch.bfloat16,
+            torch.float8_e4m3fnuz,
+            torch.complex64,
+            torch.int32,
+            torch.bool,
+        ]
+    },
+)
 
 class HalfGradient(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x * 1)
     backward = staticmethod(lambda ctx, grad: short(lambda grad: torch.empty(8, device=grad.device))(grad))
 
-derived = Kernel("derived", inputs=vector, reference=False, backends={
-    "accumulating": accumulating, "gradient": lambda x: HalfGradient.apply(x), "honest": lambda x: x * float("nan"),
-    "flags": lambda x: x * torch.are_deterministic_algorithms_enabled(),
-})
+derived = Kernel(
+    "derived",
+    inputs=vector,
+    reference=False,
+    backends={
+        "accumulating": accumulating,
+        "gradient": lambda x: HalfGradient.apply(x),
+        "honest": lambda x: x * float("nan"),
+        "flags": lambda x: x * torch.are_deterministic_algorithms_enabled(),
+    },
+)
 
 @triton.autotune([triton.Config({"BLOCK": 4}), triton.Config({"BLOCK": 8})], key=["n"])
 @triton.jit
@@ -56,8 +89,12 @@ def launch(x):
     double[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, out, len(x))
     return out
 
-tuned = Kernel("tuned", inputs=lambda dtype, rng: {"x": rng.normal(9, dtype=dtype)}, sweep={"dtype": [torch.float32, torch.bfloat16]},
-               backends={"eager": lambda x: x * 2, "triton": launch})
+tuned = Kernel(
+    "tuned",
+    inputs=lambda dtype, rng: {"x": rng.normal(9, dtype=dtype)},
+    sweep={"dtype": [torch.float32, torch.bfloat16]},
+    backends={"eager": lambda x: x * 2, "triton": launch},
+)
 
 def leak(x):
     torch.backends.cudnn.benchmark = True
@@ -69,10 +106,16 @@ leaky = Kernel("leaky", inputs=plain, backends={"eager": leak})
 STRIDES = """
 class Spy(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone(memory_format=torch.contiguous_format))
-    backward = staticmethod(lambda ctx, grad: torch.full(grad.shape, grad.stride(1) + grad.storage_offset() / 2))
+    backward = staticmethod(
+        lambda ctx, grad: torch.full(grad.shape, grad.stride(1) + grad.storage_offset() / 2)
+    )
 
-spy = Kernel("spy", inputs=lambda rng: {"x": rng.normal((2, 3)).requires_grad_()}, reference=False,
-             backends={"eager": lambda x: (Spy.apply(x), str((x.stride(), x.storage_offset())))})
+spy = Kernel(
+    "spy",
+    inputs=lambda rng: {"x": rng.normal((2, 3)).requires_grad_()},
+    reference=False,
+    backends={"eager": lambda x: (Spy.apply(x), str((x.stride(), x.storage_offset())))},
+)
 """
 
 

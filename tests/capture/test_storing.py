@@ -44,16 +44,31 @@ dtypes = Kernel(
 def views():
     base, z = unrepeatable(6, 8), torch.complex(unrepeatable(3), unrepeatable(3))
     return {
-        "base": base, "again": base, "window": base[1:5, 2::2], "bits": base.view(torch.int16)[2], "turned": unrepeatable(3, 5).t(),
-        "spread": unrepeatable(1, 4).expand(3, 4), "gaps": unrepeatable(9)[1::3], "conj": z.conj(), "neg": z.conj().imag,
+        "base": base,
+        "again": base,
+        "window": base[1:5, 2::2],
+        "bits": base.view(torch.int16)[2],
+        "turned": unrepeatable(3, 5).t(),
+        "spread": unrepeatable(1, 4).expand(3, 4),
+        "gaps": unrepeatable(9)[1::3],
+        "conj": z.conj(),
+        "neg": z.conj().imag,
     }
 
 def describe(**tensors):
     base = tensors["base"]
     return {
         "copies": tensors,
-        "layout": {name: f"{t.stride()} {t.storage_offset()} {t.is_conj()} {t.is_neg()}" for name, t in tensors.items()},
-        "shared": [name for name, t in tensors.items() if t.untyped_storage().data_ptr() == base.untyped_storage().data_ptr()] == ["base", "again", "window", "bits"],
+        "layout": {
+            name: f"{t.stride()} {t.storage_offset()} {t.is_conj()} {t.is_neg()}"
+            for name, t in tensors.items()
+        },
+        "shared": [
+            name
+            for name, t in tensors.items()
+            if t.untyped_storage().data_ptr() == base.untyped_storage().data_ptr()
+        ]
+        == ["base", "again", "window", "bits"],
         "same": tensors["again"] is base,
     }
 
@@ -67,8 +82,11 @@ class Options:
 
 def nested_inputs():
     return {
-        "pair": Pair(unrepeatable(2).requires_grad_(), [unrepeatable(3).requires_grad_(), None]), "options": Options(unrepeatable(())),
-        "table": {1: "one", "eps": float("inf")}, "kind": torch.float16, "act": torch.tanh,
+        "pair": Pair(unrepeatable(2).requires_grad_(), [unrepeatable(3).requires_grad_(), None]),
+        "options": Options(unrepeatable(())),
+        "table": {1: "one", "eps": float("inf")},
+        "kind": torch.float16,
+        "act": torch.tanh,
     }
 
 def nested(pair, options, table, kind, act):
@@ -82,15 +100,23 @@ def net():
     model[0].weight.data = unrepeatable(3, 5)
     return model
 
-modules = Kernel("module", inputs=lambda: {"input": torch.randn(4, 5)}, backends={"eager": net(), "twin": net()})
+modules = Kernel(
+    "module", inputs=lambda: {"input": torch.randn(4, 5)}, backends={"eager": net(), "twin": net()}
+)
 as_input = Kernel(
-    "module_input", inputs=lambda: {"layer": net(), "x": torch.randn(4, 5)}, backends={"eager": lambda layer, x: layer(x)}
+    "module_input",
+    inputs=lambda: {"layer": net(), "x": torch.randn(4, 5)},
+    backends={"eager": lambda layer, x: layer(x)},
 )
 
 sparse = Kernel(
     "sparse",
     inputs=lambda rng: {"table": rng.normal((10, 3)).requires_grad_(), "mix": torch.eye(3).to_sparse_csr()},
-    backends={"eager": lambda table, mix: torch.nn.functional.embedding(torch.tensor([7, 1, 7]), table, sparse=True) @ mix.to_dense()},
+    backends={
+        "eager": lambda table, mix: (
+            torch.nn.functional.embedding(torch.tensor([7, 1, 7]), table, sparse=True) @ mix.to_dense()
+        )
+    },
 )
 
 def jagged_inputs(rng):
@@ -117,12 +143,18 @@ class Greedy(torch.autograd.Function):
     def backward(ctx, grad):
         return grad.mul_(2) if grad.is_contiguous() else grad * 2
 
-greedy = Kernel("greedy", inputs=vector, backends={"greedy": lambda x: Greedy.apply(x), "eager": lambda x: x * 2})
+greedy = Kernel(
+    "greedy", inputs=vector, backends={"greedy": lambda x: Greedy.apply(x), "eager": lambda x: x * 2}
+)
 detached = Kernel("detached", inputs=vector, backends={"eager": lambda x: x.detach()})
 dropout = Kernel("dropout", inputs=vector, backends={"eager": lambda x: torch.nn.functional.dropout(x)})
 no_float64 = Kernel("no_float64", inputs=vector, backends={"eager": lambda x: x @ torch.ones(8)})
-names = Kernel("con", inputs=lambda mode: {"x": torch.ones(1)}, backends={"a:b": lambda x: x, "A:b": lambda x: -x},
-               sweep={"mode": ["a/b", "A/b", "a%2Fb", "..", "x" * 400, 1, "1"]})
+names = Kernel(
+    "con",
+    inputs=lambda mode: {"x": torch.ones(1)},
+    backends={"a:b": lambda x: x, "A:b": lambda x: -x},
+    sweep={"mode": ["a/b", "A/b", "a%2Fb", "..", "x" * 400, 1, "1"]},
+)
 """
 
 

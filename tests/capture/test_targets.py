@@ -17,7 +17,12 @@ TWO = """
 def never(x):
     open(os.environ["RAN"], "w")
 
-pair = [Kernel(name, inputs=lambda n, rng: {"x": rng.normal(n)}, backends={"eager": never}, sweep={"n": [250, 10**9]}) for name in "ab"]
+pair = [
+    Kernel(
+        name, inputs=lambda n, rng: {"x": rng.normal(n)}, backends={"eager": never}, sweep={"n": [250, 10**9]}
+    )
+    for name in "ab"
+]
 shaped = Kernel("shaped", inputs=lambda: {"x": torch.randn(48, 97)}, backends={"eager": never})
 """
 
@@ -25,7 +30,11 @@ SPY = """
 import importlib.util
 
 def look(x):
-    return x * 2, sys.prefix, [name for name in ("typer", "xxhash", "leaked") if importlib.util.find_spec(name)] == []
+    return (
+        x * 2,
+        sys.prefix,
+        [name for name in ("typer", "xxhash", "leaked") if importlib.util.find_spec(name)] == [],
+    )
 
 spy = Kernel("spy", inputs=vector, backends={"eager": look})
 """
