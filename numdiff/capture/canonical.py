@@ -5,9 +5,9 @@ import re
 _PTX = [
     (re.compile(pattern, re.MULTILINE), replacement)
     for pattern, replacement in (
+        (r"[ \t]*//.*", ""),
         (r"^\s*\.section\s+\.debug_\w+\s*\{[^}]*\}", ""),
         (r"^[ \t]*(\.loc|\.file)\s.*|^\$L__(tmp|func_begin|func_end)\d+:", ""),
-        (r"[ \t]*//.*", ""),
         (r"\b(assertFile_\d+)\[\d+\] = \{[^}]*\}", r"\1[]"),  # A path, as bytes.
         (r"\n\s*\n", "\n"),
     )

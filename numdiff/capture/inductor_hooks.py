@@ -93,7 +93,7 @@ def _tuned(graph: Any, kernels: dict[str, str]) -> Iterator[tuple[str, Any]]:
     """Block sizes are chosen by timing, and are not in the code. A pointwise kernel's cannot change a result."""
     for namespace in _namespaces(graph)[-1:]:
         for name in kernels:
-            launchers = getattr(namespace.get(name), "launchers", ())
+            launchers = getattr(namespace.get(name), "launchers", [])
             if len(launchers) == 1 and not name.startswith("triton_poi_"):
                 config = getattr(launchers[0], "config", None)
                 options = {option: getattr(config, option, None) for option in ("num_warps", "num_stages")}

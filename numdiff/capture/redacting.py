@@ -22,8 +22,8 @@ def without_source(case: Case) -> Case:
 
 def _redacted(failure: Failure) -> Failure:
     """A message's later lines may quote anything. Triton's reason is the line after its last caret."""
-    lines = failure.message.splitlines()[:1]
-    if lines and "CompilationError" in lines[0]:
+    lines = re.split(r"\n|\\n", failure.message)[:1]  # An error inside another has its line ends escaped.
+    if "CompilationError" in lines[0]:
         lines += re.findall(r"^ *\^\n(?!at \d+:\d+)(\S.*)", failure.message, re.MULTILINE)[-1:]
     frames = _FRAME.findall(failure.traceback or "")
     return replace(failure, message=" ".join(lines), traceback="\n".join(frames) or None)

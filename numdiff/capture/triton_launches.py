@@ -8,7 +8,6 @@ from numdiff.capture.recording import Recorder, Seen, recorder
 from numdiff.capture.triton_source import constants_of, options_of, plain, source_of
 from numdiff.snapshot.manifest import Launched
 
-_ASSEMBLY = ("ptx", "amdgcn")
 _canonical = functools.lru_cache(256)(canonical_ptx)
 
 
@@ -44,10 +43,10 @@ def _record(
     def describe() -> Seen:
         name, source = kernel.fn.__name__, source_of(kernel, constants.values())
         sizes = {"grid": [int(size) for size in grid]} if isinstance(grid, tuple | list) else {}
-        assembly = next((compiled.asm[kind] for kind in _ASSEMBLY if compiled and kind in compiled.asm), None)
+        ptx = None if compiled is None else compiled.asm.get("ptx")
         chosen = [setting for setting in tuned if setting in config]
         launched = Launched(
-            "triton", name, active.stage, 1, config | sizes, chosen, source, assembly and _canonical(assembly)
+            "triton", name, active.stage, 1, config | sizes, chosen, source, ptx and _canonical(ptx)
         )
         events = dict.fromkeys([name, getattr(compiled, "name", name)], source)
         return Seen(launched, events, held=(kernel, compiled))

@@ -41,13 +41,18 @@ def launching(kernel, times=1, **settings):
         return y
     return backend
 
+def shy(x):
+    if torch.autograd.profiler._is_profiler_enabled:
+        raise RuntimeError("no profiler, please")
+    return x
+
 def failing(x):
     raise ValueError("no luck\\n    quoted_" + "secret = 1")  # commented_secret
 
 plain = Kernel("plain", inputs=lambda n, rng: {"x": rng.normal(8)}, sweep={"n": [1, 2]}, reference=False,
     backends={
         "edited": launching(edited, BLOCK=8), "resized": launching(copy, BLOCK=16),
-        "often": launching(copy, 30, BLOCK=8), "tuned": launching(tuned), "failing": failing,
+        "often": launching(copy, 30, BLOCK=8), "tuned": launching(tuned), "failing": failing, "shy": shy,
     })
 fused = Kernel("fused", inputs=vector, reference=False, backends={"compile": numdiff.compiled(lambda x: x.sin())})
 """
@@ -161,6 +166,12 @@ def test_a_trace_has_the_source_on_each_kernels_event(new):
     assert all(f"def {name}(" in source for name, source in events)
     forward, backward = sources_in_trace(new, "fused")
     assert forward[0].startswith("cpp_fused") and ".sin()" in forward[1] and ".cos()" in backward[1]
+
+
+def test_a_traced_run_that_fails_is_a_note(new):
+    run = new.run("plain", "shy")
+    assert "failure" not in run and "output" in run["tensors"]
+    assert "note: in 2 runs, the trace is incomplete: the profiled run failed (RuntimeError" in new.said
 
 
 def test_no_code_leaves_no_source_anywhere(new, private):

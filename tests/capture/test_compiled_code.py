@@ -125,3 +125,9 @@ def test_a_compilers_excerpt_is_left_out_and_its_reason_kept():
         "crash", "CompilationError: at 2:4: NameError('y')", "fwd", '  File "kernels.py", line 3'
     )
     assert case.inputs.failure == expected
+
+
+def test_source_that_an_inner_error_quotes_is_left_out():
+    message = f"InterpreterError: {ValueError('bad' + chr(10) + 'secret()')!r}"
+    case = without_source(Case("k", "", inputs=Run(failure=Failure("exception", message))))
+    assert case.inputs.failure.message == "InterpreterError: ValueError('bad"
