@@ -17,7 +17,7 @@ from numdiff.capture.inductor_hooks import check_hook
 from numdiff.capture.inputs import FILE, Inputs, key_of, prepare_inputs, shape_key
 from numdiff.capture.kernel import Skip
 from numdiff.capture.placing import extent
-from numdiff.capture.planning import Task
+from numdiff.capture.planning import Task, request_for
 from numdiff.capture.poison import poison_byte
 from numdiff.capture.profiling import MARGINS, Event, Profile, trace_file
 from numdiff.capture.recording import Recorder
@@ -92,6 +92,7 @@ class _Files:
 
 def run_case(task: Task, bench: Bench) -> tuple[Case, MemoryStore]:
     job = task.job
+    bench = replace(bench, request=request_for(job, bench.request))
     device = (
         str(bench.device) if bench.device.type == "cpu" else f"{bench.device} {devices.name_of(bench.device)}"
     )

@@ -1,7 +1,7 @@
 """The cases of a request, in order, each with its backends and its folder. Runs in the worker."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from numdiff.capture.kernel import Kernel, rules_of
 from numdiff.capture.layouts import LAYOUTS
@@ -29,6 +29,8 @@ class Task:
 
 
 def plan_tasks(kernels: list[Kernel], request: Request, *, on_cpu: bool) -> list[Task]:
+    if request.held:
+        return _held_tasks(kernels, request)
     grids = {kernel: grids_of(kernel, request.size) for kernel in kernels}
     _require_known("backend", request.backends, [name for kernel in kernels for name in kernel.backends])
     _require_known(
@@ -50,6 +52,46 @@ def plan_tasks(kernels: list[Kernel], request: Request, *, on_cpu: bool) -> list
     if not tasks:
         raise NumdiffError("no case is left to run: the kernels exclude every combination that was asked for")
     return tasks
+
+
+def _held_tasks(kernels: list[Kernel], request: Request) -> list[Task]:
+    """Those of a baseline's cases and backends that still exist. The comparison finds the others missing."""
+    tasks: list[Task] = []
+    left, folders = dict(request.held), Names(RESERVED_NAMES)
+    for kernel in kernels:
+        case_folders = Names()
+        for point, layout, params in _ever_chosen(kernel, request):
+            held = left.pop(case_identity(kernel.name, case_key(params)), None)
+            if held and (backends := [name for name in kernel.backends if name in held.backends]):
+                key = case_key(params) if point.texts else ""
+                folder = folders[kernel.name] + (f"/{case_folders[key]}" if key else "")
+                job = Job(len(tasks), kernel.name, key, params, backends, folder)
+                tasks.append(Task(job, kernel, point, layout))
+    return tasks
+
+
+def _ever_chosen(kernel: Kernel, request: Request) -> Iterator[tuple[Point, str | None, dict[str, str]]]:
+    """A sweep that has grown at its front must not push a case out, so ``--num-inputs`` is a last resort."""
+    for choice in request.choices:
+        grids = grids_of(kernel, choice.size)
+        chosen = Request(axes=choice.axes, layouts=choice.layouts)
+        for limit in (None, choice.num_inputs):
+            try:
+                points = points_of(kernel, grids, replace(chosen, num_inputs=limit))
+            except NumdiffError:
+                if not choice.axes and limit == choice.num_inputs:  # Else a --set value may be gone.
+                    raise
+            else:
+                yield from _variants(points, chosen)
+                break
+
+
+def request_for(job: Job, request: Request) -> Request:
+    """With the passes that a baseline holds of this case."""
+    held = request.held.get(case_identity(job.kernel, case_key(job.params)))
+    if held is None:
+        return request
+    return replace(request, mode=held.mode, broadcast=held.broadcast, configs=held.configs)
 
 
 def _require_known(what: str, names: list[str], known: list[str]) -> None:

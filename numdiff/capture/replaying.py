@@ -56,7 +56,7 @@ def with_stored_inputs(jobs: list[Job], old: Snapshot) -> list[Job]:
     """A job whose inputs ``old`` lacks makes its own."""
     usable = (case for case in old.manifest.cases if isinstance(case.inputs.tree, dict))
     stored = {slot(case): case.inputs for case in usable}
-    if not any(slot(job) in stored for job in jobs):
+    if jobs and not any(slot(job) in stored for job in jobs):
         raise NumdiffError(f"{old.location} holds the inputs of none of these cases: see 'numdiff show'")
     root = old.folder.describe("")
     return [replace(job, stored_inputs=stored.get(slot(job)), stored_root=root) for job in jobs]

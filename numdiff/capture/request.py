@@ -10,6 +10,26 @@ QUICK_SET = ("softmax", "matmul", "layer_norm", "flash_attention")
 
 
 @dataclass(frozen=True)
+class Choice:
+    """The options that chose some of a baseline's cases."""
+
+    size: Literal["quick", "full"] = "quick"
+    axes: dict[str, list[str]] = field(default_factory=dict)
+    num_inputs: int | None = None
+    layouts: bool = False
+
+
+@dataclass(frozen=True)
+class Held:
+    """The backends and passes that a baseline holds of one case."""
+
+    backends: list[str]
+    mode: Literal["fwd", "bwd", "both"] = "both"
+    broadcast: bool = True
+    configs: bool = False
+
+
+@dataclass(frozen=True)
 class Request:
     """The options that decide what a snapshot holds. It is stored there, and ``--resume`` must repeat it."""
 
@@ -30,6 +50,8 @@ class Request:
     trace: bool = False
     tf32: bool | None = None  # None leaves torch's flags alone.
     inputs_from: str | None = None  # The id of the snapshot whose inputs are replayed.
+    held: dict[str, Held] = field(default_factory=dict)  # For ``check``: the only cases to run, by slot.
+    choices: list[Choice] = field(default_factory=list)  # Where those are looked for.
 
 
 @dataclass(frozen=True)

@@ -148,6 +148,30 @@ class KernelInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class Change:
+    """One thing that ``accept`` moved. The figures are relative RMS errors, where they could be measured."""
+
+    id: str
+    verdict: str
+    before: float | None = None  # The baseline's, against its reference.
+    after: float | None = None  # The accepted values', against the same.
+    moved: float | None = None  # Of the accepted values against the baseline's.
+    new_reference: bool = False  # The reference was replaced too.
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """One use of ``accept``, with the id, environment and request of the capture that it took from."""
+
+    time: str
+    reason: str | None = None
+    source: str | None = None
+    environment: dict[str, Any] = field(default_factory=dict)
+    request: dict[str, Any] = field(default_factory=dict)
+    changes: list[Change] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
 class Manifest:
     format: int
     complete: bool
@@ -161,6 +185,7 @@ class Manifest:
     planned: int | None = None  # The number of cases, once complete.
     kernels: dict[str, KernelInfo] = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
+    accepts: list[Accepted] = field(default_factory=list)  # Oldest first.
 
 
 def runs_of(case: Case) -> Iterator[tuple[str, Run]]:

@@ -6,9 +6,11 @@ folder beside it, and the two are swapped at the end.
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import re
+import sys
 import threading
 import uuid
 from collections.abc import Iterator
@@ -158,9 +160,23 @@ def _swap(staging: Path, target: Path) -> None:
             os.fsync(written.fileno())
     retired = target.with_name(f".{target.name}.numdiff-old-{uuid.uuid4().hex[:8]}")
     staging.chmod(target.stat().st_mode)
-    target.rename(retired)
-    staging.rename(target)
+    if _exchanged(staging, target):
+        staging.rename(retired)
+    else:
+        target.rename(retired)
+        staging.rename(target)
     _remove(retired, keeping_in=target)
+
+
+def _exchanged(first: Path, second: Path) -> bool:
+    """Swap two folders in one step, where the system can: no kill then finds the name without a snapshot."""
+    if sys.platform == "win32":
+        return False
+    library, paths = ctypes.CDLL(None), (os.fsencode(first), os.fsencode(second))
+    here, exchange = -100, 2  # AT_FDCWD; RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS.
+    if hasattr(library, "renameat2"):
+        return library.renameat2(here, paths[0], here, paths[1], exchange) == 0
+    return hasattr(library, "renamex_np") and library.renamex_np(*paths, exchange) == 0
 
 
 def _remove(folder: Path, *, keeping_in: Path | None) -> None:
