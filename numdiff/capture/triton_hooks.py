@@ -57,7 +57,24 @@ def prepare_triton(device: torch.device) -> None:
     if _interpreting():
         from triton.runtime.interpreter import InterpretedFunction
 
+        if not hasattr(InterpretedFunction, "run"):
+            _launch_through_run(InterpretedFunction)
         _wrap(InterpretedFunction, _run_interpreted)
+
+
+def _launch_through_run(interpreted: Any) -> None:
+    """Before Triton 3.6, each interpreted kernel has a ``run`` of its own, and ``kernel[grid]`` goes round it."""
+    from triton.runtime.jit import KernelInterface
+
+    initialise = interpreted.__init__
+
+    def keep_run_aside(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
+        initialise(kernel, *args, **kwargs)
+        kernel._own_run = vars(kernel).pop("run")
+
+    interpreted.__init__ = keep_run_aside
+    interpreted.__getitem__ = KernelInterface.__getitem__
+    interpreted.run = lambda kernel, /, *args, **kwargs: kernel._own_run(*args, **kwargs)
 
 
 @contextmanager
