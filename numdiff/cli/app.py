@@ -11,6 +11,7 @@ import typer
 from numdiff import __version__
 from numdiff.cli.capture import capture, list_cases
 from numdiff.cli.compare import compare
+from numdiff.cli.explain import explain
 from numdiff.cli.output import say, silence
 from numdiff.cli.show import show
 from numdiff.cli.verify import verify
@@ -24,6 +25,7 @@ COMMANDS: dict[str, Callable[..., Any]] = {
     "capture": capture,
     "compare": compare,
     "verify": verify,
+    "explain": explain,
     "show": show,
     "list": list_cases,
 }

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # A flag, the module whose ``render(comparison)`` gives the text, and the flag's help.
 FORMATS = {
     "json": ("numdiff.report.json_report", "Write every finding as JSON."),
+    "html": ("numdiff.report.page", "Write one self-contained page, with error maps."),
 }
 
 _DATA = (".safetensors", ".npy", ".npz", ".pt", ".pth", ".pkl", ".bin")

@@ -1,26 +1,70 @@
 """One finding in words: labelled lines that any report can lay out."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
+from numdiff.diagnosis.groups import Group
+from numdiff.diagnosis.patterns import Look
 from numdiff.judge.assessment import Assessment, Worst
+from numdiff.judge.code import code_change
+from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import Finding, Side
-from numdiff.report.text import distinct_figures, figure, index_text, shell_line
+from numdiff.report.text import counted, distinct_figures, figure, index_text, shell_line
 from numdiff.rule import stated
 
 Line = tuple[str, str]
 
+_ALL_ZERO = "proves little: it is all zero"
+_LISTED = 3
 
-def details(finding: Finding) -> Iterator[Line]:
+
+def details(finding: Finding, look: Look | None = None, context: Iterable[Line] = ()) -> Iterator[Line]:
+    """``context`` is what the rest of the comparison says of it."""
     assessment = finding.assessment
     if finding.reason:
         yield "why", finding.reason
+    for pattern in look.patterns if look else ():
+        yield "pattern", f"{pattern.observation}; likely {pattern.cause}"
+    yield from context
     if assessment is not None and assessment.verdict not in ("identical", "uncovered"):
         yield from _measured(finding, assessment)
     yield from (("warning", warning) for warning in finding.warnings)
-    yield from (("note", note) for note in finding.notes)
+    yield from (("note", note) for note in notes_of(finding))
     if finding.command:
         yield "to mend", shell_line(finding.command)
+
+
+def notes_of(finding: Finding) -> tuple[str, ...]:
+    """That a tensor is all zero weakens a pass. Of a failure, the pattern says it."""
+    return finding.notes if finding.passed is not False else tuple(n for n in finding.notes if n != _ALL_ZERO)
+
+
+def context_of(comparison: Comparison, finding: Finding, group: Group | None = None) -> Iterator[Line]:
+    """Its place in the order of execution, the failures like it, and the code that changed."""
+    if finding.id == comparison.first_divergence:
+        yield "first", "the first divergence in execution order"
+    if finding.follows:
+        yield "follows", finding.follows
+    if group and len(group.findings) > 1:
+        yield "also", _alike(finding, group)
+    if group and group.traits:
+        yield "fails", "; ".join(group.traits)
+    if change := code_change(comparison, finding):
+        yield "code", change.sentence
+
+
+def _alike(finding: Finding, group: Group) -> str:
+    others = [each for each in group.findings if each is not finding]
+    prefix = f"{finding.kernel}/" * all(each.kernel == finding.kernel for each in others)
+    listed = "  ".join(each.id.removeprefix(prefix) for each in others[:_LISTED])
+    like = "with this pattern" if group.pattern else "like it"
+    return f"{len(others):,} more {like}: {listed}{'  ...' * (len(others) > _LISTED)}"
+
+
+def followers_text(followers: list[Finding]) -> Iterator[str]:
+    for leader, count in Counter(each.follows for each in followers).items():
+        yield f"{counted(count, 'more failure')} downstream of {leader}"
 
 
 def labels(finding: Finding) -> tuple[str, str]:

@@ -2,11 +2,16 @@
 
 import json
 import math
+from dataclasses import asdict
 from typing import Any
 
+from numdiff.diagnosis.groups import THOROUGH, Diagnosis, diagnose
+from numdiff.diagnosis.patterns import Look, known_region
 from numdiff.judge.assessment import Accuracy, Assessment, Worst
-from numdiff.judge.comparison import Comparison
+from numdiff.judge.code import CodeChange, changed_runs, code_change
+from numdiff.judge.comparison import Comparison, Difference
 from numdiff.judge.finding import Finding, Side
+from numdiff.report.details import notes_of
 from numdiff.report.text import shell_line
 from numdiff.rule import stated
 from numdiff.snapshot.reading import Snapshot
@@ -34,8 +39,14 @@ _UNMEASURED = dict.fromkeys(
 def render(comparison: Comparison) -> str:
     """A line for each finding, so that the file can be searched and diffed."""
     encode = json.JSONEncoder(allow_nan=False).encode
-    fields = "".join(f" {encode(key)}: {encode(value)},\n" for key, value in _overview(comparison).items())
-    findings = ",".join(f"\n  {encode(finding_record(finding))}" for finding in comparison.findings)
+    found = diagnose(comparison, THOROUGH)
+    overview = _overview(comparison) | _explanations(comparison, found)
+    fields = "".join(f" {encode(key)}: {encode(value)},\n" for key, value in overview.items())
+    records = (
+        finding_record(each) | _explained(comparison, each, found.looks.get(each.id))
+        for each in comparison.findings
+    )
+    findings = ",".join(f"\n  {encode(record)}" for record in records)
     return f'{{\n{fields} "findings": [{findings}\n ]\n}}\n'
 
 
@@ -48,13 +59,45 @@ def _overview(comparison: Comparison) -> dict[str, Any]:
         "counts": comparison.counts,
         "old": comparison.old and _snapshot(comparison.old, "old" in comparison.interpreted),
         "new": _snapshot(comparison.new, "new" in comparison.interpreted),
-        "environment": [
-            {"path": each.path, "old": _strict(each.old), "new": _strict(each.new)}
-            for each in comparison.environment
-        ],
+        "environment": list(map(_difference, comparison.environment)),
         "only": comparison.only,
         "warnings": [*comparison.incomplete, *comparison.warnings],
         "notes": comparison.notes,
+    }
+
+
+def _difference(difference: Difference) -> dict[str, Any]:
+    return {"path": difference.path, "old": _strict(difference.old), "new": _strict(difference.new)}
+
+
+def _explanations(comparison: Comparison, found: Diagnosis) -> dict[str, Any]:
+    return {
+        "first_divergence": comparison.first_divergence,
+        "groups": [
+            {"pattern": group.pattern, "traits": group.traits, "ids": [each.id for each in group.findings]}
+            for group in found.groups
+        ],
+        "code_changes": [{"id": run, **_code(change)} for run, change in changed_runs(comparison).items()],
+    }
+
+
+def _code(change: CodeChange) -> dict[str, Any]:
+    return {
+        "changed": change.kinds,
+        "sentence": change.sentence,
+        "launch": list(map(_difference, change.launch)),
+    }
+
+
+def _explained(comparison: Comparison, finding: Finding, look: Look | None) -> dict[str, Any]:
+    if finding.passed is not False:
+        return {"follows": finding.follows, "patterns": (), "code": None}
+    change = code_change(comparison, finding)
+    return {
+        "region": look.region if look else known_region(finding),
+        "follows": finding.follows,
+        "patterns": list(map(asdict, look.patterns)) if look else None if finding.assessment else (),
+        "code": change and _code(change),
     }
 
 
@@ -81,7 +124,7 @@ def finding_record(finding: Finding) -> dict[str, Any]:
         "tolerance": _tolerance(finding),
         **(_UNMEASURED if measured is None else _measurements(measured)),
         "warnings": finding.warnings,
-        "notes": finding.notes,
+        "notes": notes_of(finding),
     }
     if finding.command:
         record["command"] = shell_line(finding.command)

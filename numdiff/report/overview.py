@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from numdiff.judge.code import changed_runs
 from numdiff.judge.comparison import Comparison, Difference
 from numdiff.judge.environment import flattened
 from numdiff.judge.finding import FAILING, UNCOVERED, Finding
 from numdiff.report.text import counted, figure, percent, shortened
+from numdiff.snapshot.keys import join_id
 from numdiff.snapshot.reading import Snapshot
 
 # The settings that head a report, and the word before each one's value.
@@ -67,10 +69,10 @@ def setting_text(value: Any) -> str:
     return "unset" if value is None else shortened(str(value), 60)
 
 
-def general_notes(comparison: Comparison) -> Iterator[str]:
+def general_notes(comparison: Comparison, *, narrowing: bool = True) -> Iterator[str]:
     if comparison.interpreted:
         yield _INTERPRETED.format(f" in {' and '.join(comparison.interpreted)}" if comparison.old else "")
-    if comparison.only:
+    if comparison.only and narrowing:
         yield f"narrowed to ids that match {' or '.join(map(repr, comparison.only))}"
     yield from comparison.notes
 
@@ -147,12 +149,30 @@ def _tally(comparison: Comparison) -> Iterator[str]:
         yield f"{warned:,} with a warning"
 
 
-def next_command(comparison: Comparison) -> tuple[str, ...]:
-    """The command that says more of the first failure in values."""
-    measured = [each for each in comparison.failures if each.assessment]
-    if not measured:
-        return ()
-    finding = next((each for each in measured if each.pair), measured[0])
+def passing_code_changes(comparison: Comparison) -> list[str]:
+    """What changed in the runs that have no failure, with like ones folded together."""
+    failed = {join_id(each.case, each.backend or "") for each in comparison.failures}
+    failed |= {each.id for each in comparison.failures}
+    runs = defaultdict(list)
+    for run, change in changed_runs(comparison).items():
+        if run not in failed and run.rpartition("/")[0] not in failed:
+            runs[change.sentence].append(run)
+    return [
+        f"{first}{f' (and {len(more):,} more like it)' * bool(more)}: no failure, with changed code: {sentence}"
+        for sentence, (first, *more) in runs.items()
+    ]
+
+
+def explain_command(comparison: Comparison, finding: Finding) -> tuple[str, ...]:
     words = [*(side.location for side in comparison.sides.values()), finding.id]
     guard = ["--"] if any(word.startswith("-") for word in words) else []
-    return ("numdiff", "explain" if comparison.old else "show", *guard, *words)
+    return ("numdiff", "explain", *guard, *words)
+
+
+def next_command(comparison: Comparison) -> tuple[str, ...]:
+    """The command that says more of the first divergence, or else of the first failure in values or crash."""
+    useful = [each for each in comparison.failures if each.assessment or each.verdict == "error"]
+    if not useful:
+        return ()
+    first = comparison.first_divergence
+    return explain_command(comparison, min(useful, key=lambda each: (each.id != first, not each.pair)))

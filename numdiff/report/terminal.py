@@ -1,12 +1,21 @@
 """The terminal report: one screen, with the verdict on its last line."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from numdiff.diagnosis.groups import Group, diagnose
+from numdiff.diagnosis.patterns import Look, look_at
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import UNCOVERED, Finding
 from numdiff.report import overview
-from numdiff.report.details import details, dtypes_text, position_text, tolerance_text
+from numdiff.report.details import (
+    Line,
+    context_of,
+    details,
+    dtypes_text,
+    followers_text,
+    position_text,
+    tolerance_text,
+)
 from numdiff.report.text import figure, percent, printable, shell_line, shortened, table
 
 SCREEN_LINES = 40
@@ -36,13 +45,14 @@ _TENSOR_COLUMNS = (
 
 def render(comparison: Comparison, *, everything: bool = False, colour: bool = False) -> str:
     """With ``everything``, nothing is left out and each tensor is listed."""
-    head = list(_header(comparison, everything))
-    tail = [list(_remarks(comparison, everything)), _kernels(comparison, everything), _ending(comparison)]
+    head = list(header(comparison, everything=everything))
+    limit = None if everything else 1 if comparison.failures else _SHOWN["remarks"]
+    tail = [list(remarks(comparison, limit=limit)), _kernels(comparison, everything), _ending(comparison)]
     if everything:
-        body = [*(block(each, whole=True) for each in comparison.failures), _tensors(comparison.findings)]
+        body = [*_every_failure(comparison), _tensors(comparison.findings)]
     else:
         used = sum(len(section) + 1 for section in (head, *tail) if section)
-        body = failure_sections(comparison.failures, SCREEN_LINES - used)
+        body = _groups(comparison, SCREEN_LINES - used)
     return layout([head, *body, *tail], colour=colour)
 
 
@@ -64,7 +74,7 @@ def _cut(lines: Sequence[str], limit: int | None, label: str) -> list[str]:
     return [*lines[:limit], f"{label}... and {len(lines) - limit:,} more (--all)"]
 
 
-def _header(comparison: Comparison, everything: bool) -> Iterator[str]:
+def header(comparison: Comparison, *, everything: bool, narrowing: bool = True) -> Iterator[str]:
     yield from table(overview.side_rows(comparison))
     if common := overview.in_common(comparison):
         yield f"same {common}"
@@ -73,64 +83,97 @@ def _header(comparison: Comparison, everything: bool) -> Iterator[str]:
         for each in overview.other_differences(comparison)
     ]
     yield from _cut(changes, None if everything else _SHOWN["differences"], "diff ")
-    yield from (f"note {note}" for note in overview.general_notes(comparison))
+    yield from (f"note {note}" for note in overview.general_notes(comparison, narrowing=narrowing))
 
 
-def block(finding: Finding, *, whole: bool = False) -> list[str]:
-    """All that is known of one failing finding."""
-    lines = [f"FAIL {finding.verdict:<7} {finding.id}".rstrip()]
-    for label, text in details(finding):
+def block(
+    finding: Finding, look: Look | None = None, context: Iterable[Line] = (), *, whole: bool = False
+) -> list[str]:
+    """All that is known of one finding."""
+    word = {False: "FAIL", True: "pass", None: "-"}[finding.passed]
+    lines = [f"{word} {finding.verdict:<7} {finding.id}".rstrip()]
+    for label, text in details(finding, look, context):
         parts = text.splitlines() if whole else [text if label == "to mend" else shortened(text, _WIDTH)]
         lines += [f"  {'' if number else label:<10} {part}" for number, part in enumerate(parts)]
     return lines
 
 
 def failure_sections(failures: Sequence[Finding], room: int) -> list[list[str]]:
-    """As many failures in full as there is room for, one of each kind first; then a few more by name."""
-    ordered = _varied(failures)
+    """Of tensors that are in no snapshot."""
+    blocks = (block(each, look_at(each)) for each in failures)
+    return _fitted(blocks, [_named(each) for each in failures], room)
+
+
+def _named(finding: Finding, more: str = "") -> str:
+    return f"FAIL {finding.verdict:<7} {finding.id}{more}"
+
+
+def _fitted(blocks: Iterable[list[str]], names: Sequence[str], room: int) -> list[list[str]]:
+    """As many in full as there is room for; then a few more by name."""
     sections: list[list[str]] = []
-    for finding in ordered:
-        lines = block(finding)
-        rest = min(len(ordered) - len(sections) - 1, _SHOWN["listed"] + 1)
+    for lines in blocks:
+        rest = min(len(names) - len(sections) - 1, _SHOWN["listed"] + 1)
         if sections and len(lines) + 1 + rest + bool(rest) > room:
             break
         sections.append(lines)
         room -= len(lines) + 1
-    listed = [f"FAIL {each.verdict:<7} {each.id}" for each in ordered[len(sections) :]]
-    return [*sections, _cut(listed, max(room - 2, 0), "FAIL ")]
+    return [*sections, _cut(names[len(sections) :], max(room - 2, 0), "FAIL ")]
 
 
-def _varied(failures: Sequence[Finding]) -> list[Finding]:
-    """The first of each verdict, then the first of each kernel, then the second of each."""
-    seen: Counter[object] = Counter()
-    ranks = []
-    for finding in failures:
-        ranks.append((seen[finding.verdict] > 0, seen[finding.kernel, finding.verdict]))
-        seen.update([finding.verdict, (finding.kernel, finding.verdict)])
-    return [failures[number] for number in sorted(range(len(failures)), key=ranks.__getitem__)]
+def _groups(comparison: Comparison, room: int) -> list[list[str]]:
+    """A block for the first failure of each group."""
+    found = diagnose(comparison)
+    leaders = [(group.findings[0], group) for group in found.groups]
+    blocks = (
+        block(each, found.looks.get(each.id), context_of(comparison, each, group)) for each, group in leaders
+    )
+    folded = [f"FAIL {text} (--all)" for text in followers_text(found.followers)]
+    if found.unexamined:
+        folded.append(f"FAIL {len(found.unexamined):,} more, not searched for a pattern (--all)")
+    folded = _cut(folded, _SHOWN["listed"], "FAIL ")
+    names = [_named(each, _summary(group, found.looks.get(each.id))) for each, group in leaders]
+    return [*_fitted(blocks, names, room - len(folded) - bool(folded)), folded]
 
 
-def _remarks(comparison: Comparison, everything: bool) -> Iterator[str]:
-    """What is said of the findings that do not fail."""
+def _summary(group: Group, look: Look | None) -> str:
+    more = f" and {len(group.findings) - 1:,} more" * (len(group.findings) > 1)
+    seen = [pattern.observation.partition(":")[0] for pattern in look.patterns] if look else []
+    said = "; ".join([*seen, *group.traits])
+    return more + (f": {shortened(said, _WIDTH // 2)}" if said else "")
+
+
+def _every_failure(comparison: Comparison) -> Iterator[list[str]]:
+    found = diagnose(comparison, None)
+    for group in found.groups:
+        for each in group.findings:
+            context = context_of(comparison, each, group if each is group.findings[0] else None)
+            yield block(each, found.looks.get(each.id), context, whole=True)
+    for each in found.followers:
+        yield block(each, found.looks.get(each.id), context_of(comparison, each), whole=True)
+
+
+def remarks(comparison: Comparison, *, limit: int | None) -> Iterator[str]:
+    """What is said of the findings that do not fail: ``limit`` lines of each kind, or all."""
     others = [finding for finding in comparison.findings if finding.passed is not False]
-    limit = None if everything else 1 if comparison.failures else _SHOWN["remarks"]
     yield from (f"WARNING   {warning}" for warning in comparison.incomplete)
     yield from _cut([f"WARNING   {warning}" for warning in comparison.warnings], limit, "WARNING   ")
     for label, said in _REMARKS.items():
-        if everything:
-            remarks = [f"{each.id}: {text}" for each in others for text in said(each) if text]
+        if limit is None:
+            texts = [f"{each.id}: {text}" for each in others for text in said(each) if text]
         else:
-            remarks = [shortened(str(group), _WIDTH) for group in overview.grouped(others, said)]
-        yield from _cut([f"{label:<9} {remark}" for remark in remarks], limit, f"{label:<9} ")
+            texts = [shortened(str(group), _WIDTH) for group in overview.grouped(others, said)]
+        yield from _cut([f"{label:<9} {text}" for text in texts], limit, f"{label:<9} ")
+    changes = [f"note      {shortened(note, _WIDTH)}" for note in overview.passing_code_changes(comparison)]
+    yield from _cut(changes, limit, "note      ")
 
 
 def _kernels(comparison: Comparison, everything: bool) -> list[str]:
     rows = overview.kernel_rows(comparison)
     if not rows:
         return []
-    header, *lines = table([overview.KERNEL_COLUMNS, *rows], right=range(1, 7))
+    titles, *lines = table([overview.KERNEL_COLUMNS, *rows], right=range(1, 7))
     limit = _SHOWN["kernels"] // 2 if comparison.failures else _SHOWN["kernels"] * 2
-    return [header, *_cut(lines, None if everything else limit, "")]
+    return [titles, *_cut(lines, None if everything else limit, "")]
 
 
 def _tensors(findings: Sequence[Finding]) -> list[str]:

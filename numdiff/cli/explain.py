@@ -1,0 +1,89 @@
+"""``numdiff explain``."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from numdiff.cli.output import progress_bar, say, wants_colour
+from numdiff.cli.reports import Atol, Exact, PolicyFile, Rtol
+from numdiff.errors import NumdiffError
+
+if TYPE_CHECKING:
+    from numdiff.judge.comparison import Comparison
+
+
+def explain(
+    old: Annotated[str, typer.Argument(metavar="OLD", help="A snapshot, a tensor file or a folder of them.")],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="The same, after the change.")],
+    id: Annotated[
+        str | None, typer.Argument(metavar="ID", help="A finding's id, as a report gives it.")
+    ] = None,
+    repro: Annotated[
+        str | None, typer.Option(metavar="FILE.py", help="Write a standalone script that shows the fault.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Let --repro replace files that exist.")] = False,
+    reference: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Files with the true values, in place of OLD's reference."),
+    ] = None,
+    rtol: Rtol = None,
+    atol: Atol = None,
+    exact: Exact = False,
+    policy: PolicyFile = None,
+) -> None:
+    """One finding in depth: its worst elements, an error map, and the code that changed.
+
+    'numdiff explain DIR ID' explains a finding of 'numdiff verify DIR'. Exits 0 if the finding passes,
+    1 if it fails, and 2 when the job could not be done.
+
+    \b
+    Example:
+      numdiff explain snapshots/old snapshots/new 'softmax/cols=1025/triton/grad.x' --repro bug.py
+    """
+    from numdiff.diagnosis.subject import pick
+    from numdiff.report import explanation
+    from numdiff.report.text import printable
+
+    limits: dict[str, Any] = {"rtol": rtol, "atol": atol, "policy": policy}
+    if id is not None:
+        comparison, wanted = _compared(old, new, id, reference=reference, exact=exact, **limits)
+    elif os.path.exists(new) or exact or reference:
+        raise NumdiffError("give the id of a finding after OLD and NEW: 'numdiff compare OLD NEW' lists them")
+    else:
+        comparison, wanted = _verified(old, new, **limits)
+    finding = pick(comparison, wanted)
+    glyphs = "utf" in (sys.stdout.encoding or "").lower()
+    say(explanation.render(comparison, finding, colour=wants_colour(sys.stdout), glyphs=glyphs))
+    if repro is not None:
+        from numdiff.report.repro import write_repro
+
+        say(
+            "\n"
+            + "".join(
+                f"wrote {printable(str(path))}\n"
+                for path in write_repro(comparison, finding, repro, force=force)
+            )
+        )
+    raise typer.Exit({True: 0, False: 1, None: 2}[finding.passed])
+
+
+def _compared(old: str, new: str, id: str, **options: Any) -> tuple["Comparison", str]:
+    from numdiff.api import snapshots
+    from numdiff.diagnosis.subject import resolve
+    from numdiff.formats.opening import open_pair
+
+    wanted = resolve(id, list(open_pair(old, new)))
+    with progress_bar("comparing") as progress:
+        return snapshots.compare(old, new, only=wanted, progress=progress, **options), wanted
+
+
+def _verified(snapshot: str, id: str, **options: Any) -> tuple["Comparison", str]:
+    from numdiff.api import snapshots
+    from numdiff.diagnosis.subject import resolve
+    from numdiff.formats.opening import open_snapshot
+
+    wanted = resolve(id, [open_snapshot(snapshot)])
+    with progress_bar("verifying") as progress:
+        return snapshots.verify(snapshot, only=wanted, progress=progress, **options), wanted

@@ -1,0 +1,188 @@
+"""Patterns in where the errors are.
+
+A limit that is too tight picks elements by their size, which can have any shape. So a place is named only
+if its errors also stand out from the others, both absolutely and relatively.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from numdiff.diagnosis.sample import Mask, Pattern, Region, Sample, flat, matrix, quantile
+
+_CONTRAST = 8
+_LONE_CONTRAST = (
+    50  # One value is thin evidence: the largest of heavy-tailed noise is often 8 times the next.
+)
+_FEWEST = 8  # Elements, on either side of a boundary.
+_TILES = tuple(2**power for power in range(3, 14))
+_LONGEST_TAIL, _TALLEST_TAIL = 2048, 256  # Along the last axis, and along any other.
+_PERIODS = (2, 3, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512)
+_LISTED = 4
+
+
+def place_pattern(sample: Sample, region: Region | None) -> Pattern | None:
+    """``region`` is the judge's: unlike the sample, it covers the whole tensor."""
+    if sample.old.size < _FEWEST or np.count_nonzero(sample.bad) in (0, sample.old.size):
+        return None
+    boxes = [box for box in dict.fromkeys([region, sample.box(sample.bad) if sample.whole else None]) if box]
+    return (
+        next((found for box in boxes for found in _tails(sample, box)), None)
+        or _one_element(sample)
+        or _two_tails(sample)
+        or _onward(sample, region)
+        or _whole_rows(sample)
+        or _periodic(sample)
+    )
+
+
+def _stands_out(sample: Sample, place: Mask, *, fewest: int = _FEWEST) -> bool:
+    """Zeros that stayed zero say nothing either way."""
+    live = (sample.size > 0) | (sample.error > 0)
+    inside, outside = live & place, live & ~place
+    count = np.count_nonzero(inside)
+    if count < fewest or np.count_nonzero(outside) < _FEWEST // 2:
+        return False
+    contrast = _CONTRAST if count >= _FEWEST else _LONE_CONTRAST
+    scaled = sample.error / sample.scale
+    if quantile(scaled[inside], 0.5) <= contrast / 2 * quantile(scaled[outside], 0.99):
+        return False
+    return all(
+        quantile(each[inside], 0.5) > contrast * quantile(each[outside], 0.5)
+        for each in (sample.error, np.nan_to_num(sample.error / sample.size, posinf=np.inf))
+    )
+
+
+def _tile_sizes(shape: Sequence[int], axis: int, start: int) -> list[int]:
+    """Those whose last, partial tile begins at ``start``."""
+    size = shape[axis]
+    longest = _LONGEST_TAIL if math.prod(shape[axis + 1 :]) == 1 else _TALLEST_TAIL
+    return [tile for tile in _TILES if 0 < start == size - size % tile and 0 < size - start < longest]
+
+
+def _tail(where: str) -> Pattern:
+    return Pattern("tail", f"only the last partial tile is wrong: {where}", "a missing or wrong tail mask")
+
+
+def _tails(sample: Sample, box: Region) -> Iterator[Pattern]:
+    shape, single = sample.shape, all(stop == start + 1 for start, stop in box)
+    for axis in reversed(range(len(shape))):
+        (first, stop), size = box[axis], shape[axis]
+        slack = (size - first) // 4  # The values at its ends may be right by chance.
+        starts = {size - size % tile for tile in _TILES if 0 <= first - (size - size % tile) <= slack}
+        start = max(starts, default=0)
+        tiles = _tile_sizes(shape, axis, start)
+        if not tiles or size - stop > slack or (single and size != sample.pair.old.size):
+            continue
+        inside = np.ones(sample.old.shape, bool)
+        for other, (low, high) in enumerate(box):
+            inside &= (sample.along(other) >= low) & (sample.along(other) < high)
+        if _stands_out(sample, inside, fewest=1):
+            sizes = f"{tiles[0]}" + (f" to {tiles[-1]}" if len(tiles) > 1 else "")
+            yield _tail(f"{start}:{size} on axis {axis}, which tiles of {sizes} leave over")
+
+
+def _two_tails(sample: Sample) -> Pattern | None:
+    """The right and the bottom edge of a matrix together, whose box is the whole of it."""
+    shape = sample.shape
+    if len(shape) < 2 or min(shape[-2:]) <= _TILES[0]:
+        return None
+    inside, said = np.zeros(sample.old.shape, bool), []
+    for axis, other in ((len(shape) - 2, 1), (len(shape) - 1, 0)):
+        places = sample.along(axis).reshape(-1)
+        start = int(places[sample.bad.mean(axis=other) > 0.75].min(initial=shape[axis]))
+        if not _tile_sizes(shape, axis, start):
+            return None
+        inside |= sample.along(axis) >= start
+        said.append(f"{start}:{shape[axis]} on axis {axis}")
+    if (sample.bad & ~inside).any() or not _stands_out(sample, inside):
+        return None
+    return _tail(" and ".join(said) + _seen(sample))
+
+
+def _one_element(sample: Sample) -> Pattern | None:
+    if np.count_nonzero(sample.bad) != 1 or (not sample.whole and sample.assessment.exceeding != 1):
+        return None
+    if sample.error[sample.bad][0] <= _LONE_CONTRAST * sample.error[~sample.bad].max():
+        return None
+    index = ", ".join(str(start) for start, _ in sample.box(sample.bad) or ())
+    cause = "an off-by-one index, a stray write or a special input value"
+    return Pattern("one_element", f"one element is wrong, at [{index}]", cause)
+
+
+def _onward(sample: Sample, region: Region | None) -> Pattern | None:
+    height, width = matrix(sample.shape)
+    places = sample.rows[:, None] * width + sample.columns
+    first = int(places[sample.bad].min())
+    cause = "an offset that overflows, or a grid or loop that stops early"
+    if not sample.whole and region is None:
+        return None
+    # Nothing fails before the box's corner, seen or not.
+    start = first if sample.whole or region is None else flat(tuple(low for low, _ in region), sample.shape)
+    left = height * width - start
+    if not sample.whole and 0.99 * left < sample.assessment.exceeding + width:
+        first = max(start, min(first, height * width - sample.assessment.exceeding))
+    if (
+        0 <= first - start < width
+        and first > 0
+        and (left > width or height == 1)
+        and _filled(sample, places >= first)
+    ):
+        index = ", ".join(map(str, np.unravel_index(first, sample.shape)))
+        about = "" if sample.whole or first == start else "about "
+        return Pattern("offset", f"wrong from {about}flat offset {first:,} onward, at [{index}]", cause)
+    box = sample.box(sample.bad) if sample.whole else region
+    for axis, (low, high) in enumerate(box or ()):
+        if (
+            axis
+            and low > 0
+            and high == sample.shape[axis] > low + 1
+            and _filled(sample, sample.along(axis) >= low)
+        ):
+            return Pattern("offset", f"wrong from offset {low:,} onward along axis {axis}", cause)
+    return None
+
+
+def _filled(sample: Sample, place: Mask) -> bool:
+    """Whether nearly all of it is wrong, and stands out."""
+    live = place & ((sample.size > 0) | sample.bad)
+    return np.count_nonzero(sample.bad & place) > 0.85 * np.count_nonzero(live) and _stands_out(sample, place)
+
+
+def _whole_rows(sample: Sample) -> Pattern | None:
+    hit = sample.bad.any(axis=1)
+    if len(sample.columns) < 4 or hit.all() or not _filled(sample, hit[:, None]):
+        return None
+    cause = "a wrong row index, stride or per-row statistic"
+    return Pattern("rows", f"whole rows are wrong and the others right: {rows_text(sample, hit)}", cause)
+
+
+def rows_text(sample: Sample, hit: Mask) -> str:
+    rows = sample.rows[hit]
+    leading = sample.shape[: max(axis for axis, size in enumerate(sample.shape) if size > 1)]
+    names = [np.unravel_index(row, leading) for row in rows[:_LISTED]]
+    listed = ", ".join(str(each[0]) if len(each) == 1 else f"[{', '.join(map(str, each))}]" for each in names)
+    more = ", ..." * (len(rows) > _LISTED)
+    return f"{len(rows):,} of {len(sample.rows):,}{'' if sample.whole else ' sampled'} ({listed}{more})"
+
+
+def _periodic(sample: Sample) -> Pattern | None:
+    counts = sample.bad.sum(axis=0)
+    hit, columns = counts > 0, sample.columns
+    if hit.all() or counts.sum() < 0.5 * len(sample.rows) * hit.sum():
+        return None
+    for period in (each for each in _PERIODS if 3 * each <= columns[-1] + 1):
+        phases = np.flatnonzero(np.bincount(columns[hit] % period))
+        covered = np.isin(columns % period, phases)
+        if len(phases) == period or hit.sum() < max(0.9 * covered.sum(), 3 * len(phases)):
+            continue
+        if _stands_out(sample, covered[None, :], fewest=4):
+            listed = ", ".join(map(str, phases[:_LISTED])) + ", ..." * (len(phases) > _LISTED)
+            said = f"periodic columns are wrong, with period {period}: column % {period} is {listed}"
+            return Pattern("periodic", said + _seen(sample), "a wrong lane, vector width, stride or layout")
+    return None
+
+
+def _seen(sample: Sample) -> str:
+    return "" if sample.whole else " (in a sample)"

@@ -1,0 +1,191 @@
+"""Patterns in what the wrong values are."""
+
+import math
+
+import numpy as np
+
+from numdiff.diagnosis.places import rows_text
+from numdiff.diagnosis.sample import Floats, Mask, Pattern, Sample, matrix, quantile
+
+_FEWEST = 32  # Values, for a claim about their statistics.
+_WILD = 2.0**24  # Times larger or smaller than the values around it.
+_FORMATS = {23: "float32", 10: "TF32 or float16", 7: "bfloat16", 3: "float8_e4m3", 2: "float8_e5m2"}
+# A product of two operands that were rounded to b bits has a relative RMS error of 0.21 * sqrt(2) * 2^-b,
+# however long the sum. Operands that were truncated also shrink it by 0.72 * 2^-b.
+_PRODUCT_ERROR, _PRODUCT_SHRINK = (0.2, 0.47), (0.3, 1.2)
+_CHAIN_ERROR = (0.08, 4.0)  # Where TF32 is known to be on, a kernel may hold several products, or average.
+_GAUSSIAN = (0.57, 0.78)  # Its median magnitude is 0.67 of its RMS; heavier tails give less.
+
+
+def unwritten(count: int) -> Pattern:
+    said = f"{count:,} element{'s' * (count > 1)} came from unwritten memory"
+    return Pattern("unwritten", said, "a store that is masked off or never reached")
+
+
+def value_pattern(sample: Sample, *, placed: bool, tf32: bool) -> Pattern | None:
+    """``placed``: the errors lie in one place. ``tf32``: the recorded settings allow TF32 in new."""
+    if not sample.bad.any():
+        return None
+    found = _nan_rows(sample) or _zeros(sample)
+    if found or sample.new.dtype.kind == "c" or sample.base.dtype.kind == "c":
+        return found
+    if placed or sample.pair.new.dtype.kind != "float":
+        return _junk(sample) or _scale(sample, placed)
+    return (
+        _junk(sample)
+        or _truncation(sample)
+        or _short_mantissas(sample)
+        or _short_products(sample, tf32)
+        or _scale(sample, placed)
+    )
+
+
+def _nan_rows(sample: Sample) -> Pattern | None:
+    count = sample.assessment.nonfinite
+    if not count:
+        return None
+    nan = np.isnan(sample.new)
+    fresh = nan & ~np.isnan(sample.old)
+    if count == sample.pair.old.size and fresh.all():
+        return Pattern("nan", "every value became NaN", "an overflow, or a NaN that a reduction spread")
+    hit = nan.all(axis=1) & fresh.any(axis=1)
+    if min(matrix(sample.shape)) < 2 or not hit.any() or fresh[~hit].any():
+        return None
+    cause = "0/0 or inf - inf in a row's statistic, as in a fully masked row"
+    return Pattern("nan_rows", f"whole rows became NaN: {rows_text(sample, hit)}", cause)
+
+
+def _zeros(sample: Sample) -> Pattern | None:
+    wrong = np.count_nonzero(sample.bad)
+    zeros = np.count_nonzero(sample.bad & (sample.new == 0) & (sample.old != 0))
+    if zeros < 0.95 * wrong or (zeros < 4 and not sample.pair.new.dtype.inexact):
+        return None
+    if not sample.new.any():
+        said = f"every {'' if sample.whole else 'sampled '}value became zero"
+        return Pattern("zeros", f"new zeros: {said}", "a result that is dropped, or never computed")
+    tiny = sample.size[sample.bad].max() < 2.0 ** (sample.pair.new.dtype.min_exponent)
+    cause = "subnormal values flushed to zero" if tiny else "a masked load, a skipped store or an underflow"
+    said = (
+        f"{'all' if zeros == wrong else 'nearly all'} the wrong values {'' if sample.whole else 'sampled '}"
+    )
+    return Pattern("zeros", f"new zeros: {said}are exactly 0", cause)
+
+
+def _junk(sample: Sample) -> Pattern | None:
+    """Stray bits have exponents from the whole range."""
+    ratios = np.abs(sample.new[sample.bad]) / sample.scale[sample.bad]
+    large, small = (np.count_nonzero(each) for each in (ratios > _WILD, (ratios < 1 / _WILD) & (ratios > 0)))
+    if min(large, small) < 2 or large + small < 0.6 * ratios.size:
+        return None
+    return Pattern(
+        "unwritten", "the wrong values are of every magnitude, like random bits", "unwritten memory"
+    )
+
+
+def _scale(sample: Sample, placed: bool) -> Pattern | None:
+    chosen = (sample.size > 0.25 * sample.scale) & (sample.bad if placed else True)
+    base = sample.base[chosen]
+    if base.size < _FEWEST // 4 or np.unique(base[:256]).size < 6:
+        return None
+    ratios = sample.new[chosen] / base
+    factor = quantile(ratios, 0.5)
+    spread = quantile(np.abs(ratios - factor), 0.95)
+    # Noise that buries a few values can leave them all on one side, but not this close together.
+    if not spread < min(abs(factor - 1) * (0.55 if base.size >= _FEWEST else 0.1), 0.1 * abs(factor)):
+        return None
+    factor = float(ratios[np.abs(ratios - factor) <= spread].mean())
+    digits = 3 + max(0, math.ceil(-math.log10(abs(factor - 1))))
+    said = f"{'the wrong values' if placed else 'values'} are off by a constant scale factor of {factor:.{digits}g}"
+    return Pattern("scale", said, "a wrong or missing multiplier, divisor or normaliser")
+
+
+def _mantissa_bits(values: Floats) -> int | None:
+    """The fewest fraction bits that hold all the values; None if there are too few to tell."""
+    values = values[np.isfinite(values) & (values != 0)]
+    if values.size < _FEWEST // 2:
+        return None
+    used = int(np.bitwise_or.reduce(values.view(np.uint64))) | 1 << 52
+    return 53 - (used & -used).bit_length()
+
+
+def _truncation(sample: Sample) -> Pattern | None:
+    dtype, bits = sample.pair.new.dtype, _mantissa_bits(sample.new)
+    if bits is None or bits not in (dtype.mantissa, *_FORMATS):
+        return None
+    chosen = (sample.size > sample.scale / 8) & (sample.size >= 2.0**dtype.min_exponent)
+    if np.count_nonzero(chosen) < _FEWEST:
+        return None
+    for base in (sample.old, *([] if sample.reference is None else [sample.reference])):
+        fractions, exponents = np.frexp(base[chosen])
+        moves = np.ldexp((sample.new[chosen] - base[chosen]) * np.sign(fractions), bits + 1 - exponents)
+        if _is_truncated(moves, np.abs(fractions) < 0.7):
+            narrower = "" if bits == dtype.mantissa else f" {bits} mantissa bits"
+            said = f"rounding toward zero{narrower and ' to'}{narrower}: values shrank by up to 1 ULP"
+            target = _FORMATS[bits] if narrower else dtype.name
+            cause = f"a cast to {target} that truncates instead of rounding to nearest"
+            return Pattern("truncation", f"{said}, {-moves.clip(-2, 2).mean():.2f} on average", cause)
+    return None
+
+
+def _is_truncated(moves: Floats, low: Mask) -> bool:
+    """Truncation loses half a ULP anywhere in a binade; a factor loses more at its top."""
+    moved = np.count_nonzero(moves)
+    if moved < _FEWEST // 2 or np.count_nonzero(~((moves > -1.25) & (moves < 0.25))) > 0.1 * moved:
+        return False
+    moves, chance = moves.clip(-2, 2), 2 / math.sqrt(moves.size)
+    if not 0.22 < -moves.mean() < 0.6 + chance:
+        return False
+    return low.all() or not low.any() or abs(moves[low].mean() - moves[~low].mean()) < 0.08 + 2 * chance
+
+
+def _short_mantissas(sample: Sample) -> Pattern | None:
+    was, now = _mantissa_bits(sample.old), _mantissa_bits(sample.new)
+    if was is None or now is None or not 0 < now <= min(was, sample.pair.new.dtype.mantissa) - 2:
+        return None
+    if quantile((sample.error / sample.scale).reshape(-1), 0.9) > 16 * 2.0**-now:
+        return None
+    said = f"precision fell to {now} mantissa bits: no {'' if sample.whole else 'sampled '}value uses more"
+    return Pattern("precision", said, f"a cast through {_FORMATS.get(now, 'a narrower type')}")
+
+
+def _short_products(sample: Sample, tf32: bool) -> Pattern | None:
+    """Full mantissas, with the error of a sum of products of short ones.
+
+    Such an error is Gaussian, so it takes more to tell it from noise: its exact size against a reference,
+    the shrinkage of truncated operands, or the settings.
+    """
+    chosen = sample.size > 0
+    if sample.pair.new.dtype.bits < 32 or np.count_nonzero(chosen) < _FEWEST or sample.assessment.nonfinite:
+        return None
+    scale = sample.size.max()
+    base, change = sample.base[chosen] / scale, (sample.new - sample.base)[chosen] / scale
+    shrink, size = -(change @ base) / (base @ base), _rms(base)
+    rest = np.abs(change + shrink * base)
+    error, noise, evenness = _rms(change) / size, _rms(rest) / size, quantile(rest, 0.5) / _rms(rest)
+    chance = 1.5 / math.sqrt(base.size)
+    additive = _rms(rest[np.abs(base) <= quantile(np.abs(base), 0.5)]) > 0.7 * _rms(rest)
+    gaussian = additive and _GAUSSIAN[0] - chance < evenness < _GAUSSIAN[1] + chance
+    for bits in (10, 7):
+        unit = 2.0**-bits
+        shrunk = _within(shrink / unit, _PRODUCT_SHRINK)
+        sized = gaussian and _within(noise / unit, _PRODUCT_ERROR) and (shrunk or abs(shrink) < 0.3 * unit)
+        known = tf32 and bits == 10 and evenness > 0.1 and noise > error / 100
+        if (sized and (shrunk or sample.assessment.reference_used)) or (
+            known and _within(error / unit, _CHAIN_ERROR)
+        ):
+            said = (
+                f"precision fell to about {bits} mantissa bits: relative RMS error {error:.1e}, spread evenly"
+            )
+            cause = "TF32 (or float16) operands" if bits == 10 else "bfloat16 operands"
+            return Pattern(
+                "precision", said, f"{'TF32, which the settings allow,' if known else cause} in a matmul"
+            )
+    return None
+
+
+def _rms(values: Floats) -> np.float64:
+    return np.sqrt(values @ values / values.size)
+
+
+def _within(value: float, band: tuple[float, float]) -> bool:
+    return bool(band[0] < value < band[1])

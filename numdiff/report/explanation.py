@@ -1,0 +1,115 @@
+"""One finding in depth, for ``numdiff explain``."""
+
+import math
+from collections.abc import Iterator
+
+from numdiff.diagnosis.origins import Origins
+from numdiff.diagnosis.patterns import has_plain_positions, look_at
+from numdiff.diagnosis.profile import LEVELS, Profile, profile
+from numdiff.diagnosis.subject import pair_of
+from numdiff.judge.code import code_change
+from numdiff.judge.comparison import Comparison
+from numdiff.judge.finding import Finding
+from numdiff.report import terminal
+from numdiff.report.details import context_of, dtypes_text, labels
+from numdiff.report.overview import setting_text
+from numdiff.report.text import counted, distinct_figures, figure, index_text, table
+
+_MAP = {"height": 16, "width": 72}
+_SHADES, _PLAIN_SHADES = "·░▒▓█N", ".-+*#N"
+_BAR = 40
+
+
+def render(comparison: Comparison, finding: Finding, *, colour: bool = False, glyphs: bool = True) -> str:
+    """Without ``glyphs`` the map and the bars are ASCII."""
+    origins = Origins(comparison.new)
+    look = look_at(finding, origins) if finding.passed is False else None
+    sections = [
+        list(terminal.header(comparison, everything=True, narrowing=False)),
+        terminal.block(finding, look, context_of(comparison, finding), whole=True),
+        *_values(comparison, finding, _SHADES if glyphs else _PLAIN_SHADES),
+        _traceback(origins, finding),
+        *_code(comparison, finding),
+    ]
+    return terminal.layout(sections, colour=colour)
+
+
+def _values(comparison: Comparison, finding: Finding, shades: str) -> Iterator[list[str]]:
+    pair = pair_of(comparison, finding)
+    if pair is None:
+        return
+    found = profile(pair, **_MAP)
+    if not found.worst:
+        yield [f"all {counted(pair.old.size, 'value')} of {dtypes_text(finding)} are equal"]
+        return
+    stored = "" if has_plain_positions(finding) else " (positions among the stored values)"
+    yield [
+        f"worst elements{stored}",
+        *(f"  {line}" for line in table(worst_rows(found, finding), right=range(1, 5))),
+    ]
+    yield [f"distance in {found.unit}", *(f"  {line}" for line in _histogram(found, shades[LEVELS]))]
+    yield [f"error map of {map_caption(found)}{stored}", *_map(found, shades)]
+
+
+def worst_rows(found: Profile, finding: Finding) -> list[tuple[str, ...]]:
+    """A row of titles, then one for each element."""
+    referenced = any(each.reference is not None for each in found.worst)
+    rows = [("index", *labels(finding), *["reference"] * referenced, "error")]
+    for each in found.worst:
+        values = distinct_figures(each.old, each.new, *[each.reference] * referenced)
+        rows.append((index_text(each.index), *values, figure(abs(each.new - each.old))))
+    return rows
+
+
+def bar_shares(found: Profile) -> list[float]:
+    """On a log scale, so that one element shows beside millions."""
+    most = math.log1p(max(count for _, count in found.histogram))
+    return [math.log1p(count) / most for _, count in found.histogram]
+
+
+def map_caption(found: Profile) -> str:
+    size, cell = ("{:,} x {:,}".format(*each) for each in (found.matrix, found.cell))
+    return f"{size}, " + (
+        "a cell for each element" if found.cell == (1, 1) else f"the largest in each {cell}"
+    )
+
+
+def level_names(found: Profile) -> list[str]:
+    """For each level of the map, from 0."""
+    bounds = [f"to {figure(found.largest / 10**power)}" for power in reversed(range(LEVELS))]
+    return ["equal", *bounds, "NaN or infinity"]
+
+
+def _histogram(found: Profile, mark: str) -> list[str]:
+    bars = (mark * math.ceil(share * _BAR) for share in bar_shares(found))
+    rows = [(name, f"{count:,}", bar) for (name, count), bar in zip(found.histogram, bars, strict=True)]
+    return [*table(rows, right=(0, 1)), "(bars on a log scale)"]
+
+
+def _map(found: Profile, shades: str) -> Iterator[str]:
+    levels, last = found.levels, str(found.matrix[1] - 1)
+    margin = len(str(found.matrix[0]))
+    yield f"  {'':{margin}} 0" + (last.rjust(levels.shape[1] - 1) if levels.shape[1] > len(last) + 1 else "")
+    for number, row in enumerate(levels):
+        yield f"  {number * found.cell[0]:>{margin}} {''.join(shades[level] for level in row)}"
+    names = enumerate(level_names(found))
+    yield "  " + "   ".join(f"{shades[level]} {name}" for level, name in names if (levels == level).any())
+
+
+def _traceback(origins: Origins, finding: Finding) -> list[str]:
+    run = origins.run(finding) if finding.name is None else None
+    text = run.failure.traceback if run and run.failure else None
+    return ["where it stopped", *(f"  {line}" for line in text.splitlines())] if text else []
+
+
+def _code(comparison: Comparison, finding: Finding) -> Iterator[list[str]]:
+    change = code_change(comparison, finding)
+    if change is None:
+        return
+    if change.launch:
+        settings = (
+            f"  {each.path}: {setting_text(each.old)} -> {setting_text(each.new)}" for each in change.launch
+        )
+        yield ["launch differences", *settings]
+    for title, lines in change.diffs():
+        yield [f"diff: {title}", *(f"  {line.expandtabs(4)}" for line in lines)]
