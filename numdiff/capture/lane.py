@@ -26,10 +26,17 @@ class Lane:
     """One device's worker. ``take`` gives the next job or None; ``stored`` gets each case whose files are written."""
 
     def __init__(
-        self, request: Request, launch: Launch, device: str, root: Path, worker: Worker | None = None
+        self,
+        request: Request,
+        launch: Launch,
+        device: str,
+        root: Path,
+        worker: Worker | None = None,
+        *,
+        cwd: Path | None = None,
     ) -> None:
         self._request, self._launch, self._device, self._root = request, launch, device, root
-        self._worker = worker
+        self._worker, self._cwd = worker, cwd
         self._stopped = False
         self._again: deque[Job] = deque()
         self._unstored: dict[int, Job] = {}
@@ -62,7 +69,7 @@ class Lane:
         if job is None:
             return
         if self._worker is None:
-            self._worker = Worker(self._request, self._launch, self._device)
+            self._worker = Worker(self._request, self._launch, self._device, cwd=self._cwd)
             self._worker.plan()
         self._running = self._unstored[job.index] = job
         self._step = None

@@ -15,7 +15,7 @@ HOME = Path("snapshots")
 _SIBLINGS_READ = 10
 
 
-def fresh_folder(environment: dict[str, Any]) -> Path:
+def fresh_folder(environment: dict[str, Any], *, shard: list[int] | None = None) -> Path:
     """``snapshots/torch2.11.0-triton3.6.0-h100-80gb-hbm3``, with ``-2`` if that is taken. It is made here."""
     versions = [
         name + environment[name]["version"].partition("+")[0]
@@ -24,6 +24,8 @@ def fresh_folder(environment: dict[str, Any]) -> Path:
     ]
     device = environment["device"]["name"].lower().removeprefix("nvidia ")
     stem = re.sub(r"[^a-z0-9.]+", "-", "-".join([*versions, device]).lower()).strip("-.")
+    if shard:
+        stem += f"-shard{shard[0]}of{shard[1]}"
     HOME.mkdir(exist_ok=True)
     folders = (HOME / (stem if count == 1 else f"{stem}-{count}") for count in itertools.count(1))
     return next(folder for folder in folders if _claim(folder))

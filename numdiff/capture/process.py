@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from numdiff.capture.failures import from_exit
-from numdiff.capture.request import Launch, Plan, Request
+from numdiff.capture.request import Estimate, Launch, Plan, Request
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.records import dumps, from_json
 
@@ -30,7 +30,9 @@ Event = dict[str, Any]
 class Worker:
     """Started by the constructor. The thread that makes it must outlive it: on Linux it ends with that thread."""
 
-    def __init__(self, request: Request, launch: Launch, device: str | None) -> None:
+    def __init__(
+        self, request: Request, launch: Launch, device: str | None, *, cwd: Path | None = None
+    ) -> None:
         python = _interpreter(launch.python)
         self._name = launch.python or "the worker"
         self._events: queue.Queue[Event | None] = queue.Queue()
@@ -41,6 +43,7 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
+                cwd=cwd,
                 env=_environment(launch, python),
                 start_new_session=True,  # So that the compilers it starts can be ended with it.
             )
@@ -56,6 +59,10 @@ class Worker:
     def plan(self) -> Plan:
         """Wait until the kernels are imported."""
         return from_json(Plan, self.answer()["plan"])
+
+    def estimates(self) -> dict[int, Estimate]:
+        self.send("estimate")
+        return {index: from_json(Estimate, estimate) for index, estimate in self.answer()["estimates"]}
 
     def answer(self) -> Event:
         event = self.receive(None)

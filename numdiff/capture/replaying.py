@@ -7,7 +7,7 @@ from numdiff.capture.request import Job, Request
 from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_snapshot
 from numdiff.snapshot.keys import case_identity, case_key
-from numdiff.snapshot.manifest import Case
+from numdiff.snapshot.manifest import Case, with_companions
 from numdiff.snapshot.reading import Snapshot
 from numdiff.snapshot.records import RecordError, from_json
 
@@ -60,3 +60,9 @@ def with_stored_inputs(jobs: list[Job], old: Snapshot) -> list[Job]:
         raise NumdiffError(f"{old.location} holds the inputs of none of these cases: see 'numdiff show'")
     root = old.folder.describe("")
     return [replace(job, stored_inputs=stored.get(slot(job)), stored_root=root) for job in jobs]
+
+
+def input_files(job: Job) -> set[str]:
+    """The old snapshot's files that the job replays."""
+    entries = job.stored_inputs.tensors.values() if job.stored_inputs else ()
+    return {each.file for entry in entries for each in with_companions(entry)}

@@ -1,32 +1,38 @@
 """``--resume``: making sure that a capture goes on as it began, and finding what is left."""
 
 from dataclasses import fields
-from typing import Any
 
 from numdiff.capture.replaying import request_of, slot
 from numdiff.capture.request import Plan, Request
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import Case
+from numdiff.snapshot.mixing import flat
 from numdiff.snapshot.reading import Snapshot
 from numdiff.snapshot.sealing import is_intact
 
 _OPTIONS = {"targets": "the kernels", "backends": "--backend", "axes": "--set", "inherited_axes": "--set"}
 
 
-def finished_cases(earlier: Snapshot, request: Request, plan: Plan) -> list[Case]:
+def finished_cases(
+    earlier: Snapshot, request: Request, plan: Plan, shard: list[int] | None = None
+) -> list[Case]:
     """The earlier attempt's cases that are planned and whole. Raises if the two attempts must not be mixed."""
     refusal = f"cannot resume {earlier.location}"
     advice = "repeat the first command in the first environment, or start again with --force"
+    if earlier.manifest.shard != shard:
+        was, now = ("/".join(map(str, each or ())) or "none" for each in (earlier.manifest.shard, shard))
+        raise NumdiffError(f"{refusal}: --shard changed from {was} to {now}; {advice}")
     before = request_of(earlier)
     for each in fields(Request):
         was, now = getattr(before, each.name), getattr(request, each.name)
         if was != now:
             option = _OPTIONS.get(each.name, f"--{each.name.replace('_', '-')}")
             raise NumdiffError(f"{refusal}: {option} changed from {was} to {now}; {advice}")
-    old, new = _flat(earlier.manifest.environment), _flat(plan.environment)
+    old, new = flat(earlier.manifest.environment), flat(plan.environment)
     for path in {**old, **new}:
-        if path != "git.dirty" and old.get(path) != new.get(path):
-            raise NumdiffError(f"{refusal}: {path} changed from {old.get(path)} to {new.get(path)}; {advice}")
+        if path != ("git", "dirty") and old.get(path) != new.get(path):
+            change = f"{'.'.join(path)} changed from {old.get(path)} to {new.get(path)}"
+            raise NumdiffError(f"{refusal}: {change}; {advice}")
     backends = {slot(job): job.backends for job in plan.jobs}
     return [
         case
@@ -35,11 +41,3 @@ def finished_cases(earlier: Snapshot, request: Request, plan: Plan) -> list[Case
         and set(backends[slot(case)]) <= set(case.backends)
         and is_intact(case, earlier.store)
     ]
-
-
-def _flat(value: Any, path: str = "") -> dict[str, Any]:
-    if not isinstance(value, dict):
-        return {path.removeprefix("."): value}
-    return {
-        name: leaf for key, child in value.items() for name, leaf in _flat(child, f"{path}.{key}").items()
-    }

@@ -1,35 +1,35 @@
-"""A whole capture: plan it in a worker, run its cases on each device, and store them as a snapshot."""
+"""A whole capture: plan it in a worker, have its cases run, and store them as a snapshot."""
 
-import contextlib
 import os
 import tempfile
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from numdiff.capture.lane import Lane, WriteError
+from numdiff.capture.crew import Crew, Work, local_crew
+from numdiff.capture.lane import WriteError
 from numdiff.capture.naming import fresh_folder
-from numdiff.capture.process import Worker
 from numdiff.capture.replaying import slot, with_stored_inputs
 from numdiff.capture.request import Estimate, Job, Launch, Plan, Request
 from numdiff.capture.resuming import finished_cases
+from numdiff.capture.sharding import Shard, take_shard
 from numdiff.capture.space import check_space
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.folder import LocalFolder
+from numdiff.snapshot.destinations import Sink, check_destination, open_destination
 from numdiff.snapshot.manifest import Case, Manifest
-from numdiff.snapshot.reading import SafetensorsStore, Snapshot
-from numdiff.snapshot.records import from_json, to_json
-from numdiff.snapshot.sealing import seal
-from numdiff.snapshot.writing import Writer, check_destination, new_manifest, open_writer
+from numdiff.snapshot.mixing import joined
+from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.records import to_json
+from numdiff.snapshot.urls import Url
+from numdiff.snapshot.writing import new_manifest
 
-_SEALING_THREADS = min(os.cpu_count() or 1, 8)
+Hire = Callable[[Request, Launch], AbstractContextManager[Crew]]
 
 
 @dataclass(frozen=True)
 class Destination:
-    path: Path | None = None  # None: a fresh folder under snapshots/.
+    path: Path | Url | None = None  # None: a fresh folder under snapshots/.
     force: bool = False
     resume: bool = False
     check_space: bool = True
@@ -38,17 +38,24 @@ class Destination:
 class Observer:
     """Told of a capture's progress, from any thread. This one ignores it."""
 
-    def began(self, path: Path, plan: Plan, done: int) -> None:
+    def began(self, path: Path | Url, plan: Plan, done: int) -> None:
         """``done`` cases are kept from an earlier attempt."""
 
     def stored(self, case: Case) -> None:
         """The case is on the disk, and in the journal."""
 
+    def noted(self, note: str) -> None:
+        """Something that came to light after the capture began."""
 
-def survey(request: Request, launch: Launch) -> tuple[Plan, dict[int, Estimate]]:
+
+def survey(
+    request: Request, launch: Launch, *, shard: Shard | None = None
+) -> tuple[Plan, dict[int, Estimate]]:
     """What a capture would run, and each case's size by its index, where that can be estimated."""
-    with _planner(request, launch) as (worker, _):
-        return worker.plan(), _estimates(worker)
+    with local_crew(request, launch) as crew:
+        plan, _ = _planned(crew.plan(), request, None, shard)
+        estimates = crew.estimates()
+    return plan, {job.index: estimates[job.index] for job in plan.jobs if job.index in estimates}
 
 
 def capture(
@@ -58,31 +65,56 @@ def capture(
     *,
     inputs_from: Snapshot | None = None,
     observer: Observer | None = None,
-) -> tuple[Path, Manifest]:
-    """The snapshot's folder and its manifest. A kernel's failure is in the manifest; numdiff's own is raised."""
-    path = destination.path
+    shard: Shard | None = None,
+    hire: Hire = local_crew,
+) -> tuple[Path | Url, Manifest]:
+    """Where the snapshot is, and its manifest. A kernel's failure is in the manifest; numdiff's own is raised."""
+    path, force, resume = destination.path, destination.force, destination.resume
     try:
         if path is not None:  # Before the seconds that torch takes to import.
-            check_destination(path, force=destination.force, resume=destination.resume)
-        with _planner(request, launch) as (worker, launch):
-            plan = worker.plan()
-            if inputs_from is not None:
-                plan = replace(plan, jobs=with_stored_inputs(plan.jobs, inputs_from))
-            estimates = _estimates(worker) if destination.check_space else {}
-            if not destination.resume:
-                check_space(path or Path("snapshots"), plan.jobs, estimates, memory_bytes=plan.memory_bytes)
-            path = path or fresh_folder(plan.environment)
-            with open_writer(path, force=destination.force, resume=destination.resume) as writer:
-                run = _Capture(request, launch, plan, writer, observer or Observer())
-                check_space(path, list(run.jobs), estimates, memory_bytes=plan.memory_bytes)
-                return path, run.complete(path, worker)
+            check_destination(path, force=force, resume=resume)
+        with hire(request, launch) as crew:
+            plan, manifest = _planned(crew.plan(), request, inputs_from, shard)
+            estimates = crew.estimates() if destination.check_space else {}
+            if not resume:
+                _check_space(path or Path("snapshots"), plan.jobs, plan, estimates)
+            path = path or fresh_folder(plan.environment, shard=manifest.shard)
+            with open_destination(path, force=force, resume=resume) as sink:
+                run = _Capture(plan, manifest, request, sink, observer or Observer())
+                _check_space(path, run.jobs, plan, estimates)
+                return path, run.complete(path, crew, inputs_from)
     except OSError as error:
         raise _cannot_write(path, error.strerror or str(error), destination) from None
     except WriteError as error:
         raise _cannot_write(path, str(error), destination) from None
 
 
-def _cannot_write(path: Path | None, cause: str, destination: Destination) -> NumdiffError:
+def _planned(
+    plan: Plan, request: Request, inputs_from: Snapshot | None, shard: Shard | None
+) -> tuple[Plan, Manifest]:
+    """The plan with only the jobs to run here, and the manifest that they begin with."""
+    jobs = plan.jobs if inputs_from is None else with_stored_inputs(plan.jobs, inputs_from)
+    manifest = new_manifest(environment=plan.environment, request=to_json(request), kernels=plan.kernels)
+    if shard is not None:
+        jobs, part = take_shard(jobs, shard)
+        manifest = replace(manifest, shard=[shard.number, shard.count], part=part)
+        note = f"shard {shard.number}/{shard.count} has {len(jobs):,} of the {part.total:,} cases"
+        plan = replace(plan, notes=[note, *plan.notes])
+    return replace(plan, jobs=jobs), replace(manifest, planned=len(jobs))
+
+
+def _check_space(path: Path | Url, jobs: list[Job], plan: Plan, estimates: dict[int, Estimate]) -> None:
+    if isinstance(path, Url):  # Cases only pass through this machine, so the largest must fit.
+        known = [job for job in jobs if job.index in estimates]
+        jobs = sorted(known, key=lambda job: estimates[job.index].stored_bytes)
+        jobs = [job for job in jobs if estimates[job.index].input_bytes <= plan.memory_bytes][-1:]
+        path = Path(tempfile.gettempdir())
+    check_space(path, jobs, estimates, memory_bytes=plan.memory_bytes)
+
+
+def _cannot_write(path: Path | Url | None, cause: str, destination: Destination) -> NumdiffError:
+    if isinstance(path, Url):
+        return NumdiffError(f"cannot write to {tempfile.gettempdir()}, on the way to {path}: {cause}")
     message = f"cannot write to {path or 'snapshots'}: {cause}"
     if path is not None and os.path.exists(path / "manifest.json"):
         state = "What was there is untouched" if destination.force else "The snapshot is incomplete"
@@ -90,92 +122,34 @@ def _cannot_write(path: Path | None, cause: str, destination: Destination) -> Nu
     return NumdiffError(message)
 
 
-@contextlib.contextmanager
-def _planner(request: Request, launch: Launch) -> Iterator[tuple[Worker, Launch]]:
-    """The first worker. Compilers get an empty cache: one from before an upgrade would hide what changed."""
-    with tempfile.TemporaryDirectory(prefix="numdiff-", ignore_cleanup_errors=True) as scratch:
-        launch = replace(launch, compile_cache=os.path.abspath(launch.compile_cache or scratch))
-        worker = Worker(request, launch, launch.devices[0] if launch.devices else None)
-        try:
-            yield worker, launch
-        finally:
-            worker.stop()
-
-
-def _estimates(worker: Worker) -> dict[int, Estimate]:
-    worker.send("estimate")
-    return {index: from_json(Estimate, estimate) for index, estimate in worker.answer()["estimates"]}
-
-
 class _Capture:
     def __init__(
-        self, request: Request, launch: Launch, plan: Plan, writer: Writer, observer: Observer
+        self, plan: Plan, manifest: Manifest, request: Request, sink: Sink, observer: Observer
     ) -> None:
-        self._request, self._launch, self._plan, self._writer, self._observer = (
-            request,
-            launch,
-            plan,
-            writer,
-            observer,
-        )
-        earlier = writer.earlier
-        self._cases = {
-            slot(case): case for case in (finished_cases(earlier, request, plan) if earlier else [])
-        }
-        self.jobs = deque(job for job in plan.jobs if slot(job) not in self._cases)
-        manifest = (
-            earlier.manifest
-            if earlier
-            else new_manifest(environment=plan.environment, request=to_json(request))
-        )
-        self._manifest = replace(manifest, planned=len(plan.jobs), kernels=plan.kernels)
+        self._plan, self._sink, self._observer = plan, sink, observer
+        self._cases: dict[str, Case] = {}
+        if (earlier := sink.earlier) is not None:
+            self._cases = {
+                slot(case): case for case in finished_cases(earlier, request, plan, manifest.shard)
+            }
+            manifest = replace(
+                earlier.manifest, planned=manifest.planned, kernels=manifest.kernels, part=manifest.part
+            )
+        self._manifest = manifest
+        self.jobs = [job for job in plan.jobs if slot(job) not in self._cases]
 
-    def complete(self, path: Path, first: Worker) -> Manifest:
-        self._writer.begin(self._manifest, list(self._cases.values()))
+    def complete(self, path: Path | Url, crew: Crew, inputs_from: Snapshot | None) -> Manifest:
+        self._sink.begin(self._manifest, list(self._cases.values()))
         self._observer.began(path, self._plan, len(self._cases))
-        with ThreadPoolExecutor(_SEALING_THREADS) as cases, ThreadPoolExecutor(_SEALING_THREADS) as tensors:
-            sealing: deque[Future[None]] = deque()
-
-            def stored(job: Job, case: Case) -> None:
-                sealing.append(cases.submit(self._seal, job, case, tensors))
-
-            self._run_lanes(first, stored)
-            for future in sealing:
-                future.result()
-        manifest = replace(
-            self._manifest, complete=True, cases=[self._cases[slot(job)] for job in self._plan.jobs]
-        )
-        self._writer.finish(manifest)
+        others = crew.run(Work(self.jobs, self._sink, inputs_from, self._added))
+        environment, notes = joined([self._manifest.environment, *others])
+        for note in notes:
+            self._observer.noted(note)
+        cases = [self._cases[slot(job)] for job in self._plan.jobs]
+        manifest = replace(self._manifest, complete=True, environment=environment, cases=cases)
+        self._sink.finish(manifest)
         return manifest
 
-    def _seal(self, job: Job, case: Case, pool: ThreadPoolExecutor) -> None:
-        """Here and not in the worker, whose environment need not have xxhash."""
-        try:
-            case = seal(case, SafetensorsStore(LocalFolder(str(self._writer.root))), mapper=pool.map)
-            self._writer.add(case)
-        except BaseException:
-            self.jobs.clear()
-            raise
+    def _added(self, job: Job, case: Case) -> None:
         self._cases[slot(job)] = case
         self._observer.stored(case)
-
-    def _take(self) -> Job | None:
-        try:
-            return self.jobs.popleft()
-        except IndexError:
-            return None
-
-    def _run_lanes(self, first: Worker, stored: Callable[[Job, Case], None]) -> None:
-        devices = self._launch.devices if len(self._launch.devices) > 1 else self._plan.devices
-        lanes = [
-            Lane(self._request, self._launch, device, self._writer.root, first if number == 0 else None)
-            for number, device in enumerate(devices[: max(len(self.jobs), 1)])
-        ]
-        with ThreadPoolExecutor(len(lanes)) as pool:
-            try:
-                running = [pool.submit(lane.run, self._take, stored) for lane in lanes]
-                for future in wait(running, return_when=FIRST_EXCEPTION).done:
-                    future.result()
-            finally:
-                for lane in lanes:
-                    lane.stop()

@@ -1,6 +1,6 @@
 """``numdiff capture`` and ``numdiff list``."""
 
-from pathlib import Path
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -16,7 +16,10 @@ def capture(
     output: Annotated[
         str | None,
         typer.Option(
-            "--output", "-o", metavar="DIR", help="The snapshot. Default: a fresh folder in snapshots/."
+            "--output",
+            "-o",
+            metavar="DIR",
+            help="The snapshot, or its URL. Default: a fresh folder in snapshots/.",
         ),
     ] = None,
     backend: options.Backends = None,
@@ -59,6 +62,8 @@ def capture(
     verify: Annotated[
         bool, typer.Option("--verify", help="Also judge each backend against the reference.")
     ] = False,
+    shard: options.ShardOption = None,
+    ray: options.Ray = None,
     verbose: options.Verbose = False,
 ) -> None:
     """Run kernels, forward and backward, and store inputs, outputs and gradients.
@@ -71,10 +76,16 @@ def capture(
       numdiff capture my_kernels.py --dtype bf16 --inputs-from snapshots/old -o snapshots/new
     """
     from numdiff.capture import replaying, supervisor
+    from numdiff.capture.crew import local_crew
     from numdiff.capture.request import Launch, Request
+    from numdiff.capture.sharding import parse_shard
     from numdiff.cli.capture_output import closing_lines, failed_runs, next_steps, show
     from numdiff.cli.capture_progress import shown_progress
+    from numdiff.snapshot.urls import Url, locate
 
+    part = None if shard is None else parse_shard(shard)
+    if verify and part and part.count > 1:
+        raise NumdiffError("--verify needs a whole snapshot: run 'numdiff verify' after 'numdiff merge'")
     if resume and output is None:
         raise NumdiffError("--resume needs the snapshot to finish: give it with -o")
     request = Request(
@@ -99,18 +110,28 @@ def capture(
         request = replaying.inheriting(request, old, size_given=size is not None)
     devices = options.comma_separated([device] if device else None)
     launch = Launch(python, devices, options.checked_timeout(timeout), compile_cache, verbose)
-    destination = supervisor.Destination(Path(output) if output else None, force, resume, space_check)
+    destination = supervisor.Destination(locate(output) if output else None, force, resume, space_check)
+    hire: supervisor.Hire = local_crew
+    if ray is not None:
+        from numdiff.cluster.capturing import ray_crew
+
+        uses_urls = any(isinstance(locate(each), Url) for each in (output, inputs_from) if each)
+        hire = partial(ray_crew, ray, uses_urls=uses_urls)
     with shown_progress() as observer:
-        path, manifest = supervisor.capture(request, launch, destination, inputs_from=old, observer=observer)
+        path, manifest = supervisor.capture(
+            request, launch, destination, inputs_from=old, observer=observer, shard=part, hire=hire
+        )
     show(closing_lines(str(path), manifest))
     status = 1 if failed_runs(manifest) else 0
     if verify:
         from numdiff.cli.verify import run_verify
 
-        verdict = run_verify(str(path))
+        verdict = run_verify(output or str(path))
         status = status or verdict
-    if not verify or output is None:
-        show(next_steps(path, request, inputs_from))
+    if part and part.count > 1:
+        show([f"next, with all {part.count:,} shards: numdiff merge PART... -o DIR"])
+    elif not verify or output is None:
+        show(next_steps(path, request, old.location if old else None))
     raise typer.Exit(status)
 
 
@@ -125,6 +146,7 @@ def list_cases(
     mode: options.ModeOption = options.Mode.both,
     device: options.Device = None,
     python: options.Python = None,
+    shard: options.ShardOption = None,
 ) -> None:
     """Show the cases that 'capture' would run with the same options, and their size. No kernel runs.
 
@@ -134,6 +156,7 @@ def list_cases(
     """
     from numdiff.capture.catalogue import built_in_names, plugins
     from numdiff.capture.request import Launch, Request
+    from numdiff.capture.sharding import parse_shard
     from numdiff.capture.supervisor import survey
     from numdiff.cli.capture_output import listing_lines, show
 
@@ -146,6 +169,7 @@ def list_cases(
         layouts=layouts,
         mode=mode.value,
     )
-    plan, estimates = survey(request, Launch(python, options.comma_separated([device] if device else None)))
+    launch = Launch(python, options.comma_separated([device] if device else None))
+    plan, estimates = survey(request, launch, shard=None if shard is None else parse_shard(shard))
     others = [] if targets else [name for name in (*built_in_names(), *plugins()) if name not in plan.kernels]
     show(listing_lines(plan, estimates, others))

@@ -69,6 +69,14 @@ Tf32 = Annotated[
     bool | None,
     typer.Option("--tf32/--no-tf32", help="Switch TF32 on or off in cuBLAS and cuDNN. Default: leave it."),
 ]
+ShardOption = Annotated[
+    str | None,
+    typer.Option("--shard", metavar="I/N", help="Take only the I-th of N parts; 'merge' joins them."),
+]
+Ray = Annotated[
+    str | None,
+    typer.Option("--ray", metavar="ADDRESS", help="Spread the cases over a Ray cluster; 'local' starts one."),
+]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show what the kernels print.")]
 
 

@@ -13,6 +13,7 @@ from numdiff.dtypes import DTYPES
 from numdiff.report.text import counted, printable, shell_line
 from numdiff.snapshot.keys import join_id
 from numdiff.snapshot.manifest import Failure, Manifest, Run, entries_of
+from numdiff.snapshot.urls import Url
 
 _LISTED = 8
 _STAGES = {
@@ -110,11 +111,15 @@ def _code_notes(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
     return lines
 
 
-def next_steps(path: Path, request: Request, inputs_from: str | None) -> list[str]:
-    old = inputs_from or latest_like(path, request.targets)
-    if old is not None and Path(old).resolve() != path.resolve():
+def next_steps(path: Path | Url, request: Request, inputs_from: str | None) -> list[str]:
+    old = inputs_from or (latest_like(path, request.targets) if isinstance(path, Path) else None)
+    if old is not None and Path(old).resolve() != Path(str(path)).resolve():
         return [f"next: {shell_line(['numdiff', 'compare', str(old), str(path)])}"]
-    new = str(path.with_name(f"{path.resolve().name}-new"))
+    new = (
+        f"{str(path).rstrip('/')}-new"
+        if isinstance(path, Url)
+        else str(path.with_name(f"{path.resolve().name}-new"))
+    )
     backends = [word for name in request.backends for word in ("--backend", name)]
     mode = [] if request.mode == "both" else ["--mode", request.mode]
     again = ["numdiff", "capture", *request.targets, *backends, *mode, "--inputs-from", str(path), "-o", new]

@@ -14,6 +14,7 @@ from numdiff.cli.capture_output import opening_lines, show
 from numdiff.cli.output import is_terminal
 from numdiff.report.text import printable
 from numdiff.snapshot.manifest import Case
+from numdiff.snapshot.urls import Url
 
 
 class _Bar(Observer):
@@ -21,7 +22,7 @@ class _Bar(Observer):
         self._progress = progress
         self._task = progress.add_task("importing the kernels", total=None)
 
-    def began(self, path: Path, plan: Plan, done: int) -> None:
+    def began(self, path: Path | Url, plan: Plan, done: int) -> None:
         self._progress.stop()
         show(opening_lines(str(path), plan, done))
         self._progress.update(self._task, total=len(plan.jobs), completed=done, description="")
@@ -29,6 +30,10 @@ class _Bar(Observer):
 
     def stored(self, case: Case) -> None:
         self._progress.update(self._task, advance=1, description=printable(case.id))
+
+    def noted(self, note: str) -> None:
+        self._progress.stop()
+        show([f"note: {note}"])
 
 
 @contextmanager

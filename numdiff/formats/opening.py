@@ -4,6 +4,7 @@ import json
 import os
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from numdiff.errors import NumdiffError
 from numdiff.formats.collecting import as_lone_case, is_lone_file, read_files, read_lone_file
@@ -11,6 +12,7 @@ from numdiff.formats.files import READABLE
 from numdiff.snapshot.folder import Folder, LocalFolder, read_file
 from numdiff.snapshot.manifest import MANIFEST
 from numdiff.snapshot.reading import MAX_MANIFEST_BYTES, Snapshot, read_snapshot
+from numdiff.snapshot.urls import Url, locate, shown
 
 # Copies and by-products that version control, Python, Jupyter and macOS leave in a folder.
 _LITTER = re.compile(r"(\A|/)((\.git|\.hg|\.svn|__pycache__|\.ipynb_checkpoints|__MACOSX)/|\._[^/]*\Z)")
@@ -20,9 +22,31 @@ _LISTED = 5
 
 
 def open_snapshot(location: str | os.PathLike[str]) -> Snapshot:
-    """A capture, a tensor file, or a folder of such files. Only headers are read."""
-    text = os.fspath(location)
-    folder, name = _locate(text)
+    """A capture, a tensor file, or a folder of such files. Only headers are read. It may be at a URL."""
+    text, place = shown(location), locate(location)
+    if isinstance(place, Url):
+        return _open_url(place)
+    return _open(*_locate(str(place) if "://" in text and place != Path(text) else text), text)
+
+
+def _open_url(url: Url) -> Snapshot:
+    from numdiff.snapshot.remote import RemoteFolder
+    from numdiff.snapshot.unfinished import read_unfinished
+
+    folder = RemoteFolder(url)
+    if folder.exists(MANIFEST):
+        return _open(folder, None, str(url))
+    above, name = url.parent()
+    if above.links[0].path and folder.exists(""):
+        return _open(RemoteFolder(above), name, str(url))
+    if (unfinished := read_unfinished(folder)) is not None:
+        return unfinished
+    if not any(folder.files()):
+        raise NumdiffError(f"{url} does not exist")
+    return _open(folder, None, str(url))
+
+
+def _open(folder: Folder, name: str | None, text: str) -> Snapshot:
     if name is not None and name != MANIFEST:
         return read_lone_file(folder, name, text)
     refusal = None

@@ -133,6 +133,7 @@ class Case:
     reference: Run | None = None
     backends: dict[str, Run] = field(default_factory=dict)
     trace: str | None = None  # A file, from the snapshot's root.
+    node: str | None = None  # In a Ray cluster: "10.0.0.7 3f9c21ab GPU 5".
 
     @property
     def id(self) -> str:
@@ -169,6 +170,16 @@ class Accepted:
     environment: dict[str, Any] = field(default_factory=dict)
     request: dict[str, Any] = field(default_factory=dict)
     changes: list[Change] = field(default_factory=list)
+    into: str | None = None  # The id that the baseline had before.
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Where a shard's cases stand in the whole capture."""
+
+    plan: str  # A digest of the names and backends of all the cases.
+    total: int
+    places: list[int] = field(default_factory=list)  # For each case of this shard, from 0.
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,6 +193,7 @@ class Manifest:
     environment: dict[str, Any] = field(default_factory=dict)
     request: dict[str, Any] = field(default_factory=dict)  # The options that chose and ran the cases.
     shard: list[int] | None = None  # [I, N]: only a part of a capture.
+    part: Part | None = None
     planned: int | None = None  # The number of cases, once complete.
     kernels: dict[str, KernelInfo] = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)

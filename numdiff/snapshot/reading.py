@@ -36,6 +36,12 @@ class Snapshot:
         """Why this is not the whole of a capture, if it is not."""
         manifest = self.manifest
         count = f"{len(manifest.cases):,} of {manifest.planned or 0:,} cases"
+        if not manifest.complete and manifest.kind == "recording":
+            ranks = manifest.request.get("missing_ranks")
+            why = "its 'with' block did not end"
+            if isinstance(ranks, list) and ranks:
+                why = f"rank {', '.join(map(str, ranks))} did not finish"
+            return f"{self.location} is incomplete ({why}): record it again, with force=True"
         if not manifest.complete:
             return f"{self.location} is incomplete ({count}): run its capture again with --resume"
         if manifest.planned not in (None, len(manifest.cases)):

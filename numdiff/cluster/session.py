@@ -1,0 +1,144 @@
+"""Connecting to a Ray cluster or starting one, and waiting for its tasks."""
+
+import contextlib
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+from urllib.parse import urlsplit
+
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.urls import Url
+
+LOCAL = "local"
+RETRIES = 3  # Of a task whose process or node is lost.
+
+# Despite its name, the first keeps Ray on 127.0.0.1 on any system. Without it, Ray finds its address by
+# opening a socket towards a public one.
+LOCAL_SETTINGS = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+
+_CONNECT_SECONDS = 10
+_POLL_SECONDS = 2
+_WITHOUT_NODES_SECONDS = 300  # Long enough for an autoscaler to replace the last one.
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[None]:
+    """This numdiff travels with the job, so every node runs the same. A program's own connection is left as it is."""
+    with mock.patch.dict(os.environ, LOCAL_SETTINGS if address == LOCAL else {}):
+        ray = _import_ray()
+        if ray.is_initialized():
+            yield
+            return
+        try:
+            _start(ray, address)
+            yield
+        except ray.exceptions.RayError as error:
+            raise NumdiffError(f"Ray could not run the job: {last_line(error)}") from None
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def without_api_server() -> Iterator[None]:
+    """Even with the dashboard and usage statistics off, Ray's API server asks three clouds' metadata services
+    which of them it runs on. No setting stops that, and tasks do not need the server."""
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        yield
+
+
+def _import_ray() -> Any:
+    try:
+        import ray
+    except ImportError:
+        raise NumdiffError("--ray needs Ray, which is not installed: pip install ray") from None
+    return ray
+
+
+def _start(ray: Any, address: str) -> None:
+    package = Path(__file__).parents[1]
+    options = {
+        "address": address,
+        "logging_level": logging.ERROR,
+        "log_to_driver": False,
+        "runtime_env": {"py_modules": [str(package)], "excludes": ["__pycache__"]},
+    }
+    url = Url(address if "://" in address else f"ray://{address}")
+    try:
+        if address == LOCAL:
+            with without_api_server():
+                # Ray asks a metadata service about any TPU that it finds.
+                ray.init(**options, include_dashboard=False, resources={"TPU": 0})
+        else:
+            _knock(address, url)
+            ray.init(**options)
+    except Exception as error:
+        where = str(url) if "://" in address else str(url).removeprefix("ray://")
+        raise NumdiffError(f"cannot use Ray at {where}: {url.scrubbed(last_line(error))}") from None
+
+
+def _knock(address: str, url: Url) -> None:
+    """Ray itself tries an address for minutes before it gives up."""
+    if address != "auto":
+        parts = urlsplit(str(url))
+        if not parts.hostname or (parts.port is None and "://" not in address):
+            raise ValueError("--ray takes local, auto, HOST:PORT or ray://HOST:PORT")
+        socket.create_connection((parts.hostname, parts.port or 10001), _CONNECT_SECONDS).close()
+
+
+def last_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[-1].strip() if lines else type(error).__name__
+
+
+def node_resources() -> list[dict[str, float]]:
+    import ray
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def capacity(needs: dict[str, float]) -> int:
+    """How many tasks with these needs the cluster can run at once."""
+    return sum(int(min(has.get(name, 0) // need for name, need in needs.items())) for has in node_resources())
+
+
+def first_done(tasks: list[Any], needs: dict[str, float]) -> Any:
+    """Ray would wait for ever for a node that fits, where none is left."""
+    import ray
+
+    last_seen = time.monotonic()
+    while True:
+        done, _ = ray.wait(tasks, timeout=_POLL_SECONDS, fetch_local=False)
+        if done:
+            return done[0]
+        if capacity(needs):
+            last_seen = time.monotonic()
+        elif time.monotonic() - last_seen > _WITHOUT_NODES_SECONDS:
+            wanted = " and ".join(f"{need:g} {name}" for name, need in needs.items())
+            raise NumdiffError(
+                f"the Ray cluster has had no node with {wanted} for {_WITHOUT_NODES_SECONDS} s"
+            )
+
+
+def result_of(task: Any) -> Any:
+    """A task's own ``NumdiffError`` is raised as it was."""
+    import ray
+
+    try:
+        return ray.get(task)
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, NumdiffError):
+            raise error.cause from None
+        raise NumdiffError(f"a Ray task failed: {last_line(error)}") from None
+
+
+def losses() -> tuple[type[Exception], ...]:
+    """What Ray raises once it has retried a task as often as it may."""
+    from ray import exceptions
+
+    names = ("WorkerCrashedError", "NodeDiedError", "OutOfMemoryError", "LocalRayletDiedError")
+    return tuple(getattr(exceptions, name) for name in names)
