@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from numdiff.diagnosis.sample import Mask, Pattern, Region, Sample, flat, matrix, quantile
+from numdiff.diagnosis.sample import Mask, Pattern, Region, Sample, matrix, quantile
 
 _CONTRAST = 8
 _LONE_CONTRAST = (
@@ -20,6 +20,7 @@ _TILES = tuple(2**power for power in range(3, 14))
 _LONGEST_TAIL, _TALLEST_TAIL = 2048, 256  # Along the last axis, and along any other.
 _PERIODS = (2, 3, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512)
 _LISTED = 4
+_STOPPED = "an offset that overflows, or a grid or loop that stops early"
 
 
 def place_pattern(sample: Sample, region: Region | None) -> Pattern | None:
@@ -31,7 +32,8 @@ def place_pattern(sample: Sample, region: Region | None) -> Pattern | None:
         next((found for box in boxes for found in _tails(sample, box)), None)
         or _one_element(sample)
         or _two_tails(sample)
-        or _onward(sample, region)
+        or _onward_along(sample, boxes[-1] if boxes else None)
+        or _onward(sample, boxes[-1] if boxes else None)
         or _whole_rows(sample)
         or _periodic(sample)
     )
@@ -111,37 +113,34 @@ def _one_element(sample: Sample) -> Pattern | None:
     return Pattern("one_element", f"one element is wrong, at [{index}]", cause)
 
 
-def _onward(sample: Sample, region: Region | None) -> Pattern | None:
+def _onward_along(sample: Sample, box: Region | None) -> Pattern | None:
+    """From one place on, in each of several rows or batches."""
+    for axis, (low, high) in enumerate(box or ()):
+        repeated = box is not None and any(stop > start + 1 for start, stop in box[:axis])
+        if (
+            repeated
+            and 0 < low < high - 1 == sample.shape[axis] - 1
+            and _filled(sample, sample.along(axis) >= low)
+        ):
+            return Pattern("offset", f"wrong from offset {low:,} onward along axis {axis}", _STOPPED)
+    return None
+
+
+def _onward(sample: Sample, box: Region | None) -> Pattern | None:
     height, width = matrix(sample.shape)
     places = sample.rows[:, None] * width + sample.columns
     first = int(places[sample.bad].min())
-    cause = "an offset that overflows, or a grid or loop that stops early"
-    if not sample.whole and region is None:
+    exact = bool((places == first - 1).any())
+    if not exact:  # It lies between two sampled runs, so the count of failing elements places it.
+        first = min(first, height * width - sample.assessment.exceeding)
+    index = np.unravel_index(first, sample.shape)
+    outer = next(axis for axis, size in enumerate(sample.shape) if size > 1)
+    if box is None or abs(index[outer] - box[outer][0]) > (0 if exact else sample.shape[outer] // 16):
         return None
-    # Nothing fails before the box's corner, seen or not.
-    start = first if sample.whole or region is None else flat(tuple(low for low, _ in region), sample.shape)
-    left = height * width - start
-    if not sample.whole and 0.99 * left < sample.assessment.exceeding + width:
-        first = max(start, min(first, height * width - sample.assessment.exceeding))
-    if (
-        0 <= first - start < width
-        and first > 0
-        and (left > width or height == 1)
-        and _filled(sample, places >= first)
-    ):
-        index = ", ".join(map(str, np.unravel_index(first, sample.shape)))
-        about = "" if sample.whole or first == start else "about "
-        return Pattern("offset", f"wrong from {about}flat offset {first:,} onward, at [{index}]", cause)
-    box = sample.box(sample.bad) if sample.whole else region
-    for axis, (low, high) in enumerate(box or ()):
-        if (
-            axis
-            and low > 0
-            and high == sample.shape[axis] > low + 1
-            and _filled(sample, sample.along(axis) >= low)
-        ):
-            return Pattern("offset", f"wrong from offset {low:,} onward along axis {axis}", cause)
-    return None
+    if (height * width - first <= width and height > 1) or not _filled(sample, places >= first):
+        return None
+    said = f"wrong from {'' if exact else 'about '}flat offset {first:,} onward, at [{', '.join(map(str, index))}]"
+    return Pattern("offset", said, _STOPPED)
 
 
 def _filled(sample: Sample, place: Mask) -> bool:

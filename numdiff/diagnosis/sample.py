@@ -140,7 +140,7 @@ def take(pair: Pair, assessment: Assessment, region: Region | None, elements: in
     """About ``elements`` values, from all over and from the edges of ``region``. Raises ``DamagedError``."""
     shape = pair.old.shape
     height, width = matrix(shape)
-    anchors = [divmod(flat(index, shape), width) for index in _landmarks(assessment, region)]
+    anchors = [divmod(_flat(index, shape), width) for index in _landmarks(assessment, region)]
     wide = width if pair.old.size <= elements else max(elements // min(height, _FEWEST_ROWS), 1)
     spans = _runs(width, wide, [column for _, column in anchors])
     runs = _runs(height, elements // sum(map(len, spans)), [row for row, _ in anchors])
@@ -160,7 +160,7 @@ def take(pair: Pair, assessment: Assessment, region: Region | None, elements: in
     return Sample(pair, assessment, rows, columns, read(pair.old), read(pair.new), reference)
 
 
-def flat(index: tuple[int, ...], shape: tuple[int, ...]) -> int:
+def _flat(index: tuple[int, ...], shape: tuple[int, ...]) -> int:
     return sum(place * math.prod(shape[axis + 1 :]) for axis, place in enumerate(index))
 
 

@@ -163,7 +163,9 @@ def _short_products(sample: Sample, tf32: bool) -> Pattern | None:
     rest = np.abs(change + shrink * base)
     error, noise, evenness = _rms(change) / size, _rms(rest) / size, quantile(rest, 0.5) / _rms(rest)
     chance = 1.5 / math.sqrt(base.size)
-    additive = _rms(rest[np.abs(base) <= quantile(np.abs(base), 0.5)]) > 0.7 * _rms(rest)
+    # A product's error follows its row and column, not its own value: it is even where the values are.
+    middle = quantile(np.abs(base), 0.5)
+    additive = middle > 0.4 * size and _rms(rest[np.abs(base) <= middle]) > 0.7 * _rms(rest)
     gaussian = additive and _GAUSSIAN[0] - chance < evenness < _GAUSSIAN[1] + chance
     for bits in (10, 7):
         unit = 2.0**-bits

@@ -27,7 +27,9 @@ def facts(item: Item, limit: int | None = _FACTS) -> list[str]:
 def waiver_text(use: WaiverUse) -> str:
     waiver = use.waiver
     terms = [f"{name} {bound:g}" for name, bound in waiver.bounds.items()]
-    terms += [f"max_nonfinite {waiver.max_nonfinite}"] * bool(waiver.max_nonfinite) + ["unmeasured"] * waiver.unmeasured
+    terms += [f"max_nonfinite {waiver.max_nonfinite}"] * bool(waiver.max_nonfinite) + [
+        "unmeasured"
+    ] * waiver.unmeasured
     counts = [f"waives {counted(len(use.waived), 'finding')}"] * bool(use.waived)
     counts += [f"{len(use.refused):,} still failing"] * bool(use.refused)
     said = f"{use.name} ({waiver.match}; {', '.join(waiver.problems)}; {', '.join(terms)}; until {waiver.expires})"
@@ -41,7 +43,9 @@ def waived_text(finding: Finding) -> str:
 
 def not_covered(comparison: Comparison) -> list[str]:
     """What was uncovered, and what only new has, so that it was held to nothing."""
-    uncovered = overview.grouped(comparison.findings, lambda each: [each.reason or ""] * (each.passed is None))
+    uncovered = overview.grouped(
+        comparison.findings, lambda each: [each.reason or ""] * (each.passed is None)
+    )
     added = overview.grouped(comparison.findings, lambda each: ["only in new"] * (each.verdict == "added"))
     return [shortened(str(group), 400) for group in (*uncovered, *added)]
 
@@ -53,7 +57,11 @@ def worst(comparison: Comparison, count: int = WORST) -> list[Finding]:
         used = finding.assessment.limit_used if finding.assessment else None
         return finding.passed is not False, not finding.problems, -(float("inf") if used is None else used)
 
-    differing = (each for each in comparison.findings if each.problems or (each.assessment and each.assessment.limit_used))
+    differing = (
+        each
+        for each in comparison.findings
+        if each.problems or (each.assessment and each.assessment.limit_used)
+    )
     return sorted(differing, key=rank)[:count]
 
 
@@ -62,7 +70,13 @@ def worst_text(finding: Finding) -> str:
     if measured is None or not measured.max_abs_error:
         return shortened(finding.reason or "", 200)
     used = measured.limit_used or 0
-    share = f", {percent(used)} of its limit" if 0 < used <= 1 else f", {used:.3g} times its limit" if used else ""
+    share = (
+        f", {percent(used)} of its limit"
+        if 0 < used <= 1
+        else f", {used:.3g} times its limit"
+        if used
+        else ""
+    )
     return f"max error {figure(measured.max_abs_error)}{share}"
 
 
@@ -80,15 +94,53 @@ def accept_texts(comparison: Comparison) -> list[str]:
     ]
 
 
-def terminal_sections(comparison: Comparison, checklist: Checklist, *, everything: bool) -> Iterator[list[str]]:
+def warnings(comparison: Comparison) -> list[str]:
+    """Those that no failure carries."""
+    others = [each for each in comparison.findings if each.passed is not False]
+    groups = overview.grouped(others, lambda each: each.warnings)
+    return [*comparison.incomplete, *comparison.warnings, *(shortened(str(group), 400) for group in groups)]
+
+
+def remarks(comparison: Comparison) -> Iterator[tuple[str, list[str]]]:
+    """In brief, by label, for a report without a checklist."""
+    yield "WARNING", [f"{each.id}: {each}" for each in comparison.drifts if each.grew]
+    yield "waived", [waived_text(each) for each in comparison.findings if each.verdict == "waived"]
+    yield (
+        "accepted",
+        [*(f"{each.id}: {each}" for each in comparison.drifts if not each.grew), *accept_texts(comparison)],
+    )
+
+
+def accept_command(comparison: Comparison) -> tuple[str, ...]:
+    """After a check that fails in a way that can be accepted."""
+    failures = [each for each in comparison.failures if each.verdict not in ("corrupt", "error", "inputs")]
+    if comparison.command != "check" or comparison.old is None or not failures:
+        return ()
+    sides = [
+        f"./{side.location}" if side.location.startswith("-") else side.location
+        for side in comparison.sides.values()
+    ]
+    return ("numdiff", "accept", *sides, "--only", failures[0].id, "--reason", "WHY")
+
+
+def terminal_sections(
+    comparison: Comparison, checklist: Checklist, *, everything: bool
+) -> Iterator[list[str]]:
     limit = None if everything else WORST
     yield [line for item in checklist.items for line in _item_lines(item, everything)]
     waived = [f"waived   {waived_text(each)}" for each in comparison.findings if each.verdict == "waived"]
-    yield _section("waivers", [*(f"{use.state:<8} {waiver_text(use)}" for use in comparison.waivers), *cut(waived, limit)], None)
+    yield _section(
+        "waivers",
+        [*(f"{use.state:<8} {waiver_text(use)}" for use in comparison.waivers), *cut(waived, limit)],
+        None,
+    )
     drifts = [f"{each.id}: {each}" for each in comparison.drifts]
     yield _section("accepted into old", [*cut(accept_texts(comparison), limit), *cut(drifts, limit)], None)
     yield _section("not covered", not_covered(comparison) or ["nothing"], limit)
-    cases = [(f"{each.verdict} {each.id}: {worst_text(each)}", f"  {command_for(comparison, each)}") for each in worst(comparison)]
+    cases = [
+        (f"{each.verdict} {each.id}: {worst_text(each)}", f"  {command_for(comparison, each)}")
+        for each in worst(comparison)
+    ]
     yield _section("worst cases", [line for lines in cases for line in lines], None)
     yield _section("digests", [f"{side} {digest}" for side, digest in checklist.digests.items()], None)
 

@@ -25,7 +25,9 @@ def render(comparison: Comparison) -> str:
     for finding in comparison.findings:
         kernels[finding.kernel or "tensors"].append(_finding(finding))
     root = Element("testsuites", name=f"numdiff {comparison.command}")
-    root.extend(_suite(name, cases) for name, cases in [("numdiff", list(_overall(comparison))), *kernels.items()])
+    root.extend(
+        _suite(name, cases) for name, cases in [("numdiff", list(_overall(comparison))), *kernels.items()]
+    )
     for name in ("tests", "failures", "errors"):
         root.set(name, str(sum(int(suite.attrib[name]) for suite in root)))
     indent(root, " ")
@@ -81,4 +83,11 @@ def _overall(comparison: Comparison) -> Iterator[Element]:
 
 
 def _item(item: Item) -> Element:
-    return _case("numdiff.checklist", item.title, _ITEM_TAGS[item.state], item.state, "; ".join(item.evidence), item.evidence)
+    return _case(
+        "numdiff.checklist",
+        item.title,
+        _ITEM_TAGS[item.state],
+        item.state,
+        "; ".join(item.evidence),
+        item.evidence,
+    )

@@ -21,7 +21,12 @@ _WIDTH = 500  # Of one piece of text.
 _SHARE = 3_000  # Bytes for each list but the failures, which get all that is left.
 _FULL_FAILURES = 10
 _BLOCK_LINES = 30
-_STATES = {"ticked": "", "failed": "**FAILED** ", "unproven": "**NO EVIDENCE** ", "not required": "*Not required:* "}
+_STATES = {
+    "ticked": "",
+    "failed": "**FAILED** ",
+    "unproven": "**NO EVIDENCE** ",
+    "not required": "*Not required:* ",
+}
 
 
 @dataclass(frozen=True)
@@ -124,16 +129,19 @@ def _failures(comparison: Comparison, room: int) -> list[str]:
         if sum(map(_size, blocks)) + _size(block) > room // 2:
             break
         blocks.append(block)
-    rows = [_row(each.verdict, code(each.id), code(gate.worst_text(each))) for each in ordered[len(blocks) - 1 :]]
+    rows = [
+        _row(each.verdict, code(each.id), code(gate.worst_text(each))) for each in ordered[len(blocks) - 1 :]
+    ]
     rest = _List(_table_head("More failures", ("verdict", "id", "what")), rows)
     return [*blocks, rest.text(room - sum(_size(each) + 2 for each in blocks))] if ordered else []
 
 
 def _lists(comparison: Comparison) -> Iterator[_List]:
-    findings, others = comparison.findings, [each for each in comparison.findings if each.passed is not False]
-    warnings = [*comparison.incomplete, *comparison.warnings, *overview.grouped(others, lambda each: each.warnings)]
-    yield _bullets("Warnings", [code(str(each)) for each in warnings])
-    yield _bullets("Waivers", [f"**{use.state}** {code(gate.waiver_text(use))}" for use in comparison.waivers])
+    findings = comparison.findings
+    yield _bullets("Warnings", [code(each) for each in gate.warnings(comparison)])
+    yield _bullets(
+        "Waivers", [f"**{use.state}** {code(gate.waiver_text(use))}" for use in comparison.waivers]
+    )
     yield _bullets("Waived", [code(gate.waived_text(each)) for each in findings if each.verdict == "waived"])
     yield _bullets("Accepted into old", [code(text) for text in gate.accept_texts(comparison)])
     yield _bullets("Since the first baseline", [code(f"{each.id}: {each}") for each in comparison.drifts])
@@ -159,4 +167,6 @@ def _ending(comparison: Comparison) -> Iterator[_List]:
         for each in gate.worst(comparison)
     ]
     yield _List("### Worst cases\n", cases)
-    yield _bullets("Digests", [f"**{side}** {code(digest)}" for side, digest in comparison.checklist.digests.items()])
+    yield _bullets(
+        "Digests", [f"**{side}** {code(digest)}" for side, digest in comparison.checklist.digests.items()]
+    )

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+from snapshots import case, changed, crashed, jagged, normal, nudged, sparse, write, write_plain
+from typer.testing import CliRunner
+
+from numdiff.cli.app import app
+
+X = normal(64, 200)
+RUN = "op/m=1,n=2/triton"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("snapshots")
+
+    def side(name, bad, close, other):
+        leaves = {
+            "output": bad,
+            "grad.x": close,
+            "grad.w": X,
+            "grad.s": sparse([[1, 5]], bad[30:32], (9, 200)),
+            "grad.j": jagged(bad, [0, 10, 64]),
+            "loss": float(bad.sum()),
+        }
+        backends = {"eager": {"output": X}, "triton": leaves, "other": other}
+        write(root / name, case(backends, key="m=1,n=2", reference={"output": X.astype(float)}))
+        write_plain(root / f"{name}.safetensors", weight=bad)
+        np.save(root / f"{name}.npy", bad)
+
+    side("old", X, X, {"output": X})
+    side("new", changed(X, (31, 150), 40), nudged(X), crashed(message="boom\x1b[2J"))
+    return root
+
+
+@pytest.fixture
+def explain(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+
+    def invoke(line, status):
+        result = CliRunner().invoke(app, ["explain", *line.split()])
+        assert result.exit_code == status and "Traceback" not in result.output, result.output
+        return result.output
+
+    return invoke
+
+
+def test_it_gives_the_worst_elements_a_histogram_and_a_map(explain):
+    lines = explain(f"old new {RUN}/output", 1).splitlines()
+    value = f"{X[31, 150]:.2e}"
+    assert ["[31,", "150]", value, "4.00e+01", value, f"{40 - X[31, 150]:.2e}"] in [
+        line.split() for line in lines
+    ]
+    assert any(line.split()[:2] == ["0", "12,799"] for line in lines)
+    assert f"  28 {'·' * 50}█{'·' * 16}" in lines
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "said"),
+    [
+        (f"old new {RUN}/grad.x", 0, "distance in ULPs of float32"),
+        (f"old new {RUN}/grad.x --exact", 1, "not bitwise equal"),
+        (f"old new {RUN}/grad.w", 0, "all 12,800 values of float32 are equal"),
+        (f"old new {RUN}/grad.s", 1, "among the stored values"),
+        (f"old new {RUN}/grad.j", 1, "batch row 1, position 21"),
+        (f"old new {RUN}/loss", 1, "worst elements"),
+        ("old new op/n=2,m=1/triton/output", 1, "one element is wrong"),
+        ("old new op/m=1,n=2/other", 1, "boom\\x1b[2J"),
+        ("old new op/m=1,n=2/other/output", 1, "FAIL error"),
+        (f"new {RUN}/output", 1, "one element is wrong"),
+        ("new op/m=1,n=2/eager/output", 0, "are equal"),
+        ("old.safetensors new.safetensors weight", 1, "one element is wrong"),
+        ("old.npy new.npy *", 1, "one element is wrong"),
+        (f"old new {RUN}/ouptut", 2, f"the nearest is '{RUN}/output'"),
+        (f"old new {RUN}", 2, "names 6 findings"),
+        ("old new", 2, "give the id"),
+        ("old.safetensors new.safetensors weight --repro r.py", 2, "only 'numdiff capture' stores them"),
+        (f"old new {RUN}/grad.x --repro r.py", 2, "does not fail"),
+        (f"old new {RUN}/output --repro r.txt", 2, "ends in .py"),
+    ],
+)
+def test_any_finding_of_any_format(explain, line, status, said):
+    assert said in explain(line, status)

@@ -1,0 +1,119 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+from snapshots import ENVIRONMENT, case, changed, normal, pair, tensor, write, write_plain
+
+import numdiff
+from numdiff.diagnosis import groups
+from numdiff.report import json_report, page
+
+X = normal(16, 130)
+
+
+def reports(result):
+    return numdiff.render(result), json.loads(json_report.render(result)), page.render(result)
+
+
+def sums(root, *, masked):
+    """A row sum whose Triton backend drops the last partial tile of 128."""
+
+    def one(cols, dtype):
+        x = normal(48, cols, seed=cols, dtype=np.float64)
+        true, lossy = x.sum(1), x[:, : cols if masked else cols // 128 * 128].sum(1)
+        backends = {"eager": {"output": true.astype(dtype)}, "triton": {"output": lossy.astype(dtype)}}
+        return case(backends, key=f"cols={cols},dtype={dtype}", reference={"output": true})
+
+    return write(
+        root, *(one(cols, dtype) for cols in (128, 129, 200, 512, 1000) for dtype in ("float32", "float16"))
+    )
+
+
+def test_a_tail_on_a_reduced_axis_shows_in_what_its_cases_share(tmp_path):
+    old, new = sums(tmp_path / "old", masked=True), sums(tmp_path / "new", masked=False)
+    for result in (numdiff.compare(old, new), numdiff.verify(new)):
+        text, record, html = reports(result)
+        trait = "only triton, only where cols is not a multiple of 128"
+        assert f"  fails      {trait}\n" in text and trait in html and "5 more like it" in text
+        assert record["groups"] == [
+            {"pattern": None, "traits": [trait], "ids": [each.id for each in result.failures]}
+        ]
+
+
+def test_only_gradients(tmp_path):
+    good = {"output": X, "grad.x": X, "grad.w": X}
+    result = numdiff.compare(*pair(tmp_path, good, good | {"grad.x": X * 2, "grad.w": X * 2}))
+    assert [(each.pattern, each.traits) for each in groups.diagnose(result).groups] == [
+        ("scale", ("only gradients",))
+    ]
+
+
+def test_a_pattern_is_in_every_report_of_compare_and_verify(tmp_path):
+    unwritten = tensor(changed(X, np.s_[:, 128:], np.nan), unwritten=32)
+    old, new = (
+        write(
+            tmp_path / name,
+            case({"eager": {"output": X}, "triton": {"output": values}}, reference={"output": X}),
+        )
+        for name, values in (("old", X), ("new", unwritten))
+    )
+    for result in (numdiff.compare(old, new), numdiff.verify(new)):
+        text, record, html = reports(result)
+        assert [each["kind"] for each in record["findings"][1]["patterns"]] == ["tail", "unwritten"]
+        assert all("last partial tile" in each and "from unwritten memory" in each for each in (text, html))
+
+
+def test_a_tensor_that_became_zero_is_not_said_to_prove_little(tmp_path):
+    new = write(
+        tmp_path / "new",
+        case(
+            {"triton": {"output": X * 0}},
+            reference={"output": X},
+        ),
+        source="reference",
+    )
+    text, record, _ = reports(numdiff.verify(new))
+    assert "new zeros" in text and "proves little" not in text + str(record)
+
+
+def test_a_failure_by_bias_alone_has_a_region(tmp_path):
+    true = normal(64, 64, dtype=np.float64)
+    old = true.astype(np.float16)
+    new = np.where(abs(old) > abs(true), np.nextafter(old, np.float16(0)), old)
+    result = numdiff.compare(*pair(tmp_path, {"output": old}, {"output": new}))
+    assert result.failures[0].assessment.region is None
+    assert reports(result)[1]["findings"][0]["region"] == [[0, 64], [0, 64]]
+
+
+def test_the_settings_tell_tf32_from_noise_of_its_size(tmp_path):
+    noisy = {"output": X + 9e-4 * normal(16, 130, seed=1)}
+    old = write(tmp_path / "old", case({"a": {"output": X}}))
+    for allowed in (False, True):
+        environment = ENVIRONMENT | {"flags": {"cuda.matmul.allow_tf32": allowed}}
+        new = write(tmp_path / str(allowed), case({"a": noisy}), environment=environment)
+        assert ("likely TF32" in numdiff.render(numdiff.compare(old, new))) is allowed
+
+
+def test_failures_past_the_budget_are_counted_and_all_examines_them(tmp_path):
+    count = groups.GLANCE + 20
+    sides = [
+        write_plain(tmp_path / f"{n}.safetensors", **{f"t{i}": X[:2] * n for i in range(count)})
+        for n in (1, 2)
+    ]
+    result = numdiff.compare(*sides)
+    assert "FAIL 20 more, not searched for a pattern" in numdiff.render(result)
+    assert numdiff.render(result, everything=True).count("constant scale factor of 2") == count
+
+
+def test_the_first_divergence_leads_and_its_followers_are_folded(tmp_path):
+    result = numdiff.compare(*pair(tmp_path, dict.fromkeys("abc", X), dict.fromkeys("abc", -X)))
+    first = result.findings[2].id
+    findings = [each if each.id == first else replace(each, follows=first) for each in result.findings]
+    text, record, html = reports(replace(result, findings=findings, first_divergence=first))
+    assert [line for line in text.splitlines() if line.startswith("FAIL ")] == [
+        f"FAIL values  {first}",
+        f"FAIL 2 more failures downstream of {first} (--all)",
+    ]
+    assert record["first_divergence"] == first
+    assert [each["follows"] for each in record["findings"]] == [first, first, None]
+    assert html.count("<article") == 1 and "2 more failures downstream" in html

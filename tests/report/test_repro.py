@@ -1,0 +1,224 @@
+"""The scripts run where importing numdiff fails: on the faulty kernels, and on the mended ones."""
+
+import ast
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from captures import capture, write_kernels
+from command import environment
+from safetensors.torch import load_file, save_file
+
+import numdiff
+from numdiff.errors import NumdiffError
+from numdiff.report import explanation, json_report, page
+from numdiff.report.repro import write_repro
+
+KERNELS = """
+import collections
+import triton
+import triton.language as tl
+
+BROKEN = {broken}
+Both = collections.namedtuple("Both", "x layer")
+
+def kernel(name, good, bad, inputs=lambda rng: {{"x": rng.normal((32, 70)).requires_grad_()}}, **more):
+    return Kernel(name, inputs=inputs, backends={{"eager": good, "fast": bad if BROKEN else good}}, **more)
+
+@triton.jit
+def double(x, y, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(x + at, mask=at < n) * 2, mask=at < {end})
+
+def launch(x):
+    y, block = torch.empty_like(x), 64 if BROKEN else 32
+    double[(triton.cdiv(len(x), block),)](x, y, len(x), block)
+    return y
+
+def truncate(x):
+    return (x.view(torch.int32) & -65536).view(torch.float32).bfloat16()
+
+def views(rng):
+    x = rng.normal((20, 30))
+    return {{"a": x[1:].t(), "b": x[:-1].t(), "c": rng.normal(1).expand(19)}}
+
+def by_layout(a, b, c):
+    strided = a.stride() == (1, 30) and a.data_ptr() == b.data_ptr() + 120 and c.stride() == (0,)
+    return a + b + c + strided
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = x.detach()
+        return x * x
+
+    @staticmethod
+    def backward(ctx, dy):
+        return 2 * ctx.x * dy[0, 0]
+
+class Linear(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x * getattr(self, "factor", 1))
+
+def linear(factor):
+    layer = Linear(70, 9)
+    layer.factor = factor
+    return layer
+
+def flagged(x):
+    return x * (1.5 if torch.backends.cuda.matmul.allow_tf32 else 1)
+
+kernels = [
+    Kernel("tail", inputs=lambda n, rng: {{"x": rng.normal(n)}}, backends={{"fast": launch}}, sweep={{"n": [64, 70]}}, reference=lambda x: x * 2),
+    kernel("bias", lambda x: x.bfloat16(), truncate, lambda rng: {{"x": rng.normal((64, 64))}}, reference=lambda x: x),
+    kernel("dtype", lambda x: x.sin(), lambda x: x.sin().double()),
+    kernel("nan", lambda x: x.abs().log(), lambda x: x.log()),
+    kernel("crash", lambda x: x + 1, lambda x: x[99]),
+    kernel("layout", lambda a, b, c: a + b + c, by_layout, views),
+    kernel("upstream", lambda x: x * x, lambda x: Square.apply(x)),
+    kernel("weights", linear(1), linear(2)),
+    kernel("mutation", lambda x: x + 1, lambda x: x.add_(1), lambda rng: {{"x": rng.normal(9)}}),
+    kernel("flags", lambda x: x * 1, flagged),
+    kernel("integers", lambda x: x.argmax(1), lambda x: x.argmin(1)),
+    kernel("objects", lambda both: both.layer(both.x), lambda both: both.layer(-both.x),
+           lambda n, rng: {{"both": Both(rng.normal((8, n)), torch.nn.Linear(n, 5))}}, sweep={{"n": [6]}}),
+    kernel("jagged", lambda x: x * 2, lambda x: x * 3,
+           lambda rng: {{"x": torch.nested.nested_tensor_from_jagged(rng.normal((9, 4)), torch.tensor([0, 2, 9]))}}),
+]
+"""
+FAULTS = {
+    "tail": "output",
+    "bias": "output",
+    "dtype": "output",
+    "nan": "output",
+    "crash": None,
+    "layout": "output",
+    "upstream": "grad.x",
+    "weights": "grad.param.weight",
+    "mutation": "mutated.x",
+    "flags": "output",
+    "integers": "output",
+    "objects": "output",
+    "jagged": "output",
+}
+# torch is imported once, and each script runs in a fork, which keeps the test quick.
+RUNNER = """
+import json, os, runpy, sys
+os.environ["TRITON_INTERPRET"] = "1"
+sys.modules["numdiff"] = None
+import torch, torch._dynamo, torch._inductor.config, safetensors.torch, triton.runtime.interpreter
+statuses = []
+for sys.argv in json.loads(sys.argv[1]):
+    if os.fork() == 0:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    statuses.append(os.waitstatus_to_exitcode(os.wait()[1]))
+print(json.dumps(statuses))
+"""
+
+
+def run_scripts(folder, lines):
+    command = [sys.executable, "-c", RUNNER, json.dumps(lines)]
+    done = subprocess.run(
+        command, cwd=folder, env=environment(OMP_NUM_THREADS="1"), capture_output=True, text=True
+    )
+    return json.loads(done.stdout.splitlines()[-1]), done.stdout + done.stderr
+
+
+def failure(result, kernel):
+    return next(each for each in result.failures if (each.kernel, each.name) == (kernel, FAULTS[kernel]))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("repro")
+    options = ("--repeat", "1", "--set", "rows=5", "--set", "cols=127", "--dtype", "float32")
+    mended = write_kernels(root, KERNELS.format(broken=False, end="n"), "mended.py")
+    broken = write_kernels(root, KERNELS.format(broken=True, end="n // BLOCK * BLOCK"), "broken.py")
+    capture(mended, root / "old", "softmax", *options)
+    capture(broken, root / "new", "softmax", *options, "--inputs-from", root / "old", "--tf32", status=1)
+    return root
+
+
+@pytest.fixture(scope="module")
+def result(folder):
+    """A built-in kernel has no fault, so one is planted in the old side's stored output."""
+    file = next((folder / "old" / "softmax").glob("*cols=127*/triton-fwd.safetensors"))
+    save_file({"output": load_file(file)["output"] * 2}, file)
+    return numdiff.compare(
+        folder / "old", folder / "new", policy=[numdiff.Rule(match="softmax/*", rtol=0.01)]
+    )
+
+
+@pytest.fixture(scope="module")
+def statuses(folder, result):
+    lines = {}
+    for kernel in FAULTS:
+        write_repro(result, failure(result, kernel), str(folder / "out" / f"{kernel}.py"))
+        lines |= {
+            (kernel, "broken"): [f"out/{kernel}.py"],
+            (kernel, "mended"): [f"out/{kernel}.py", "mended.py"],
+        }
+    built_in = next(each for each in result.failures if each.kernel == "softmax")
+    write_repro(result, built_in, str(folder / "a" / "bug.py"))
+    source = shutil.copytree(folder / "a", folder / "b") / "bug_code" / "kernels" / "softmax.py"
+    source.write_text(source.read_text().replace("/ total[:, None]", "* 2 / total[:, None]"))
+    lines |= {("softmax", "broken"): ["a/bug.py"], ("softmax", "mended"): ["b/bug.py"]}
+    lines["absent"] = ["out/nan.py", "nowhere.py"]
+    codes, said = run_scripts(folder, list(lines.values()))
+    return dict(zip(lines, codes, strict=True)), said
+
+
+@pytest.mark.parametrize("kernel", [*FAULTS, "softmax"])
+def test_it_fails_while_the_fault_is_there_and_passes_once_mended(statuses, kernel):
+    codes, said = statuses
+    assert (codes[kernel, "broken"], codes[kernel, "mended"]) == (1, 0), said
+
+
+def test_only_the_crash_fails_by_raising_and_a_missing_file_is_no_fault(statuses):
+    codes, said = statuses
+    assert said.count("Traceback") == 1 and "IndexError" in said, said
+    assert codes["absent"] == 2 and "CANNOT RUN" in said
+
+
+def test_no_file_is_overwritten_unasked(folder, result, tmp_path):
+    finding = failure(result, "nan")
+    (tmp_path / "r.safetensors").write_text("mine")
+    with pytest.raises(NumdiffError, match="exists"):
+        write_repro(result, finding, str(tmp_path / "r.py"))
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["mine"]
+    assert all(each.exists() for each in write_repro(result, finding, str(tmp_path / "r.py"), force=True))
+    with pytest.raises(NumdiffError, match="kernel's own file"):
+        write_repro(result, finding, str(folder / "broken.py"), force=True)
+
+
+def test_text_from_a_snapshot_stays_text(result, tmp_path):
+    odd = "'''\"\"\"\nraise SystemExit(7)\\\ud800\x1b"
+    script = write_repro(result, replace(failure(result, "nan"), id=odd, reason=odd), str(tmp_path / "r.py"))[
+        0
+    ]
+    assigned = next(each for each in ast.parse(script.read_text()).body if isinstance(each, ast.Assign))
+    settings = ast.literal_eval(assigned.value)
+    assert settings["id"] == settings["fault"]["was"] == odd
+
+
+def test_every_report_says_which_code_changed(result):
+    finding, record = failure(result, "tail"), json.loads(json_report.render(result))
+    code = next(each["code"] for each in record["findings"] if each["id"] == finding.id)
+    assert (
+        code["changed"][:2] == ["source", "launch"]
+        and {"path": "double.BLOCK", "old": 32, "new": 64} in code["launch"]
+    )
+    assert "tail/n=64/fast" in [each["id"] for each in record["code_changes"]]
+    text = numdiff.render(result, everything=True)
+    assert (
+        f"  code       {code['sentence']}\n" in text
+        and "note      tail/n=64/fast: no failure, with changed code" in text
+    )
+    explained = explanation.render(result, finding)
+    assert (
+        "double.BLOCK: 32 -> 64" in explained and "flags.cuda.matmul.allow_tf32: False -> True" in explained
+    )
+    assert all("n // BLOCK * BLOCK" in each for each in (explained, page.render(result)))
