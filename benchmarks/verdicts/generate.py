@@ -68,8 +68,8 @@ def groups(op: Operator, data: str, dtype, device: str, *, compiled: bool) -> di
     for name, (function, working, where) in runs.items():
         try:
             results = compute(function, dtype=working, device=where)
-        except RuntimeError as error:  # A backend may lack this dtype or device.
-            print(f"{op.name} {dtype} {name}: {str(error)[:60]!r}")
+        except Exception as error:  # A backend may be missing, or lack this dtype or device.
+            print(f"{op.name} {dtype} {name}: {str(error)[:100]!r}")
             continue
         for result, value in results.items():
             found[result][f"ok.{name}"] = value

@@ -1,5 +1,6 @@
 """How an operator of the generated corpus is declared, and the inputs that it is given."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -100,3 +101,16 @@ def tf32(x: torch.Tensor) -> torch.Tensor:
 def scaled_gradient(x: torch.Tensor, factor: float) -> torch.Tensor:
     """`x` itself, with a backward pass that is wrong by `factor`."""
     return x.detach() + (x - x.detach()) * factor
+
+
+def liger(name: str) -> Callable:
+    """One of Liger's functions. It is optional: the generator skips a variant that cannot be imported."""
+    return getattr(importlib.import_module("liger_kernel.transformers.functional"), f"liger_{name}")
+
+
+def stepwise_sum(terms: torch.Tensor, dtype: torch.dtype, steps: int) -> torch.Tensor:
+    """The sum along the first axis, with an accumulator that is rounded to `dtype` after each of `steps`."""
+    total = 0
+    for part in terms.chunk(steps):
+        total = through(total + part.sum(0), dtype)
+    return total

@@ -42,19 +42,19 @@ def _qkv(queries, keys, width):
 
 @operator(data="normal wide", suffix="_n40", **_qkv(40, 40, 64), **FUSED)
 @operator(data="normal", suffix="_n300", **_qkv(300, 300, 32), **FUSED)
-@operator(data="heavy", suffix="_n100", held_out=True, **_qkv(100, 100, 32), **FUSED)
+@operator(data="heavy", suffix="_n100", **_qkv(100, 100, 32), **FUSED)
 def full_attention(variant, q, k, v):
     return _attend(variant, q, k, v, causal=False)
 
 
 @operator(data="normal wide heavy", suffix="_n72", **_qkv(72, 72, 32), **FUSED)
 @operator(data="normal", suffix="_n128", **_qkv(128, 128, 64), **FUSED)
-@operator(data="normal offset", suffix="_n33", held_out=True, **_qkv(33, 33, 64), **FUSED)
+@operator(data="normal offset", suffix="_n33", **_qkv(33, 33, 64), **FUSED)
 def causal_attention(variant, q, k, v):
     return _attend(variant, q, k, v, causal=True)
 
 
-@operator(data="normal wide", held_out=True, **_qkv(8, 2000, 64), **{**FUSED, "grads": "q"})
+@operator(data="normal wide", **_qkv(8, 2000, 64), **{**FUSED, "grads": "q"})
 def decode_attention(variant, q, k, v):
     return _attend(variant, q, k, v, causal=False)
 
@@ -65,7 +65,6 @@ def decode_attention(variant, q, k, v):
     v=(2, 48, 16),
     data="normal heavy",
     grads="q v",
-    held_out=True,
     correct="recurrent",
     faults="diagonal_missing decay_off tf32",
 )

@@ -32,9 +32,7 @@ def _product(variant, x, w):
     data="heavy outlier_rows outlier_columns offset tiny",
     **PRODUCTS,
 )
-@operator(
-    x=(3, 20, 600), w=(3, 600, 30), suffix="_batched", held_out=True, data="lognormal sparse huge", **PRODUCTS
-)
+@operator(x=(3, 20, 600), w=(3, 600, 30), suffix="_batched", data="lognormal sparse huge", **PRODUCTS)
 @operator(x=(1, 8000), w=(8000, 7), suffix="_vector", data="normal offset", **PRODUCTS)
 def product(variant, x, w):
     return _product(variant, x, w)
@@ -81,7 +79,6 @@ def transformer_block(variant, x, qkv, up, down, w):
     c=(28, 32),
     data="normal wide sparse",
     grads="x",
-    held_out=True,
     correct="split",
     faults="tf32 tail_dropped no_forget_bias",
     compiled=True,
@@ -97,7 +94,6 @@ def lstm_cell(variant, x, w, c):
     w=(40, 70),
     data="normal heavy",
     grads="x w",
-    held_out=True,
     correct="split",
     faults="tf32 tail_dropped",
 )
@@ -128,7 +124,6 @@ def causal_convolution(variant, x, w):
     grads="x w",
     correct="halves",
     faults="last_channel_dropped tf32",
-    held_out=True,
 )
 def convolution_3d(variant, x, w):
     if variant == "halves":

@@ -33,7 +33,6 @@ def smoothed_cross_entropy(variant, x):
     data="normal wide",
     grads="x",
     correct="composed",
-    held_out=True,
     faults="reversed last_row_dropped count_off",
     compiled=True,
 )
@@ -71,7 +70,6 @@ def binary_cross_entropy(variant, x, y):
     grads="x",
     correct="composed",
     faults="threshold_off count_off",
-    held_out=True,
 )
 def huber(variant, x, y):
     if variant == "library":
@@ -105,7 +103,6 @@ def log_softmax(variant, x):
     grads="x",
     correct="composed",
     faults="tail_dropped norm_detached",
-    held_out=True,
 )
 def cosine_similarity(variant, x, y):
     if variant == "library":

@@ -43,7 +43,6 @@ def group_norm(variant, x, w, b):
     grads="x w b",
     correct="composed welford",
     faults=FAULTS,
-    held_out=True,
 )
 def batch_norm(variant, x, w, b):
     if variant == "library":
@@ -72,7 +71,6 @@ def add_layer_norm(variant, x, r, w):
     w=(80,),
     data="small heavy outlier_rows",
     grads="x w",
-    held_out=True,
     correct="composed",
     faults="padded_count eps_outside scale_detached",
     compiled=True,

@@ -31,7 +31,6 @@ def swiglu(variant, x, y):
     data="normal wide heavy",
     grads="x",
     correct="composed",
-    held_out=True,
     faults="threshold_3 gradient_2pct",
     dtypes=WITH_DOUBLE,
 )
@@ -83,7 +82,6 @@ def rotary(variant, x):
     data="normal heavy sparse",
     correct="folded",
     faults="no_bias_correction eps_inside beta_off",
-    held_out=True,
     compiled=True,
 )
 def adam_update(variant, g, m, v):
@@ -135,7 +133,6 @@ def quantise_rows(variant, x):
     dtypes=FLOAT8,
     correct="via_bfloat16",
     faults="tail_dropped scale_off",
-    held_out=True,
 )
 def float8_matmul(variant, x, w):
     y = x[:, :128] @ w[:128] if variant == "tail_dropped" else x @ w

@@ -38,7 +38,6 @@ def cumsum(variant, x):
     a=(24, 64),
     data="normal heavy outlier_columns",
     grads="x a",
-    held_out=True,
     correct="doubling",
     faults="state_reset narrow_state",
 )
@@ -60,9 +59,9 @@ SUMS = {"correct": "blocked reversed", "faults": "tail_dropped narrow_accumulato
 
 
 @operator(x=(20000, 1), data="normal offset heavy tiny", suffix="_1", dtypes=WITH_DOUBLE, **SUMS)
-@operator(x=(8000, 3), data="normal sparse lognormal", suffix="_3", held_out=True, **SUMS)
+@operator(x=(8000, 3), data="normal sparse lognormal", suffix="_3", **SUMS)
 @operator(x=(4000, 12), data="normal small outlier_columns", suffix="_12", **SUMS)
-@operator(x=(2000, 300), data="heavy outlier_rows offset", suffix="_300", held_out=True, **SUMS)
+@operator(x=(2000, 300), data="heavy outlier_rows offset", suffix="_300", **SUMS)
 def column_mean(variant, x):
     if variant == "library":
         return x.mean(0)
@@ -79,7 +78,6 @@ def column_mean(variant, x):
     data="normal offset heavy small",
     grads="x",
     correct="two_pass",
-    held_out=True,
     faults="biased mean_in_bfloat16",
     dtypes=WITH_DOUBLE,
 )
@@ -125,7 +123,6 @@ def embedding_gradient(variant, x):
     correct="matrix full",
     faults="twiddles_in_half conjugated",
     dtypes=DOUBLE_AND_SINGLE,
-    held_out=True,
 )
 def rfft(variant, x):
     n = x.shape[1]
