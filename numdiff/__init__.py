@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # Spares every command the import of ``typing``.
 if TYPE_CHECKING:
+    from numdiff.api.models import dump, record
     from numdiff.api.snapshots import compare, render, verify
     from numdiff.api.tensors import assert_close
     from numdiff.capture.compiling import compiled
@@ -31,6 +32,8 @@ __all__ = [
     "assert_close",
     "compare",
     "compiled",
+    "dump",
+    "record",
     "render",
     "verify",
 ]
@@ -46,6 +49,8 @@ _HOMES = {
     "assert_close": "api.tensors",
     "compare": "api.snapshots",
     "compiled": "capture.compiling",
+    "dump": "api.models",
+    "record": "api.models",
     "render": "api.snapshots",
     "verify": "api.snapshots",
 }

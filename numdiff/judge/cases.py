@@ -11,7 +11,7 @@ from numdiff.judge.leaves import ignored_text, judge_leaf
 from numdiff.judge.policy import Rulebook
 from numdiff.judge.references import damaged_references, reference_of
 from numdiff.judge.remarks import unwritten_text
-from numdiff.judge.runs import STAGES, Place, RunPair, View, failure_text, stop_text
+from numdiff.judge.runs import STAGES, Place, RunPair, View, failure_text, skipped_backward, stop_text
 from numdiff.judge.selection import leaf_names, selects
 from numdiff.snapshot.keys import GRAD, MUTATED, UPSTREAM, role
 from numdiff.snapshot.manifest import Case, Run
@@ -133,6 +133,8 @@ def _whole_run(cases: CasePair, runs: RunPair) -> Finding | None:
     old, new = (None if view.run is _ABSENT else view.run for view in (runs.old, runs.new))
     damage = _damaged_file(runs)
     verdict = ("corrupt", damage) if damage else _stop_verdict(old, new)
+    if verdict is None and skipped_backward(runs.old.run) and (skipped := skipped_backward(runs.new.run)):
+        verdict = UNCOVERED, f"on both sides, {skipped}"
     if verdict is None and not _names(runs):
         verdict = UNCOVERED, "it has no results on either side"
     return verdict and _ruled(cases, [runs], runs.place, *verdict)
@@ -201,7 +203,9 @@ def _is_void(runs: RunPair, name: str, inputs: Inputs) -> bool:
     ):
         return False
     rule = runs.tolerance(name).rule
-    comparable = role(name) == MUTATED or (name in runs.old and name in runs.new)
+    # A gradient that was lost is missing, whatever the upstream gradients were.
+    holders = (runs.old, runs.new) if inputs.forward else (runs.old.run.tensors, runs.new.run.tensors)
+    comparable = role(name) == MUTATED or all(name in each for each in holders)
     return comparable and not (rule and rule.ignore)
 
 

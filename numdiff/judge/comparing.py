@@ -1,13 +1,17 @@
 """From two opened snapshots to a ``Comparison``."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, partial
 
+from numdiff.judge.calls import RECORDING
 from numdiff.judge.cases import CasePair, compare_case
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.environment import differences
 from numdiff.judge.jobs import Progress, finish, together
+from numdiff.judge.launches import with_first_kernel
 from numdiff.judge.policy import Policy, changed_kernel_rules, idle_kernel_rules, idle_rules, rulebook
+from numdiff.judge.recordings import with_recorded_findings
 from numdiff.judge.references import check_given
 from numdiff.judge.selection import require_matches
 from numdiff.snapshot.keys import case_identity
@@ -24,22 +28,34 @@ def compare_snapshots(
     progress: Progress | None = None,
 ) -> Comparison:
     require_matches(policy.only, [old, new])
-    warnings = [*idle_rules(policy, [old, new]), *idle_kernel_rules(old), *changed_kernel_rules(old, new)]
+    warnings = [
+        *idle_rules(policy, [old, new], "compare"),
+        *idle_kernel_rules(old),
+        *changed_kernel_rules(old, new),
+    ]
     warnings += check_given(reference, old) if reference else []
     cases = list(case_pairs(old, new, policy, reference))
-    results = finish(together(map(compare_case, cases)), progress)
     same_capture = old.manifest.id is not None and old.manifest.id == new.manifest.id
-    return Comparison(
+    comparison = Comparison(
         "compare",
         old,
         new,
-        [finding for result in results for finding in result.findings],
+        [],
         environment=differences(old, new, ((each.old, each.new) for each in cases if each.old and each.new)),
-        same_inputs=sum(result.same_inputs for result in results),
         only=policy.only,
         notes=("old and new are copies of one capture",) if same_capture else (),
         warnings=tuple(warnings),
     )
+    kinds = {old.manifest.kind, new.manifest.kind}
+    if RECORDING in kinds:
+        return with_recorded_findings(comparison, cases, progress)
+    results = finish(together(map(compare_case, cases)), progress)
+    comparison = replace(
+        comparison,
+        findings=[finding for result in results for finding in result.findings],
+        same_inputs=sum(result.same_inputs for result in results),
+    )
+    return with_first_kernel(comparison) if kinds == {"inductor"} else comparison
 
 
 def case_pairs(
@@ -47,7 +63,7 @@ def case_pairs(
 ) -> Iterator[CasePair]:
     """Old's cases in their order, then those that only new has. Old's rules apply to all of them."""
     olds, news, given = _by_identity(old), _by_identity(new), _by_identity(reference) if reference else {}
-    rules = cache(partial(rulebook, policy, old))
+    rules = cache(partial(rulebook, policy, old, command="compare"))
     for identity, case in {**olds, **news}.items():
         source = (reference, given.get(identity)) if reference else None
         yield CasePair(

@@ -5,6 +5,7 @@ would fail on every harmless change; it is judged at the scale of the terms that
 """
 
 from numdiff.dtypes import DTYPES
+from numdiff.judge.default_rule import step
 from numdiff.judge.runs import View
 from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, role
 
@@ -12,7 +13,7 @@ _CANCELLED = 1 / 8  # Noise in bfloat16 and float8 reaches a few hundredths of t
 _ZERO_IN_FLOAT64 = 1e-12  # Some thousands of float64 steps.
 _BELOW_ANY_NOISE = 1e-20  # A ten-thousandth of a float64 step: only a real value is this small.
 _AGREEMENT = 0.1  # Noise is unrelated to the reference; a real value has its size.
-_WIDEST_STEP = 64 * DTYPES["float32"].eps  # The default rule's step for float32.
+_WIDEST_STEP = step(DTYPES["float32"])
 _STEPS_OF_A_REAL_VALUE = 16  # Keeps a real value far beyond every limit, were it to become zero.
 
 

@@ -94,4 +94,13 @@ def _replay(old: Snapshot, new: Snapshot) -> tuple[str, ...]:
         return ()
     targets = dict.fromkeys(info.target for info in new.manifest.kernels.values() if info.target)
     named = [f"./{target}" if target.startswith("-") else target for target in targets]
-    return ("numdiff", "capture", *named, "--inputs-from", old.location)
+    return ("numdiff", "capture", *named, *_options(new), "--inputs-from", old.location)
+
+
+def _options(new: Snapshot) -> list[str]:
+    """Those that the replay would not take from old. With no ``-o`` it gets a new folder, and replaces nothing."""
+    backends, mode = new.manifest.request.get("backends"), new.manifest.request.get("mode")
+    chosen = (
+        [word for name in backends for word in ("--backend", str(name))] if isinstance(backends, list) else []
+    )
+    return chosen + (["--mode", mode] if mode in ("fwd", "bwd") else [])

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from numdiff.errors import DamagedError, NumdiffError
+from numdiff.judge.calls import RECORDING, SETTING, never_called
 from numdiff.judge.remarks import unwritten_text
 from numdiff.judge.runs import View, side_text, stop_text
 from numdiff.judge.selection import id_matches, leaf_names, no_match
 from numdiff.snapshot.digest import digest
-from numdiff.snapshot.keys import join_id
+from numdiff.snapshot.keys import join_id, role
 from numdiff.snapshot.manifest import Entry, Summary, runs_of, with_companions
 from numdiff.snapshot.reading import Snapshot
 from numdiff.snapshot.summary import summarise
@@ -46,22 +47,26 @@ class Inventory:
 
 
 def take_inventory(snapshot: Snapshot, pattern: str | None = None, *, check: bool = False) -> Inventory:
-    if check and snapshot.manifest.kind != "capture":
+    if check and snapshot.manifest.kind not in ("capture", RECORDING):
         raise NumdiffError(f"{snapshot.location} is not a capture, so it has no digests to check")
-    found = list(_leaves(snapshot))
+    found = list(_leaves(snapshot, settings=pattern is not None or snapshot.manifest.kind != RECORDING))
     chosen = [leaf for leaf in found if pattern is None or id_matches(pattern, leaf[0])]
     if pattern is not None and not chosen:
         raise no_match(pattern, [leaf[0] for leaf in found])
-    return Inventory(snapshot, [_item(*leaf, check=check) for leaf in chosen], pattern, check)
+    idle = [name for name in never_called(snapshot) if pattern is None or id_matches(pattern, name)]
+    items = [_item(*leaf, check=check) for leaf in chosen]
+    items += [Item(name, notes=("never called, so not recorded",)) for name in idle]
+    return Inventory(snapshot, items, pattern, check)
 
 
-def _leaves(snapshot: Snapshot) -> Iterator[tuple[str, View, str | None]]:
+def _leaves(snapshot: Snapshot, *, settings: bool) -> Iterator[tuple[str, View, str | None]]:
     for case in snapshot.manifest.cases:
         for label, run in runs_of(case):
             view = View(snapshot, run, "it")
             if run.failure or run.skipped is not None or run.notes:
                 yield join_id(case.id, label), view, None
-            yield from ((join_id(case.id, label, name), view, name) for name in leaf_names(run))
+            names = [name for name in leaf_names(run) if settings or role(name) != SETTING]
+            yield from ((join_id(case.id, label, name), view, name) for name in names)
 
 
 def _item(id: str, view: View, name: str | None, *, check: bool) -> Item:

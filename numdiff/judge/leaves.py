@@ -1,10 +1,11 @@
 """Judging one leaf of a run, whatever each side holds there: a tensor, a plain value or nothing."""
 
 from numdiff.errors import DamagedError
+from numdiff.judge.calls import RECORDING
 from numdiff.judge.finding import UNCOVERED, Finding, Tolerance, remarked, with_problem
 from numdiff.judge.jobs import Job
 from numdiff.judge.remarks import unwritten_text
-from numdiff.judge.runs import RunPair, side_text
+from numdiff.judge.runs import RunPair, side_text, skipped_backward
 from numdiff.judge.tensors import judge_numbers, judge_tensors
 from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, MUTATED, role
 
@@ -49,14 +50,16 @@ def _unread(runs: RunPair, name: str) -> Finding:
 
 def _one_sided(runs: RunPair, name: str) -> Finding:
     has, lacks = (runs.old, runs.new) if name in runs.old else (runs.new, runs.old)
-    if role(name) == MUTATED and has.snapshot.manifest.kind == "capture":
+    if role(name) == MUTATED and has.snapshot.manifest.kind in ("capture", RECORDING):
         changed = name.removeprefix(f"{MUTATED}.")
         return runs.finding(
             name, "mutation", f"{has.label} changes its input {changed}; {lacks.label} does not"
         )
     if has is runs.new:
         return runs.finding(name, "added")
-    return runs.finding(name, "missing", f"in {has.label}, but not in {lacks.label}")
+    skipped = skipped_backward(lacks.run) if lacks.stopped_before(name) else None
+    why = f": {skipped}" if skipped else ""
+    return runs.finding(name, "missing", f"in {has.label}, but not in {lacks.label}{why}")
 
 
 def _unlike(runs: RunPair, name: str) -> Finding:

@@ -6,7 +6,7 @@ from typing import Any
 
 from numdiff.errors import NumdiffError, unknown
 from numdiff.judge.finding import Tolerance
-from numdiff.judge.selection import id_matches, ids_below, leaf_names, selects
+from numdiff.judge.selection import id_matches, ids_below, judged_runs, leaf_names, selects
 from numdiff.rule import Rule
 from numdiff.snapshot.keys import join_id
 from numdiff.snapshot.reading import Snapshot
@@ -57,12 +57,17 @@ def rule_from(table: Mapping[str, Any]) -> Rule:
     return Rule(**table)
 
 
-def rulebook(policy: Policy, snapshot: Snapshot, kernel: str) -> Rulebook:
+def rulebook(policy: Policy, snapshot: Snapshot, kernel: str, *, command: str) -> Rulebook:
     """Within the file, and within the kernel's own rules, a later rule overrides an earlier one."""
     from_file = [Tolerance("policy", _name(policy, n), rule) for n, rule in enumerate(policy.rules, 1)]
     own = enumerate(_kernel_rules(snapshot, kernel), 1)
     from_kernel = [Tolerance("kernel", f"{kernel}, rule {number}", rule) for number, rule in own]
-    return Rulebook(tuple(reversed(from_kernel + from_file)), policy.flags)
+    meant = [each for each in from_kernel + from_file if each.rule and _is_for(each.rule, command)]
+    return Rulebook(tuple(reversed(meant)), policy.flags)
+
+
+def _is_for(rule: Rule, command: str) -> bool:
+    return rule.command in (None, command)
 
 
 def _name(policy: Policy, number: int) -> str:
@@ -79,11 +84,12 @@ def _kernel_rules(snapshot: Snapshot, kernel: str) -> list[Rule]:
         ) from None
 
 
-def idle_rules(policy: Policy, snapshots: Sequence[Snapshot]) -> list[str]:
+def idle_rules(policy: Policy, snapshots: Sequence[Snapshot], command: str) -> list[str]:
     """A warning for each rule of the file that matches nothing, or that later rules always override."""
-    rules, matched, applied = policy.rules, set(), set()
+    rules = {number: rule for number, rule in enumerate(policy.rules, 1) if _is_for(rule, command)}
+    matched, applied = set(), set()
     for id, dtype in _typed_ids(snapshots) if rules else ():
-        numbers = [number for number, rule in enumerate(rules, 1) if _applies(rule, id, dtype)]
+        numbers = [number for number, rule in rules.items() if _applies(rule, id, dtype)]
         matched.update(numbers)
         applied.update(numbers[-1:])
         if len(applied) == len(rules):
@@ -91,7 +97,7 @@ def idle_rules(policy: Policy, snapshots: Sequence[Snapshot]) -> list[str]:
     return [
         f"{_name(policy, number)} ({_scope(rule)}) "
         + ("never applies: a later rule overrides it" if number in matched else "matches nothing")
-        for number, rule in enumerate(rules, 1)
+        for number, rule in rules.items()
         if number not in applied
     ]
 
@@ -103,7 +109,7 @@ def _scope(rule: Rule) -> str:
 def _typed_ids(snapshots: Sequence[Snapshot]) -> Iterator[tuple[str, str | None]]:
     for snapshot in snapshots:
         for case in snapshot.manifest.cases:
-            for backend, run in case.backends.items():
+            for backend, run in judged_runs(snapshot, case):
                 names = leaf_names(run) or [""]
                 for name in names:
                     entry = run.tensors.get(name)

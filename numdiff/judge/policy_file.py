@@ -155,6 +155,8 @@ def _typed(key: str, value: Any) -> Any:
     """A value in quotes, as its key's type. One that is not understood is left for ``Rule`` to refuse."""
     if isinstance(value, str):
         value = value.strip()
+        if key == "command":
+            return value.lower()
         if key in _SWITCHES:
             return _WORDS.get(value.lower(), value)
         if key in _NUMBERS:

@@ -93,6 +93,8 @@ class View:
     def stopped_before(self, name: str) -> bool:
         """Whether the run failed or was skipped before it could make the leaf."""
         failure = self.run.failure
+        if failure is None and role(name) in (GRAD, GRAD_BROADCAST) and skipped_backward(self.run):
+            return name not in self
         if failure is None:
             return self.run.skipped is not None and role(name) not in map(role, leaf_names(self.run))
         return STAGES.index(failure.stage) <= _STAGE_OF_ROLE.get(role(name), len(STAGES))
@@ -162,6 +164,11 @@ def stop_text(label: str, run: Run) -> str | None:
     if run.failure is not None:
         return failure_text(label, run.failure)
     return None if run.skipped is None else f"{label} was skipped: {run.skipped}"
+
+
+def skipped_backward(run: Run) -> str | None:
+    """Why a run that made its outputs has no gradients, if it asked to skip them."""
+    return next((note for note in run.notes if note.startswith("the backward pass was skipped: ")), None)
 
 
 def side_text(side: Side | None) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from numdiff.errors import NumdiffError
+from numdiff.judge.calls import RECORDING
 from numdiff.rule import glob_matches
 from numdiff.snapshot.keys import join_id
 from numdiff.snapshot.manifest import Case, Run
@@ -37,11 +38,24 @@ def ids_below(case: Case) -> Iterator[str]:
             yield join_id(case_id, backend, name)
 
 
+def judged_runs(snapshot: Snapshot, case: Case) -> list[tuple[str, Run]]:
+    """The runs whose leaves can have findings. In a recording, one module's inputs are another's results."""
+    inputs = [("inputs", case.inputs)] if snapshot.manifest.kind == RECORDING else []
+    return [*inputs, *case.backends.items()]
+
+
+def _all_ids(snapshot: Snapshot) -> Iterator[str]:
+    for case in snapshot.manifest.cases:
+        if snapshot.manifest.kind == RECORDING:
+            yield from (join_id(case.id, "inputs", name) for name in leaf_names(case.inputs))
+        yield from ids_below(case)
+
+
 def require_matches(patterns: Sequence[str], snapshots: Sequence[Snapshot]) -> None:
     """A mistyped filter would narrow a comparison unseen, so each must pick something."""
     if not patterns:
         return
-    ids = [id for snapshot in snapshots for case in snapshot.manifest.cases for id in ids_below(case)]
+    ids = [id for snapshot in snapshots for id in _all_ids(snapshot)]
     for pattern in patterns:
         if not selects([pattern], ids):
             raise no_match(pattern, ids)

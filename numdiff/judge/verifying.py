@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import cache
 
 from numdiff.errors import NumdiffError, unknown
+from numdiff.judge.calls import RECORDING
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import UNCOVERED, Finding, Outcome
 from numdiff.judge.jobs import Job, Progress, finish, together
 from numdiff.judge.policy import Policy, Rulebook, idle_kernel_rules, idle_rules, rulebook
-from numdiff.judge.runs import Place, View, stop_text
+from numdiff.judge.runs import Place, View, skipped_backward, stop_text
 from numdiff.judge.selection import ids_below, leaf_names, require_matches, selects
 from numdiff.judge.yardstick import EAGER, Trial, standing, verify_other, verify_yardstick
 from numdiff.rule import Rule
@@ -31,7 +32,7 @@ def verify_snapshot(
 ) -> Comparison:
     _check_request(snapshot, against, max_rel_error)
     require_matches(policy.only, [snapshot])
-    rules = cache(lambda kernel: _for_verify(rulebook(policy, snapshot, kernel)))
+    rules = cache(lambda kernel: _for_verify(rulebook(policy, snapshot, kernel, command="verify")))
     trials = (
         Trial(snapshot, case, _yardstick(snapshot, case, against), rules(case.kernel), max_rel_error)
         for case in snapshot.manifest.cases
@@ -43,11 +44,16 @@ def verify_snapshot(
         snapshot,
         [finding for findings in by_case for finding in findings],
         only=policy.only,
-        warnings=(*idle_rules(policy, [snapshot]), *idle_kernel_rules(snapshot)),
+        warnings=(*idle_rules(policy, [snapshot], "verify"), *idle_kernel_rules(snapshot)),
     )
 
 
 def _check_request(snapshot: Snapshot, against: str | None, max_rel_error: float | None) -> None:
+    if snapshot.manifest.kind == RECORDING:
+        raise NumdiffError(
+            f"{snapshot.location} is a recording of a model, so it has no backends to verify: "
+            "record again with inputs_from, and compare the two"
+        )
     if snapshot.manifest.kind != "capture":
         raise NumdiffError(
             f"{snapshot.location} is not a capture, so it holds no backends and reference to verify: "
@@ -117,6 +123,8 @@ def _names(own: View, expected: View, *, mutations: bool) -> list[str]:
 
 def _about_run(trial: Trial, place: Place, run: Run, names: list[str]) -> Iterator[Finding]:
     finding = _stopped(place, place.backend or "", run)
+    if finding is None and (skipped := skipped_backward(run)):
+        yield place.finding(None, UNCOVERED, skipped)
     if finding and _ignores_all(trial, place):
         yield replace(finding, verdict=UNCOVERED, problems=(), reason=f"ignored: {finding.reason}")
     elif finding or not names:

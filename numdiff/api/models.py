@@ -1,0 +1,68 @@
+"""Recording a whole model from Python. Neither function imports torch until a recording begins."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from numdiff.errors import NumdiffError
+
+_listeners: list[Callable[[str, Any], None]] = []
+
+
+@contextmanager
+def record(
+    model: Any,
+    path: str | os.PathLike[str],
+    *,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    depth: int | None = None,
+    inputs_from: str | os.PathLike[str] | None = None,
+    force: bool = False,
+) -> Iterator[None]:
+    """Store the inputs, weights, outputs and gradients of each module that runs in the block, as a snapshot.
+
+    The block's own results are the same as without recording. If it raises, the snapshot is incomplete.
+
+    >>> with numdiff.record(model, "snapshots/new", inputs_from="snapshots/old"):
+    ...     model(tokens).loss.backward()
+
+    Args:
+        include: Globs over module names. Only these modules, those below them and the model are recorded.
+        exclude: Globs over module names. These modules and those below them are left out.
+        depth: How many levels below the model to record; 0 is the model alone.
+        inputs_from: An earlier recording. Each module is run on its stored inputs, and again in float64.
+        force: Replace the snapshot that is at ``path``.
+    """
+    from numdiff.recording.session import recording
+
+    filters = {"include": _globs(include), "exclude": _globs(exclude), "depth": depth}
+    old = None if inputs_from is None else os.fspath(inputs_from)
+    with recording(model, Path(path).expanduser(), filters, inputs_from=old, force=force) as recorder:
+        _listeners.append(recorder.dump)
+        try:
+            yield
+        finally:
+            _listeners.remove(recorder.dump)
+
+
+def dump(name: str, tensor: Any) -> None:
+    """Store an intermediate value while a ``record`` block runs. At any other time, do nothing.
+
+    It may be a tensor, a number, or a tuple, list or dict of them.
+
+    >>> scores = query @ key.mT
+    >>> numdiff.dump("scores", scores)
+    """
+    for listener in _listeners:
+        if not isinstance(name, str) or not name:
+            raise NumdiffError(
+                f"dump takes a name and then a value, but got a {type(name).__name__} or no name"
+            )
+        listener(name, tensor)
+
+
+def _globs(patterns: str | Iterable[str]) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns)

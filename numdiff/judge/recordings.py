@@ -1,0 +1,98 @@
+"""Judging two recordings of a model, in the order of execution."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from numdiff.errors import NumdiffError
+from numdiff.judge.calls import RECORDING, never_called, replayed_from
+from numdiff.judge.cases import CasePair
+from numdiff.judge.comparison import Comparison
+from numdiff.judge.events import Event, events_of
+from numdiff.judge.finding import Finding, remarked
+from numdiff.judge.jobs import Progress, finish, together
+from numdiff.judge.selection import selects
+from numdiff.judge.tracing import UNJUDGED, Trace
+from numdiff.snapshot.reading import Snapshot
+
+_LISTED = 6
+
+
+def with_recorded_findings(
+    comparison: Comparison, cases: Sequence[CasePair], progress: Progress | None
+) -> Comparison:
+    """A filter narrows only the report: what lies upstream of a finding decides what it means."""
+    old, new = comparison.old, comparison.new
+    assert old is not None
+    replay = _is_replay(old, new)
+    by_case = finish(together(map(events_of, cases)), progress)
+    events = sorted((event for found in by_case for event in found), key=lambda event: event.order)
+    calls = [event for event in events if event.finding.verdict != "added"]
+    trace = Trace(replay, {event.own: event.finding.kernel for event in calls})
+    findings = _with_settings(events, [trace.judged(event) for event in events])
+    findings = _narrowed(findings, comparison.only)
+    first = next((each.id for each in findings if each.passed is False), None)
+    return replace(
+        comparison,
+        findings=findings,
+        first_divergence=first,
+        notes=(*comparison.notes, *_notes(old, new, replay=replay)),
+        warnings=(*comparison.warnings, *_advice(findings, old, replay=replay)),
+    )
+
+
+def _is_replay(old: Snapshot, new: Snapshot) -> bool:
+    for one, other in ((old, new), (new, old)):
+        if one.manifest.kind != RECORDING:
+            raise NumdiffError(
+                f"{other.location} is a recording of a model, but {one.location} is not: record both sides"
+            )
+        source = replayed_from(one)
+        if source and source not in (other.manifest.id, replayed_from(other)):
+            raise NumdiffError(
+                f"{one.location} is a replay of another recording than {other.location}: "
+                "compare it with the one that it was replayed from"
+            )
+    return bool(replayed_from(old) or replayed_from(new))
+
+
+def _with_settings(events: list[Event], findings: list[Finding | None]) -> list[Finding]:
+    """Each failure of a call names the settings that changed there."""
+    changes: dict[str, list[str]] = {}
+    for event, finding in zip(events, findings, strict=True):
+        if event.kind == "setting" and finding:
+            changes.setdefault(finding.case, []).extend(finding.warnings)
+    return [
+        remarked(each, notes=changes.get(each.case, ())) if each.passed is False else each
+        for each in findings
+        if each is not None
+    ]
+
+
+def _narrowed(findings: list[Finding], only: Sequence[str]) -> list[Finding]:
+    kept = [each for each in findings if selects(only, [each.case, each.id])]
+    ids = {each.id for each in kept}
+    return [
+        remarked(replace(each, follows=None), notes=[f"it is downstream of {each.follows}"])
+        if each.follows and each.follows not in ids
+        else each
+        for each in kept
+    ]
+
+
+def _notes(old: Snapshot, new: Snapshot, *, replay: bool) -> Iterator[str]:
+    if replay:
+        yield "a replay: each module ran on the same stored inputs, so each failure is its own"
+    was, now = never_called(old), never_called(new)
+    for names, where in [(was, "")] if was == now else [(was, " in old"), (now, " in new")]:
+        if names:
+            more = f", and {len(names) - _LISTED:,} more (numdiff show)" * (len(names) > _LISTED)
+            yield f"never called{where}, so not recorded: {', '.join(names[:_LISTED])}{more}"
+
+
+def _advice(findings: list[Finding], old: Snapshot, *, replay: bool) -> Iterator[str]:
+    count = sum(each.reason == UNJUDGED for each in findings)
+    if count and not replay:
+        yield (
+            f"{count:,} tensor{'s' * (count > 1)} cannot be judged, as rounding has accumulated and could hide "
+            f"a fault: replay with numdiff.record(..., inputs_from={old.location!r})"
+        )

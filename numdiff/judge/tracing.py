@@ -1,0 +1,186 @@
+"""Following differences through a recording, to tell the code at fault from what lies downstream of it."""
+
+from dataclasses import dataclass, field, replace
+
+from numdiff.judge import drift
+from numdiff.judge.calls import ROOT
+from numdiff.judge.events import Code, Event
+from numdiff.judge.finding import UNCOVERED, Finding, remarked
+from numdiff.judge.runs import side_text
+from numdiff.snapshot.keys import PARAM, role
+
+UNJUDGED = "beyond its limit, but its inputs already differ by rounding, which may be all that this is"
+_NOISE = "its terms cancel, and it differs by no more than their rounding"
+
+
+@dataclass
+class Trace:
+    """Is given the events in their order."""
+
+    replay: (
+        bool  # Each module ran on the same inputs on both sides, so nothing is carried from one to the next.
+    )
+    names: dict[Code, str]
+    _faults: dict[Code, str] = field(default_factory=dict)  # The failure that has reached each call's code.
+    _drifting: set[Code] = field(default_factory=set)  # Code that was given values which are not identical.
+    _drift: float = 0.0  # The largest relative error so far that is no failure.
+    _rounded: bool = False  # Something has differed without failing.
+    _failure: str | None = None  # The first.
+    _first: dict[tuple[int, str, str | None], object] = field(
+        default_factory=dict
+    )  # Old's weights and settings.
+    _reported: dict[object, str] = field(default_factory=dict)  # Changes of those, with the finding's id.
+
+    def judged(self, event: Event) -> Finding | None:
+        """The event's finding in the light of those before it. None for an input with nothing to say."""
+        finding = event.finding
+        if event.kind == "call":
+            return self._about_call(event)
+        if finding.verdict == "identical":
+            self._is_unchanged(event)
+        elif event.kind == "setting":
+            return self._about_setting(event)
+        else:
+            finding = self._about_weight(event) if event.kind == "weight" else self._about_value(event)
+            self._spread(event, finding)
+        is_input = event.kind in ("input", "setting", "weight", "upstream")
+        return None if is_input and finding.passed else finding
+
+    def _spread(self, event: Event, finding: Finding) -> None:
+        """Note what the code that is given this value has now been given."""
+        failed = finding.passed is False
+        if event.kind == "dump" or (finding.assessment is None and not failed):
+            return
+        fault = self._faults.get(event.maker) if event.kind != "weight" else None
+        fault = (finding.follows or finding.id) if failed else fault
+        self._failure, self._rounded = self._failure or fault, self._rounded or not fault
+        if drift.is_parameter_gradient(finding):  # Only the optimizer gets it.
+            return
+        if fault is None and not (event.kind == "weight" and finding.passed is None):
+            self._drift = max(self._drift, min(drift.relative_error(finding), 1.0))
+        if not self.replay:
+            self._drifting.add(event.user)
+            if fault is not None:
+                self._faults.setdefault(event.user, fault)
+
+    def _about_call(self, event: Event) -> Finding:
+        finding = event.finding
+        if finding.verdict != "missing":
+            return finding
+        follows = self._faults.get(event.caller)
+        for code in (event.own, event.caller):
+            self._faults.setdefault(code, follows or finding.id)
+        return replace(finding, follows=follows)
+
+    def _about_value(self, event: Event) -> Finding:
+        finding, outside = event.finding, not event.maker[1]
+        given = outside and event.kind in ("input", "upstream")
+        if given and event.kind == "input" and event.maker not in self._drifting and _differs(finding):
+            return _as_inputs(finding, "the model's input differs, so what follows says nothing")
+        if finding.passed is not False or finding.verdict == "corrupt":
+            return finding
+        if event.maker in self._faults:
+            return replace(finding, follows=self._faults[event.maker])
+        if drift.is_only_values(finding) and (excuse := self._excuse(event)):
+            return _uncovered(finding, excuse)
+        if given and finding.verdict != "missing":
+            what = "the model's input" if event.kind == "input" else "the gradient from the loss"
+            return _as_inputs(finding, f"{what} differs, so what follows says nothing")
+        return remarked(finding, notes=self._blame(event))
+
+    def _excuse(self, event: Event) -> str | None:
+        finding, carried = event.finding, self._drift if self._carries_drift(event) else 0.0
+        if event.runs and drift.is_noise(finding, event.runs, event.upstream, carried):
+            return _NOISE
+        if not self._carries_drift(event):
+            return None
+        if drift.within_gain(finding, self._drift) or drift.may_be_flips(finding, self._drift):
+            return UNJUDGED
+        return None
+
+    def _carries_drift(self, event: Event) -> bool:
+        if self.replay:  # Only a value that is dumped outside the forward pass comes from the user's own run.
+            return event.kind == "dump" and not event.maker[1] and self._drift > 0
+        return event.maker in self._drifting
+
+    def _blame(self, event: Event) -> list[str]:
+        notes = []
+        if event.kind in ("input", "upstream", "dump") and event.maker in self.names:
+            maker = self.names[event.maker]
+            way = "backward" if event.kind == "upstream" else "forward"
+            notes.append(
+                f"made by the own {way} code of {'the model' if maker == ROOT else maker}, between modules"
+            )
+        if self._carries_drift(event):
+            notes.append("its inputs differ by rounding, though far less than this: a replay would make sure")
+        return notes
+
+    def _is_unchanged(self, event: Event) -> bool:
+        """Whether old still has the weight or setting that it began with."""
+        if event.kind not in ("weight", "setting"):
+            return False
+        value = _contents(event)[0]
+        key = event.timing.rank, event.finding.kernel, event.finding.name
+        return self._first.setdefault(key, value) == value
+
+    def _about_weight(self, event: Event) -> Finding:
+        finding, name = event.finding, event.finding.name or ""
+        if self._is_unchanged(event):
+            # A buffer, such as a table of frequencies, is computed when the model is built and may round.
+            if finding.passed is False or (role(name) == PARAM and _differs(finding)):
+                finding = _as_inputs(finding, f"the module's weights changed: {name.partition('.')[2]}")
+                return self._once(finding, _contents(event))
+            return finding
+        if finding.passed is not False:
+            return finding
+        if self._failure is None and self._rounded and drift.is_only_values(finding):
+            return _uncovered(finding, UNJUDGED)  # Adam turns a gradient of noise into a full step.
+        finding = _as_inputs(
+            finding, f"the module's weights were updated differently: {name.partition('.')[2]}"
+        )
+        return self._once(replace(finding, follows=self._failure), _contents(event))
+
+    def _about_setting(self, event: Event) -> Finding:
+        """A number is part of what the module computes. A switch may only choose another way to compute it."""
+        finding, runs, leaf = event.finding, event.runs, event.finding.name or ""
+        if runs is None or not _differs(finding):
+            return finding
+        old, new = runs.old.side(leaf), runs.new.side(leaf)
+        said = f"the module's setting {leaf.partition('.')[2]} changed: {side_text(old)} -> {side_text(new)}"
+        if not self._is_unchanged(event) or (runs.old.number(leaf) is None and runs.new.number(leaf) is None):
+            return runs.finding(leaf, UNCOVERED, said, warnings=(said,))
+        finding = self._once(runs.finding(leaf, "values", said), (finding.kernel, said))
+        self._failure = self._failure or finding.id
+        self._faults.setdefault(event.own, finding.follows or finding.id)
+        return finding
+
+    def _once(self, finding: Finding, change: object) -> Finding:
+        """Later calls, and modules that share the weight, show the same change again."""
+        first = self._reported.setdefault(change, finding.follows or finding.id)
+        return finding if first == finding.id else replace(finding, follows=first)
+
+
+def _contents(event: Event) -> tuple[object, ...]:
+    assert event.runs is not None
+    name, runs = event.finding.name or "", (event.runs.old.run, event.runs.new.run)
+    return tuple(
+        run.tensors[name].digest if name in run.tensors else repr(run.values.get(name)) for run in runs
+    )
+
+
+def _differs(finding: Finding) -> bool:
+    """Whether it differs at all, unless the user's own rule allows for it."""
+    if finding.passed and finding.tolerance is not None and finding.tolerance.rule is not None:
+        return False
+    return finding.verdict not in ("identical", "corrupt", UNCOVERED)
+
+
+def _as_inputs(finding: Finding, said: str) -> Finding:
+    if finding.verdict == "corrupt":
+        return finding
+    reason = f"{said} ({finding.reason})" if finding.reason else said
+    return replace(finding, verdict="inputs", problems=("inputs",), reason=reason)
+
+
+def _uncovered(finding: Finding, reason: str) -> Finding:
+    return replace(finding, verdict=UNCOVERED, problems=(), reason=reason)

@@ -1,0 +1,91 @@
+"""A call's arguments and results as named leaves, and as patterns that other tensors can be put into."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from numdiff.capture.tree import Leaves, flatten
+from numdiff.judge.calls import HELD, INPUT
+
+_HELD_DEPTH = 4  # A cache, its list of layers, a layer and its keys.
+
+
+def input_leaves(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Leaves:
+    return flatten({INPUT: {**{str(place): value for place, value in enumerate(args)}, **kwargs}})
+
+
+def torch_tensors(leaves: Leaves) -> dict[str, torch.Tensor]:
+    return {name: each for name, each in leaves.tensors.items() if isinstance(each, torch.Tensor)}
+
+
+def distinct(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Each tensor once, under the first of its names."""
+    first: dict[int, str] = {}
+    return {name: each for name, each in tensors.items() if first.setdefault(id(each), name) == name}
+
+
+def held_tensors(leaves: Leaves) -> dict[str, torch.Tensor]:
+    found = _inside(leaves).items()
+    return {name: each for name, each in found if isinstance(each, torch.Tensor)}
+
+
+def _inside(leaves: Leaves) -> dict[str, Any]:
+    """The tensors and modules in the leaves that are objects."""
+    found: dict[str, Any] = {}
+    seen: set[int] = set()
+
+    def visit(name: str, value: Any, depth: int) -> None:
+        if isinstance(value, torch.Tensor | torch.nn.Module):
+            found[name] = value
+        elif depth < _HELD_DEPTH and id(value) not in seen and not callable(value):
+            seen.add(id(value))
+            for key, item in _members(value):
+                visit(f"{name}.{key}", item, depth + 1)
+
+    for name, value in leaves.objects.items():
+        visit(f"{HELD}.{name.partition('.')[2] or name}", value, 0)
+    return found
+
+
+def _members(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    return list((value if isinstance(value, dict) else getattr(value, "__dict__", {})).items())
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A copy of a nested value as it was at one moment. Its tensors share memory with the real ones."""
+
+    value: Any
+    tensors: dict[str, torch.Tensor]
+    shared: dict[int, Any]  # What is not copied: modules, functions and handles.
+
+    @staticmethod
+    def of(value: Any, leaves: Leaves) -> "Pattern":
+        real = distinct(torch_tensors(leaves) | held_tensors(leaves))
+        tensors = {name: each.detach() for name, each in real.items()}
+        stand_ins = {id(real[name]): each for name, each in tensors.items()}
+        shared = {id(each): each for each in _inside(leaves).values() if isinstance(each, torch.nn.Module)}
+        for each in leaves.objects.values():
+            if not _can_be_copied(each, shared | stand_ins):
+                shared[id(each)] = each
+        return Pattern(copy.deepcopy(value, shared | stand_ins), tensors, shared)
+
+    def filled(self, make: Callable[[str, torch.Tensor], torch.Tensor]) -> Any:
+        """A fresh copy, with ``make(name, tensor)`` for each tensor."""
+        made = {id(each): make(name, each) for name, each in self.tensors.items()}
+        return copy.deepcopy(self.value, self.shared | made)
+
+
+def _can_be_copied(value: Any, memo: dict[int, Any]) -> bool:
+    if callable(value) or not hasattr(value, "__dict__"):
+        return False
+    try:
+        copy.deepcopy(value, memo)
+    except Exception:  # A stream or a process group, say.
+        return False
+    return True

@@ -1,0 +1,43 @@
+"""One call of one module, or one dumped value, while it is being recorded."""
+
+from dataclasses import dataclass, field, replace
+
+from torch import nn
+
+from numdiff.judge.calls import Timing
+from numdiff.recording.arguments import Pattern
+from numdiff.recording.state import Generators
+from numdiff.snapshot.manifest import Case, Run
+
+
+@dataclass(frozen=True)
+class Returned:
+    """What a replay needs to stand in for a call within its parent."""
+
+    pattern: Pattern
+    handed_on: dict[str, str]  # The outputs that are the very same object as an input, with its name.
+    changed: list[str]  # The inputs that it changed in place.
+    generators: Generators
+
+
+@dataclass(eq=False)
+class Call:
+    case: Case  # Its runs are filled in as the call goes on.
+    timing: Timing
+    module: nn.Module | None  # None for a dump.
+    old: Case | None = None  # The same call in the recording that is replayed.
+    children: list["Call"] = field(default_factory=list)
+    below: set[nn.Module] = field(default_factory=set)  # The recorded modules that ran during it.
+    returned: Returned | None = None
+
+    @property
+    def results(self) -> Run:
+        return self.case.backends[""]
+
+    def finished(self) -> Case:
+        reference = self.case.reference
+        return replace(
+            self.case,
+            params=self.timing.as_params(),
+            reference=reference if reference and (reference.tensors or reference.notes) else None,
+        )

@@ -1,0 +1,224 @@
+"""Watching the calls of a model's modules.
+
+A module's call is wrapped where ``Module.compile`` would wrap it. Hooks would switch off torch's fused transformer
+path and so change the results, and would be copied and pickled with the model.
+"""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from numdiff.capture.tree import Leaves, flatten
+from numdiff.judge.calls import DUMP, Timing, timing_of
+from numdiff.recording.arguments import Pattern, distinct, held_tensors, input_leaves, torch_tensors
+from numdiff.recording.call import Call, Returned
+from numdiff.recording.choosing import Choice
+from numdiff.recording.gradients import Boundary
+from numdiff.recording.replay import Rerun, SideRun, replay
+from numdiff.recording.shelf import Shelf, fingerprint
+from numdiff.recording.state import Generators, Moment
+from numdiff.snapshot.keys import GRAD, MUTATED, OUTPUT, UPSTREAM, case_key
+from numdiff.snapshot.manifest import Case, Run
+from numdiff.snapshot.reading import Snapshot
+
+_SLOT = "_compiled_call_impl"
+Function = Callable[..., Any]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Call] = []
+        self.side: SideRun | None = None
+
+
+class Recorder:
+    def __init__(self, choice: Choice, shelf: Shelf, *, rank: int | None, old: Snapshot | None) -> None:
+        self.calls: list[Call] = []
+        self.device: torch.device | None = None  # Of the first result.
+        self._choice, self._shelf, self._rank, self._old = choice, shelf, rank, old
+        self._olds = {case.id: case for case in old.manifest.cases} if old else {}
+        self._clock = 0
+        self._returning = 0  # When the call that the backward pass last entered had returned.
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._graphless: dict[nn.Module, list[Call]] = defaultdict(list)
+        self._thread = _Thread()
+        self._handles: list[Any] = []
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        before = {module: vars(module).get(_SLOT) for module in self._choice.names}
+        try:
+            for module, compiled in before.items():
+                vars(module)[_SLOT] = partial(self._on_call, module, compiled or module._call_impl)
+            yield
+        finally:
+            for handle in self._handles:
+                handle.remove()
+            for module, compiled in before.items():
+                vars(module).pop(_SLOT, None)
+                if compiled is not None:
+                    vars(module)[_SLOT] = compiled
+
+    def dump(self, name: str, value: Any) -> None:
+        side, backward = self._thread.side, _in_backward()
+        if side is not None:
+            if not backward and (child := side.next_call(name, dump=True)):
+                side.dumped(child, value)
+        elif not (backward and torch.is_grad_enabled()):  # A checkpoint is repeating its forward pass.
+            call = self._enter(name, DUMP, None)
+            call.timing.exit = call.timing.enter
+            if backward:
+                call.timing.backward, call.timing.exit = self._clock, self._returning
+            if call.old is None or not call.timing.parent:
+                self._shelf.put(call.case, call.results, flatten({DUMP: value}))
+
+    def _on_call(self, module: nn.Module, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        side = self._thread.side
+        if side is not None:
+            child = side.next_call(self._choice.names[module], dump=False)
+            return side.stand_in(child, args, kwargs) if child else function(*args, **kwargs)
+        if _in_backward():
+            return self._recomputed(module, function, args, kwargs)
+        call = self._enter(self._choice.names[module], "call", module)
+        self._thread.stack.append(call)
+        try:
+            return (self._replayed if call.old else self._recorded)(call, function, args, kwargs)
+        except BaseException:
+            call.old = None  # There is no result to stand in with.
+            raise
+        finally:
+            self._thread.stack.pop()
+            call.timing.exit = self._tick()
+            call.children = []
+
+    def _tick(self) -> int:
+        self._clock += 1
+        return self._clock
+
+    def _enter(self, name: str, kind: str, module: nn.Module | None) -> Call:
+        self._counts[name, kind] += 1
+        axes = {} if self._rank is None else {"rank": str(self._rank)}
+        key = case_key(axes | {kind: str(self._counts[name, kind])})
+        case = Case(name, key, reference=Run(), backends={"": Run()})
+        call = Call(case, Timing(self._tick(), rank=self._rank or 0), module, self._olds.get(case.id))
+        if self._old and call.old:
+            call.timing.backward = timing_of(call.old, self._old).backward
+        stack = self._thread.stack
+        if stack:
+            call.timing.parent = stack[-1].timing.enter
+            stack[-1].children.append(call)
+        for outer in stack if module is not None else ():
+            outer.below.add(module)
+        self.calls.append(call)
+        return call
+
+    def _recorded(self, call: Call, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert call.module is not None
+        leaves = input_leaves(args, kwargs)
+        inputs = distinct(torch_tensors(leaves))
+        self._store_inputs(call, replace(leaves, tensors=leaves.tensors | held_tensors(leaves)))
+        boundary = Boundary(inputs, self._handles) if torch.is_grad_enabled() else None
+        result = function(*args, **kwargs)
+        outputs = flatten({OUTPUT: result})
+        self._shelf.put(call.case, call.results, outputs)
+        self._store_changes(call, inputs | self._choice.buffers(call.module), outputs)
+        self._store_parameters(call, outputs)
+        if boundary is None:
+            self._graphless[call.module].append(call)
+        else:
+            self._close(call, boundary, outputs)
+        return result
+
+    def _replayed(self, call: Call, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert call.module is not None and self._old is not None
+        leaves = input_leaves(args, kwargs)
+        inputs = distinct(torch_tensors(leaves))
+        self._store_inputs(call, Leaves(values=leaves.values))
+        before = {name: fingerprint(tensor) for name, tensor in inputs.items()}
+        arguments, moment = Pattern.of((args, kwargs), leaves), Moment.of(call.module)
+        result = function(*args, **kwargs)
+        outputs = flatten({OUTPUT: result})
+        sources = {id(tensor): name for name, tensor in inputs.items()}
+        call.returned = Returned(
+            Pattern.of(result, outputs),
+            {name: sources[id(each)] for name, each in outputs.tensors.items() if id(each) in sources},
+            [name for name, tensor in inputs.items() if fingerprint(tensor) != before[name]],
+            Generators.now(),
+        )
+        weights = self._store_parameters(call, outputs) | self._choice.buffers(call.module)
+        rerun = Rerun(call, function, arguments, moment, weights, self._old.store, self._shelf)
+        replay(rerun, partial(setattr, self._thread, "side"))
+        for each in call.children if call.timing.parent else (*call.children, call):
+            each.returned = None
+        return result
+
+    def _store_inputs(self, call: Call, leaves: Leaves) -> None:
+        assert call.module is not None
+        tensors = leaves.tensors | self._choice.buffers(call.module)
+        values = leaves.values | self._choice.settings(call.module)
+        self._shelf.put(call.case, call.case.inputs, Leaves(tensors=tensors, values=values))
+
+    def _store_parameters(self, call: Call, outputs: Leaves) -> dict[str, Tensor]:
+        """Only now is it known which modules below it ran, and a lazy module has its weights."""
+        assert call.module is not None
+        parameters = self._choice.parameters(call.module, call.below)
+        self._shelf.put(call.case, call.case.inputs, Leaves(tensors=parameters))
+        self.device = self.device or next((each.device for each in torch_tensors(outputs).values()), None)
+        return parameters
+
+    def _store_changes(self, call: Call, tensors: dict[str, Tensor], outputs: Leaves) -> None:
+        """By their bytes: a Triton kernel's writes leave torch's version counter alone."""
+        before, returned = call.case.inputs.tensors, set(map(id, outputs.tensors.values()))
+        changed = {
+            f"{MUTATED}.{name}": tensor
+            for name, tensor in tensors.items()
+            if name in before and id(tensor) not in returned and fingerprint(tensor) != before[name].digest
+        }
+        self._shelf.put(call.case, call.results, Leaves(tensors=changed))
+
+    def _recomputed(
+        self, module: nn.Module, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """A checkpoint repeats a call. If the first had no graph, its gradients are those of the repeat."""
+        waiting = self._graphless[module]
+        if not waiting or not torch.is_grad_enabled():
+            return function(*args, **kwargs)
+        inputs = distinct(torch_tensors(input_leaves(args, kwargs)))
+        digests = {(name, fingerprint(tensor)) for name, tensor in inputs.items()}
+        alike = (
+            each
+            for each in reversed(waiting)
+            if digests <= {(name, entry.digest) for name, entry in each.case.inputs.tensors.items()}
+        )
+        waiting.remove(call := next(alike, waiting[-1]))
+        boundary = Boundary(inputs, self._handles)
+        result = function(*args, **kwargs)
+        self._close(call, boundary, flatten({OUTPUT: result}))
+        return result
+
+    def _close(self, call: Call, boundary: Boundary, outputs: Leaves) -> None:
+        assert call.module is not None
+        boundary.close(
+            distinct(torch_tensors(outputs)),
+            distinct(self._choice.parameters(call.module, call.below)),
+            partial(self._keep_gradient, call, call.case.inputs, UPSTREAM),
+            partial(self._keep_gradient, call, call.results, GRAD),
+        )
+
+    def _keep_gradient(self, call: Call, run: Run, prefix: str, name: str, gradient: Tensor) -> None:
+        call.timing.backward = call.timing.backward or self._clock
+        self._returning = call.timing.exit if prefix == UPSTREAM else call.timing.enter
+        self._shelf.add(call.case, run, f"{prefix}.{name}", gradient)
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

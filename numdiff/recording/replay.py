@@ -1,0 +1,228 @@
+"""Running one module again, on the side, with an old recording's inputs, weights and upstream gradients.
+
+The recorded modules that it calls do not run: each returns what it returned in the old recording, and passes back
+the gradients that it passed back there. So only the module's own code is tested, and no rounding accumulates. What
+that code hands to a child is a result too, and is stored among the child's inputs.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from numdiff.capture.modules import holding, state_of
+from numdiff.capture.tree import Leaves, flatten
+from numdiff.errors import NumdiffError
+from numdiff.judge.calls import BUFFER, DUMP
+from numdiff.recording.arguments import Pattern, distinct, input_leaves, torch_tensors
+from numdiff.recording.call import Call
+from numdiff.recording.shelf import Shelf, fingerprint, load
+from numdiff.recording.state import Moment, StayingWide, back_at, without_checkpoints
+from numdiff.snapshot.keys import GRAD, MUTATED, OUTPUT, PARAM, UPSTREAM
+from numdiff.snapshot.manifest import Entry, Failure, Run
+from numdiff.snapshot.reading import Store
+
+_WIDE = (torch.float64, torch.complex128)
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """A call that has just returned, with all that it takes to make it again."""
+
+    call: Call
+    function: Callable[..., Any]
+    arguments: Pattern
+    moment: Moment
+    weights: Mapping[str, Tensor]  # Its own, by their stored names.
+    store: Store  # The old recording's.
+    shelf: Shelf
+
+
+def replay(rerun: Rerun, announce: Callable[["SideRun | None"], None]) -> None:
+    """Fill in the call's results and its float64 reference. ``announce`` is told who answers for its children."""
+    case = rerun.call.case
+    assert case.reference is not None
+    try:
+        fault = _attempt(SideRun(rerun), announce)
+        if fault is not None:
+            message = f"when replayed on old's inputs: {fault}"
+            case.backends[""] = Run(failure=Failure("exception", message))
+            return
+        # Widening the children's weights is costly, and is needed only if the module uses them itself.
+        fault = _attempt(SideRun(rerun, wide=True), announce)
+        if fault is not None and rerun.call.children:
+            fault = _attempt(SideRun(rerun, wide=True, every_weight=True), announce)
+        if fault is not None:
+            rerun.call.results.notes.append(f"it has no float64 reference: {fault}")
+    finally:
+        announce(None)
+
+
+def _attempt(side: "SideRun", announce: Callable[["SideRun"], None]) -> str | None:
+    announce(side)
+    try:
+        side.run()
+    except NumdiffError:
+        raise
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+class SideRun:
+    def __init__(self, rerun: Rerun, *, wide: bool = False, every_weight: bool = False) -> None:
+        assert rerun.call.old is not None and rerun.call.module is not None
+        self._rerun, self._call, self._old, self._module = (
+            rerun,
+            rerun.call,
+            rerun.call.old,
+            rerun.call.module,
+        )
+        self._wide, self._every_weight = wide, every_weight
+        self._waiting = [child for child in self._call.children if child.old is not None]
+        self._roots: list[tuple[Tensor, Tensor]] = []  # Each with its stored gradient.
+        self._leaves: list[tuple[Call, Run, str, Tensor]] = []  # Each with where its gradient is kept.
+        self._watched: dict[str, tuple[Tensor, str | None]] = {}
+
+    def run(self) -> None:
+        olds = [each.old for each in (self._call, *self._waiting) if each.old]
+        backward = any(name.startswith(GRAD) for old in olds for name in old.backends[""].tensors)
+        with ExitStack() as stack:
+            stack.enter_context(back_at(self._rerun.moment, self._module))
+            stack.enter_context(torch.set_grad_enabled(backward or torch.is_grad_enabled()))
+            stack.enter_context(without_checkpoints())
+            stack.enter_context(holding(self._module, self._weights()))
+            args, kwargs = self._rerun.arguments.filled(self._input)
+            with StayingWide() if self._wide else nullcontext():
+                outputs = flatten({OUTPUT: self._rerun.function(*args, **kwargs)})
+            self._keep(self._call, self._call.results, outputs)
+            self._keep_changes(outputs)
+            self._add_roots(torch_tensors(outputs), self._old.inputs, UPSTREAM)
+            self._backward()
+
+    def next_call(self, name: str, *, dump: bool) -> Call | None:
+        """The child's next call, if the old recording has it."""
+        found = (each for each in self._waiting if each.case.kernel == name and (each.module is None) == dump)
+        child = next(found, None)
+        if child is not None:
+            self._waiting.remove(child)
+        return child
+
+    def dumped(self, child: Call, value: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            self._keep(child, child.results, flatten({DUMP: value}))
+
+    def stand_in(self, child: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Answer a call of the child from the old recording."""
+        with (
+            torch._C.DisableTorchFunction() if self._wide else nullcontext()
+        ):  # Stored dtypes are what they are.
+            return self._answer(child, args, kwargs)
+
+    def _answer(self, child: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert child.old is not None and child.returned is not None
+        returned, stored = child.returned, child.old.backends[""]
+        given = torch_tensors(input_leaves(args, kwargs))
+        self._keep(child, child.case.inputs, Leaves(tensors=given))
+        self._add_roots(given, stored, GRAD)
+        for name in returned.changed:
+            if (entry := stored.tensors.get(f"{MUTATED}.{name}")) and name in given:
+                given[name].data.copy_(self._stored(entry, given[name]))
+
+        def output(name: str, live: Tensor) -> Tensor:
+            source = returned.handed_on.get(name, "")
+            if source in given and source not in returned.changed:
+                return given[source]
+            value = self._stored(stored.tensors.get(name), live)
+            if child.old and f"{UPSTREAM}.{name}" in child.old.inputs.tensors:
+                value = self._tracked(child, child.case.inputs, f"{UPSTREAM}.{name}", value)
+            return given[source].copy_(value) if source in given else value
+
+        returned.generators.restore()
+        return returned.pattern.filled(output)
+
+    def _stored(self, entry: Entry | None, live: Tensor) -> Tensor:
+        """Old's tensor in the dtype and on the device of the live one; or a copy of that, if old has none."""
+        tensor = live.detach().clone() if entry is None else load(entry, self._rerun.store, live.device)
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            return tensor
+        wide = torch.complex128 if tensor.is_complex() else torch.float64
+        return tensor.to(wide if self._wide and tensor.element_size() > 1 else live.dtype)
+
+    def _tracked(self, call: Call, run: Run, name: str, tensor: Tensor) -> Tensor:
+        """A copy, which unlike a leaf may be changed in place."""
+        self._leaves.append((call, run, name, tensor.requires_grad_()))
+        return tensor.clone()
+
+    def _input(self, name: str, live: Tensor) -> Tensor:
+        tensor = self._stored(self._old.inputs.tensors.get(name), live)
+        if f"{GRAD}.{name}" in self._old.backends[""].tensors:
+            tensor = self._tracked(self._call, self._call.results, f"{GRAD}.{name}", tensor)
+        if self._call.returned and name in self._call.returned.changed:
+            self._watched[name] = (tensor, None)
+        return tensor
+
+    def _weights(self) -> dict[str, Tensor]:
+        own = {id(tensor): name for name, tensor in reversed(list(self._rerun.weights.items()))}
+        idle = {
+            id(each) for child in self._waiting if child.module for each in state_of(child.module).values()
+        }
+        made: dict[int, Tensor] = {}
+        for live in distinct(state_of(self._module)).values():
+            if nn.parameter.is_lazy(live):
+                made[id(live)] = live
+            elif id(live) in own:
+                made[id(live)] = self._own_weight(own[id(live)], live)
+            elif id(live) in idle and isinstance(live, nn.Parameter) and not self._every_weight:
+                made[id(live)] = live.detach()
+            else:
+                made[id(live)] = self._stored(None, live)
+        return {name: made[id(live)] for name, live in state_of(self._module).items()}
+
+    def _own_weight(self, name: str, live: Tensor) -> Tensor:
+        entry = self._old.inputs.tensors.get(name)
+        tensor = self._stored(entry if entry and tuple(entry.shape) == live.shape else None, live)
+        if name.startswith(BUFFER):
+            self._watched[name] = (tensor, fingerprint(tensor))
+        elif name.startswith(PARAM):
+            tensor = nn.Parameter(tensor, requires_grad=live.requires_grad)
+            if live.requires_grad and f"{GRAD}.{name}" in self._old.backends[""].tensors:
+                self._leaves.append((self._call, self._call.results, f"{GRAD}.{name}", tensor))
+        return tensor
+
+    def _keep_changes(self, outputs: Leaves) -> None:
+        returned = set(map(id, outputs.tensors.values()))
+        now = state_of(self._module)  # A module may have put another tensor in a buffer's place.
+        changed = {}
+        for name, (tensor, before) in self._watched.items():
+            tensor = now.get(name.removeprefix(f"{BUFFER}."), tensor)
+            if id(tensor) not in returned and fingerprint(tensor) != before:
+                changed[f"{MUTATED}.{name}"] = tensor
+        self._keep(self._call, self._call.results, Leaves(tensors=changed))
+
+    def _add_roots(self, tensors: Mapping[str, Tensor], stored: Run, prefix: str) -> None:
+        for name, tensor in tensors.items():
+            entry = stored.tensors.get(f"{prefix}.{name}")
+            if entry and tensor.requires_grad and (tensor.is_nested or tuple(entry.shape) == tensor.shape):
+                self._roots.append((tensor.clone(), self._stored(entry, tensor).to(tensor.dtype)))
+
+    def _backward(self) -> None:
+        if not self._roots or not self._leaves:
+            return
+        roots, upstream = zip(*self._roots, strict=True)
+        with torch.autocast(roots[0].device.type, enabled=False):
+            leaves = [leaf for *_, leaf in self._leaves]
+            gradients = torch.autograd.grad(roots, leaves, upstream, allow_unused=True)
+        for (call, run, name, _), gradient in zip(self._leaves, gradients, strict=True):
+            if gradient is not None:
+                self._keep(call, run, Leaves(tensors={name: gradient}))
+
+    def _keep(self, call: Call, run: Run, leaves: Leaves) -> None:
+        if self._wide:
+            assert call.case.reference is not None
+            floats = {name: each for name, each in torch_tensors(leaves).items() if each.dtype in _WIDE}
+            run, leaves = call.case.reference, Leaves(tensors=floats)
+        self._rerun.shelf.put(call.case, run, leaves)

@@ -1,0 +1,98 @@
+"""One ``with numdiff.record(...)`` block, from its checks to its manifest."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from numdiff.capture.environment import describe_environment
+from numdiff.errors import NumdiffError
+from numdiff.formats.opening import open_snapshot
+from numdiff.judge.calls import RECORDING, replayed_from
+from numdiff.recording.choosing import Choice, choose
+from numdiff.recording.destination import Destination, open_destination
+from numdiff.recording.recorder import Recorder
+from numdiff.recording.shelf import Shelf, writing_to
+from numdiff.snapshot.manifest import Manifest
+from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.writing import new_manifest
+
+_busy: set[torch.nn.Module] = set()
+
+
+@contextlib.contextmanager
+def recording(
+    model: Any, path: Path, filters: dict[str, Any], *, inputs_from: str | None, force: bool
+) -> Iterator[Recorder]:
+    """``filters`` has ``include``, ``exclude`` and ``depth``. A replay that gives none takes old's."""
+    old = None if inputs_from is None else _open_old(inputs_from, path)
+    if old and not filters["include"] and not filters["exclude"] and filters["depth"] is None:
+        filters = {name: old.manifest.request.get(name, value) for name, value in filters.items()}
+    if isinstance(model, torch.nn.Module) and not _busy.isdisjoint(model.modules()):
+        raise NumdiffError("this model is already being recorded: use one 'with numdiff.record' at a time")
+    choice = choose(model, **filters)
+    request = filters | {"inputs_from": old.manifest.id if old else None}
+    manifest = new_manifest(kind=RECORDING, request=request)
+    with open_destination(path, manifest, force=force) as destination:
+        shelf = Shelf(destination.root)
+        recorder = Recorder(choice, shelf, rank=destination.rank, old=old)
+        _busy.update(choice.names)
+        try:
+            with recorder.watching():
+                yield recorder
+            _require_calls(recorder, old)
+        except BaseException:
+            with contextlib.suppress(NumdiffError):  # The block's own exception says more.
+                _close(destination, shelf, _filled(manifest, recorder, choice), whole=False)
+            raise
+        finally:
+            _busy.difference_update(choice.names)
+        _close(destination, shelf, _filled(manifest, recorder, choice), whole=True)
+
+
+def _open_old(location: str, path: Path) -> Snapshot:
+    old = open_snapshot(location)
+    if old.manifest.kind != RECORDING:
+        raise NumdiffError(
+            f"inputs_from needs a snapshot that numdiff.record wrote, and {location} is not one"
+        )
+    if replayed_from(old):
+        raise NumdiffError(
+            f"{location} is itself a replay: give inputs_from the recording that it was made from"
+        )
+    if old.incomplete:
+        raise NumdiffError(old.incomplete)
+    if os.path.realpath(location) == os.path.realpath(path):
+        raise NumdiffError(f"a replay cannot replace {location}, which it is to be compared with")
+    return old
+
+
+def _require_calls(recorder: Recorder, old: Snapshot | None) -> None:
+    if not recorder.calls:
+        raise NumdiffError(
+            "nothing was recorded: call the model inside the 'with' block, and if it is compiled, "
+            "record the object that torch.compile returned"
+        )
+    if old and not any(call.old for call in recorder.calls):
+        raise NumdiffError(f"{old.location} holds none of these calls: it needs the same model and ranks")
+
+
+def _filled(manifest: Manifest, recorder: Recorder, choice: Choice) -> Manifest:
+    called = {call.module for call in recorder.calls}
+    idle: Sequence[str] = [name for module, name in choice.names.items() if module not in called]
+    return replace(
+        manifest,
+        environment=describe_environment(recorder.device or torch.device("cpu")),
+        request=manifest.request | {"never_called": [*idle, *choice.compiled]},
+        cases=[call.finished() for call in recorder.calls],
+    )
+
+
+def _close(destination: Destination, shelf: Shelf, manifest: Manifest, *, whole: bool) -> None:
+    with writing_to(destination.root):
+        shelf.drop_unlisted(manifest.cases)
+        destination.close(manifest, whole)

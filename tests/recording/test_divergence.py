@@ -1,0 +1,248 @@
+"""Where two recordings first diverge, with and without replay. Each fault is planted by construction."""
+
+import copy
+
+import pytest
+import torch
+from command import findings
+from models import build, compared, recorded, step, unfolded
+from safetensors.torch import load_file
+from torch import nn
+
+import numdiff
+from numdiff.judge.tracing import UNJUDGED
+
+both = pytest.mark.parametrize("replay", [False, True])
+
+
+class WrongBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 1.1
+
+
+def after(module, change):
+    module.register_forward_hook(lambda module, args, output: change(output))
+
+
+def in_halves(layer):
+    """The same linear layer, summed in another order."""
+
+    def forward(x):
+        parts = zip(x.chunk(2, -1), layer.weight.chunk(2, -1), strict=True)
+        return sum(nn.functional.linear(*part) for part in parts) + layer.bias
+
+    layer.forward = forward
+
+
+def reordered(model):
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear) and layer.bias is not None:
+            in_halves(layer)
+    return model
+
+
+FAULTS = {
+    "blocks.1.up/call=1/output": lambda model: after(model.blocks[1].up, lambda y: y * 1.01),
+    "blocks.0.norm/call=1/inputs/setting.eps": lambda model: setattr(model.blocks[0].norm, "eps", 1e-2),
+    "blocks.0.down/call=1/inputs/input.0": lambda model: setattr(model.blocks[0], "glue", lambda x: x * 0.51),
+    "blocks.1.up/call=1/inputs/param.bias": lambda model: model.blocks[1].up.bias.data[3].add_(0.5),
+    "blocks.1.norm/call=1/grad.input.0": lambda model: after(model.blocks[1].norm, WrongBackward.apply),
+    "blocks.1.drop/call=1/inputs/upstream.output": lambda model: setattr(
+        model.blocks[1], "glue", lambda x: WrongBackward.apply(x) * 0.5
+    ),
+    "blocks.0.up/call=1/grad.param.bias": lambda model: model.blocks[0].up.bias.requires_grad_(False),
+}
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    return recorded(build(), tmp_path_factory.mktemp("divergence") / "old")
+
+
+def against(old, model, folder, *, replay, run=step):
+    return numdiff.compare(old, recorded(model, folder / "new", run, inputs_from=old if replay else None))
+
+
+@both
+@pytest.mark.parametrize("first", FAULTS)
+def test_the_fault_is_named_first_and_nothing_else_is_blamed(tmp_path, old, first, replay):
+    FAULTS[first](model := build())
+    result = against(old, model, tmp_path, replay=replay)
+    assert result.first_divergence == first, numdiff.render(result)
+    blamed = {id.partition("/")[0] for id in unfolded(result)}
+    # A replay also shows the backward pass of faulty code between two modules.
+    assert blamed - ({"blocks.0.drop"} if replay and "input.0" in first else set()) == {
+        first.partition("/")[0]
+    }
+    assert {each.follows for each in result.failures} <= {None, *unfolded(result)}
+
+
+@both
+def test_changed_settings_and_weights_are_reported_as_such(tmp_path, old, replay):
+    model = build()
+    model.blocks[0].norm.eps = 1e-6
+    model.twice.weight.data[0, 0] += 1e-7
+    said = {each.id: each.reason for each in against(old, model, tmp_path, replay=replay).failures}
+    assert (
+        said["blocks.0.norm/call=1/inputs/setting.eps"] == "the module's setting eps changed: 1e-05 -> 1e-06"
+    )
+    assert "weights changed" in said["twice/call=1/inputs/param.weight"]
+
+
+def test_a_switch_that_changes_no_result_is_only_a_warning(tmp_path, old):
+    model = build()
+    model.blocks[0].act.inplace = False
+    result = against(old, model, tmp_path, replay=False)
+    assert result.passed and "inplace changed: True -> False" in numdiff.render(result)
+
+
+def test_other_model_inputs_fail_as_inputs_unless_replayed(tmp_path, old):
+    result = against(old, build(), tmp_path / "a", replay=False, run=lambda model: step(model, seed=5))
+    assert unfolded(result) == ["(model)/call=1/inputs/input.0"]
+    assert result.failures[0].verdict == "inputs"
+    assert against(old, build(), tmp_path / "b", replay=True, run=lambda model: step(model, seed=5)).passed
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rounding_passes(tmp_path, dtype, replay):
+    new = build(dtype)
+    in_halves(new.blocks[0].up) if dtype is torch.bfloat16 else reordered(new)
+    result = compared(tmp_path, build(dtype), new, replay=replay)
+    assert result.passed and result.counts["close"], numdiff.render(result)
+    assert not replay or not any(each.reason == UNJUDGED for each in result.findings)
+
+
+def test_what_rounding_could_hide_is_said_with_the_advice_to_replay(tmp_path):
+    def deep():
+        torch.manual_seed(0)
+        layers = [nn.Linear(64, 64) for _ in range(12)]
+        for layer in layers:
+            nn.init.normal_(layer.weight, std=0.25)
+        return nn.Sequential(*(each for layer in layers for each in (layer, nn.Tanh()))).bfloat16()
+
+    def run(model):
+        model(torch.linspace(-1, 1, 2048).view(32, 64).bfloat16())
+
+    in_halves((new := deep())[0])
+    drifted = compared(tmp_path / "a", deep(), new, run)
+    assert drifted.passed and "inputs_from=" in drifted.warnings[0]
+    replayed = compared(tmp_path / "b", deep(), new, run, replay=True)
+    assert replayed.passed and "uncovered" not in replayed.counts
+
+
+def test_a_cast_to_float32_does_not_narrow_the_reference(tmp_path):
+    model, x = nn.Identity(), torch.linspace(0, 1, 50)
+    model.forward = lambda x: x.float().exp().softmax(-1, dtype=torch.float32)
+    new = compared(tmp_path, model, model, lambda model: model(x), replay=True).new
+    entry = new.manifest.cases[0].reference.tensors["output"]
+    assert torch.equal(load_file(tmp_path / "new" / entry.file)[entry.key], x.double().exp().softmax(-1))
+
+
+def test_a_large_fault_shows_through_rounding(tmp_path, old):
+    model = reordered(build())
+    after(model.twice, lambda y: y * 1.001)
+    assert against(old, model, tmp_path, replay=False).first_divergence == "twice/call=1/output"
+
+
+@pytest.mark.parametrize("first", ["twice/call=1/output", "blocks.1.down/call=1/inputs/input.0"])
+def test_replay_finds_a_fault_that_accumulated_rounding_would_hide(tmp_path, first):
+    new = build(torch.bfloat16)
+    in_halves(new.blocks[0].up)
+    if first.startswith("twice"):
+        after(new.twice, lambda y: y * 1.016)
+    else:
+        new.blocks[1].glue = lambda x: x * 0.508
+    result = compared(tmp_path, build(torch.bfloat16), new, replay=True)
+    assert result.first_divergence == first, numdiff.render(result)
+
+
+def test_two_replays_of_one_recording_compare_and_others_are_refused(tmp_path, old):
+    one, other = (recorded(build(), tmp_path / name, inputs_from=old) for name in "ab")
+    assert numdiff.compare(one, other).passed
+    with pytest.raises(numdiff.NumdiffError, match="replay of another recording"):
+        numdiff.compare(recorded(build(), tmp_path / "c", depth=0), one)
+    with pytest.raises(numdiff.NumdiffError, match="itself a replay"):
+        recorded(build(), tmp_path / "d", inputs_from=one)
+
+
+def test_a_call_that_no_longer_happens_is_missing(tmp_path, old):
+    model = build()
+    model.blocks[0].forward = lambda x, mask: {"hidden": x, "mask": mask}
+    result = against(old, model, tmp_path, replay=False)
+    assert result.first_divergence == "blocks.0.norm/call=1"
+    assert result.failures[0].verdict == "missing"
+
+
+def train(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for seed in (1, 2):
+        optimizer.zero_grad()
+        x = torch.randn(4, 3, 6, 6, generator=torch.Generator().manual_seed(seed))
+        with torch.autocast("cpu", enabled=model.autocast):
+            loss = (model(x).float().square() + model(-x).float()).mean()
+        loss.backward()
+        optimizer.step()
+
+
+def convolutions(*, autocast=False):
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.Flatten(), nn.Linear(64, 5)
+    )
+    model.autocast = autocast
+    return model
+
+
+@both
+def test_a_backward_pass_precedes_the_next_step(tmp_path, replay):
+    new = convolutions()
+    after(new[1], WrongBackward.apply)
+    result = compared(tmp_path, convolutions(), new, train, replay=replay)
+    assert result.first_divergence == "1/call=2/grad.input.0", numdiff.render(result)
+    assert {id.partition("/")[0] for id in unfolded(result)} == {"1"}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_replayed_training_passes_and_leaves_the_model_as_it_would_be(tmp_path, autocast):
+    old, new = convolutions(autocast=autocast), convolutions(autocast=autocast)
+    result = compared(tmp_path, old, new, train, replay=True)
+    assert result.passed, numdiff.render(result)
+    assert "1/call=3/mutated.buffer.running_mean" in {each.id for each in result.findings}
+    assert all(torch.equal(each, new.state_dict()[name]) for name, each in old.state_dict().items())
+
+
+class Cache:
+    def __init__(self):
+        self.keys = []
+
+
+class Remembering(nn.Linear):
+    def forward(self, x, cache):
+        cache.keys.append(super().forward(x))
+        return sum(cache.keys)
+
+
+def test_an_object_that_the_module_changes_is_replayed_as_it_was(tmp_path):
+    def decode(model):
+        cache, x = Cache(), torch.ones(2, 8)
+        with torch.inference_mode():
+            for _ in range(3):
+                x = model(x, cache)
+        assert len(cache.keys) == 3
+
+    model = Remembering(8, 8)
+    assert compared(tmp_path, model, copy.deepcopy(model), decode, replay=True).counts == {"identical": 3}
+
+
+def test_the_command_narrows_to_an_input_between_modules(tmp_path, old):
+    first = "blocks.0.down/call=1/inputs/input.0"
+    FAULTS[first](model := build())
+    found = findings("compare", old, recorded(model, tmp_path), "--only", first, status=1)
+    assert list(found) == [first]
+    assert "own forward code of blocks.0" in str(found[first])

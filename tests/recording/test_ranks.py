@@ -1,0 +1,78 @@
+"""Two processes record one distributed model."""
+
+import subprocess
+import sys
+
+import pytest
+from command import environment
+
+import numdiff
+
+SCRIPT = """
+import sys
+from pathlib import Path
+import torch
+import torch.distributed as distributed
+import numdiff
+
+rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+distributed.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
+torch.manual_seed(0)
+inner = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
+model, x = torch.nn.parallel.DistributedDataParallel(inner), torch.randn(2, 4, 8)[rank]
+
+def record(name, **options):
+    with numdiff.record(model, folder / name, **options):
+        model(x).square().sum().backward()
+    distributed.barrier()
+
+for name in ("old", "same", "stale"):
+    record(name)
+record("replay", inputs_from=folder / "old")
+try:
+    record("old")
+    sys.exit("it was not refused")
+except numdiff.NumdiffError:
+    pass
+if rank == 0:
+    with numdiff.record(model, folder / "stale", force=True):
+        inner(x)
+distributed.barrier()
+if rank == 1:
+    inner[1].register_forward_hook(lambda module, args, output: output * 1.01)
+record("faulty")
+distributed.destroy_process_group()
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    settings = environment(
+        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", OMP_NUM_THREADS="1"
+    )
+    ranks = [subprocess.Popen([sys.executable, "-c", SCRIPT, rank, folder], env=settings) for rank in "01"]
+    try:
+        assert [each.wait(timeout=200) for each in ranks] == [0, 0]
+    finally:
+        for each in ranks:
+            each.kill()
+    return folder
+
+
+@pytest.mark.parametrize("new", ["same", "replay"])
+def test_each_rank_has_its_part(folder, new):
+    result = numdiff.compare(folder / "old", folder / new)
+    assert result.passed
+    assert {f"0/rank={rank},call=1/grad.param.weight" for rank in "01"} <= {
+        each.id for each in result.findings
+    }
+
+
+def test_the_rank_at_fault_is_named(folder):
+    assert numdiff.compare(folder / "old", folder / "faulty").first_divergence == "1/rank=1,call=1/output"
+
+
+def test_a_missing_rank_never_passes_on_an_earlier_part(folder):
+    assert numdiff.compare(folder / "stale", folder / "stale").status == 2
+    assert not numdiff.compare(folder / "old", folder / "stale").passed
