@@ -49,7 +49,7 @@ def explain(
     limits: dict[str, Any] = {"rtol": rtol, "atol": atol, "policy": policy}
     if id is not None:
         comparison, wanted = _compared(old, new, id, reference=reference, exact=exact, **limits)
-    elif os.path.exists(new) or exact or reference:
+    elif os.path.exists(new) or "://" in new or exact or reference:
         raise NumdiffError("give the id of a finding after OLD and NEW: 'numdiff compare OLD NEW' lists them")
     else:
         comparison, wanted = _verified(old, new, **limits)
@@ -74,9 +74,9 @@ def _compared(old: str, new: str, id: str, **options: Any) -> tuple["Comparison"
     from numdiff.diagnosis.subject import resolve
     from numdiff.formats.opening import open_pair
 
-    wanted = resolve(id, list(open_pair(old, new)))
+    wanted, only = resolve(id, list(open_pair(old, new)))
     with progress_bar("comparing") as progress:
-        return snapshots.compare(old, new, only=wanted, progress=progress, **options), wanted
+        return snapshots.compare(old, new, only=only, progress=progress, **options), wanted
 
 
 def _verified(snapshot: str, id: str, **options: Any) -> tuple["Comparison", str]:
@@ -84,6 +84,6 @@ def _verified(snapshot: str, id: str, **options: Any) -> tuple["Comparison", str
     from numdiff.diagnosis.subject import resolve
     from numdiff.formats.opening import open_snapshot
 
-    wanted = resolve(id, [open_snapshot(snapshot)])
+    wanted, only = resolve(id, [open_snapshot(snapshot)])
     with progress_bar("verifying") as progress:
-        return snapshots.verify(snapshot, only=wanted, progress=progress, **options), wanted
+        return snapshots.verify(snapshot, only=only, progress=progress, **options), wanted

@@ -9,12 +9,16 @@ from numdiff.diagnosis.origins import Origins
 from numdiff.diagnosis.patterns import Look, look_at
 from numdiff.diagnosis.sample import ELEMENTS
 from numdiff.diagnosis.traits import Facts, facts_of, shared_traits
+from numdiff.judge.calls import RECORDING
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import Finding
 
 # The failures whose values are looked at: for one screen, and for a report in a file.
-GLANCE, THOROUGH = 100, 1000
-_ALL_ELEMENTS, _FEWEST_ELEMENTS = 1 << 20, 1 << 13  # For all the looks together, and for any one.
+GLANCE, THOROUGH = 64, 1000
+_ALL_ELEMENTS, _FEWEST_ELEMENTS = 1 << 19, 1 << 13  # For all the looks together, and for any one.
+_FEWEST_PLAIN = (
+    3  # Failures in plain files, whose tensors are no sweep, before a shared trait means anything.
+)
 
 
 @dataclass(frozen=True)
@@ -73,38 +77,40 @@ class _Peers:
     """Each kernel's findings, for telling what its failing ones share."""
 
     def __init__(self, comparison: Comparison, origins: Origins, unexamined: list[Finding]) -> None:
-        self.captured = comparison.new.manifest.kind == "capture"
-        self._origins = origins
+        self._kind, self._origins = comparison.new.manifest.kind, origins
         self._unsure = {self.kernel(each) for each in unexamined}
         self._findings: dict[str, list[Finding]] = defaultdict(list)
-        self._facts: dict[str, tuple[list[Facts], list[Facts]]] = {}
+        self._known: dict[str, tuple[list[Facts], list[str]]] = {}
         for finding in comparison.findings if comparison.failures else ():
             self._findings[self.kernel(finding)].append(finding)
 
     def kernel(self, finding: Finding) -> str:
-        return finding.kernel if self.captured else ""
+        return finding.kernel if self._kind == "capture" else ""
 
     def traits(self, members: list[Finding]) -> str:
-        """Those of one case are accidents, so it takes the traits of all its kernel's failures."""
-        kernel = self.kernel(members[0])
-        failing, passing = self._split(kernel)
-        own = list(dict.fromkeys(map(facts_of, members))) if passing else []
-        if kernel in self._unsure or len({facts.axes for facts in own}) < 2:
-            own = failing
-        if not passing or (not self.captured and len(members) < 3):
+        """Of some failures in one kernel. Those of all its failures say more, if the axes tell them apart:
+        where one fault shows as several patterns, which case shows which is an accident.
+        """
+        if self._kind == RECORDING or (self._kind != "capture" and len(members) < _FEWEST_PLAIN):
             return ""
-        constants = self._origins.constants(members[0])
-        everyone, narrower = (shared_traits(each, passing, constants) for each in (failing, own))
-        # Where one fault shows as several patterns, the cases that show each are an accident too.
-        return ", ".join(everyone if any(" where " in each for each in everyone) else narrower)
+        kernel, own = self.kernel(members[0]), list(dict.fromkeys(map(facts_of, members)))
+        passing, everyone = self._of_kernel(kernel)
+        if kernel in self._unsure or len(own) < 2 or any(" where " in each for each in everyone):
+            return ", ".join(everyone)
+        return ", ".join(shared_traits(own, passing, self._origins.constants(members[0])))
 
-    def _split(self, kernel: str) -> tuple[list[Facts], list[Facts]]:
-        if kernel not in self._facts:
+    def _of_kernel(self, kernel: str) -> tuple[list[Facts], list[str]]:
+        """What is known of its passing findings, and the traits of all its failures."""
+        if kernel not in self._known:
             findings = self._findings[kernel]
             passing = list(dict.fromkeys(facts_of(each) for each in findings if each.is_evidence))
-            failing = (facts_of(each) for each in findings if passing and each.passed is False)
-            self._facts[kernel] = list(dict.fromkeys(failing)), passing
-        return self._facts[kernel]
+            failures = [each for each in findings if each.passed is False]
+            failing = dict.fromkeys(map(facts_of, failures if passing else failures[:1]))
+            self._known[kernel] = (
+                passing,
+                shared_traits(failing, passing, self._origins.constants(failures[0])),
+            )
+        return self._known[kernel]
 
 
 def _grouped(

@@ -6,7 +6,7 @@ from typing import Any
 from numdiff.judge.environment import flattened
 from numdiff.judge.finding import Finding
 from numdiff.snapshot.keys import case_identity
-from numdiff.snapshot.manifest import Case, Run
+from numdiff.snapshot.manifest import Case, Run, runs_of
 from numdiff.snapshot.reading import Snapshot
 
 _TF32_SETTINGS = {
@@ -41,7 +41,7 @@ class Origins:
 
     def run(self, finding: Finding) -> Run | None:
         case = self.case(finding)
-        return case.backends.get(finding.backend or "") if case else None
+        return dict(runs_of(case)).get(finding.backend or "") if case else None
 
     def unwritten(self, finding: Finding) -> int:
         run = self.run(finding)

@@ -106,6 +106,8 @@ def _two_tails(sample: Sample) -> Pattern | None:
 def _one_element(sample: Sample) -> Pattern | None:
     if np.count_nonzero(sample.bad) != 1 or (not sample.whole and sample.assessment.exceeding != 1):
         return None
+    if not (sample.gross.any() or sample.assessment.limits.get("exact")):  # Noise can flip one last bit.
+        return None
     if sample.error[sample.bad][0] <= _LONE_CONTRAST * sample.error[~sample.bad].max():
         return None
     index = ", ".join(str(start) for start, _ in sample.box(sample.bad) or ())
@@ -146,11 +148,12 @@ def _onward(sample: Sample, box: Region | None) -> Pattern | None:
 def _filled(sample: Sample, place: Mask) -> bool:
     """Whether nearly all of it is wrong, and stands out."""
     live = place & ((sample.size > 0) | sample.bad)
-    return np.count_nonzero(sample.bad & place) > 0.85 * np.count_nonzero(live) and _stands_out(sample, place)
+    wrong = np.count_nonzero(sample.bad & place)
+    return bool(wrong > 0.85 * np.count_nonzero(live)) and _stands_out(sample, place)
 
 
 def _whole_rows(sample: Sample) -> Pattern | None:
-    hit = sample.bad.any(axis=1)
+    hit = np.asarray(sample.bad.any(axis=1))
     if len(sample.columns) < 4 or hit.all() or not _filled(sample, hit[:, None]):
         return None
     cause = "a wrong row index, stride or per-row statistic"
@@ -171,7 +174,8 @@ def _periodic(sample: Sample) -> Pattern | None:
     hit, columns = counts > 0, sample.columns
     if hit.all() or counts.sum() < 0.5 * len(sample.rows) * hit.sum():
         return None
-    for period in (each for each in _PERIODS if 3 * each <= columns[-1] + 1):
+    repeats = 3 if len(sample.rows) >= 4 else 8  # In a few rows, chance makes a short repetition.
+    for period in (each for each in _PERIODS if repeats * each <= columns[-1] + 1):
         phases = np.flatnonzero(np.bincount(columns[hit] % period))
         covered = np.isin(columns % period, phases)
         if len(phases) == period or hit.sum() < max(0.9 * covered.sum(), 3 * len(phases)):

@@ -20,6 +20,7 @@ Floats = NDArray[np.float64]
 ELEMENTS = 1 << 16
 _SPREAD = 4  # Evenly spaced runs along an axis, besides those at the failure's edges.
 _FEWEST_ROWS = 16
+_ROW_READ = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,18 @@ class Sample:
         return self.error > 0 if self.reference is None else errors(self.old, self.new) > 0
 
     @cached_property
-    def bad(self) -> Mask:
-        """Further off than rounding explains; if none is, all that changed."""
+    def gross(self) -> Mask:
+        """Further off than rounding explains."""
         dtype = coarser(self.pair)
         if not dtype.inexact:
             return self.changed
         limit = self.assessment.limits.get("local", plain_local_limit(dtype)) * step(dtype)
-        gross = self.changed & (self.error > limit * self.scale)
-        return gross if gross.any() else self.changed
+        return self.changed & (self.error > limit * self.scale)
+
+    @cached_property
+    def bad(self) -> Mask:
+        """The gross errors; if there is none, all that changed."""
+        return self.gross if self.gross.any() else self.changed
 
     def along(self, axis: int) -> NDArray[np.int64]:
         """Each element's index on one of the tensor's axes, to be broadcast."""
@@ -147,7 +152,7 @@ def take(pair: Pair, assessment: Assessment, region: Region | None, elements: in
     rows, columns = (np.concatenate([np.arange(r.start, r.stop) for r in each]) for each in (runs, spans))
     if len(columns) == width:
         ranges = [(run.start * width, run.stop * width) for run in runs]
-    elif width <= ELEMENTS:  # One read of a row is cheaper than several of its parts.
+    elif width <= _ROW_READ:  # One read of a row is cheaper than several of its parts.
         ranges = [(row * width, (row + 1) * width) for row in rows.tolist()]
     else:
         ranges = [(row * width + s.start, row * width + s.stop) for row in rows.tolist() for s in spans]

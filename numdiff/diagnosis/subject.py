@@ -1,18 +1,21 @@
 """One finding, picked by its id, with its values even if it passes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 
 from numdiff.diagnosis.origins import Origins
 from numdiff.errors import DamagedError, NumdiffError
 from numdiff.judge.assessment import Pair
+from numdiff.judge.calls import RECORDING
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import Finding
 from numdiff.judge.layouts import Stored, align, shape_mismatch
 from numdiff.judge.ordering import sorted_rows
 from numdiff.judge.runs import View, is_empty
-from numdiff.judge.selection import id_matches, ids_below
-from numdiff.snapshot.keys import case_identity
+from numdiff.judge.selection import id_matches, ids_below, leaf_names
+from numdiff.snapshot.keys import case_identity, join_id
+from numdiff.snapshot.manifest import runs_of
 from numdiff.snapshot.reading import Snapshot
 
 _LISTED = 5
@@ -28,24 +31,36 @@ class Sides:
     reference: View | None
 
 
-def resolve(wanted: str, snapshots: list[Snapshot]) -> str:
-    """The id or glob to judge: ``wanted``, with its case's axes in the stored order."""
-    ids = list(
-        dict.fromkeys(
-            id for each in snapshots for case in each.manifest.cases for id in ids_below(case) if id
-        )
+def resolve(wanted: str, snapshots: list[Snapshot]) -> tuple[str, tuple[str, ...]]:
+    """The id or glob as it is stored, whatever the order of its axes; and the filter to judge it with."""
+    scopes = {id: scope for snapshot in snapshots for id, scope in _ids(snapshot) if id}
+    found = (
+        wanted
+        if wanted in scopes
+        else next((id for id in scopes if _identity(id) == _identity(wanted)), None)
     )
-    if wanted in ids:
-        return wanted
-    parts = set(wanted.replace(",", "/").split("/"))
-    same = next((id for id in ids if _identity(id) == _identity(wanted)), None)
-    if same or any(id_matches(wanted, id) for id in ids):
-        return same or wanted
+    if found is None and not any(id_matches(wanted, id) for id in scopes):
+        raise _no_such_id(wanted, list(scopes))
+    # What a module's result follows from shows only beside all the others.
+    whole = snapshots[0].manifest.kind == RECORDING
+    return found or wanted, () if whole else (scopes[found] if found else wanted,)
+
+
+def _ids(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
+    """Each id, with the narrowest filter under which it is judged."""
+    for case in snapshot.manifest.cases:
+        yield from ((id, id) for id in ids_below(case))
+        for label, run in runs_of(case):
+            names = () if label in case.backends else leaf_names(run)
+            yield from ((join_id(case.id, label, name), case.id) for name in names)
+
+
+def _no_such_id(wanted: str, ids: list[str]) -> NumdiffError:
     if len(ids) > _SEARCHED:
-        pieces = {wanted[start : start + 4] for start in range(min(len(wanted), 100))} | parts
+        pieces = {wanted[start : start + 4] for start in range(min(len(wanted), 100))}
         ids = sorted(ids, key=lambda id: -sum(piece in id for piece in pieces))[:_SEARCHED]
     nearest = get_close_matches(wanted[:1000], ids, n=1, cutoff=0)
-    raise NumdiffError(
+    return NumdiffError(
         f"no tensor has the id {wanted!r}" + "".join(f": the nearest is {id!r}" for id in nearest)
     )
 
@@ -59,11 +74,13 @@ def pick(comparison: Comparison, wanted: str) -> Finding:
     findings = comparison.findings
     exact = [each for each in findings if each.id == wanted]
     above = [each for each in findings if each.name is None and wanted.startswith(f"{each.id}/")]
-    below = [each for each in findings if id_matches(wanted, each.id)] or findings
+    below = [each for each in findings if id_matches(wanted, each.id)]
     failing = [each for each in below if each.passed is False]
     for candidates in (exact[:1], above[-1:], below, failing):
         if len(candidates) == 1:
             return candidates[0]
+    if not below and len(findings) == 1 and findings[0].name is None:
+        return findings[0]  # The glob picks a tensor of a run that stopped.
     if not below:
         raise NumdiffError(f"nothing was judged under the id {wanted!r}")
     listed = "".join(f"\n  {each.verdict:<9} {each.id}" for each in (failing or below)[:_LISTED])
@@ -74,10 +91,11 @@ def sides_of(comparison: Comparison, finding: Finding) -> Sides:
     first = comparison.old or comparison.new
     case, new = Origins(first).case(finding), Origins(comparison.new).run(finding)
     reference = View(first, case.reference, "reference") if case and case.reference else None
-    old = case.backends.get(finding.against or finding.backend or "") if case else None
+    old = dict(runs_of(case)).get(finding.against or finding.backend or "") if case else None
+    own = View(comparison.new, new, "new") if new else None
     if comparison.old is None and finding.against in (None, "reference"):
-        return Sides(reference, new and View(comparison.new, new, "new"), None)
-    return Sides(old and View(first, old, "old"), new and View(comparison.new, new, "new"), reference)
+        return Sides(reference, own, None)
+    return Sides(View(first, old, "old") if old else None, own, reference)
 
 
 def pair_of(comparison: Comparison, finding: Finding) -> Pair | None:

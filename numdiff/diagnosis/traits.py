@@ -64,7 +64,7 @@ def _same(failing: Collection[Facts], field: str) -> list[_Trait]:
     )
 
 
-def _of_axes(failing: Collection[Facts], tiles: set[object]) -> Iterator[_Trait]:
+def _of_axes(failing: Collection[Facts], tiles: set[int]) -> Iterator[_Trait]:
     cases = [dict(axes) for axes in dict.fromkeys(facts.axes for facts in failing)]
     for axis in (axis for axis in cases[0] if all(axis in case for case in cases)):
         values = sorted({case[axis] for case in cases})
@@ -74,7 +74,7 @@ def _of_axes(failing: Collection[Facts], tiles: set[object]) -> Iterator[_Trait]
             yield _on(axis, f"is {' or '.join(values)}", values.__contains__, 1)
 
 
-def _of_sizes(axis: str, sizes: list[int], tiles: set[object]) -> Iterator[_Trait]:
+def _of_sizes(axis: str, sizes: list[int], tiles: set[int]) -> Iterator[_Trait]:
     def on(text: str, holds: Callable[[int], bool], weight: int) -> _Trait:
         return _on(axis, text, lambda value: not _is_count(value) or holds(int(value)), weight)
 

@@ -135,7 +135,7 @@ def _is_truncated(moves: Floats, low: Mask) -> bool:
     moves, chance = moves.clip(-2, 2), 2 / math.sqrt(moves.size)
     if not 0.22 < -moves.mean() < 0.6 + chance:
         return False
-    return low.all() or not low.any() or abs(moves[low].mean() - moves[~low].mean()) < 0.08 + 2 * chance
+    return bool(low.all() or not low.any() or abs(moves[low].mean() - moves[~low].mean()) < 0.08 + 2 * chance)
 
 
 def _short_mantissas(sample: Sample) -> Pattern | None:
@@ -186,7 +186,7 @@ def _short_products(sample: Sample, tf32: bool) -> Pattern | None:
 
 
 def _rms(values: Floats) -> np.float64:
-    return np.sqrt(values @ values / values.size)
+    return np.float64(math.sqrt(values @ values / values.size))
 
 
 def _within(value: float, band: tuple[float, float]) -> bool:

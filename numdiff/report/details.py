@@ -51,7 +51,7 @@ def context_of(comparison: Comparison, finding: Finding, group: Group | None = N
     if group and group.traits:
         yield "fails", "; ".join(group.traits)
     if change := code_change(comparison, finding):
-        yield "code", change.sentence
+        yield "code", "changed " * bool(change.kinds) + change.sentence
 
 
 def _alike(finding: Finding, group: Group) -> str:

@@ -158,7 +158,7 @@ def passing_code_changes(comparison: Comparison) -> list[str]:
         if run not in failed and run.rpartition("/")[0] not in failed:
             runs[change.sentence].append(run)
     return [
-        f"{first}{f' (and {len(more):,} more like it)' * bool(more)}: no failure, with changed code: {sentence}"
+        f"{first}{f' (and {len(more):,} more like it)' * bool(more)}: no failure, with changed {sentence}"
         for sentence, (first, *more) in runs.items()
     ]
 

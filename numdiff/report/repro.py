@@ -1,8 +1,8 @@
 """A standalone script that shows one fault, with its tensors beside it. Nothing from a snapshot is run here."""
 
 import hashlib
+import json
 import os
-import pprint
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ from numdiff.judge.default_rule import step
 from numdiff.judge.finding import Finding
 from numdiff.judge.runs import View
 from numdiff.rule import stated
-from numdiff.snapshot.keys import case_identity, case_key
+from numdiff.snapshot.keys import PARAM, case_identity, case_key, role
 from numdiff.snapshot.manifest import Case, Entry, Run
 from numdiff.snapshot.reading import Snapshot
 from numdiff.snapshot.tensorfile import write_tensors
@@ -48,6 +48,8 @@ _FLAGS = re.compile(
     r"|(cuda\.matmul|cudnn\.conv|cudnn\.rnn|mkldnn\.matmul)\.fp32_precision|(cudnn|mkldnn)\.(enabled|benchmark|deterministic)"
 )
 _RUNS_OF_A_RACE = 20
+_SECTION = re.compile(r"^#if (\w+)\n(.*?)^#end\n", re.MULTILINE | re.DOTALL)
+_LINE = 105
 
 
 @dataclass
@@ -99,13 +101,50 @@ def write_repro(comparison: Comparison, finding: Finding, path: str, *, force: b
         "inputs": _inputs(case, comparison.new, tensors),
         "fault": _fault(comparison, finding, run, origins, tensors),
     }
-    literal = pprint.pformat(settings, width=110, sort_dicts=False, compact=True)
-    text = _TEMPLATE.read_text(encoding="utf-8").replace("CASE = {}", f"CASE = {literal}", 1)
+    text = _script(settings, case, run)
     write_tensors(data, tensors.arrays)
     for file, content in {**sources, script: text}.items():
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(content, encoding="utf-8")
     return [script, data, *[folder] * bool(sources)]
+
+
+def _script(settings: dict[str, Any], case: Case, run: Run) -> str:
+    """The template, less the parts that this fault does not need, with the settings as one literal."""
+    fault, inputs = settings["fault"], case.inputs
+    objects = any(isinstance(each, dict) and "object" in each for each in inputs.values.values())
+    objects = objects or '"type":' in json.dumps(inputs.tree)
+    limited = bool(fault["limits"].keys() - {"unordered", "outliers"})
+    tensors = (*inputs.tensors.values(), *run.tensors.values())
+    needed = {
+        "autotuned": settings["autotuned"]
+        or (run.triton and not run.code)
+        or (run.failure and run.interpreted),
+        "timeout": fault["timeout"],
+        "unwritten": fault["unwritten"],
+        "objects": objects,
+        "weights": objects or any(role(name) == PARAM for name in inputs.tensors),
+        "layouts": any(each.parts for each in tensors) or "parts" in (fault["good"] or ()),
+        "limits": limited,
+        "default": not limited,
+    }
+    text = _SECTION.sub(
+        lambda found: found[2] if needed[found[1]] else "", _TEMPLATE.read_text(encoding="utf-8")
+    )
+    return text.replace("CASE = {}", f"CASE = {_literal(settings, '')}", 1)
+
+
+def _literal(value: Any, indent: str) -> str:
+    """Python's own spelling, in ASCII, with a long dict's items on lines of their own."""
+    if not isinstance(value, dict) or len(ascii(value)) <= _LINE or len(indent) > 8:
+        return ascii(value)
+    inner, lines = indent + "    ", [""]
+    for key, each in value.items():
+        item = f"{key!a}: {_literal(each, inner)},"
+        lines[-1:] = (
+            [f"{lines[-1]} {item}".lstrip()] if len(lines[-1]) + len(item) < _LINE else [lines[-1], item]
+        )
+    return "{\n" + "".join(f"{inner}{line}\n" for line in lines if line) + indent + "}"
 
 
 def _reproducible(finding: Finding, origins: Origins) -> tuple[Case, Run, str]:
@@ -174,11 +213,23 @@ def _call(finding: Finding, case: Case, run: Run, origins: Origins) -> dict[str,
             for path, value in origins.settings.items()
             if path.endswith(("version", "device.name"))
         },
-        "flags": chosen("flags.", _FLAGS),
+        "flags": _once_each(chosen("flags.", _FLAGS)),
         "variables": chosen("variables.", _VARIABLES),
         "autotuned": dict(_autotuned(run)),
         "seed": int.from_bytes(hashlib.sha256(identity).digest()[:7], "little"),  # As capture seeds dropout.
     }
+
+
+def _once_each(flags: dict[str, Any]) -> dict[str, Any]:
+    """torch has several names for the TF32 switches. With one left for each, one edit turns it off."""
+    aliases = {
+        "cuda.matmul.allow_tf32": ["cuda.matmul.fp32_precision"],
+        "cudnn.allow_tf32": ["cudnn.conv.fp32_precision", "cudnn.rnn.fp32_precision"],
+    }
+    dropped = [alias for name in aliases if name in flags for alias in aliases[name]]
+    if "cuda.matmul.allow_tf32" in flags and flags.get("float32_matmul_precision") != "medium":
+        dropped.append("float32_matmul_precision")
+    return {name: value for name, value in flags.items() if name not in dropped and value != "none"}
 
 
 def _autotuned(run: Run) -> Iterator[tuple[str, dict[str, Any]]]:

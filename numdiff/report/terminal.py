@@ -137,9 +137,13 @@ def _groups(comparison: Comparison, room: int) -> list[list[str]]:
 
 def _summary(group: Group, look: Look | None) -> str:
     more = f" and {len(group.findings) - 1:,} more" * (len(group.findings) > 1)
-    seen = [pattern.observation.partition(":")[0] for pattern in look.patterns] if look else []
+    seen = (
+        [f"{each.observation.partition(':')[0]}, likely {each.cause}" for each in look.patterns]
+        if look
+        else []
+    )
     said = "; ".join([*seen, *group.traits])
-    return more + (f": {shortened(said, _WIDTH // 2)}" if said else "")
+    return more + (f": {shortened(said, _WIDTH * 3 // 4)}" if said else "")
 
 
 def _every_failure(comparison: Comparison) -> Iterator[list[str]]:

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from snapshots import case, changed, crashed, jagged, normal, nudged, sparse, write, write_plain
 from typer.testing import CliRunner
 
 from numdiff.cli.app import app
+from snapshots import case, changed, crashed, jagged, normal, nudged, sparse, write, write_plain
 
 X = normal(64, 200)
 RUN = "op/m=1,n=2/triton"
@@ -72,6 +72,7 @@ def test_it_gives_the_worst_elements_a_histogram_and_a_map(explain):
         ("old.npy new.npy *", 1, "one element is wrong"),
         (f"old new {RUN}/ouptut", 2, f"the nearest is '{RUN}/output'"),
         (f"old new {RUN}", 2, "names 6 findings"),
+        ("old new op/m=1,n=2/inputs/x", 2, "nothing was judged"),
         ("old new", 2, "give the id"),
         ("old.safetensors new.safetensors weight --repro r.py", 2, "only 'numdiff capture' stores them"),
         (f"old new {RUN}/grad.x --repro r.py", 2, "does not fail"),

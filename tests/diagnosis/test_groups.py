@@ -2,11 +2,11 @@ import json
 from dataclasses import replace
 
 import numpy as np
-from snapshots import ENVIRONMENT, case, changed, normal, pair, tensor, write, write_plain
 
 import numdiff
 from numdiff.diagnosis import groups
 from numdiff.report import json_report, page
+from snapshots import ENVIRONMENT, case, changed, normal, pair, tensor, write, write_plain
 
 X = normal(16, 130)
 

@@ -193,7 +193,7 @@ def test_noise_gets_no_pattern(noise, shape):
             (torch.bfloat16, Rule(rtol=1e-4)),
         ]:
             finding = failure(true.to(dtype), noisy.to(dtype), true if seed % 2 else None, rule)
-            if finding.passed is False and finding.assessment.exceeding > 1:
+            if finding.passed is False:
                 failed += 1
                 assert look_at(finding).patterns == (), (level, dtype, rule)
     assert failed >= 10

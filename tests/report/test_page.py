@@ -9,16 +9,17 @@ import subprocess
 
 import numpy as np
 import pytest
-from snapshots import case, changed, crashed, in_memory, normal
 
 from numdiff.judge.comparing import compare_snapshots
 from numdiff.judge.policy import Policy
 from numdiff.report import page
+from snapshots import case, changed, crashed, in_memory, normal
 
 ODD = '</script><img src="x.png" onerror="document.title=1">\u202e{{ 7*7 }}'
 X = normal(300, 700)
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-READER = """<pre id="seen"></pre><iframe src="report.html" width="1200" height="900" onload="read(this.contentWindow)"></iframe>
+READER = """<pre id="seen"></pre>
+<iframe src="report.html" width="1200" height="900" onload="read(this.contentWindow)"></iframe>
 <script>
 function read(frame) {
   const page = frame.document, one = (query) => page.querySelector(query);

@@ -72,7 +72,8 @@ def flagged(x):
     return x * (1.5 if torch.backends.cuda.matmul.allow_tf32 else 1)
 
 kernels = [
-    Kernel("tail", inputs=lambda n, rng: {{"x": rng.normal(n)}}, backends={{"fast": launch}}, sweep={{"n": [64, 70]}}, reference=lambda x: x * 2),
+    Kernel("tail", inputs=lambda n, rng: {{"x": rng.normal(n)}}, backends={{"fast": launch}},
+           sweep={{"n": [64, 70]}}, reference=lambda x: x * 2),
     kernel("bias", lambda x: x.bfloat16(), truncate, lambda rng: {{"x": rng.normal((64, 64))}}, reference=lambda x: x),
     kernel("dtype", lambda x: x.sin(), lambda x: x.sin().double()),
     kernel("nan", lambda x: x.abs().log(), lambda x: x.log()),
@@ -81,6 +82,9 @@ kernels = [
     kernel("upstream", lambda x: x * x, lambda x: Square.apply(x)),
     kernel("weights", linear(1), linear(2)),
     kernel("mutation", lambda x: x + 1, lambda x: x.add_(1), lambda rng: {{"x": rng.normal(9)}}),
+    kernel("unwritten", lambda x: x * 0, lambda x: torch.empty_like(x).detach(), lambda rng: {{"x": rng.normal(9)}}),
+    kernel("lost", lambda x, y: x + y, lambda x, y: x + y.detach(),
+           lambda rng: {{name: rng.normal(9).requires_grad_() for name in "xy"}}),
     kernel("flags", lambda x: x * 1, flagged),
     kernel("integers", lambda x: x.argmax(1), lambda x: x.argmin(1)),
     kernel("objects", lambda both: both.layer(both.x), lambda both: both.layer(-both.x),
@@ -99,6 +103,8 @@ FAULTS = {
     "upstream": "grad.x",
     "weights": "grad.param.weight",
     "mutation": "mutated.x",
+    "unwritten": "output",
+    "lost": "grad.y",
     "flags": "output",
     "integers": "output",
     "objects": "output",
@@ -106,21 +112,26 @@ FAULTS = {
 }
 # torch is imported once, and each script runs in a fork, which keeps the test quick.
 RUNNER = """
-import json, os, runpy, sys
+import json, os, runpy, sys, traceback
 os.environ["TRITON_INTERPRET"] = "1"
 sys.modules["numdiff"] = None
 import torch, torch._dynamo, torch._inductor.config, safetensors.torch, triton.runtime.interpreter
 statuses = []
 for sys.argv in json.loads(sys.argv[1]):
     if os.fork() == 0:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        try:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        except BaseException as error:
+            if not isinstance(error, SystemExit):
+                traceback.print_exc()
+            os._exit(getattr(error, "code", 1))
     statuses.append(os.waitstatus_to_exitcode(os.wait()[1]))
 print(json.dumps(statuses))
 """
 
 
 def run_scripts(folder, lines):
-    command = [sys.executable, "-c", RUNNER, json.dumps(lines)]
+    command = [sys.executable, "-u", "-c", RUNNER, json.dumps(lines)]
     done = subprocess.run(
         command, cwd=folder, env=environment(OMP_NUM_THREADS="1"), capture_output=True, text=True
     )
@@ -166,12 +177,18 @@ def statuses(folder, result):
     source = shutil.copytree(folder / "a", folder / "b") / "bug_code" / "kernels" / "softmax.py"
     source.write_text(source.read_text().replace("/ total[:, None]", "* 2 / total[:, None]"))
     lines |= {("softmax", "broken"): ["a/bug.py"], ("softmax", "mended"): ["b/bug.py"]}
+    script = folder / "out" / "flags.py"
+    off = script.read_text().replace("'cuda.matmul.allow_tf32': True", "'cuda.matmul.allow_tf32': False")
+    script.with_name("off.py").write_text(off)
+    lines["flags", "mended"] = ["out/off.py"]
+    write_repro(verified := numdiff.verify(folder / "new"), failure(verified, "bias"), str(folder / "v.py"))
+    lines |= {("verify", "broken"): ["v.py"], ("verify", "mended"): ["v.py", "mended.py"]}
     lines["absent"] = ["out/nan.py", "nowhere.py"]
     codes, said = run_scripts(folder, list(lines.values()))
     return dict(zip(lines, codes, strict=True)), said
 
 
-@pytest.mark.parametrize("kernel", [*FAULTS, "softmax"])
+@pytest.mark.parametrize("kernel", [*FAULTS, "softmax", "verify"])
 def test_it_fails_while_the_fault_is_there_and_passes_once_mended(statuses, kernel):
     codes, said = statuses
     assert (codes[kernel, "broken"], codes[kernel, "mended"]) == (1, 0), said
@@ -214,8 +231,8 @@ def test_every_report_says_which_code_changed(result):
     assert "tail/n=64/fast" in [each["id"] for each in record["code_changes"]]
     text = numdiff.render(result, everything=True)
     assert (
-        f"  code       {code['sentence']}\n" in text
-        and "note      tail/n=64/fast: no failure, with changed code" in text
+        f"  code       changed {code['sentence']}\n" in text
+        and "note      tail/n=64/fast: no failure, with changed source" in text
     )
     explained = explanation.render(result, finding)
     assert (

@@ -14,7 +14,7 @@ const size = (value) => (value === null ? -1 : typeof value === "string" ? Numbe
 function figure(value, column) {
   if (value === null || typeof value === "string") return value ?? "-";
   if (column === 7) return value >= 1000 ? `${value.toExponential(1)}×` : value >= 10 ? `${value.toFixed(0)}×` : `${(value * 100).toFixed(0)}%`;
-  return column === 6 ? value.toLocaleString("en") : value === 0 ? "0" : value.toExponential(2);
+  return column === 6 ? value.toLocaleString("en") : value === 0 ? "0" : value.toExponential(2).replace(/[-+](?=\d$)/, "$&0");
 }
 
 function element(tag, text, properties) {
