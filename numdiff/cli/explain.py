@@ -28,6 +28,8 @@ def explain(
         str | None,
         typer.Option(metavar="PATH", help="Files with the true values, in place of OLD's reference."),
     ] = None,
+    against: Annotated[str | None, typer.Option(metavar="BACKEND", help="As in verify.")] = None,
+    max_rel_error: Annotated[float | None, typer.Option(metavar="X", help="As in verify.")] = None,
     rtol: Rtol = None,
     atol: Atol = None,
     exact: Exact = False,
@@ -47,12 +49,16 @@ def explain(
     from numdiff.report.text import printable
 
     limits: dict[str, Any] = {"rtol": rtol, "atol": atol, "policy": policy}
+    if id is not None and (against is not None or max_rel_error is not None):
+        raise NumdiffError(
+            "--against and --max-rel-error are for a finding of verify: 'numdiff explain DIR ID'"
+        )
     if id is not None:
         comparison, wanted = _compared(old, new, id, reference=reference, exact=exact, **limits)
     elif os.path.exists(new) or "://" in new or exact or reference:
         raise NumdiffError("give the id of a finding after OLD and NEW: 'numdiff compare OLD NEW' lists them")
     else:
-        comparison, wanted = _verified(old, new, **limits)
+        comparison, wanted = _verified(old, new, against=against, max_rel_error=max_rel_error, **limits)
     finding = pick(comparison, wanted)
     glyphs = "utf" in (sys.stdout.encoding or "").lower()
     say(explanation.render(comparison, finding, colour=wants_colour(sys.stdout), glyphs=glyphs))

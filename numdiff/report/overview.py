@@ -11,6 +11,7 @@ from numdiff.judge.comparison import Comparison, Difference
 from numdiff.judge.environment import flattened
 from numdiff.judge.finding import FAILING, UNCOVERED, Finding
 from numdiff.report.text import counted, figure, percent, shortened
+from numdiff.rule import stated
 from numdiff.snapshot.keys import join_id
 from numdiff.snapshot.reading import Snapshot
 
@@ -166,7 +167,21 @@ def passing_code_changes(comparison: Comparison) -> list[str]:
 def explain_command(comparison: Comparison, finding: Finding) -> tuple[str, ...]:
     words = [*(side.location for side in comparison.sides.values()), finding.id]
     guard = ["--"] if any(word.startswith("-") for word in words) else []
-    return ("numdiff", "explain", *guard, *words)
+    return ("numdiff", "explain", *_limit_flags(finding), *guard, *words)
+
+
+def _limit_flags(finding: Finding) -> Iterator[str]:
+    """Those that it was judged with, so that the command gives the same verdict."""
+    tolerance, limits = finding.tolerance, finding.assessment.limits if finding.assessment else {}
+    if finding.against not in (None, "reference", "eager"):
+        yield f"--against={finding.against}"
+    if tolerance is None or tolerance.source != "flags":
+        return
+    if tolerance.rule is None and "rel_rms_error" in limits:
+        yield f"--max-rel-error={limits['rel_rms_error']!r}"
+    for name, value in stated(tolerance.rule).items() if tolerance.rule else ():
+        if name in ("rtol", "atol", "exact"):
+            yield f"--{name}" if value is True else f"--{name}={value!r}"
 
 
 def next_command(comparison: Comparison) -> tuple[str, ...]:

@@ -1,3 +1,5 @@
+import shlex
+
 import numpy as np
 import pytest
 from typer.testing import CliRunner
@@ -23,7 +25,7 @@ def folder(tmp_path_factory):
             "loss": float(bad.sum()),
         }
         backends = {"eager": {"output": X}, "triton": leaves, "other": other}
-        write(root / name, case(backends, key="m=1,n=2", reference={"output": X.astype(float)}))
+        write(root / name, case(backends, key="m=1,n=2", reference={"output": X.astype(float) * (1 + 1e-8)}))
         write_plain(root / f"{name}.safetensors", weight=bad)
         np.save(root / f"{name}.npy", bad)
 
@@ -67,7 +69,7 @@ def test_it_gives_the_worst_elements_a_histogram_and_a_map(explain):
         ("old new op/m=1,n=2/other", 1, "boom\\x1b[2J"),
         ("old new op/m=1,n=2/other/output", 1, "FAIL error"),
         (f"new {RUN}/output", 1, "one element is wrong"),
-        ("new op/m=1,n=2/eager/output", 0, "are equal"),
+        ("new op/m=1,n=2/eager/output", 0, "worst elements"),
         ("old.safetensors new.safetensors weight", 1, "one element is wrong"),
         ("old.npy new.npy *", 1, "one element is wrong"),
         (f"old new {RUN}/ouptut", 2, f"the nearest is '{RUN}/output'"),
@@ -81,3 +83,17 @@ def test_it_gives_the_worst_elements_a_histogram_and_a_map(explain):
 )
 def test_any_finding_of_any_format(explain, line, status, said):
     assert said in explain(line, status)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "compare old new --only */grad.x --exact",
+        "compare old new --only */grad.x --rtol 1e-9",
+        "verify old --only */eager/* --max-rel-error 1e-9",
+    ],
+)
+def test_the_suggested_command_gives_the_same_verdict(explain, line):
+    suggested = CliRunner().invoke(app, line.split()).output.splitlines()[-2]
+    assert suggested.startswith("next: numdiff explain --")
+    explain(" ".join(shlex.split(suggested)[3:]), 1)
