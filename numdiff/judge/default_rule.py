@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from numdiff.dtypes import DType
-from numdiff.judge.row_sizes import is_graded
+from numdiff.judge.row_sizes import has_outliers
 from numdiff.measure.tiles import tiling
 from numdiff.measure.totals import ROUGH, Deviation, Job, Totals
 
@@ -18,57 +18,60 @@ from numdiff.measure.totals import ROUGH, Deviation, Job, Totals
 # in measured long sums, more where terms cancel. TF32 and a stay in float16 cost 1,500 and more. 128 is the
 # geometric middle. Narrower types accumulate in float32, so their own spacing is the step.
 WIDE_STEP = 128
-# The error of correct rounding, whose spacing averages 0.72 steps over a binade: its mean, and its RMS.
-ROUNDING, ROUNDING_RMS = 0.18, 0.21
+# The mean error of correct rounding, whose spacing averages 0.72 steps over a binade.
+ROUNDING = 0.18
 # Shipped fused kernels are up to 3 times less accurate than a float32 composition.
 WORSE = 3.0
-# Without a reference: the distance from a result at that limit to one that was rounded three times.
-APART = ROUNDING * math.sqrt(WORSE**2 + 3)
+# The limits on the mean error that need no peer to excuse them. Weighted towards large values, correct
+# rounding gives 0.18 steps and unweighted 0.11; flash attention's gradients reach 0.53 and 0.37.
+OVERALL, MEAN = 0.6, 0.45
+# Without a reference, old's own error is part of the distance.
+UNREFERENCED = 1.2
 # A result that is a quarter wrong is of no use, so from there on a peer excuses only twice its own error.
 GROSS = 0.25
 # An error taken from n values varies by 0.75 / sqrt(n) of itself; this allows four such deviations.
 FEW = 3.0
-# The limit on one element, in steps: flash attention showed up to 2 on well-scaled inputs.
-LOCAL = 3.5
-# In 8 bits or fewer, that is half the value. Such results are rounded once, so neighbours are 1 apart.
-NARROW_LOCAL = 1.25
-# The largest of n errors with an exponential tail is ln(n) times their mean; rows differ by this much more.
-TAIL = 4.0
-# One more rounding of an intermediate changes a third of the values, and another order of float32 sums few.
-CHANGED = 0.25
-# Where intermediates cancel, the worst errors measured were 1.3 steps of the tensor's largest value.
-PEAK = 1.5
-# An outlier must excuse no error elsewhere. So unless the rows are graded, that allowance ends at 64 steps of
-# the typical scale, and there is none if the tensor's RMS is over 3 times that scale.
-CREST, EVEN = 64, 3
-# An element this many times past the plain limit, yet within the peak limit, lies where terms cancelled: too
-# little precision would spread evenly. Flash attention on peaked rows then had up to twice the usual RMS limit.
-CONCENTRATED, CONCENTRATED_RMS = 4, 2
+# The least that one element is allowed, in steps. Results that were rounded once are at most 1 step apart.
+# In 8 bits, 2 steps would be half the value; in a wide type, cancellation adds to the error.
+NARROW_LOCAL, LOCAL, WIDE_LOCAL = 1.25, 2.0, 4.0
+# Noise is everywhere and a fault is somewhere. The share of values that changed tells how noisy a kernel is,
+# whatever a fault does to a few, and the largest of n errors with an exponential tail grows as ln(n).
+TAIL = 2.2
 # Truncation shrinks values by half a spacing, which is between 0.25 and 0.5 steps.
-BIAS = 0.22
+BIAS = 0.14
 # A statistic kept in the dtype shifts its whole row by up to half a step, which rows average out.
 SHARED_BY_ROW = 0.3
-# The most that a factor rounded to bfloat16 can shift every value.
-DRIFT = 2.0**-8
 # Standard deviations of chance that a signed sum is allowed.
 CHANCE = 4.0
+# The most that a factor rounded to bfloat16 can shift every value.
+DRIFT = 2.0**-8
 # Noise that cancels one value to 0 leaves several others roughly wrong; a flush to zero leaves none.
 ZEROS_PER_ROUGH, ZEROS_BY_CHANCE = 2, 3
+# One more rounding of an intermediate changes a third of the values, and another order of float32 sums few.
+REROUNDED = 0.25
+# Where intermediates cancel, flash attention on peaked rows reached 1.5 steps of the tensor's largest value,
+# 1 step of its RMS, and a drift of 2%.
+PEAK, RMS, CANCELLED_DRIFT = 1.75, 1.4, 2.0**-5
 
 
 class Errors(NamedTuple):
     """One side's figures against the base; errors are in steps."""
 
-    overall: float = 0.0  # The mean error, weighted by each value's share of its scale.
+    weighted: float = 0.0  # The mean error, weighted by each value's share of its scale.
     mean: float = 0.0  # The same, unweighted.
     local: float = 0.0  # The largest error.
     rms: float = 0.0  # At the scale of the whole tensor's RMS.
-    largest: float = 0.0  # The largest error, not in steps.
-    bias: float = 0.0  # The mean signed error, weighted as ``overall`` is; positive is away from 0.
+    peak: float = 0.0  # The largest error, at the scale of the tensor's largest value.
+    bias: float = 0.0  # The mean signed error, weighted as above; positive is away from 0.
     drift: float = 0.0  # The mean signed relative change, each capped, so that small values count equally.
     drift_chance: float = 0.0  # Its standard deviation, were the signs random.
     zeroed: int = 0
     rough: int = 0
+
+    @property
+    def overall(self) -> float:
+        """Too little precision shows at both scales. An error in small values alone is ``mean``'s to find."""
+        return min(self.weighted, self.rms)
 
 
 class Test(NamedTuple):
@@ -84,26 +87,16 @@ class Test(NamedTuple):
 class Setting(NamedTuple):
     """What the limits depend on, besides the peers."""
 
-    dtype: DType
-    size: int
+    step: float
     rows: int
     root: float  # Of about the number of elements that carry the tensor.
-    peak: float  # The largest value, as far as it excuses errors in small ones.
-    referenced: bool
-    signed: bool
-    rerounded: bool  # So many values changed that intermediates must be rounded in other places.
-    graded: bool  # Rerounded, with errors that are large for their tiles, in rows of all sizes.
-    cancelled: bool  # The values are what a cancellation left, so only the size of an error has meaning.
-
-    @property
-    def usual(self) -> float:
-        """The mean error that needs no peer to excuse it."""
-        return WORSE * ROUNDING if self.referenced else APART
-
-    @property
-    def few(self) -> float:
-        """How much an error may exceed its expectation for being taken from few values."""
-        return 1 + FEW / self.root
+    few: float  # How much an error may exceed its expectation for being taken from few values.
+    apart: float  # The factor on ``OVERALL`` and ``MEAN``.
+    lost: float  # The share of values that a rounded intermediate may lose by saturating, as tanh does.
+    signed: int  # The number of values, if any is negative.
+    local: float  # The limit on one element that needs no peer to excuse it.
+    cancels: bool  # Some element is past that limit, and cancellation may be why.
+    residue: bool  # The values are what a cancellation left, so only the size of an error has meaning.
 
 
 def step(dtype: DType) -> float:
@@ -113,53 +106,46 @@ def step(dtype: DType) -> float:
 
 def plain_local_limit(dtype: DType) -> float:
     """The least that any element is allowed, in steps."""
-    return LOCAL if dtype.bits > 8 else NARROW_LOCAL
+    return WIDE_LOCAL if dtype.bits >= 32 else LOCAL if dtype.bits > 8 else NARROW_LOCAL
 
 
 def setting(job: Job, totals: Totals) -> Setting:
-    rows = tiling(job.old.shape).rows
-    rerounded = (
-        totals.changed > CHANGED * totals.weight and job.dtype.bits > 8 and not _old_is_clean(job, totals)
-    )
-    graded = rerounded and _is_contested(job, totals) and is_graded(job.reference or job.old)
+    weight = max(totals.weight, 1)
+    root, changed = math.sqrt(weight), totals.changed / weight
+    noise = changed if job.dtype.bits == 16 else 0.0  # Only these types hold rounded intermediates.
+    local = max(plain_local_limit(job.dtype), TAIL * noise * math.log(totals.measured or 1))
+    few, rows = 1 + FEW / root, tiling(job.old.shape).rows
     return Setting(
-        job.dtype,
-        totals.measured or 1,
+        job.step,
         rows,
-        math.sqrt(max(totals.weight, 1)),
-        peak=0.0 if not rerounded or rows == 1 else totals.max_base if graded else _usual_peak(totals),
-        referenced=job.reference is not None,
-        signed=totals.negative > 0,
-        rerounded=rerounded,
-        graded=graded,
-        cancelled=job.floor > totals.rms_base,
+        root,
+        few,
+        UNREFERENCED if job.reference is None else 1,
+        noise * job.step / ROUGH**2,
+        totals.measured if totals.negative else 0,
+        local,
+        changed > REROUNDED and rows > 1 and _may_cancel(job, totals, local),
+        job.floor > max(totals.rms_base, 2.0**job.dtype.min_exponent),
     )
 
 
-def _old_is_clean(job: Job, totals: Totals) -> bool:
-    """In a wide type old had no more precision than new, so it would show any cancellation too."""
-    return job.dtype.bits >= 32 and totals.old is not None and totals.old.max_z <= ROUNDING
-
-
-def _is_contested(job: Job, totals: Totals) -> bool:
-    """Whether some error is large for its tile, while old and new are near at the tensor's scale."""
-    local = max(totals.new.max_z, totals.old.max_z if totals.old else 0)
-    return local > LOCAL and totals.max_abs <= WORSE * PEAK * job.step * totals.max_base
-
-
-def _usual_peak(totals: Totals) -> float:
-    typical: float = 2 ** (totals.sum_exponents / (totals.normal or 1) + 0.5)  # The scales' geometric mean.
-    return min(totals.max_base, CREST / PEAK * typical) if totals.rms_base <= EVEN * typical else 0.0
+def _may_cancel(job: Job, totals: Totals, local: float) -> bool:
+    old = totals.old
+    if max(totals.new.max_z, old.max_z if old else 0) <= local or not totals.negative or job.dtype.bits <= 8:
+        return False
+    if job.dtype.bits >= 32 and old and old.max_z <= ROUNDING:
+        return False  # Old had no more precision than new, so it would show the cancellation too.
+    return not has_outliers(job.reference or job.old, totals)
 
 
 def errors(side: Deviation, job: Job, totals: Totals) -> Errors:
-    count, weight = totals.measured or 1, totals.weight or 1
+    count, weight, least = totals.measured or 1, totals.weight or 1, max(job.floor, job.smallest)
     return Errors(
         side.abs_weighted / weight,
         side.abs_z / count,
         side.max_z,
-        side.rms / max(totals.rms_base, job.smallest) / job.step,
-        side.max_abs,
+        side.rms / max(totals.rms_base, least) / job.step,
+        side.max_abs / max(totals.max_base, least) / job.step,
         side.weighted / weight,
         side.drift / count,
         math.sqrt(side.drift_squared) / count,
@@ -176,68 +162,56 @@ def worst_of(peers: Sequence[Errors]) -> Errors:
 
 def tests(side: Errors, peer: Errors, setting: Setting) -> list[Test]:
     """Each test of the rule; the first is the limit on one element."""
-    found = _at_tile_scale(side, peer, setting)
-    coarse = _at_tensor_scale(side, peer, setting, found)
-    if setting.cancelled:
-        return coarse or found
-    bias = _bias(side, peer, setting, coarse=bool(coarse))
-    drift, zeroed = _small_values(side, peer, setting)
-    if coarse and setting.graded and setting.signed:  # Old's smallest rows may be nothing but noise.
-        return [*coarse, bias, zeroed] if setting.referenced else [*coarse, bias]
-    return [*(coarse or found), bias, drift, zeroed]
+    if setting.cancels and side.local > setting.local:
+        coarse = _at_tensor_scale(side, peer, setting)
+        if passes(coarse):
+            return coarse
+    overall = OVERALL * setting.few * setting.apart
+    found = [
+        Test("local", side.local, max(setting.local, WORSE * peer.local)),
+        Test("overall", side.overall, _allowed(overall, peer.overall, setting)),
+        Test("mean", side.mean, _allowed(overall - (OVERALL - MEAN) * setting.apart, peer.mean, setting)),
+    ]
+    if setting.residue:
+        return found
+    drift = max(DRIFT, 2 * BIAS * setting.step, ROUGH * setting.lost)
+    return [*found, _bias(side, peer, setting), _drift(side, peer, drift), _zeroed(side, peer, setting)]
+
+
+def passes(found: list[Test]) -> bool:
+    return all(test.share <= 1 for test in found)
 
 
 def _allowed(usual: float, peer: float, setting: Setting) -> float:
     # A peer's error that is large is seldom so by luck, so few values add less to it.
-    excused = min(WORSE * math.sqrt(setting.few) * peer, max(GROSS / step(setting.dtype), 2 * peer))
-    return max(setting.few * usual, excused)
+    return max(usual, min(WORSE * math.sqrt(setting.few) * peer, max(GROSS / setting.step, 2 * peer)))
 
 
-def _at_tile_scale(side: Errors, peer: Errors, setting: Setting) -> list[Test]:
-    overall = Test("overall", side.overall, _allowed(setting.usual, peer.overall, setting))
-    mean = Test("mean", side.mean, _allowed(setting.usual, peer.mean, setting))
-    sound = overall.share <= 1 and mean.share <= 1
-    noise = side.mean * (1 - abs(side.bias) / side.overall) if sound and side.overall else 0.0
-    tail = TAIL * math.log(setting.size) * noise if setting.dtype.bits > 8 else 0.0
+def _at_tensor_scale(side: Errors, peer: Errors, setting: Setting) -> list[Test]:
+    """Where rounded intermediates cancel, a result is small but its error is that of the largest values."""
     return [
-        Test("local", side.local, max(plain_local_limit(setting.dtype), tail, WORSE * peer.local)),
-        overall,
-        mean,
+        Test("peak", side.peak, max(PEAK, WORSE * peer.peak)),
+        Test("rms", side.rms, _allowed(RMS * setting.few, peer.rms, setting)),
+        *([] if setting.residue else [_drift(side, peer, CANCELLED_DRIFT)]),
     ]
 
 
-def _at_tensor_scale(side: Errors, peer: Errors, setting: Setting, fine: list[Test]) -> list[Test] | None:
-    """Where rounded intermediates cancel, a result is small but its error is that of the largest values.
-
-    These tests replace the ``fine`` ones, if those object and these do not.
-    """
-    if not setting.peak or (not setting.graded and all(test.share <= 1 for test in fine)):
-        return None
-    unit = step(setting.dtype)
-    excused = WORSE * peer.largest / setting.peak / unit if setting.graded else 0.0
-    peak = Test("peak", side.largest / setting.peak / unit, max(PEAK, excused))
-    slack = CONCENTRATED_RMS if side.local > CONCENTRATED * LOCAL else 1
-    rms = Test("rms", side.rms, _allowed(slack * setting.usual * ROUNDING_RMS / ROUNDING, peer.rms, setting))
-    rest = fine[1:] if not setting.graded and all(test.share <= 1 for test in fine[1:]) else [rms]
-    return [peak, *rest] if all(test.share <= 1 for test in (peak, *rest)) else None
-
-
-def _bias(side: Errors, peer: Errors, setting: Setting, *, coarse: bool) -> Test:
-    # Towards zero there is no room for a shared factor: truncation looks the same.
+def _bias(side: Errors, peer: Errors, setting: Setting) -> Test:
+    size = abs(side.bias)
+    # A kernel that rounds intermediates may round a common factor too. Truncation has no other error.
+    rounded = max(side.weighted - size, 0) / 2
+    # Towards zero there is no room for a row's factor: truncation looks the same.
     shared = SHARED_BY_ROW / math.sqrt(setting.rows) if side.bias > 0 else 0
-    unsigned = math.sqrt(max(side.overall**2 - side.bias**2, 0))
-    chance = CHANCE * max(unsigned, ROUNDING, side.overall / setting.root) / setting.root
-    # The errors of a row that cancelled can all have one sign, and a few such rows outweigh the others.
-    cancelling = CHANCE * side.local / setting.rows if coarse and side.local > CONCENTRATED * LOCAL else 0
-    # Among few values a peer's bias is only noise, and counts as its other errors do.
-    excused = peer.bias * (1 + (WORSE - 1) / setting.root)
-    return Test("bias", side.bias, excused + math.hypot(BIAS + shared, chance, cancelling))
+    unsigned = math.sqrt(max(side.weighted**2 - size**2, 0))
+    chance = CHANCE * max(unsigned, ROUNDING, side.weighted / setting.root) / setting.root
+    usual = math.hypot(BIAS + rounded + shared, chance)
+    return Test("bias", side.bias, max(usual + peer.bias, WORSE * peer.bias))
 
 
-def _small_values(side: Errors, peer: Errors, setting: Setting) -> tuple[Test, Test]:
-    # A rounded intermediate that saturates, as tanh does, loses values within the element limit of zero.
-    lost = LOCAL * step(setting.dtype) if setting.rerounded else 0.0
-    drift = max(DRIFT, lost, BIAS * step(setting.dtype), CHANCE * side.drift_chance) + WORSE * peer.drift
-    zeros = WORSE * peer.zeroed + ZEROS_PER_ROUGH * side.rough + ZEROS_BY_CHANCE
-    saturated = setting.size * lost / ROUGH if setting.signed else 0
-    return Test("drift", side.drift, drift), Test("zeroed", side.zeroed, int(zeros + saturated))
+def _drift(side: Errors, peer: Errors, usual: float) -> Test:
+    return Test("drift", side.drift, max(usual, CHANCE * side.drift_chance) + WORSE * peer.drift)
+
+
+def _zeroed(side: Errors, peer: Errors, setting: Setting) -> Test:
+    by_noise = ZEROS_BY_CHANCE + ZEROS_PER_ROUGH * side.rough + setting.lost * setting.signed
+    return Test("zeroed", side.zeroed, int(by_noise + WORSE * peer.zeroed))

@@ -88,7 +88,7 @@ def _reason(found: list[Test], referenced: bool) -> str:
 
 
 def _passes(side: Errors, peer: Errors, setting: Setting) -> bool:
-    return all(test.share <= 1 for test in tests(side, worst_of([peer]), setting))
+    return default_rule.passes(tests(side, worst_of([peer]), setting))
 
 
 def _notably_worse(side: Errors, peer: Errors, setting: Setting) -> bool:
@@ -101,7 +101,7 @@ def _with_accuracy(found: Ruling, old: Errors, new: Errors, setting: Setting) ->
         return replace(found, improved=True)
     if _notably_worse(new, old, setting):
         note = f"less accurate, within the limit: {new.overall:.2g} steps from the reference, old {old.overall:.2g}"
-    elif trust.is_inaccurate(old, setting) and not setting.graded:
+    elif trust.is_inaccurate(old, setting):
         note = f"old is itself {old.overall:.3g} steps from the reference, which loosens the limits"
     else:
         return found

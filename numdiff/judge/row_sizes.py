@@ -4,13 +4,22 @@ import numpy as np
 
 from numdiff.arrays import Array
 from numdiff.measure.tiles import rms, tiling
+from numdiff.measure.totals import Totals
 
 _SAMPLES = 256
+# Without outliers, a tensor's RMS is within this factor of the typical scale.
+_EVEN = 3
 # Rows of one distribution differ in RMS by far less than this, with 16 values or more in each.
 _GRADED = 4
 
 
-def is_graded(array: Array) -> bool:
+def has_outliers(array: Array, totals: Totals) -> bool:
+    """Whether a few large values set the tensor's scale, which must then excuse no error in the others."""
+    typical = 2 ** (totals.sum_exponents / (totals.normal or 1) + 0.5)  # The scales' geometric mean.
+    return totals.rms_base > _EVEN * typical and not _is_graded(array)
+
+
+def _is_graded(array: Array) -> bool:
     """Whether the smaller half of the rows are themselves of very different sizes, by an even sample."""
     tiles = tiling(array.shape)
     count = min(tiles.rows, _SAMPLES)

@@ -1,6 +1,6 @@
 """Whether a reference computes what old computes. One that does not would excuse any error in new."""
 
-from numdiff.judge.default_rule import APART, CHANCE, GROSS, LOCAL, WORSE, Errors, Setting, step
+from numdiff.judge.default_rule import CHANCE, GROSS, OVERALL, WIDE_LOCAL, WORSE, Errors, Setting
 from numdiff.measure.totals import Totals
 
 # Ill-conditioned bfloat16 gradients are 6 steps from float64; rounding explains no more than this many.
@@ -15,24 +15,24 @@ def doubt(old: Errors, totals: Totals, setting: Setting) -> str | None:
     """Why old's distance from the reference is not rounding, or None if it may be."""
     if totals.bad_reference:
         return "it is not finite where old and new are"
-    unit = step(setting.dtype)
-    if setting.graded:
-        old = Errors(overall=old.rms, local=old.largest / totals.max_base / unit)
+    unit = setting.step
+    if setting.cancels and old.local > setting.local:
+        old = Errors(weighted=old.rms, rms=old.rms, local=old.peak)
     most = min(max(_MOST_STEPS * unit, _LEAST_RELATIVE), GROSS)
-    if max(old.overall, old.mean) > max(most / unit, APART * setting.few):
+    if max(old.weighted, old.mean) > max(most / unit, OVERALL * setting.few):
         return "old is further from it than rounding explains"
-    if old.local > max(min(_LOCAL_FACTOR * most, _MOST_LOCAL) / unit, LOCAL):
+    if old.local > max(min(_LOCAL_FACTOR * most, _MOST_LOCAL) / unit, WIDE_LOCAL):
         return "some of old's elements are further from it than rounding explains"
     if not is_inaccurate(old, setting):
         return None
-    if abs(old.bias) > old.overall * max(0.75, CHANCE / setting.root):
+    if abs(old.bias) > old.weighted * max(0.75, CHANCE / setting.root):
         return "old differs from it by a steady factor"
     return "new has all of old's distance from it, and more" if _only_adds(totals, setting) else None
 
 
 def is_inaccurate(old: Errors, setting: Setting) -> bool:
     """Whether old is so far from the reference that it loosens the limits severalfold."""
-    return old.overall > WORSE * APART * setting.few
+    return old.overall > WORSE * OVERALL * setting.few
 
 
 def _only_adds(totals: Totals, setting: Setting) -> bool:

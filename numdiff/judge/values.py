@@ -141,8 +141,10 @@ def _sorted(pair: Pair) -> Pair:
 
 
 def _job(pair: Pair) -> Job:
-    dtype, step, smallest, local = _precision(pair.old.dtype, pair.new.dtype)
-    return Job(pair.old, pair.new, pair.reference, dtype, step, smallest, pair.floor, local)
+    dtype, step, normal, local = _precision(pair.old.dtype, pair.new.dtype)
+    # Hardware may flush the subnormals of wider types. Those of float16 are everyday probabilities, and count.
+    smallest = normal / 64 if dtype is DTYPES["float16"] else normal
+    return Job(pair.old, pair.new, pair.reference, dtype, step, smallest, max(pair.floor, normal), local)
 
 
 @cache

@@ -279,3 +279,39 @@ def test_differing_dtypes_are_judged_as_the_coarser():
     assert judged(x.float(), x.bfloat16()).verdict == judged(x.bfloat16(), x.float()).verdict == "close"
     assert judged(x.half(), x.bfloat16()).verdict == "close"
     assert judged(x.float(), (1.05 * x).bfloat16()).verdict == "values"
+
+
+def test_a_long_sum_that_absorbs_twice_as_much_passes():
+    x = normal(64, 500).exp()
+    old, new = ((x * (1 + steps * 2**-16)).float() for steps in (0.32, 0.68))
+    assert judged(old, new, x).verdict == "close"
+    assert judged(new, old, x).problems == ()
+    assert judged(old, (x * (1 + 2 * 2**-16)).float(), x).verdict == "values"
+
+
+@both_ways
+def test_float16_subnormals_that_were_flushed_fail(referenced):
+    p = (4 * normal(8, 400)).softmax(-1)
+    assert verdict(p, noisy(p, torch.half, 1), referenced, torch.half) == "close"
+    assert verdict(p, p * (p >= torch.finfo(torch.half).tiny), referenced, torch.half) == "values"
+
+
+@both_ways
+def test_one_element_may_be_further_off_only_among_noisy_ones(referenced):
+    x = normal(64, 100)
+    x[5, 5] = 2
+    for roundings, expected in ((0, "values"), (2, "close")):
+        new = noisy(x, torch.half, roundings)
+        new[5, 5] = 2 + 3 * 2 * torch.finfo(torch.half).eps
+        assert verdict(x, new, referenced, torch.half) == expected
+
+
+@both_ways
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_cross_entropy_from_stored_log_probabilities_passes(dtype, referenced):
+    def loss(x):
+        return F.cross_entropy(x, torch.arange(32), reduction="none")
+
+    exact, eager = (with_gradients(loss, [normal(32, 2048)], each)[1] for each in (torch.float64, dtype))
+    assert verdict(exact, eager, referenced, dtype) == "close"
+    assert verdict(exact, eager * torch.where(exact.abs() < 0.01, 1.05, 1), referenced, dtype) == "values"
