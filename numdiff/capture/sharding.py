@@ -5,10 +5,12 @@ shards or none.
 """
 
 import hashlib
+import heapq
 import math
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import groupby
 
 from numdiff.capture.replaying import slot
 from numdiff.capture.request import Job
@@ -17,8 +19,8 @@ from numdiff.snapshot.manifest import Part
 
 MAX_SHARDS = 100_000  # As many as there can be cases.
 
-_UNIT = 1000  # What any case costs, in compiling, and what one of its kernel's mean size costs besides.
-_CANDIDATES = 16  # Of equally loaded shards, so many are searched for the one that most lacks a case's like.
+_MEAN = 1_000_000  # The load of a case of its kernel's mean size. Whole numbers add up alike everywhere.
+_CANDIDATES = 16
 _SIZE = re.compile(r"[(\[]?\d{1,18}((x|, ?)\d{1,18})*,?[)\]]?")
 
 
@@ -49,39 +51,52 @@ def take_shard(jobs: list[Job], shard: Shard) -> tuple[list[Job], Part]:
 
 
 def deal(jobs: list[Job], count: int) -> dict[int, int]:
-    """Each job's shard, from 0, by its index.
-
-    A round gives every shard one case. Each kernel's largest cases go first, to the shards that have least.
-    """
-    costs = _costs(jobs)
-    order = sorted(jobs, key=lambda job: (job.kernel, -costs[job.index], _hash(slot(job))))
-    loads, owners = [0] * count, {}
-    seen: Counter[tuple[int, str, str, str]] = Counter()
-    for start in range(0, len(order), count):
-        free = sorted(range(count), key=loads.__getitem__, reverse=True)
-        for job in order[start : start + count]:
-            traits = [(job.kernel, *pair) for pair in job.params.items()]
-            _, _, owner, back = min(
-                (loads[each], sum(seen[(each, *trait)] for trait in traits), each, back)
-                for back, each in enumerate(reversed(free[-_CANDIDATES:]), 1)
-            )
-            del free[-back]
-            owners[job.index] = owner
-            loads[owner] += costs[job.index]
-            seen.update((owner, *trait) for trait in traits)
+    """Each job's shard, from 0, by its index. Every shard gets an equal share of each kernel's cases."""
+    loads, held = [0] * count, [0] * count
+    owners: dict[int, int] = {}
+    order = sorted(jobs, key=lambda job: (job.kernel, -_size(job), _hash(slot(job))))
+    for _, group in groupby(order, lambda job: job.kernel):
+        cases = list(group)
+        each, extra = divmod(len(cases), count)
+        ranked = sorted(range(count), key=lambda shard: (held[shard], loads[shard]))
+        quotas = {shard: each + (rank < extra) for rank, shard in enumerate(ranked)}
+        seats = _seats(cases, quotas, loads)
+        owners |= _mixed(cases, seats)
+        for shard in seats:
+            held[shard] += 1
     return owners
 
 
-def _costs(jobs: list[Job]) -> dict[int, int]:
-    """Sizes of two kernels cannot be compared, so each is taken relative to its kernel's mean."""
-    by_kernel: dict[str, dict[int, int]] = defaultdict(dict)
-    for job in jobs:
-        by_kernel[job.kernel][job.index] = _size(job)
-    costs: dict[int, int] = {}
-    for sizes in by_kernel.values():
-        total = sum(sizes.values())
-        costs |= {index: _UNIT + _UNIT * size * len(sizes) // total for index, size in sizes.items()}
-    return costs
+def _seats(cases: list[Job], quotas: dict[int, int], loads: list[int]) -> list[int]:
+    """For each case, largest first, the shard that has least. Sizes are relative to the kernel's mean."""
+    sizes = list(map(_size, cases))
+    total, seats = sum(sizes), []
+    lightest = sorted((loads[shard], shard) for shard, quota in quotas.items() if quota)
+    for size in sizes:
+        _, shard = heapq.heappop(lightest)
+        loads[shard] += 1 + _MEAN * size * len(sizes) // total
+        quotas[shard] -= 1
+        if quotas[shard]:
+            heapq.heappush(lightest, (loads[shard], shard))
+        seats.append(shard)
+    return seats
+
+
+def _mixed(cases: list[Job], seats: list[int]) -> dict[int, int]:
+    """Among cases of one size, a shard takes the one least like those it has: no shard gets all of one dtype."""
+    owners = {}
+    seen: dict[int, Counter[tuple[str, str]]] = defaultdict(Counter)
+    for _, group in groupby(zip(cases, seats, strict=True), lambda pair: _size(pair[0])):
+        alike, shards = zip(*group, strict=True)
+        waiting = list(alike)
+        for shard in shards:
+            likeness = [
+                sum(map(seen[shard].__getitem__, job.params.items())) for job in waiting[-_CANDIDATES:]
+            ]
+            job = waiting.pop(likeness.index(min(likeness)) - len(likeness))
+            owners[job.index] = shard
+            seen[shard].update(job.params.items())
+    return owners
 
 
 def _size(job: Job) -> int:

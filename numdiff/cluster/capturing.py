@@ -4,6 +4,7 @@ import contextlib
 import os
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from numdiff.capture.crew import Crew, Work
@@ -85,10 +86,8 @@ class _RayCrew:
     def plan(self) -> Plan:
         plan: Plan = self._ask(station.plan)
         if "GPU" in self._needs and plan.environment["device"]["type"] == "cpu":
-            raise NumdiffError(
-                f"Ray gave a task a GPU, but torch {plan.environment['torch']['version']} finds none on that "
-                "node: install a build that does, or ask for --device cpu"
-            )
+            note = "Ray gave the task a GPU, but torch finds none on that node: the cases run on the CPU"
+            plan = replace(plan, notes=[*plan.notes, note])
         self._environment = plan.environment
         return plan
 

@@ -1,7 +1,9 @@
 """``compare --ray``: a task for each batch of cases. Only findings come back."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -58,7 +60,7 @@ def judge_on_ray(
     again = lru_cache(1)(
         lambda place: judge_here([cases[place]], trust_digests=False, progress=None).results[0]
     )
-    with connected(address):
+    with redirect_stdout(sys.stderr), connected(address):  # Ray prints when it loses a node.
         left = [place for place in range(len(cases)) if place not in results]
         for batch, judged in _spread(cases, left, snapshots, trust_digests=trust_digests):
             trusted += judged.trusted

@@ -23,8 +23,6 @@ def pack_luggage(targets: list[str]) -> dict[str, bytes]:
     sources = [_source(target) for target in targets if not is_built_in(target)]
     named = [Path(os.path.abspath(source)) for source in sources if os.path.isfile(source)]
     roots = [*dict.fromkeys(file.resolve().parent for file in named), Path.cwd()]
-    # A link arrives as a copy, so what lies beside its target must arrive beside the copy.
-    homes = {file.resolve().parent: file.parent for file in named if file.is_symlink()}
     waiting = [*named, *(file for source in sources for file in _module_files(source, roots))]
     room = MAX_BYTES
     while waiting:
@@ -39,8 +37,9 @@ def pack_luggage(targets: list[str]) -> dict[str, bytes]:
             )
         files[str(file)] = file.read_bytes()
         if file.suffix == ".py" or file in named:
-            waiting += _needed_by(file, files[str(file)], roots)
-    homes |= {file.resolve().parent: file.parent for file in named if not file.is_symlink()}
+            waiting += _needed_by(file.resolve() if file in named else file, files[str(file)], roots)
+    # A link arrives as a copy, so what lies beside its target must arrive beside the copy.
+    homes = {file.resolve().parent: file.parent for file in named}
     return files | {
         str(home / Path(path).relative_to(real)): data
         for real, home in homes.items()

@@ -52,5 +52,5 @@ def spread(
                 result = error
             yield item, result
     finally:
-        for task in running:
+        for task in running if ray.is_initialized() else ():  # Else the call would start a cluster.
             ray.cancel(task)

@@ -1,10 +1,10 @@
 """A capture's tasks, as a Ray process runs them. It keeps one worker from case to case."""
 
-import atexit
 import contextlib
 import json
 import os
 import shutil
+import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -82,6 +82,7 @@ class _Station:
     def __init__(self, brief: Brief) -> None:
         self.key = _key(brief)
         self._scratch = Path(tempfile.mkdtemp(prefix="numdiff-")).resolve()
+        self._lifeline = _removed_at_exit(self._scratch)
         self._tree, self._spool = self._scratch / "tree", self._scratch / "spool"
         self._courier: tuple[Courier | None] | None = None
         self._stops: list[Lane | Worker] = []
@@ -156,7 +157,19 @@ class _Station:
     def close(self) -> None:
         for each in self._stops:
             each.stop()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        os.close(self._lifeline)
+
+
+def _removed_at_exit(folder: Path) -> int:
+    """The folder goes once the returned descriptor is closed. Ray ends its processes without a chance to tidy up."""
+    watched, held = os.pipe()
+    script = 'exec 3<&0; (read line <&3; rm -rf -- "$0") &'
+    quiet = subprocess.DEVNULL
+    subprocess.run(
+        ["sh", "-c", script, folder], stdin=watched, stdout=quiet, stderr=quiet, start_new_session=True
+    )
+    os.close(watched)
+    return held
 
 
 @dataclass
@@ -177,7 +190,6 @@ class _Held:
 
 
 _held = _Held()
-atexit.register(_held.drop)
 
 
 @contextlib.contextmanager

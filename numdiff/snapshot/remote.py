@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ _BLOCK = 4 << 20
 _AHEAD = 4  # Blocks that are fetched side by side once a file is read in order.
 _CACHED_BYTES = 192 << 20
 _THREADS = 8
+_SIBLINGS = 16  # In a folder of no more files, such as a case's, the first blocks are fetched side by side.
+_LISTED_ALONE = 16  # After so many folders in one, all that lies below it is listed at once.
 
 
 class RemoteFolder:
@@ -27,7 +29,8 @@ class RemoteFolder:
     def __init__(self, url: Url, *, cached_bytes: int = _CACHED_BYTES) -> None:
         self.connection = Connection(url)
         self._sizes: dict[str, int] = {}
-        self._listed: set[str] = set()
+        self._children: dict[str, set[str]] = defaultdict(set)  # Of each folder that was listed.
+        self._listings: Counter[str] = Counter()
         self._blocks: OrderedDict[tuple[str, int], tuple[Future[bytes], int]] = OrderedDict()
         self._room = cached_bytes
         self._lock = threading.Lock()
@@ -70,10 +73,8 @@ class RemoteFolder:
 
     def _size(self, path: str) -> int | None:
         parent = path.rpartition("/")[0]
-        if path not in self._sizes and parent and parent not in self._listed:
-            with contextlib.suppress(TransferError):  # The right to read does not bring the right to list.
-                self._sizes |= self.connection.sizes(parent, below=False)
-            self._listed.add(parent)
+        if path not in self._sizes and parent:
+            self._list(parent)
         if path not in self._sizes:
             try:
                 info = self.connection.info(path)
@@ -86,8 +87,27 @@ class RemoteFolder:
             self._sizes[path] = info["size"]
         return self._sizes[path]
 
+    def _list(self, parent: str) -> None:
+        if parent in self._children:
+            return
+        above = parent.rpartition("/")[0]
+        self._listings[above] += 1
+        below = self._listings[above] == _LISTED_ALONE
+        found = {}
+        with contextlib.suppress(TransferError):  # The right to read does not bring the right to list.
+            found = self.connection.sizes(above if below else parent, below=below)
+        with self._lock:
+            self._sizes |= found
+            self._children.setdefault(parent, set())
+            for path in found:
+                self._children[path.rpartition("/")[0]].add(path)
+
     def _block(self, path: str, number: int, size: int) -> Bytes:
         with self._lock:
+            siblings = self._children.get(path.rpartition("/")[0], ())
+            if number == 0 and (path, 0) not in self._blocks and len(siblings) <= _SIBLINGS:
+                for each in filter(self._sizes.get, siblings):
+                    self._fetch(each, 0, self._sizes[each])
             in_order = number > 1 and (path, number - 1) in self._blocks
             wanted = range(number, min(number + (_AHEAD if in_order else 1), _number(size - 1) + 1))
             futures = [self._fetch(path, each, size) for each in wanted]

@@ -1,8 +1,9 @@
 """Requests to the store behind a URL. Each is retried, and one that still fails raises ``TransferError``."""
 
+import os
 import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, unquote
@@ -135,6 +136,11 @@ class Connection:
         options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
         try:
             target = self._target(options)
+            if len(self._links) == 1 and (scheme := self._links[0].scheme) in _DRIVERS:
+                settings = frozenset(os.environ.items()), os.getpid(), repr(fsspec.config.conf)
+                return _shared(scheme, frozenset(options.items()), settings), fsspec.core.strip_protocol(
+                    target
+                )
             system, root = fsspec.core.url_to_fs(target, **options)
         except ImportError as error:
             missing = [link.scheme for link in self._links if link.scheme in _DRIVERS]
@@ -158,6 +164,14 @@ class Connection:
         elif link.user:
             return f"{link.scheme}://{link.user}@{link.path}"
         return link.plain
+
+
+@lru_cache(4)
+def _shared(scheme: str, options: frozenset[tuple[str, Any]], settings: object) -> Any:
+    """A client takes long to make. fsspec's own cache would keep one after the ``settings`` have changed."""
+    import fsspec
+
+    return fsspec.filesystem(scheme, **dict(options))
 
 
 def _cause(error: BaseException) -> BaseException:

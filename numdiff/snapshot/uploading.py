@@ -10,6 +10,7 @@ from pathlib import Path
 
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.copying import side_by_side
+from numdiff.snapshot.folder import LocalFolder
 from numdiff.snapshot.keys import is_inside
 from numdiff.snapshot.manifest import CODE, JOURNAL, MANIFEST, Case, Manifest, files_of
 from numdiff.snapshot.reading import Snapshot, read_snapshot
@@ -110,6 +111,20 @@ class Uploader:
         with contextlib.suppress(TransferError):  # The snapshot is whole, also without the right to delete.
             self._store.remove(START)
             side_by_side(self._store.remove, self._store.sizes(WORK, below=True))
+
+
+@contextlib.contextmanager
+def uploaded_after(url: Url, *, force: bool) -> Iterator[Path]:
+    """A folder to write a snapshot in, which is uploaded if the block ends well. Its cases may share files."""
+    inspect_url(url, force=force, resume=False)
+    with tempfile.TemporaryDirectory(prefix="numdiff-", ignore_cleanup_errors=True) as scratch:
+        yield (folder := Path(scratch, "snapshot"))
+        manifest, store = read_snapshot(LocalFolder(str(folder)), str(url)).manifest, Connection(url)
+        with open_uploader(url, force=force, resume=False) as sink:
+            sink.begin(manifest, [])
+            files = set().union(*map(files_of, manifest.cases))
+            side_by_side(lambda path: store.upload(sink.ticket.prefix + path, folder / path), files)
+            sink.finish(manifest)
 
 
 def inspect_url(url: Url, *, force: bool, resume: bool) -> tuple[Snapshot | None, Snapshot | None]:
