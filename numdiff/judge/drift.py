@@ -1,6 +1,7 @@
 """In a recording, which differences may be nothing but the rounding of earlier modules, carried forward."""
 
 import math
+from typing import NamedTuple
 
 from numdiff.dtypes import DTYPES
 from numdiff.judge.default_rule import step
@@ -16,6 +17,13 @@ GAIN = 16
 _FLIPS = 64
 _FLIPS_BY_CHANCE = 2
 _CANCELLED = 1 / 8  # A sum of unrelated terms is rarely this much smaller than their norm.
+
+
+class Upstream(NamedTuple):
+    """A call's largest upstream gradient, whose rows the gradient of a bias sums."""
+
+    norm: float = 0.0
+    size: int = 0
 
 
 def relative_error(finding: Finding) -> float:
@@ -49,11 +57,10 @@ def is_parameter_gradient(finding: Finding) -> bool:
     return (finding.name or "").startswith(f"{GRAD}.{PARAM}.")
 
 
-def is_noise(finding: Finding, runs: RunPair, upstream: float, drift: float) -> bool:
+def is_noise(finding: Finding, runs: RunPair, upstream: Upstream, drift: float) -> bool:
     """Whether a parameter's gradient is what a cancellation left, and is off by no more than its terms' rounding.
 
-    The true gradient of a bias before a batch norm, or of attention's key bias, is 0. ``upstream`` is the norm of
-    the call's upstream gradient, whose rows a bias's gradient sums.
+    The true gradient of a bias before a batch norm, or of attention's key bias, is 0.
     """
     old, new = (view.summary(finding.name or "") for view in (runs.old, runs.new))
     if not is_parameter_gradient(finding) or not old or not new or not old.rms or not new.rms:
@@ -62,16 +69,33 @@ def is_noise(finding: Finding, runs: RunPair, upstream: float, drift: float) -> 
     if max(old.rms, new.rms) < _step(finding) * runs.old.largest_gradient:
         return True
     shape = finding.old.shape or ()
-    terms = upstream / math.sqrt(shape[0]) if len(shape) == 1 else 0.0
+    terms = upstream.norm / math.sqrt(shape[0]) if len(shape) == 1 else 0.0
     error = relative_error(finding) * old.rms
     return old.rms < _CANCELLED * terms and error <= max(_step(finding), drift) * terms
 
 
-def upstream_norm(inputs: Run) -> float:
-    entries = (entry for name, entry in inputs.tensors.items() if role(name) == UPSTREAM)
-    return max(
-        (each.summary.rms * math.prod(each.shape) ** 0.5 for each in entries if each.summary), default=0.0
-    )
+def may_be_narrow_sum(finding: Finding, runs: RunPair, upstream: Upstream) -> bool:
+    """Whether a half-precision gradient of a bias or a scale is off by no more than another order of its sum.
+
+    On a CPU, torch's layer norm sums these in their own dtype, a part for each thread. Such errors grow with the
+    root of the number of rows. Unlike those of a wrong factor, they do not follow the gradient's direction.
+    """
+    entry, measured = runs.old.run.tensors[finding.name or ""], finding.assessment
+    narrow = entry.dtype in ("bfloat16", "float16") and entry.device == "cpu" and len(entry.shape) == 1
+    if not narrow or not is_parameter_gradient(finding) or measured is None or measured.reference_used:
+        return False
+    error, across = relative_error(finding), 1 - (measured.cosine_similarity or 0) ** 2
+    growth = min(math.sqrt(upstream.size / entry.shape[0]), GAIN)
+    return error <= growth * _step(finding) and across >= error**2 / 2
+
+
+def upstream_of(inputs: Run) -> Upstream:
+    found = [
+        Upstream(entry.summary.rms * math.sqrt(math.prod(entry.shape)), math.prod(entry.shape))
+        for name, entry in inputs.tensors.items()
+        if role(name) == UPSTREAM and entry.summary
+    ]
+    return max(found, default=Upstream())
 
 
 def _step(finding: Finding) -> float:

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from numdiff.judge.calls import BUFFER, DUMP, HELD, INPUT, SETTING, Timing, replayed_from, timing_of
 from numdiff.judge.cases import CasePair
-from numdiff.judge.drift import upstream_norm
+from numdiff.judge.drift import Upstream, upstream_of
 from numdiff.judge.finding import UNCOVERED, Finding, remarked, with_problem
 from numdiff.judge.jobs import Job, together
 from numdiff.judge.leaves import ignored_text, judge_leaf
@@ -38,7 +38,7 @@ class Event:
     finding: Finding
     timing: Timing
     runs: RunPair | None = None  # None for a finding about the whole call.
-    upstream: float = 0.0  # The norm of old's upstream gradient.
+    upstream: Upstream = Upstream()  # noqa: RUF009 (frozen)
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -78,7 +78,7 @@ def events_of(cases: CasePair) -> Job[list[Event]]:
         return [Event("call", whole, timing)]
     assert old is not None and new is not None
     timing.backward = timing.backward or timing_of(new, cases.snapshots[1]).backward
-    leaves, upstream = list(_leaves(cases, timing)), upstream_norm(old.inputs)
+    leaves, upstream = list(_leaves(cases, timing)), upstream_of(old.inputs)
     findings = yield from together(_judged(runs, name) for runs, name in leaves)
     events = [
         Event(_KINDS.get(role(name), "result"), finding, timing, runs, upstream)

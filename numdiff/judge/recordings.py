@@ -11,7 +11,7 @@ from numdiff.judge.events import Event, events_of
 from numdiff.judge.finding import Finding, remarked
 from numdiff.judge.jobs import Progress, finish, together
 from numdiff.judge.selection import selects
-from numdiff.judge.tracing import UNJUDGED, Trace
+from numdiff.judge.tracing import NARROW_SUM, UNJUDGED, Trace
 from numdiff.snapshot.reading import Snapshot
 
 _LISTED = 6
@@ -90,7 +90,7 @@ def _notes(old: Snapshot, new: Snapshot, *, replay: bool) -> Iterator[str]:
 
 
 def _advice(findings: list[Finding], old: Snapshot, *, replay: bool) -> Iterator[str]:
-    count = sum(each.reason == UNJUDGED for each in findings)
+    count = sum(each.reason in (UNJUDGED, NARROW_SUM) for each in findings)
     if count and not replay:
         yield (
             f"{count:,} tensor{'s' * (count > 1)} cannot be judged, as rounding has accumulated and could hide "

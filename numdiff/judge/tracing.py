@@ -10,6 +10,7 @@ from numdiff.judge.runs import side_text
 from numdiff.snapshot.keys import PARAM, role
 
 UNJUDGED = "beyond its limit, but its inputs already differ by rounding, which may be all that this is"
+NARROW_SUM = "beyond its limit, but it may be summed in half precision, in an order that follows the threads"
 _NOISE = "its terms cancel, and it differs by no more than their rounding"
 
 
@@ -43,8 +44,7 @@ class Trace:
         else:
             finding = self._about_weight(event) if event.kind == "weight" else self._about_value(event)
             self._spread(event, finding)
-        is_input = event.kind in ("input", "setting", "weight", "upstream")
-        return None if is_input and finding.passed else finding
+        return None if finding.passed and not _is_computed(event) else finding
 
     def _spread(self, event: Event, finding: Finding) -> None:
         """Note what the code that is given this value has now been given."""
@@ -92,6 +92,8 @@ class Trace:
         finding, carried = event.finding, self._drift if self._carries_drift(event) else 0.0
         if event.runs and drift.is_noise(finding, event.runs, event.upstream, carried):
             return _NOISE
+        if not self.replay and event.runs and drift.may_be_narrow_sum(finding, event.runs, event.upstream):
+            return NARROW_SUM
         if not self._carries_drift(event):
             return None
         if drift.within_gain(finding, self._drift) or drift.may_be_flips(finding, self._drift):
@@ -158,6 +160,13 @@ class Trace:
         """Later calls, and modules that share the weight, show the same change again."""
         first = self._reported.setdefault(change, finding.follows or finding.id)
         return finding if first == finding.id else replace(finding, follows=first)
+
+
+def _is_computed(event: Event) -> bool:
+    """Whether the model made it. That what the user gave is equal is no evidence."""
+    if event.kind in ("input", "upstream"):
+        return bool(event.maker[1]) and event.finding.assessment is not None
+    return event.kind not in ("setting", "weight")
 
 
 def _contents(event: Event) -> tuple[object, ...]:

@@ -27,6 +27,19 @@ def distinct(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: each for name, each in tensors.items() if first.setdefault(id(each), name) == name}
 
 
+def reshapes(outputs: Mapping[str, torch.Tensor], inputs: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """The outputs that are a view of the whole of an input, with its name."""
+
+    def span(tensor: torch.Tensor) -> tuple[object, ...]:
+        if tensor.layout != torch.strided or tensor.is_nested or not tensor.is_contiguous():
+            return (id(tensor),)
+        base = tensor if tensor._base is None else tensor._base
+        return id(base), tensor.storage_offset(), tensor.numel(), tensor.dtype
+
+    spans = {span(each): name for name, each in inputs.items()}
+    return {name: spans[span(each)] for name, each in outputs.items() if span(each) in spans}
+
+
 def held_tensors(leaves: Leaves) -> dict[str, torch.Tensor]:
     found = _inside(leaves).items()
     return {name: each for name, each in found if isinstance(each, torch.Tensor)}

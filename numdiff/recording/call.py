@@ -16,6 +16,7 @@ class Returned:
 
     pattern: Pattern
     handed_on: dict[str, str]  # The outputs that are the very same object as an input, with its name.
+    reshaped: dict[str, str]  # Likewise, those that are a whole input in another shape.
     changed: list[str]  # The inputs that it changed in place.
     generators: Generators
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from numdiff.capture.tree import Leaves, flatten
 from numdiff.judge.calls import DUMP, Timing, timing_of
-from numdiff.recording.arguments import Pattern, distinct, held_tensors, input_leaves, torch_tensors
+from numdiff.recording.arguments import Pattern, distinct, held_tensors, input_leaves, reshapes, torch_tensors
 from numdiff.recording.call import Call, Returned
 from numdiff.recording.choosing import Choice
 from numdiff.recording.gradients import Boundary
@@ -45,6 +45,7 @@ class Recorder:
         self._choice, self._shelf, self._rank, self._old = choice, shelf, rank, old
         self._olds = {case.id: case for case in old.manifest.cases} if old else {}
         self._clock = 0
+        self._replaying = False  # For the threads on which a side run's backward pass runs.
         self._returning = 0  # When the call that the backward pass last entered had returned.
         self._counts: Counter[tuple[str, str]] = Counter()
         self._graphless: dict[nn.Module, list[Call]] = defaultdict(list)
@@ -71,7 +72,8 @@ class Recorder:
         if side is not None:
             if not backward and (child := side.next_call(name, dump=True)):
                 side.dumped(child, value)
-        elif not (backward and torch.is_grad_enabled()):  # A checkpoint is repeating its forward pass.
+        # Within a backward pass, gradients are enabled where a checkpoint repeats its forward pass.
+        elif not (backward and (self._replaying or torch.is_grad_enabled())):
             call = self._enter(name, DUMP, None)
             call.timing.exit = call.timing.enter
             if backward:
@@ -151,15 +153,19 @@ class Recorder:
         call.returned = Returned(
             Pattern.of(result, outputs),
             {name: sources[id(each)] for name, each in outputs.tensors.items() if id(each) in sources},
+            reshapes(torch_tensors(outputs), inputs),
             [name for name, tensor in inputs.items() if fingerprint(tensor) != before[name]],
             Generators.now(),
         )
         weights = self._store_parameters(call, outputs) | self._choice.buffers(call.module)
         rerun = Rerun(call, function, arguments, moment, weights, self._old.store, self._shelf)
-        replay(rerun, partial(setattr, self._thread, "side"))
+        replay(rerun, self._announce)
         for each in call.children if call.timing.parent else (*call.children, call):
             each.returned = None
         return result
+
+    def _announce(self, side: SideRun | None) -> None:
+        self._thread.side, self._replaying = side, side is not None
 
     def _store_inputs(self, call: Call, leaves: Leaves) -> None:
         assert call.module is not None

@@ -8,7 +8,7 @@ that code hands to a child is a result too, and is stored among the child's inpu
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from numdiff.capture.tree import Leaves, flatten
 from numdiff.errors import NumdiffError
 from numdiff.judge.calls import BUFFER, DUMP
 from numdiff.recording.arguments import Pattern, distinct, input_leaves, torch_tensors
-from numdiff.recording.call import Call
+from numdiff.recording.call import Call, Returned
 from numdiff.recording.shelf import Shelf, fingerprint, load
 from numdiff.recording.state import Moment, StayingWide, back_at, without_checkpoints
 from numdiff.snapshot.keys import GRAD, MUTATED, OUTPUT, PARAM, UPSTREAM
@@ -70,6 +70,12 @@ def _attempt(side: "SideRun", announce: Callable[["SideRun"], None]) -> str | No
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return None
+
+
+def _is_view_of(viewed: Tensor | None, value: Tensor, returned: Returned) -> TypeGuard[Tensor]:
+    if viewed is None or returned.changed:
+        return False
+    return viewed.requires_grad and viewed.numel() == value.numel()
 
 
 class SideRun:
@@ -139,6 +145,9 @@ class SideRun:
             value = self._stored(stored.tensors.get(name), live)
             if child.old and f"{UPSTREAM}.{name}" in child.old.inputs.tensors:
                 value = self._tracked(child, child.case.inputs, f"{UPSTREAM}.{name}", value)
+            elif _is_view_of(viewed := given.get(returned.reshaped.get(name, "")), value, returned):
+                # A view that is then changed in place has no gradient of its own: it goes to what it views.
+                return viewed.reshape(value.shape)
             return given[source].copy_(value) if source in given else value
 
         returned.generators.restore()
@@ -185,7 +194,7 @@ class SideRun:
     def _own_weight(self, name: str, live: Tensor) -> Tensor:
         entry = self._old.inputs.tensors.get(name)
         tensor = self._stored(entry if entry and tuple(entry.shape) == live.shape else None, live)
-        if name.startswith(BUFFER):
+        if name.startswith(BUFFER) and entry:
             self._watched[name] = (tensor, fingerprint(tensor))
         elif name.startswith(PARAM):
             tensor = nn.Parameter(tensor, requires_grad=live.requires_grad)

@@ -68,3 +68,16 @@ def test_inputs_that_cannot_be_proven_equal_or_moved_in_memory_are_noted(tmp_pat
     assert "input x has the same values, but its stride changed" in report
     assert "input mask was not compared" in report
     assert "the inputs of" not in report
+
+
+def test_the_command_keeps_news_backends_and_mode_and_replaces_nothing(tmp_path):
+    old = write(tmp_path / "old", case({"triton": RESULTS}, inputs=INPUTS))
+    request = {"backends": ["triton"], "mode": "fwd"}
+    new = write(tmp_path / "new", case({"triton": RESULTS}, inputs=INPUTS | {"x": -X}), request=request)
+    options = ("--backend", "triton", "--mode", "fwd", "--inputs-from", str(old))
+    assert numdiff.compare(old, new).findings[0].command == ("numdiff", "capture", "kernels.py", *options)
+
+
+def test_a_lost_gradient_is_missing_though_it_had_no_upstream_gradient(tmp_path):
+    found = verdicts(compared(tmp_path, {"x": X, "eps": 1e-5}, RESULTS | {"grad.x": None}))
+    assert found["grad.x"] == "missing"

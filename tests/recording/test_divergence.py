@@ -136,6 +136,42 @@ def test_what_rounding_could_hide_is_said_with_the_advice_to_replay(tmp_path):
     assert replayed.passed and "uncovered" not in replayed.counts
 
 
+@both
+@pytest.mark.parametrize("factor", [1, 1.05])
+def test_a_half_precision_sum_in_another_order_is_no_fault_but_a_wrong_factor_is(tmp_path, factor, replay):
+    def norm(parts, factor):
+        layer = nn.LayerNorm(256).bfloat16()
+
+        def forward(x):
+            bias = layer.bias * factor  # It is zero, so this changes its gradient alone.
+            return torch.cat([torch.layer_norm(each, [256], layer.weight, bias) for each in x.chunk(parts)])
+
+        layer.forward = forward
+        return layer
+
+    def run(model):
+        x, upstream = torch.randn(2, 64, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+        model(x).backward(upstream)
+
+    result = compared(tmp_path, norm(1, 1), norm(2, factor), run, replay=replay)
+    assert unfolded(result) == ["(model)/call=1/grad.param.bias"] * (factor != 1), numdiff.render(result)
+
+
+@both
+def test_a_dump_in_the_backward_pass_has_its_place_there(tmp_path, replay):
+    def model(factor):
+        def watch(output):
+            output.register_hook(lambda gradient: numdiff.dump("seen", gradient * factor))
+
+        after((made := build()).blocks[1].down, watch)
+        return made
+
+    ids = [each.id for each in compared(tmp_path, model(1), model(2), replay=replay).findings]
+    assert [id for id in ids if id.startswith("seen")] == ["seen/dump=1/dump"]
+    assert ids.index("head/call=1/grad.input.0") < ids.index("seen/dump=1/dump")
+    assert ids.index("seen/dump=1/dump") < ids.index("blocks.1.up/call=1/grad.input.0")
+
+
 def test_a_cast_to_float32_does_not_narrow_the_reference(tmp_path):
     model, x = nn.Identity(), torch.linspace(0, 1, 50)
     model.forward = lambda x: x.float().exp().softmax(-1, dtype=torch.float32)
@@ -215,6 +251,36 @@ def test_replayed_training_passes_and_leaves_the_model_as_it_would_be(tmp_path, 
     assert result.passed, numdiff.render(result)
     assert "1/call=3/mutated.buffer.running_mean" in {each.id for each in result.findings}
     assert all(torch.equal(each, new.state_dict()[name]) for name, each in old.state_dict().items())
+
+
+class Adding(nn.Sequential):
+    def forward(self, x):
+        x += self[0](x.clone())
+        self[1](x)
+        return x
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [nn.Flatten(), nn.ReLU(True), nn.Linear(12, 2)],
+        lambda: [Adding(nn.Linear(4, 4), nn.ReLU(True)), nn.Linear(4, 2)],
+        lambda: [nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)],
+        lambda: [nn.LazyBatchNorm1d(), nn.utils.parametrizations.spectral_norm(nn.Linear(4, 2))],
+    ],
+    ids=["a view changed in place", "an input changed in place", "attention", "lazy and parametrized"],
+)
+def test_a_replay_of_the_same_code_is_identical(tmp_path, layers):
+    def made():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 4), *layers())
+
+    def run(model):
+        torch.manual_seed(1)
+        model(torch.randn(2, 3, 4)).exp().sum().backward()
+
+    result = compared(tmp_path, made(), made(), run, replay=True)
+    assert list(result.counts) == ["identical"], numdiff.render(result)
 
 
 class Cache:
