@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from numdiff.diagnosis.sample import Mask, Pattern, Region, Sample, matrix, quantile
+from numdiff.diagnosis.sample import Mask, Pattern, Region, Sample, coarser, matrix, quantile
 
 _CONTRAST = 8
 _LONE_CONTRAST = (
@@ -50,7 +50,10 @@ def _stands_out(sample: Sample, place: Mask, *, fewest: int = _FEWEST) -> bool:
     scaled = sample.error / sample.scale
     if quantile(scaled[inside], 0.5) <= contrast / 2 * quantile(scaled[outside], 0.99):
         return False
-    return all(
+    dtype = coarser(sample.pair)
+    # Larger values elsewhere may have the same error, and have lost it in their rounding.
+    hidden = quantile(sample.size[outside], 0.5) * dtype.eps / 2 if dtype.inexact else 0
+    return quantile(sample.error[inside], 0.5) > hidden and all(
         quantile(each[inside], 0.5) > contrast * quantile(each[outside], 0.5)
         for each in (sample.error, np.nan_to_num(sample.error / sample.size, posinf=np.inf))
     )
