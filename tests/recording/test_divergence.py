@@ -163,7 +163,7 @@ def test_a_dump_in_the_backward_pass_has_its_place_there(tmp_path, replay):
         def watch(output):
             output.register_hook(lambda gradient: numdiff.dump("seen", gradient * factor))
 
-        after((made := build()).blocks[1].down, watch)
+        after((made := build()).blocks[1].drop, watch)
         return made
 
     ids = [each.id for each in compared(tmp_path, model(1), model(2), replay=replay).findings]
