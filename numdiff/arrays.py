@@ -66,6 +66,11 @@ class Array:
             yield self.source.read(start, min(start + BLOCK_BYTES, nbytes))
 
 
+def device_bytes(array: Array) -> Any:
+    """The flat uint8 torch tensor that holds an array's bytes if they are on an accelerator, else None."""
+    return getattr(array.source, "tensor", None)
+
+
 def from_numpy(values: NDArray[Any]) -> Array:
     """An ``Array`` of a NumPy array's values, whatever its order and endianness."""
     flat = np.ascontiguousarray(values, dtype=values.dtype.newbyteorder("<")).reshape(-1)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from numdiff.measure.distances import integer_distance, ulp_distance
-from numdiff.measure.pieces import Piece, boxes, pieces, read
+from numdiff.measure.pieces import Piece, boxes, divided, pieces, read
 from numdiff.measure.tiles import mask_value, rms, scales, tiling
 from numdiff.measure.totals import ROUGH, VISIBLE, Z_CAP, Deviation, Job, Totals, merge
 
@@ -43,8 +44,14 @@ def measure_alike(jobs: Sequence[Job], advance: Callable[[int], None]) -> list[T
         for piece in pieces(tiling(jobs[0].old.shape)):
             part = _measure_piece(jobs, piece)
             totals = list(map(merge, totals, part)) if totals else part
-            advance(len(piece.rows) * len(piece.columns))
+            advance(piece.size)
     return totals
+
+
+def measure_part(job: Job, part: Piece) -> Totals:
+    """The totals of a rectangle that another engine left."""
+    with np.errstate(all="ignore"):
+        return reduce(merge, (_measure_piece([job], piece)[0] for piece in divided(part)))
 
 
 def _measure_piece(jobs: Sequence[Job], piece: Piece) -> list[Totals]:

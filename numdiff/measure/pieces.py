@@ -20,23 +20,33 @@ class Piece:
     rows: range
     columns: range
 
+    @property
+    def size(self) -> int:
+        return len(self.rows) * len(self.columns)
+
     def flat(self, places: NDArray[Any]) -> NDArray[Any]:
         """The indices in the tensor of these places in the piece."""
         row, column = np.divmod(places, len(self.columns))
         return (row + self.rows.start) * self.tiles.columns + column + self.columns.start
 
 
-def pieces(tiles: Tiling) -> Iterator[Piece]:
-    """Cover a tensor. A tile that was moved back lies in one piece with the tile that it overlaps."""
-    spans = _spans(tiles.columns, tiles.width, PIECE // tiles.height)
-    for rows in _spans(tiles.rows, tiles.height, PIECE // tiles.columns):
+def pieces(tiles: Tiling, size: int | None = None) -> Iterator[Piece]:
+    """Cover a tensor with pieces of about ``size`` elements."""
+    return divided(Piece(tiles, range(tiles.rows), range(tiles.columns)), size)
+
+
+def divided(piece: Piece, size: int | None = None) -> Iterator[Piece]:
+    """A tile that was moved back lies in one piece with the tile that it overlaps."""
+    tiles, size = piece.tiles, size or PIECE
+    spans = _spans(piece.columns, tiles.width, size // tiles.height)
+    for rows in _spans(piece.rows, tiles.height, size // len(piece.columns)):
         for columns in spans:
             yield Piece(tiles, rows, columns)
 
 
-def _spans(length: int, tile: int, wanted: int) -> list[range]:
-    starts = range(0, length - tile + 1, max(wanted // tile, 1) * tile)
-    return list(map(range, starts, [*starts[1:], length]))
+def _spans(whole: range, tile: int, wanted: int) -> list[range]:
+    starts = range(whole.start, whole.stop - tile + 1, max(wanted // tile, 1) * tile)
+    return list(map(range, starts, [*starts[1:], whole.stop]))
 
 
 def read(arrays: Sequence[Array], piece: Piece, *, bits: bool = False) -> NDArray[Any]:

@@ -1,0 +1,86 @@
+"""The GPU engine on a GPU. Each variant of the kernel takes seconds to compile, so each test keeps to one."""
+
+import pytest
+import torch
+from engine_cases import FLOATS, KINDS, LIMITS, SHAPES, differences, make_job, on_device, seeded_job, tensors
+
+import numdiff
+from numdiff.capture.tensors import to_array
+from numdiff.measure import engines
+from numdiff.measure.equality import same_bytes
+
+pytestmark = pytest.mark.gpu
+
+VARIANTS = [
+    *((dtype, (48, 512), {}, number % 2 == 1, 0) for number, dtype in enumerate(FLOATS)),
+    *(("float32", shape, {}, number % 2 == 0, 1) for number, shape in enumerate(SHAPES[1:-1])),
+    *(("bfloat16", (35, 600), limits, False, 0) for limits in LIMITS[1:]),
+]
+
+
+@pytest.fixture
+def triton_engine():
+    from numdiff.measure import triton_engine
+
+    return triton_engine
+
+
+@pytest.mark.parametrize(("dtype", "shape", "limits", "referenced", "skew"), VARIANTS, ids=str)
+def test_totals_are_the_definitions(triton_engine, monkeypatch, dtype, shape, limits, referenced, skew):
+    monkeypatch.setattr(triton_engine, "_programs", lambda device: 2)
+    wrong, declined = {}, set()
+    for number in range(3 * len(KINDS)):
+        job = seeded_job(number, dtype=dtype, shape=shape, limits=limits, referenced=referenced)
+        found = triton_engine.measure(on_device(job, "cuda", skew=skew))
+        if found is None:
+            declined.add(KINDS[number % len(KINDS)])
+        elif unequal := differences(found, job):
+            wrong[number] = unequal
+    assert wrong == {}
+    assert declined <= ({"subnormal", "huge", "masked", "patterns", "wiped"} if dtype == "float64" else set())
+
+
+@pytest.mark.parametrize("kind", ["plain", "far", "rows", "nonfinite"])
+def test_a_verdict_is_the_same_on_the_gpu_and_on_the_host(kind):
+    from numdiff.judge.assessment import Pair
+    from numdiff.judge.values import assess
+
+    sides = tensors("float32", (2048, 1024), kind)[:2]
+    host, device = (
+        assess([Pair(*(to_array(side.to(place)) for side in sides))])[0] for place in ("cpu", "cuda")
+    )
+    assert (device.verdict, device.max_abs, device.region) == (host.verdict, host.max_abs, host.region)
+    assert device.limit_used == pytest.approx(host.limit_used, rel=1e-5)
+    assert not engines._gpu_failures
+
+
+@pytest.mark.parametrize("shape", [(2**31 + 5000,), (2**19 + 19, 4096)], ids=str)
+def test_a_fault_beyond_two_to_the_31_is_found_in_little_memory(shape, monkeypatch):
+    if torch.cuda.mem_get_info()[0] < 10 << 30:
+        pytest.skip("needs 10 GiB on the GPU")
+    monkeypatch.setattr(engines, "_by_definition", lambda jobs, places, _: pytest.fail() if places else {})
+    monkeypatch.setattr(engines, "_on_cpu", lambda jobs, places, _: pytest.fail() if places else {})
+    old = torch.ones(shape, dtype=torch.bfloat16, device="cuda")
+    new, at = old.clone(), old.numel() - 7
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert same_bytes(to_array(old), to_array(new))
+    new.view(-1)[at] = 3
+    assert not same_bytes(to_array(old), to_array(new))
+    (found,) = engines.measure([make_job(old, new)])
+    index = [at] if len(shape) == 1 else list(divmod(at, 4096))
+    assert (found.max_abs, found.max_abs_at, found.worst_at, found.beyond) == (2, at, at, 1)
+    assert found.box == tuple((place, place + 1) for place in index)
+    assert found.measured == found.nonzero == found.normal == old.numel()
+    with pytest.raises(AssertionError, match=str(index[0])):
+        numdiff.assert_close(new, old)
+    assert torch.cuda.max_memory_allocated() - before < 64 << 20
+
+
+def test_what_the_kernel_does_not_take_is_measured_on_the_host():
+    counts = torch.arange(1 << 19, device="cuda")
+    with pytest.raises(AssertionError, match="524,288 elements"):
+        numdiff.assert_close(counts + 1, counts)
+    huge = counts.double() * 1e300
+    numdiff.assert_close(huge * (1 + 2.0**-52), huge)
+    numdiff.assert_close(counts.float() * (1 + 2.0**-23), counts.float().cpu())
