@@ -37,6 +37,9 @@ NARROW_LOCAL, LOCAL, WIDE_LOCAL = 1.25, 2.0, 4.0
 # Noise is everywhere and a fault is somewhere. The share of values that changed tells how noisy a kernel is,
 # whatever a fault does to a few, and the largest of n errors with an exponential tail grows as ln(n).
 TAIL = 2.2
+# Against a reference, each further share of 0.1 that a side itself changed adds 0.04 steps to its mean error,
+# which is at least 0.12 for correct rounding.
+STEPS_PER_SHARE, LEAST_ROUNDING = 0.4, 0.12
 # Truncation shrinks values by half a spacing, which is between 0.25 and 0.5 steps.
 BIAS = 0.14
 # A statistic kept in the dtype shifts its whole row by up to half a step, which rows average out.
@@ -46,12 +49,12 @@ CHANCE = 4.0
 # The most that a factor rounded to bfloat16 can shift every value.
 DRIFT = 2.0**-8
 # Noise that cancels one value to 0 leaves several others roughly wrong; a flush to zero leaves none.
-ZEROS_PER_ROUGH, ZEROS_BY_CHANCE = 2, 3
+ZEROS_PER_ROUGH, ZEROS_BY_CHANCE = 8, 3
 # One more rounding of an intermediate changes a third of the values, and another order of float32 sums few.
 REROUNDED = 0.25
 # Where intermediates cancel, flash attention on peaked rows reached 1.5 steps of the tensor's largest value,
 # 1 step of its RMS, and a drift of 2%.
-PEAK, RMS, CANCELLED_DRIFT = 1.75, 1.4, 2.0**-5
+PEAK, RMS, CANCELLED_DRIFT = 1.75, 1.25, 2.0**-5
 
 
 class Errors(NamedTuple):
@@ -87,15 +90,12 @@ class Test(NamedTuple):
 class Setting(NamedTuple):
     """What the limits depend on, besides the peers."""
 
-    step: float
+    job: Job
+    totals: Totals
     rows: int
     root: float  # Of about the number of elements that carry the tensor.
     few: float  # How much an error may exceed its expectation for being taken from few values.
-    apart: float  # The factor on ``OVERALL`` and ``MEAN``.
-    lost: float  # The share of values that a rounded intermediate may lose by saturating, as tanh does.
-    signed: int  # The number of values, if any is negative.
-    local: float  # The limit on one element that needs no peer to excuse it.
-    cancels: bool  # Some element is past that limit, and cancellation may be why.
+    changed: float  # The share of those elements in which old and new differ.
     residue: bool  # The values are what a cancellation left, so only the size of an error has meaning.
 
 
@@ -111,31 +111,9 @@ def plain_local_limit(dtype: DType) -> float:
 
 def setting(job: Job, totals: Totals) -> Setting:
     weight = max(totals.weight, 1)
-    root, changed = math.sqrt(weight), totals.changed / weight
-    noise = changed if job.dtype.bits == 16 else 0.0  # Only these types hold rounded intermediates.
-    local = max(plain_local_limit(job.dtype), TAIL * noise * math.log(totals.measured or 1))
-    few, rows = 1 + FEW / root, tiling(job.old.shape).rows
-    return Setting(
-        job.step,
-        rows,
-        root,
-        few,
-        UNREFERENCED if job.reference is None else 1,
-        noise * job.step / ROUGH**2,
-        totals.measured if totals.negative else 0,
-        local,
-        changed > REROUNDED and rows > 1 and _may_cancel(job, totals, local),
-        job.floor > max(totals.rms_base, 2.0**job.dtype.min_exponent),
-    )
-
-
-def _may_cancel(job: Job, totals: Totals, local: float) -> bool:
-    old = totals.old
-    if max(totals.new.max_z, old.max_z if old else 0) <= local or not totals.negative or job.dtype.bits <= 8:
-        return False
-    if job.dtype.bits >= 32 and old and old.max_z <= ROUNDING:
-        return False  # Old had no more precision than new, so it would show the cancellation too.
-    return not has_outliers(job.reference or job.old, totals)
+    root, rows = math.sqrt(weight), tiling(job.old.shape).rows
+    residue = job.floor > max(totals.rms_base, 2.0**job.dtype.min_exponent)
+    return Setting(job, totals, rows, root, 1 + FEW / root, totals.changed / weight, residue)
 
 
 def errors(side: Deviation, job: Job, totals: Totals) -> Errors:
@@ -162,29 +140,55 @@ def worst_of(peers: Sequence[Errors]) -> Errors:
 
 def tests(side: Errors, peer: Errors, setting: Setting) -> list[Test]:
     """Each test of the rule; the first is the limit on one element."""
-    if setting.cancels and side.local > setting.local:
-        coarse = _at_tensor_scale(side, peer, setting)
-        if passes(coarse):
-            return coarse
-    overall = OVERALL * setting.few * setting.apart
+    if may_cancel(side, setting) and passes(coarse := _at_tensor_scale(side, peer, setting)):
+        return coarse
+    apart = UNREFERENCED if setting.job.reference is None else 1
+    chance = OVERALL * (setting.few - 1)
     found = [
-        Test("local", side.local, max(setting.local, WORSE * peer.local)),
-        Test("overall", side.overall, _allowed(overall, peer.overall, setting)),
-        Test("mean", side.mean, _allowed(overall - (OVERALL - MEAN) * setting.apart, peer.mean, setting)),
+        Test("local", side.local, max(_local_limit(side, setting), WORSE * peer.local)),
+        Test("overall", side.overall, _allowed(apart * (OVERALL + chance), peer.overall, setting)),
+        Test("mean", side.mean, _allowed(apart * (MEAN + chance), peer.mean, setting)),
     ]
     if setting.residue:
         return found
-    drift = max(DRIFT, 2 * BIAS * setting.step, ROUGH * setting.lost)
-    return [*found, _bias(side, peer, setting), _drift(side, peer, drift), _zeroed(side, peer, setting)]
+    # A rounded intermediate that saturates, as tanh does, loses the values within its noise of zero.
+    drift = max(DRIFT, setting.job.step * max(2 * BIAS, _noise(side, setting) / ROUGH))
+    return [*found, _bias(side, peer, setting), *_small_values(side, peer, drift)]
 
 
 def passes(found: list[Test]) -> bool:
     return all(test.share <= 1 for test in found)
 
 
+def may_cancel(side: Errors, setting: Setting) -> bool:
+    """Whether an element is past its limit, and rounded intermediates that cancelled may be why."""
+    job, totals = setting.job, setting.totals
+    if setting.changed <= REROUNDED or side.local <= _local_limit(side, setting):
+        return False
+    if not totals.negative or setting.rows == 1 or job.dtype.bits <= 8:
+        return False
+    if job.dtype.bits >= 32 and totals.old and totals.old.max_z <= ROUNDING:
+        return False  # Old had no more precision than new, so it would show the cancellation too.
+    return not has_outliers(job.reference or job.old, totals)
+
+
+def _noise(side: Errors, setting: Setting) -> float:
+    """The share of values that this side's rounded intermediates changed. Only 16-bit types have such."""
+    if setting.job.dtype.bits != 16:
+        return 0.0
+    if setting.job.reference is None:
+        return setting.changed
+    return min(setting.changed, max(side.weighted - LEAST_ROUNDING, 0) / STEPS_PER_SHARE)
+
+
+def _local_limit(side: Errors, setting: Setting) -> float:
+    tail = TAIL * _noise(side, setting) * math.log(setting.totals.measured or 1)
+    return max(plain_local_limit(setting.job.dtype), tail)
+
+
 def _allowed(usual: float, peer: float, setting: Setting) -> float:
     # A peer's error that is large is seldom so by luck, so few values add less to it.
-    return max(usual, min(WORSE * math.sqrt(setting.few) * peer, max(GROSS / setting.step, 2 * peer)))
+    return max(usual, min(WORSE * math.sqrt(setting.few) * peer, max(GROSS / setting.job.step, 2 * peer)))
 
 
 def _at_tensor_scale(side: Errors, peer: Errors, setting: Setting) -> list[Test]:
@@ -192,7 +196,7 @@ def _at_tensor_scale(side: Errors, peer: Errors, setting: Setting) -> list[Test]
     return [
         Test("peak", side.peak, max(PEAK, WORSE * peer.peak)),
         Test("rms", side.rms, _allowed(RMS * setting.few, peer.rms, setting)),
-        *([] if setting.residue else [_drift(side, peer, CANCELLED_DRIFT)]),
+        *(() if setting.residue else _small_values(side, peer, CANCELLED_DRIFT)),
     ]
 
 
@@ -205,13 +209,14 @@ def _bias(side: Errors, peer: Errors, setting: Setting) -> Test:
     unsigned = math.sqrt(max(side.weighted**2 - size**2, 0))
     chance = CHANCE * max(unsigned, ROUNDING, side.weighted / setting.root) / setting.root
     usual = math.hypot(BIAS + rounded + shared, chance)
-    return Test("bias", side.bias, max(usual + peer.bias, WORSE * peer.bias))
+    # A long sum in its own precision absorbs small terms, so there a bias is an error like any other.
+    absorbed = WORSE * peer.bias if setting.job.dtype.bits >= 32 else 0
+    return Test("bias", side.bias, max(usual + peer.bias, absorbed))
 
 
-def _drift(side: Errors, peer: Errors, usual: float) -> Test:
-    return Test("drift", side.drift, max(usual, CHANCE * side.drift_chance) + WORSE * peer.drift)
-
-
-def _zeroed(side: Errors, peer: Errors, setting: Setting) -> Test:
-    by_noise = ZEROS_BY_CHANCE + ZEROS_PER_ROUGH * side.rough + setting.lost * setting.signed
-    return Test("zeroed", side.zeroed, int(by_noise + WORSE * peer.zeroed))
+def _small_values(side: Errors, peer: Errors, drift: float) -> tuple[Test, Test]:
+    zeros = ZEROS_BY_CHANCE + ZEROS_PER_ROUGH * side.rough + WORSE * peer.zeroed
+    return (
+        Test("drift", side.drift, max(drift, CHANCE * side.drift_chance) + WORSE * peer.drift),
+        Test("zeroed", side.zeroed, zeros),
+    )

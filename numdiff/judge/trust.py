@@ -1,6 +1,6 @@
 """Whether a reference computes what old computes. One that does not would excuse any error in new."""
 
-from numdiff.judge.default_rule import CHANCE, GROSS, OVERALL, WIDE_LOCAL, WORSE, Errors, Setting
+from numdiff.judge.default_rule import CHANCE, GROSS, OVERALL, WIDE_LOCAL, WORSE, Errors, Setting, may_cancel
 from numdiff.measure.totals import Totals
 
 # Ill-conditioned bfloat16 gradients are 6 steps from float64; rounding explains no more than this many.
@@ -15,8 +15,8 @@ def doubt(old: Errors, totals: Totals, setting: Setting) -> str | None:
     """Why old's distance from the reference is not rounding, or None if it may be."""
     if totals.bad_reference:
         return "it is not finite where old and new are"
-    unit = setting.step
-    if setting.cancels and old.local > setting.local:
+    unit = setting.job.step
+    if may_cancel(old, setting):
         old = Errors(weighted=old.rms, rms=old.rms, local=old.peak)
     most = min(max(_MOST_STEPS * unit, _LEAST_RELATIVE), GROSS)
     if max(old.weighted, old.mean) > max(most / unit, OVERALL * setting.few):
