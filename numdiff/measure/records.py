@@ -64,7 +64,7 @@ def is_supported(job: Job) -> bool:
 
 def suits_float32(job: Job) -> bool:
     """Whether the quick kernel may try."""
-    limits = (job.floor, job.local, *(job.tolerance or ()))
+    limits = (max(job.floor, 1), job.local, *(job.tolerance or ()))
     ordinary = all(TINY_QUICK < limit < 1 / TINY_QUICK for limit in limits if limit)
     return ordinary and job.old.dtype is job.new.dtype and job.dtype.bits <= 32 and not job.forgive
 
