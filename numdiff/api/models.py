@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +40,33 @@ def record(
 
     filters = {"include": _globs(include), "exclude": _globs(exclude), "depth": depth}
     old = None if inputs_from is None else os.fspath(inputs_from)
-    with recording(model, Path(path).expanduser(), filters, inputs_from=old, force=force) as recorder:
+    with (
+        _folder(path, old, force=force) as folder,
+        recording(model, folder, filters, inputs_from=old, force=force) as recorder,
+    ):
         _listeners.append(recorder.dump)
         try:
             yield
         finally:
             _listeners.remove(recorder.dump)
+
+
+def _folder(path: str | os.PathLike[str], old: str | None, *, force: bool) -> AbstractContextManager[Path]:
+    """For a URL, a temporary one that is uploaded afterwards."""
+    from torch import distributed
+
+    from numdiff.snapshot.urls import locate, shown
+
+    place = locate(path)
+    if isinstance(place, Path):
+        return nullcontext(place.expanduser())
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+        raise NumdiffError(f"the ranks of a job record into a folder that they share, not into {place}")
+    if old is not None and shown(old).rstrip("/") == str(place).rstrip("/"):
+        raise NumdiffError(f"a replay cannot replace {place}, which it is to be compared with")
+    from numdiff.snapshot.uploading import uploaded_after
+
+    return uploaded_after(place, force=force)
 
 
 def dump(name: str, tensor: Any) -> None:

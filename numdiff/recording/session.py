@@ -58,16 +58,16 @@ def _open_old(location: str, path: Path) -> Snapshot:
     old = open_snapshot(location)
     if old.manifest.kind != RECORDING:
         raise NumdiffError(
-            f"inputs_from needs a snapshot that numdiff.record wrote, and {location} is not one"
+            f"inputs_from needs a snapshot that numdiff.record wrote, and {old.location} is not one"
         )
     if replayed_from(old):
         raise NumdiffError(
-            f"{location} is itself a replay: give inputs_from the recording that it was made from"
+            f"{old.location} is itself a replay: give inputs_from the recording that it was made from"
         )
     if old.incomplete:
         raise NumdiffError(old.incomplete)
     if os.path.realpath(location) == os.path.realpath(path):
-        raise NumdiffError(f"a replay cannot replace {location}, which it is to be compared with")
+        raise NumdiffError(f"a replay cannot replace {old.location}, which it is to be compared with")
     return old
 
 
