@@ -92,7 +92,7 @@ def _passes(side: Errors, peer: Errors, setting: Setting) -> bool:
 
 
 def _notably_worse(side: Errors, peer: Errors, setting: Setting) -> bool:
-    return side.overall > _NOTABLY_WORSE * setting.few * max(peer.overall, default_rule.ROUNDING)
+    return side.weighted > _NOTABLY_WORSE * setting.few * max(peer.weighted, default_rule.ROUNDING)
 
 
 def _with_accuracy(found: Ruling, old: Errors, new: Errors, setting: Setting) -> Ruling:
@@ -100,7 +100,7 @@ def _with_accuracy(found: Ruling, old: Errors, new: Errors, setting: Setting) ->
     if new.rms < old.rms and (_notably_worse(old, new, setting) or not _passes(old, new, setting)):
         return replace(found, improved=True)
     if _notably_worse(new, old, setting):
-        note = f"less accurate, within the limit: {new.overall:.2g} steps from the reference, old {old.overall:.2g}"
+        note = f"less accurate, within the limit: {new.weighted:.2g} steps from the reference, old {old.weighted:.2g}"
     elif trust.is_inaccurate(old, setting):
         note = f"old is itself {old.overall:.3g} steps from the reference, which loosens the limits"
     else:

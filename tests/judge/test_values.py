@@ -88,10 +88,10 @@ def test_a_damaged_tensor_does_not_hide_the_others_of_its_batch(readable):
 
 
 def test_progress_adds_up_to_the_bytes_of_both_sides():
-    x, heard = normal(300, 300), []
+    x, heard = normal(1500, 1500), []
     pairs = [Pair(array(x), array(x)), Pair(array(x.float()), array(x.half()), array(2 * x))]
     assess(pairs, progress=heard.append)
-    assert sum(heard) == 90_000 * (16 + 6)
+    assert sum(heard) == 1500**2 * (16 + 6)
     assert len(heard) > 4
 
 
