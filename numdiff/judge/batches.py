@@ -14,6 +14,11 @@ class Judged:
     trusted: int = 0  # The tensors that were taken as identical by their digests.
     notes: tuple[str, ...] = ()
 
+    @property
+    def trust_note(self) -> str:
+        tensors = f"{self.trusted:,} tensor{' was' if self.trusted == 1 else 's were'}"
+        return f"--trust-digests: {tensors} taken as identical by the recorded digests, and not read"
+
 
 class Judge(Protocol):
     def __call__(

@@ -43,11 +43,6 @@ def all_digests_agree(cases: CasePair) -> bool:
     return old == new and None not in (old or ())
 
 
-def trust_note(count: int) -> str:
-    tensors = f"{count:,} tensor{' was' if count == 1 else 's were'}"
-    return f"--trust-digests: {tensors} taken as identical by the recorded digests, and not read"
-
-
 @dataclass(frozen=True, eq=False)
 class _Recorded:
     """A tensor's bytes, which are fetched only when they are asked for."""
