@@ -3,9 +3,11 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_pair, open_snapshot
+from numdiff.judge.batches import Judge, judge_here
 from numdiff.judge.comparing import compare_snapshots
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.policy import Policy, flags_rule
@@ -27,9 +29,11 @@ def compare(
     exact: bool = False,
     only: str | Iterable[str] = (),
     policy: Location | Sequence[Rule] | None = None,
+    trust_digests: bool = False,
+    ray: str | None = None,
     progress: Progress | None = None,
 ) -> Comparison:
-    """Judge ``new`` against ``old``: two snapshots, two tensor files or two folders of them.
+    """Judge ``new`` against ``old``: two snapshots, two tensor files or two folders of them, by path or URL.
 
     A mismatch is a finding in the result. ``NumdiffError`` means that the job could not be done.
 
@@ -42,13 +46,21 @@ def compare(
         exact: Require equal bits.
         only: Globs over ids that narrow both sides.
         policy: A policy file, or rules. By default the nearest file from the working directory upward.
+        trust_digests: Take tensors whose recorded digests agree as identical, without reading them.
+        ray: The address of a Ray cluster to spread the cases over; ``"local"`` starts one.
         progress: Is called with the bytes read so far, and an estimate of their total.
     """
     settings = _policy(policy, flags_rule(rtol=rtol, atol=atol, exact=exact), only)
     first, second = open_pair(old, new)
     true = None if reference is None else open_pair(old, reference)[1]
     return compare_snapshots(
-        first, second, settings, reference=true, progress=_counter(progress, first, second)
+        first,
+        second,
+        settings,
+        reference=true,
+        progress=_counter(progress, first, second),
+        trust_digests=trust_digests,
+        judge=_judge(ray),
     )
 
 
@@ -101,6 +113,14 @@ def _policy(
     else:
         raise NumdiffError(f"policy must be a file's path or a list of numdiff.Rule, not {source!r}")
     return replace(policy, flags=flags, only=(only,) if isinstance(only, str) else tuple(only))
+
+
+def _judge(ray: str | None) -> Judge:
+    if ray is None:
+        return judge_here
+    from numdiff.cluster.comparing import judge_on_ray
+
+    return partial(judge_on_ray, ray)
 
 
 def _counter(progress: Progress | None, *snapshots: Snapshot) -> Callable[[int], None] | None:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from numdiff.cli.capture_options import Ray
 from numdiff.cli.output import progress_bar
 from numdiff.cli.reports import Atol, Exact, Only, PolicyFile, Rtol, judging
 
@@ -24,6 +25,10 @@ def compare(
     exact: Exact = False,
     only: Only = None,
     policy: PolicyFile = None,
+    trust_digests: Annotated[
+        bool, typer.Option("--trust-digests", help="Do not read tensors whose recorded digests agree.")
+    ] = False,
+    ray: Ray = None,
 ) -> "Comparison":
     """Judge NEW against OLD.
 
@@ -45,5 +50,7 @@ def compare(
             exact=exact,
             only=only or (),
             policy=policy,
+            trust_digests=trust_digests,
+            ray=ray,
             progress=progress,
         )

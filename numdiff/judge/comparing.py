@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 
+from numdiff.judge.batches import Judge, judge_here
 from numdiff.judge.calls import RECORDING
-from numdiff.judge.cases import CasePair, compare_case
+from numdiff.judge.cases import CasePair
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.environment import differences
-from numdiff.judge.jobs import Progress, finish, together
+from numdiff.judge.jobs import Progress
 from numdiff.judge.launches import with_first_kernel
 from numdiff.judge.policy import Policy, changed_kernel_rules, idle_kernel_rules, idle_rules, rulebook
 from numdiff.judge.recordings import with_recorded_findings
@@ -26,6 +27,8 @@ def compare_snapshots(
     *,
     reference: Snapshot | None = None,
     progress: Progress | None = None,
+    trust_digests: bool = False,
+    judge: Judge = judge_here,
 ) -> Comparison:
     require_matches(policy.only, [old, new])
     warnings = [
@@ -48,11 +51,16 @@ def compare_snapshots(
     )
     kinds = {old.manifest.kind, new.manifest.kind}
     if RECORDING in kinds:
+        if trust_digests or judge is not judge_here:
+            unused = "--ray and --trust-digests do not apply to recordings: all was read, on this machine"
+            comparison = replace(comparison, notes=(*comparison.notes, unused))
         return with_recorded_findings(comparison, cases, progress)
-    results = finish(together(map(compare_case, cases)), progress)
+    judged = judge(cases, trust_digests=trust_digests, progress=progress)
+    results = judged.results
     comparison = replace(
         comparison,
         findings=[finding for result in results for finding in result.findings],
+        notes=(*comparison.notes, *judged.notes, *([judged.trust_note] if trust_digests else [])),
         same_inputs=sum(result.same_inputs for result in results),
     )
     return with_first_kernel(comparison) if kinds == {"inductor"} else comparison

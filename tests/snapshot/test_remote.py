@@ -12,7 +12,7 @@ from captures import Captured, capture, digests, write_kernels
 from command import numdiff
 from object_store import BUCKET, running_store, url
 
-from numdiff import NumdiffError, compare, render, verify
+from numdiff import NumdiffError, compare, record, render, verify
 from numdiff.formats.opening import open_snapshot
 from numdiff.report import json_report
 from numdiff.snapshot import transfers
@@ -161,6 +161,16 @@ def test_accept_changes_a_remote_baseline(store, tmp_path):
     numdiff("accept", baseline, new, "--reason", "reviewed", status=0)
     assert compare(baseline, new, exact=True).passed
     numdiff("show", baseline, "--check", status=0)
+
+
+def test_a_model_is_recorded_to_a_url_and_replayed_from_it(store):
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
+    for name, old in (("recorded", None), ("replayed", url("recorded"))):
+        with record(model, url(name), inputs_from=old):
+            model(torch.ones(2, 4)).sum().backward()
+    assert compare(url("recorded"), url("replayed"), exact=True).passed
 
 
 def test_a_large_file_is_read_in_ranges_and_in_bounded_memory(store):
