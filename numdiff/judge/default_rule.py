@@ -22,11 +22,11 @@ WIDE_STEP = 128
 ROUNDING = 0.18
 # Shipped fused kernels are up to 3 times less accurate than a float32 composition.
 WORSE = 3.0
-# The limits on the mean error that need no peer to excuse them. Weighted towards large values, correct
-# rounding gives 0.18 steps and unweighted 0.11; flash attention's gradients reach 0.53 and 0.37.
-OVERALL, MEAN = 0.6, 0.45
+# The limits on the mean error that need no peer to excuse them. Unweighted, correct rounding gives 0.11
+# steps and flash attention's gradients reach 0.37.
+OVERALL, MEAN = WORSE * ROUNDING, 0.42
 # Without a reference, old's own error is part of the distance.
-UNREFERENCED = 1.2
+UNREFERENCED = 1.3
 # A result that is a quarter wrong is of no use, so from there on a peer excuses only twice its own error.
 GROSS = 0.25
 # An error taken from n values varies by 0.75 / sqrt(n) of itself; this allows four such deviations.
@@ -36,7 +36,7 @@ FEW = 3.0
 NARROW_LOCAL, LOCAL, WIDE_LOCAL = 1.25, 2.0, 4.0
 # Noise is everywhere and a fault is somewhere. The share of values that changed tells how noisy a kernel is,
 # whatever a fault does to a few, and the largest of n errors with an exponential tail grows as ln(n).
-TAIL = 2.2
+TAIL = 1.75
 # Against a reference, each further share of 0.1 that a side itself changed adds 0.04 steps to its mean error,
 # which is at least 0.12 for correct rounding.
 STEPS_PER_SHARE, LEAST_ROUNDING = 0.4, 0.12
