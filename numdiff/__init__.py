@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # Spares every command the import of ``typing``.
 if TYPE_CHECKING:
+    from numdiff.api.gating import release
     from numdiff.api.models import dump, record
     from numdiff.api.snapshots import compare, render, verify
     from numdiff.api.tensors import assert_close
@@ -34,6 +35,7 @@ __all__ = [
     "compiled",
     "dump",
     "record",
+    "release",
     "render",
     "verify",
 ]
@@ -51,6 +53,7 @@ _HOMES = {
     "compiled": "capture.compiling",
     "dump": "api.models",
     "record": "api.models",
+    "release": "api.gating",
     "render": "api.snapshots",
     "verify": "api.snapshots",
 }

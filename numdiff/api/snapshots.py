@@ -12,6 +12,7 @@ from numdiff.judge.comparing import compare_snapshots
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.policy import Policy, flags_rule
 from numdiff.judge.policy_file import load_policy
+from numdiff.judge.waiving import with_waivers
 from numdiff.rule import Rule
 from numdiff.snapshot.reading import Snapshot
 
@@ -50,18 +51,35 @@ def compare(
         ray: The address of a Ray cluster to spread the cases over; ``"local"`` starts one.
         progress: Is called with the bytes read so far, and an estimate of their total.
     """
-    settings = _policy(policy, flags_rule(rtol=rtol, atol=atol, exact=exact), only)
+    settings = policy_of(policy, flags_rule(rtol=rtol, atol=atol, exact=exact), only)
     first, second = open_pair(old, new)
     true = None if reference is None else open_pair(old, reference)[1]
-    return compare_snapshots(
-        first,
-        second,
-        settings,
-        reference=true,
-        progress=_counter(progress, first, second),
+    return judged(
+        first, second, settings, reference=true, progress=progress, trust_digests=trust_digests, ray=ray
+    )
+
+
+def judged(
+    old: Snapshot,
+    new: Snapshot,
+    policy: Policy,
+    *,
+    reference: Snapshot | None = None,
+    progress: Progress | None,
+    trust_digests: bool = False,
+    ray: str | None = None,
+) -> Comparison:
+    counter = _counter(progress, old, new)
+    found = compare_snapshots(
+        old,
+        new,
+        policy,
+        reference=reference,
+        progress=counter,
         trust_digests=trust_digests,
         judge=_judge(ray),
     )
+    return with_waivers(found, policy)
 
 
 def verify(
@@ -87,10 +105,11 @@ def verify(
 
     if max_rel_error is not None and (rtol is not None or atol is not None):
         raise NumdiffError("give either a largest relative error, or rtol and atol")
-    settings = _policy(policy, flags_rule(rtol=rtol, atol=atol, exact=False), only)
+    settings = policy_of(policy, flags_rule(rtol=rtol, atol=atol, exact=False), only)
     opened = open_snapshot(snapshot)
     counter = _counter(progress, opened, opened)
-    return verify_snapshot(opened, settings, against=against, max_rel_error=max_rel_error, progress=counter)
+    found = verify_snapshot(opened, settings, against=against, max_rel_error=max_rel_error, progress=counter)
+    return with_waivers(found, settings)
 
 
 def render(comparison: Comparison, *, everything: bool = False) -> str:
@@ -103,7 +122,7 @@ def render(comparison: Comparison, *, everything: bool = False) -> str:
     return terminal.render(comparison, everything=everything)
 
 
-def _policy(
+def policy_of(
     source: Location | Sequence[Rule] | None, flags: Rule | None, only: str | Iterable[str]
 ) -> Policy:
     if isinstance(source, list | tuple) and all(isinstance(rule, Rule) for rule in source):

@@ -42,18 +42,29 @@ def assert_close(
         rule: Any other limits, such as ``numdiff.Rule(min_sqnr=30)``.
     """
     __tracebackhide__ = True
+    policy = own_policy(rule, rtol=rtol, atol=atol, exact=exact)
+    true = None if reference is None else in_memory(reference, "reference")
+    if message := complaint(in_memory(old, "old"), in_memory(new, "new"), policy, reference=true):
+        raise AssertionError(message)
+
+
+def own_policy(rule: Rule | None, *, rtol: float | None, atol: float | None, exact: bool) -> Policy:
     if not isinstance(rule, Rule | None):
         raise NumdiffError(f"rule must be a numdiff.Rule, not {rule!r}")
-    policy = Policy((rule,) if rule else (), flags=flags_rule(rtol=rtol, atol=atol, exact=exact))
-    true = None if reference is None else _in_memory(reference, "reference")
-    result = compare_snapshots(_in_memory(old, "old"), _in_memory(new, "new"), policy, reference=true)
+    return Policy((rule,) if rule else (), flags=flags_rule(rtol=rtol, atol=atol, exact=exact))
+
+
+def complaint(
+    old: Snapshot, new: Snapshot, policy: Policy, *, reference: Snapshot | None = None
+) -> str | None:
+    """None if every leaf was compared and passes."""
+    result = compare_snapshots(old, new, policy, reference=reference)
     unjudged = [
         f"{each.verdict:<9} {each.id}: {each.reason or 'in new, but not in old'}"
         for each in result.findings
         if each.verdict == "added" or (each.verdict == UNCOVERED and not _is_ignored(each))
     ]
-    if unjudged or not result.passed:
-        raise AssertionError(_message(result, unjudged))
+    return _message(result, unjudged) if unjudged or not result.passed else None
 
 
 def _is_ignored(finding: Finding) -> bool:
@@ -61,7 +72,7 @@ def _is_ignored(finding: Finding) -> bool:
     return rule is not None and rule.ignore
 
 
-def _in_memory(value: Any, location: str) -> Snapshot:
+def in_memory(value: Any, location: str) -> Snapshot:
     store = MemoryStore()
     run = stage(flatten({_ROOT: value}), store, lambda name: location, copy=False)
     manifest = Manifest(FORMAT, True, "memory", cases=[Case("", "", backends={"": run})])

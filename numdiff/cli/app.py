@@ -9,16 +9,21 @@ from typing import Annotated, Any
 import typer
 
 from numdiff import __version__
+from numdiff.cli.accept import accept
 from numdiff.cli.capture import capture, list_cases
+from numdiff.cli.check import check
 from numdiff.cli.compare import compare
 from numdiff.cli.explain import explain
+from numdiff.cli.merge import merge
 from numdiff.cli.output import say, silence
+from numdiff.cli.release import release
 from numdiff.cli.show import show
 from numdiff.cli.verify import verify
 from numdiff.errors import NumdiffError
 from numdiff.report.text import printable
 
 COULD_NOT = 2
+UNTESTABLE = 125  # 'git bisect run' skips the commit.
 INTERRUPTED = 130
 
 COMMANDS: dict[str, Callable[..., Any]] = {
@@ -26,8 +31,12 @@ COMMANDS: dict[str, Callable[..., Any]] = {
     "compare": compare,
     "verify": verify,
     "explain": explain,
+    "check": check,
+    "accept": accept,
+    "release": release,
     "show": show,
     "list": list_cases,
+    "merge": merge,
 }
 
 app = typer.Typer(
@@ -44,11 +53,25 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+def _print_schema(wanted: bool) -> None:
+    if wanted:
+        from importlib.resources import files
+
+        say(files("numdiff.report").joinpath("report.schema.json").read_text(encoding="utf-8"))
+        raise typer.Exit
+
+
 @app.callback()
 def _root(
     version: Annotated[
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+    schema: Annotated[
+        bool,
+        typer.Option(
+            "--schema", callback=_print_schema, is_eager=True, help="Show the JSON report's schema and exit."
+        ),
     ] = False,
 ) -> None:
     """Numeric regression diffing for PyTorch and Triton kernels.
@@ -66,16 +89,19 @@ def _guarded(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def run(**arguments: Any) -> Any:
+        could_not = UNTESTABLE if arguments.get("bisect") else COULD_NOT
         try:
             return command(**arguments)
-        except (typer.Exit, typer.BadParameter):
+        except typer.Exit as ending:
+            raise typer.Exit(could_not if ending.exit_code == COULD_NOT else ending.exit_code) from None
+        except typer.BadParameter:
             raise
         except (KeyboardInterrupt, typer.Abort):
             say("interrupted\n", sys.stderr)
             raise typer.Exit(INTERRUPTED) from None
         except Exception as error:
             _complain(error)
-            raise typer.Exit(COULD_NOT) from None
+            raise typer.Exit(could_not) from None
 
     return run
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 # A flag, the module whose ``render(comparison)`` gives the text, and the flag's help.
 FORMATS = {
     "json": ("numdiff.report.json_report", "Write every finding as JSON."),
+    "markdown": ("numdiff.report.markdown", "Write a summary that fits a pull-request comment."),
+    "junit": ("numdiff.report.junit", "Write JUnit XML, a test for each finding."),
     "html": ("numdiff.report.page", "Write one self-contained page, with error maps."),
 }
 

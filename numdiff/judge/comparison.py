@@ -6,6 +6,9 @@ from functools import cached_property
 from typing import Any, Literal
 
 from numdiff.judge.finding import VERDICTS, Finding
+from numdiff.judge.ratchet import Drift, drifts
+from numdiff.judge.signoff import Checklist
+from numdiff.judge.waivers import WaiverUse
 from numdiff.snapshot.reading import Snapshot
 
 
@@ -20,14 +23,14 @@ class Difference:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
-    """The result of ``compare`` or ``verify``. It is true only when it passed.
+    """The result of ``compare``, ``verify`` or ``release``. It is true only when it passed.
 
     >>> result = numdiff.compare("snapshots/old", "snapshots/new")
     >>> result.passed, result.counts
     (False, {'identical': 331, 'close': 67, 'dtype': 1, 'values': 1})
     """
 
-    command: Literal["compare", "verify"]
+    command: Literal["compare", "verify", "check", "release"]
     old: Snapshot | None  # ``verify`` has one snapshot, which is ``new``.
     new: Snapshot
     findings: list[Finding]
@@ -37,6 +40,14 @@ class Comparison:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     first_divergence: str | None = None  # Of results in execution order: the id of the first that fails.
+    waivers: tuple[WaiverUse, ...] = ()
+    checklist: Checklist | None = None  # Only a release has one.
+
+    @cached_property
+    def drifts(self) -> list[Drift]:
+        """Of the judged tensors that were accepted into old."""
+        accepts = self.old.manifest.accepts if self.old else []
+        return drifts(accepts, (finding.id for finding in self.findings)) if accepts else []
 
     @cached_property
     def failures(self) -> list[Finding]:
@@ -68,9 +79,11 @@ class Comparison:
 
     @cached_property
     def status(self) -> int:
-        """0 for a pass, 1 when a finding fails, 2 when a snapshot is incomplete or nothing was compared."""
+        """0 for a pass; 1 when a finding or a checklist's item fails; 2 when evidence is lacking."""
         if self.failures:
             return 1
+        if self.checklist is not None and self.checklist.status:
+            return self.checklist.status
         return 2 if self.incomplete or not any(finding.is_evidence for finding in self.findings) else 0
 
     @property

@@ -1,17 +1,19 @@
 """Which rule a tensor is held to. Flags override the policy file, which overrides a kernel's own rules."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from numdiff.errors import NumdiffError, unknown
+from numdiff.judge.demands import CheckDefaults, Demands
 from numdiff.judge.finding import Tolerance
 from numdiff.judge.selection import id_matches, ids_below, judged_runs, leaf_names, selects
+from numdiff.judge.waivers import Waiver
 from numdiff.rule import Rule
 from numdiff.snapshot.keys import join_id
 from numdiff.snapshot.reading import Snapshot
 
-RULE_KEYS = tuple(field.name for field in fields(Rule))
+RULE_KEYS = tuple(each.name for each in fields(Rule))
 
 _DEFAULT = Tolerance()
 
@@ -24,6 +26,9 @@ class Policy:
     path: str | None = None  # Of the file that the rules came from.
     flags: Rule | None = None
     only: tuple[str, ...] = ()
+    waivers: tuple[Waiver, ...] = ()
+    demands: Demands = field(default_factory=Demands)
+    check: CheckDefaults = field(default_factory=CheckDefaults)
 
 
 @dataclass(frozen=True, slots=True)

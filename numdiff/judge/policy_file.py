@@ -4,21 +4,19 @@ import codecs
 import os
 import re
 import sys
-from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from numdiff.errors import NumdiffError, unknown
+from numdiff.errors import NumdiffError
 from numdiff.judge.policy import RULE_KEYS, Policy, rule_from
-from numdiff.rule import Rule
+from numdiff.judge.policy_gate import RELEASE_KEYS, WAIVER_KEYS, read_check, read_demands, read_waiver
+from numdiff.judge.policy_values import each_table, key_name, normalised, within
 
 MAX_POLICY_BYTES = 4 << 20
-MAX_RULES = 10_000
 
-_TABLES = ("rule",)
-_NUMBERS = ("rtol", "atol", "ulps", "min_sqnr", "mean_rel_error", "outliers")
-_SWITCHES = ("exact", "unordered", "ignore")
-_WORDS = {"true": True, "yes": True, "false": False, "no": False}
+_TABLES = ("rule", "waiver", "release", "check")
+_HOMES = {"[[rule]]": RULE_KEYS, "[[waiver]]": WAIVER_KEYS, "[release]": RELEASE_KEYS}
 # The marks of UTF-32 come first: one begins with one of UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -31,11 +29,22 @@ _MARKS = (
 def load_policy(path: str | os.PathLike[str] | None = None) -> Policy:
     """The policy in ``path``; without one, the nearest from the working directory upward, if there is any."""
     where, settings = _nearest() if path is None else _named(Path(path).expanduser())
-    try:
-        settings = _normalised(settings, _TABLES)
-        return Policy(rules=_rules(settings.get("rule", [])), path=where)
-    except NumdiffError as error:
-        raise NumdiffError(f"{where}: {error}") from None
+    return within(where, partial(_policy, where), settings) if where else Policy()
+
+
+def _policy(where: str, settings: dict[str, Any]) -> Policy:
+    for key in settings:
+        for table, keys in _HOMES.items():
+            if key_name(key) in keys:
+                raise NumdiffError(f"the key {key!r} belongs in a {table} table")
+    tables = normalised(settings, _TABLES)
+    return Policy(
+        rules=each_table("rule", lambda each: rule_from(normalised(each, RULE_KEYS)), tables.get("rule", [])),
+        path=where,
+        waivers=each_table("waiver", read_waiver, tables.get("waiver", [])),
+        demands=within("release", read_demands, tables.get("release", {})),
+        check=within("check", partial(read_check, os.path.dirname(where)), tables.get("check", {})),
+    )
 
 
 def _named(path: Path) -> tuple[str, dict[str, Any]]:
@@ -43,8 +52,10 @@ def _named(path: Path) -> tuple[str, dict[str, Any]]:
     section = _section(document, path)
     if section is None and path.name == "pyproject.toml":
         raise NumdiffError(f"{path} has no [tool.numdiff] table")
-    if section is not None and "rule" in document:
-        raise NumdiffError(f"{path} has both [[rule]] and [tool.numdiff]: keep one of them")
+    for name in _TABLES:
+        if section is not None and name in document:
+            table = f"[[{name}]]" if isinstance(document[name], list) else f"[{name}]"
+            raise NumdiffError(f"{path} has both {table} and [tool.numdiff]: keep one of them")
     return str(path), document if section is None else section
 
 
@@ -118,50 +129,3 @@ def _quoted_line(text: str, message: str) -> str:
     if "\xa0" in line:
         return f": {line[:80]!r} has a no-break space; use a plain one"
     return f": {line[:80]!r}" if line else ""
-
-
-def _normalised(table: dict[str, Any], known: Iterable[str]) -> dict[str, Any]:
-    """Keys as people type them: ``min-sqnr``, ``RTOL``."""
-    result = {}
-    for key, value in table.items():
-        name = key.strip().lower().replace("-", "_")
-        if name in RULE_KEYS and name not in known:
-            raise NumdiffError(f"the key {key!r} belongs in a [[rule]] table")
-        if name not in known:
-            raise unknown("key", key, known)
-        if name in result:
-            raise NumdiffError(f"the key {name!r} is given twice")
-        result[name] = value
-    return result
-
-
-def _rules(tables: Any) -> tuple[Rule, ...]:
-    tables = [tables] if isinstance(tables, dict) else tables
-    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
-        raise NumdiffError("rule must be a list of tables: begin each with [[rule]]")
-    if len(tables) > MAX_RULES:
-        raise NumdiffError(f"it has {len(tables):,} rules, past the limit of {MAX_RULES:,}")
-    rules = []
-    for number, table in enumerate(tables, 1):
-        try:
-            values = _normalised(table, RULE_KEYS)
-            rules.append(rule_from({key: _typed(key, value) for key, value in values.items()}))
-        except NumdiffError as error:
-            raise NumdiffError(f"rule {number}: {error}") from None
-    return tuple(rules)
-
-
-def _typed(key: str, value: Any) -> Any:
-    """A value in quotes, as its key's type. One that is not understood is left for ``Rule`` to refuse."""
-    if isinstance(value, str):
-        value = value.strip()
-        if key == "command":
-            return value.lower()
-        if key in _SWITCHES:
-            return _WORDS.get(value.lower(), value)
-        if key in _NUMBERS:
-            try:
-                value = float(value)
-            except ValueError:
-                return value
-    return int(value) if key == "outliers" and isinstance(value, float) and value.is_integer() else value

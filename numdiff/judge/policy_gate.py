@@ -31,7 +31,8 @@ def read_waiver(table: Any) -> Waiver:
         if key not in values:
             raise NumdiffError(f"it lacks {key}: {meaning}")
     problems = tuple(each.lower() for each in texts("problems", values.get("problems", "values")))
-    return Waiver(**values | {"expires": day("expires", values["expires"]), "problems": problems})
+    values.update(expires=day("expires", values["expires"]), problems=problems)
+    return Waiver(**values)
 
 
 def read_demands(table: Any) -> Demands:

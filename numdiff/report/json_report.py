@@ -11,6 +11,7 @@ from numdiff.judge.assessment import Accuracy, Assessment, Worst
 from numdiff.judge.code import CodeChange, changed_runs, code_change
 from numdiff.judge.comparison import Comparison, Difference
 from numdiff.judge.finding import Finding, Side
+from numdiff.report.checklist import json_fields
 from numdiff.report.details import notes_of
 from numdiff.report.text import shell_line
 from numdiff.rule import stated
@@ -40,7 +41,7 @@ def render(comparison: Comparison) -> str:
     """A line for each finding, so that the file can be searched and diffed."""
     encode = json.JSONEncoder(allow_nan=False).encode
     found = diagnose(comparison, THOROUGH)
-    overview = _overview(comparison) | _explanations(comparison, found)
+    overview = _overview(comparison) | _explanations(comparison, found) | json_fields(comparison)
     fields = "".join(f" {encode(key)}: {encode(value)},\n" for key, value in overview.items())
     records = (
         finding_record(each) | _explained(comparison, each, found.looks.get(each.id))

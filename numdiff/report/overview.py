@@ -28,7 +28,15 @@ KERNEL_COLUMNS = ("kernel", "tensors", "identical", "close", "failed", "other", 
 
 
 def headline(snapshot: Snapshot) -> dict[str, str]:
-    settings = dict(flattened(snapshot.manifest.environment))
+    return _main_settings(snapshot.manifest.environment)
+
+
+def settings_line(environment: dict[str, Any]) -> str:
+    return ", ".join(_main_settings(environment).values())
+
+
+def _main_settings(environment: dict[str, Any]) -> dict[str, str]:
+    settings = dict(flattened(environment))
     return {
         path: shortened(f"{word}{settings[path]}", 60) for path, word in _HEADLINE.items() if path in settings
     }
@@ -121,6 +129,19 @@ def _kernel_row(kernel: str, findings: list[Finding]) -> tuple[str, ...]:
 
 def verdict(comparison: Comparison) -> tuple[str, str]:
     """The word for the result, and the counts behind it."""
+    word, counts = _of_findings(comparison)
+    if comparison.checklist is None:
+        return word, counts
+    required = [item for item in comparison.checklist.items if item.state != "not required"]
+    still_open = [item.key for item in comparison.checklist.open_items]
+    said = f"{len(required) - len(still_open)} of {len(required)} items ticked"
+    said += f" (open: {', '.join(still_open)})" * bool(still_open)
+    said += ", narrowed by --only" * bool(comparison.only)
+    findings = f"{'failing: ' * bool(comparison.failures)}{counts}"
+    return ("PASSED", "FAILED", "UNPROVEN")[comparison.status], f"{said}; {findings}"
+
+
+def _of_findings(comparison: Comparison) -> tuple[str, str]:
     counts, findings = comparison.counts, comparison.findings
     total = counted(len(findings), "tensor" if all(each.name is not None for each in findings) else "finding")
     rest = ", ".join(_tally(comparison))

@@ -15,6 +15,7 @@ from numdiff.judge.finding import FAILING, VERDICTS, Finding
 from numdiff.judge.layouts import shape_text
 from numdiff.report import overview
 from numdiff.report.cards import cards
+from numdiff.report.checklist import page_content
 from numdiff.report.details import dtypes_text, followers_text
 from numdiff.report.terminal import remarks
 from numdiff.report.text import printable
@@ -64,7 +65,8 @@ def _content(comparison: Comparison) -> dict[str, Any]:
             for each in overview.other_differences(comparison)
         ],
         "notes": list(overview.general_notes(comparison)),
-        "remarks": [line.split(maxsplit=1) for line in remarks(comparison, limit=_REMARKS)],
+        "remarks": [line.split(maxsplit=1) for line in remarks(comparison, limit=_REMARKS, gate=False)],
+        "gate": page_content(comparison),
         "groups": groups,
         "followers": list(followers_text(found.followers)),
         "left_out": len(comparison.failures) - len(anchors) - len(found.followers),

@@ -6,7 +6,8 @@ from numdiff.diagnosis.groups import Group, diagnose
 from numdiff.diagnosis.patterns import Look, look_at
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import UNCOVERED, Finding
-from numdiff.report import overview
+from numdiff.judge.signoff import Checklist
+from numdiff.report import checklist, overview
 from numdiff.report.details import (
     Line,
     context_of,
@@ -16,7 +17,7 @@ from numdiff.report.details import (
     position_text,
     tolerance_text,
 )
-from numdiff.report.text import figure, percent, printable, shell_line, shortened, table
+from numdiff.report.text import cut, figure, percent, printable, shell_line, shortened, table
 
 SCREEN_LINES = 40
 
@@ -29,6 +30,7 @@ _COLOURS = {
     "INCOMPLETE": "1;33",
     "NOTHING COMPARED": "1;33",
     "CANNOT VERIFY": "1;33",
+    "UNPROVEN": "1;33",
     "WARNING": "1;33",
 }
 _REMARKS: dict[str, Callable[[Finding], Iterable[str]]] = {
@@ -46,6 +48,8 @@ _TENSOR_COLUMNS = (
 def render(comparison: Comparison, *, everything: bool = False, colour: bool = False) -> str:
     """With ``everything``, nothing is left out and each tensor is listed."""
     head = list(header(comparison, everything=everything))
+    if comparison.checklist is not None:
+        return layout([head, *_release(comparison, comparison.checklist, everything)], colour=colour)
     limit = None if everything else 1 if comparison.failures else _SHOWN["remarks"]
     tail = [list(remarks(comparison, limit=limit)), _kernels(comparison, everything), _ending(comparison)]
     if everything:
@@ -54,6 +58,19 @@ def render(comparison: Comparison, *, everything: bool = False, colour: bool = F
         used = sum(len(section) + 1 for section in (head, *tail) if section)
         body = _groups(comparison, SCREEN_LINES - used)
     return layout([head, *body, *tail], colour=colour)
+
+
+def _release(comparison: Comparison, filled: Checklist, everything: bool) -> Iterator[Sequence[str]]:
+    """A page to sign, and so longer than a screen."""
+    if everything:
+        yield from (*_every_failure(comparison), _tensors(comparison.findings))
+    yield from checklist.terminal_sections(comparison, filled, everything=everything)
+    yield cut(
+        [f"WARNING   {each}" for each in checklist.warnings(comparison)],
+        None if everything else 5,
+        "WARNING   ",
+    )
+    yield ["  ".join(overview.verdict(comparison))]
 
 
 def layout(sections: Iterable[Sequence[str]], *, colour: bool = False) -> str:
@@ -68,12 +85,6 @@ def _painted(line: str) -> str:
     return line
 
 
-def _cut(lines: Sequence[str], limit: int | None, label: str) -> list[str]:
-    if limit is None or len(lines) <= limit + 1:
-        return list(lines)
-    return [*lines[:limit], f"{label}... and {len(lines) - limit:,} more (--all)"]
-
-
 def header(comparison: Comparison, *, everything: bool, narrowing: bool = True) -> Iterator[str]:
     yield from table(overview.side_rows(comparison))
     if common := overview.in_common(comparison):
@@ -82,7 +93,7 @@ def header(comparison: Comparison, *, everything: bool, narrowing: bool = True) 
         f"diff {each.path}: {overview.setting_text(each.old)} -> {overview.setting_text(each.new)}"
         for each in overview.other_differences(comparison)
     ]
-    yield from _cut(changes, None if everything else _SHOWN["differences"], "diff ")
+    yield from cut(changes, None if everything else _SHOWN["differences"], "diff ")
     yield from (f"note {note}" for note in overview.general_notes(comparison, narrowing=narrowing))
 
 
@@ -117,7 +128,7 @@ def _fitted(blocks: Iterable[list[str]], names: Sequence[str], room: int) -> lis
             break
         sections.append(lines)
         room -= len(lines) + 1
-    return [*sections, _cut(names[len(sections) :], max(room - 2, 0), "FAIL ")]
+    return [*sections, cut(names[len(sections) :], max(room - 2, 0), "FAIL ")]
 
 
 def _groups(comparison: Comparison, room: int) -> list[list[str]]:
@@ -130,7 +141,7 @@ def _groups(comparison: Comparison, room: int) -> list[list[str]]:
     folded = [f"FAIL {text} (--all)" for text in followers_text(found.followers)]
     if found.unexamined:
         folded.append(f"FAIL {len(found.unexamined):,} more, not searched for a pattern (--all)")
-    folded = _cut(folded, _SHOWN["listed"], "FAIL ")
+    folded = cut(folded, _SHOWN["listed"], "FAIL ")
     names = [_named(each, _summary(group, found.looks.get(each.id))) for each, group in leaders]
     return [*_fitted(blocks, names, room - len(folded) - bool(folded)), folded]
 
@@ -156,19 +167,21 @@ def _every_failure(comparison: Comparison) -> Iterator[list[str]]:
         yield block(each, found.looks.get(each.id), context_of(comparison, each), whole=True)
 
 
-def remarks(comparison: Comparison, *, limit: int | None) -> Iterator[str]:
+def remarks(comparison: Comparison, *, limit: int | None, gate: bool = True) -> Iterator[str]:
     """What is said of the findings that do not fail: ``limit`` lines of each kind, or all."""
     others = [finding for finding in comparison.findings if finding.passed is not False]
     yield from (f"WARNING   {warning}" for warning in comparison.incomplete)
-    yield from _cut([f"WARNING   {warning}" for warning in comparison.warnings], limit, "WARNING   ")
+    yield from cut([f"WARNING   {warning}" for warning in comparison.warnings], limit, "WARNING   ")
+    for label, texts in checklist.remarks(comparison) if gate else ():
+        yield from cut([f"{label:<9} {shortened(text, _WIDTH)}" for text in texts], limit, f"{label:<9} ")
     for label, said in _REMARKS.items():
         if limit is None:
             texts = [f"{each.id}: {text}" for each in others for text in said(each) if text]
         else:
             texts = [shortened(str(group), _WIDTH) for group in overview.grouped(others, said)]
-        yield from _cut([f"{label:<9} {text}" for text in texts], limit, f"{label:<9} ")
+        yield from cut([f"{label:<9} {text}" for text in texts], limit, f"{label:<9} ")
     changes = [f"note      {shortened(note, _WIDTH)}" for note in overview.passing_code_changes(comparison)]
-    yield from _cut(changes, limit, "note      ")
+    yield from cut(changes, limit, "note      ")
 
 
 def _kernels(comparison: Comparison, everything: bool) -> list[str]:
@@ -177,7 +190,7 @@ def _kernels(comparison: Comparison, everything: bool) -> list[str]:
         return []
     titles, *lines = table([overview.KERNEL_COLUMNS, *rows], right=range(1, 7))
     limit = _SHOWN["kernels"] // 2 if comparison.failures else _SHOWN["kernels"] * 2
-    return [titles, *_cut(lines, None if everything else limit, "")]
+    return [titles, *cut(lines, None if everything else limit, "")]
 
 
 def _tensors(findings: Sequence[Finding]) -> list[str]:
@@ -208,4 +221,8 @@ def _tensor_row(finding: Finding) -> tuple[str, ...]:
 
 def _ending(comparison: Comparison) -> list[str]:
     command = overview.next_command(comparison)
-    return [*[f"next: {shell_line(command)}"] * bool(command), "  ".join(overview.verdict(comparison))]
+    hints = [f"next: {shell_line(command)}"] * bool(command)
+    hints += [
+        f"if it is right: {shell_line(words)}" for words in [checklist.accept_command(comparison)] if words
+    ]
+    return [*hints, "  ".join(overview.verdict(comparison))]

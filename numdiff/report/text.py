@@ -19,6 +19,12 @@ def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
+def cut(lines: Sequence[str], limit: int | None, label: str = "") -> list[str]:
+    if limit is None or len(lines) <= limit + 1:
+        return list(lines)
+    return [*lines[:limit], f"{label}... and {len(lines) - limit:,} more (--all)"]
+
+
 def shell_line(words: Iterable[str]) -> str:
     return " ".join(map(_shell_word, words))
 

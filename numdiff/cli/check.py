@@ -1,0 +1,101 @@
+"""``numdiff check``."""
+
+import sys
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from numdiff.cli import capture_options as options
+from numdiff.cli.capture import DEFAULT_TIMEOUT
+from numdiff.cli.output import progress_bar
+from numdiff.cli.reports import Atol, Exact, Only, PolicyFile, Rtol, judging
+from numdiff.errors import NumdiffError
+
+if TYPE_CHECKING:
+    from numdiff.judge.comparison import Comparison
+
+
+@judging
+def check(
+    targets: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KERNEL|FILE.py|MODULE]...",
+            help="Where your kernels are. Default: kernels under [check] in the policy file.",
+            show_default=False,
+        ),
+    ] = None,
+    baseline: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="A snapshot. Default: baseline under [check] in the policy file."),
+    ] = None,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output", "-o", metavar="DIR", help="Keep the new capture here. Default: in .numdiff/."
+        ),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace a snapshot at -o.")] = False,
+    bisect: Annotated[
+        bool, typer.Option("--bisect", help="Exit 125, not 2, where this commit cannot be tested.")
+    ] = False,
+    rtol: Rtol = None,
+    atol: Atol = None,
+    exact: Exact = False,
+    only: Only = None,
+    policy: PolicyFile = None,
+    tf32: options.Tf32 = None,
+    device: options.Device = None,
+    python: options.Python = None,
+    timeout: options.Timeout = DEFAULT_TIMEOUT,
+    verbose: options.Verbose = False,
+) -> "Comparison":
+    """Run a baseline's cases on its inputs, here and now, and judge the results against it.
+
+    Exits 0 on a pass, 1 when a finding fails, and 2 when the job could not be done.
+
+    \b
+    Examples:
+      numdiff check my_kernels.py --baseline snapshots/v1
+      git bisect run numdiff check my_kernels.py --baseline ../v1 --bisect
+    """
+    from numdiff.api import gating
+    from numdiff.api.snapshots import policy_of
+    from numdiff.capture import supervisor
+    from numdiff.capture.request import Launch
+    from numdiff.cli.capture_progress import shown_progress
+    from numdiff.gate import checking
+    from numdiff.judge.policy import flags_rule
+    from numdiff.snapshot.urls import locate
+
+    settings = policy_of(policy, flags_rule(rtol=rtol, atol=atol, exact=exact), only or ())
+    named = targets or list(settings.check.kernels)
+    location = _present(settings.check.baseline if baseline is None else baseline, named)
+    old = checking.open_baseline(location)
+    request = checking.check_request(old, named, only=settings.only, tf32=tf32)
+    folder = locate(output) if output else checking.kept_folder(old.location)
+    checking.require_apart(folder, location)
+    devices = options.comma_separated([device] if device else None)
+    launch = Launch(python, devices, options.checked_timeout(timeout), verbose=verbose)
+    destination = supervisor.Destination(folder, force=force or not output)
+    with redirect_stdout(sys.stderr), shown_progress() as observer:  # A report may be on standard output.
+        supervisor.capture(request, launch, destination, inputs_from=old, observer=observer)
+    with progress_bar("comparing") as progress:
+        return gating.checked(old, output or str(folder), settings, progress=progress)
+
+
+def _present(location: str | None, targets: list[str]) -> str:
+    from numdiff.gate.checking import is_absent
+    from numdiff.report.text import shell_line
+
+    if location is None:
+        raise NumdiffError(
+            "name the baseline with --baseline DIR, or as baseline under [check] in numdiff.toml"
+        )
+    if is_absent(location):
+        command = shell_line(["numdiff", "capture", *targets, "-o", location])
+        raise NumdiffError(
+            f"there is no baseline at {location}. Make one from code that you trust: {command}"
+        )
+    return location

@@ -1,0 +1,182 @@
+"""``accept``: which changes go into a baseline, and the manifest that it then has."""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timezone
+from functools import partial
+from typing import Any
+
+from numdiff.capture.replaying import request_of, slot
+from numdiff.capture.request import Request
+from numdiff.errors import NumdiffError
+from numdiff.gate.checking import requests_of
+from numdiff.gate.history import Source, changes_of
+from numdiff.gate.integrity import first_fault
+from numdiff.gate.merging import Merged, merge_case
+from numdiff.gate.rewriting import rewrite
+from numdiff.judge.environment import differences
+from numdiff.judge.jobs import finish, together
+from numdiff.judge.runs import Place
+from numdiff.judge.selection import require_matches, selects
+from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, OUTPUT, case_identity, role
+from numdiff.snapshot.manifest import Accepted, Case, Change, KernelInfo, Manifest
+from numdiff.snapshot.reading import Snapshot
+
+_CHOOSING = ("targets", "backends", "size", "num_inputs", "layouts", "configs")
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    manifest: Manifest  # The baseline's, afterwards.
+    accepted: Accepted | None  # None: there was nothing to accept.
+    kept: list[str]  # The ids that were chosen and that new lacks, but was not asked for.
+
+
+def accept(
+    old: Snapshot,
+    new: Snapshot,
+    *,
+    only: Sequence[str] = (),
+    reason: str | None = None,
+    remove: bool = False,
+    dry_run: bool = False,
+) -> Acceptance:
+    """With ``remove``, what new lacks leaves the baseline even if new's capture was not asked for it."""
+    _check_sides(old, new, reason)
+    require_matches(only, [old, new])
+    pairs = _case_pairs(old, new)
+    removable = partial(
+        _was_asked, request_of(new), _same_choice(old, new), {slot(case): case for case in new.manifest.cases}
+    )
+    merges = [merge_case(was, now, only, (lambda *_: True) if remove else removable) for was, now in pairs]
+    cases = [merged.case for merged in merges if merged.case]
+    if not cases:
+        raise NumdiffError(f"that would leave {old.location} with no case at all")
+    _check_bytes(old, new, pairs, merges)
+    jobs = (
+        changes_of(each, Source(old, was), Source(new, now))
+        for each, (was, now) in zip(merges, pairs, strict=True)
+    )
+    changes = [change for changes in finish(together(jobs)) for change in changes]
+    kernels = _kernels(old, new, cases, only)
+    whole = all(merged.whole for merged in merges)
+    changes += _other_changes(old, new, kernels, whole=whole)
+    kept = [id for each, pair in zip(merges, pairs, strict=True) for id in _kept_ids(each, pair[0])]
+    if not changes:
+        return Acceptance(old.manifest, None, kept)
+    time = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    record = Accepted(
+        time,
+        reason,
+        new.manifest.id,
+        new.manifest.environment,
+        _brief(new.manifest.request),
+        changes,
+        old.manifest.id,
+    )
+    manifest = replace(
+        old.manifest,
+        id=uuid.uuid4().hex,
+        environment=(new if whole else old).manifest.environment,
+        planned=len(cases),
+        kernels=kernels,
+        cases=cases,
+        accepts=[*old.manifest.accepts, record],
+    )
+    return Acceptance(manifest if dry_run else rewrite(old, new, manifest), record, kept)
+
+
+def _check_sides(old: Snapshot, new: Snapshot, reason: str | None) -> None:
+    if reason is not None and not reason.strip():
+        raise NumdiffError("the reason is blank: say why the change is right")
+    for side in (old, new):
+        if side.manifest.kind != "capture":
+            raise NumdiffError(
+                f"{side.location} was not made by 'numdiff capture': accept works on captures only"
+            )
+        if side.incomplete:
+            raise NumdiffError(side.incomplete)
+
+
+def _case_pairs(old: Snapshot, new: Snapshot) -> list[tuple[Case | None, Case | None]]:
+    """The key of a kernel without a sweep holds its inputs' shapes, so a change of those makes two cases."""
+    olds, news = (
+        {case_identity(case.kernel, case.key): case for case in side.manifest.cases} for side in (old, new)
+    )
+    return [(olds.get(identity), news.get(identity)) for identity in {**olds, **news}]
+
+
+def _same_choice(old: Snapshot, new: Snapshot) -> bool:
+    """Whether new's options chose all that the baseline's did."""
+
+    def choice(request: Request) -> Any:
+        return [getattr(request, name) for name in _CHOOSING], request.inherited_axes | request.axes
+
+    now, (first, *later) = choice(request_of(new)), requests_of(old)
+    return all(choice(each) == now for each in (first, *(each for each in later if not each.choices)))
+
+
+def _was_asked(
+    request: Request, same_choice: bool, captured: dict[str, Case], case: Case, backend: str, name: str | None
+) -> bool:
+    """A narrower capture lacks much that still exists, and must not empty the baseline."""
+    held, there = request.held.get(slot(case)), captured.get(slot(case))
+    if request.held:
+        asked = held is not None and not {backend, backend.partition("@")[0]}.isdisjoint(held.backends)
+    else:
+        asked = same_choice or (there is not None and backend in there.backends)
+    mode, broadcast = (held.mode, held.broadcast) if held else (request.mode, request.broadcast)
+    passes = {OUTPUT: mode != "bwd", GRAD: mode != "fwd", GRAD_BROADCAST: mode != "fwd" and broadcast}
+    return asked and (name is None or passes.get(role(name), True))
+
+
+def _kept_ids(merged: Merged, case: Case | None) -> Iterator[str]:
+    with_leaves = {backend for backend, name in merged.kept if name is not None}
+    for backend, name in merged.kept:
+        if case is not None and (name is not None or backend not in with_leaves):
+            yield Place.of(case, backend).id(name)
+
+
+def _check_bytes(
+    old: Snapshot, new: Snapshot, pairs: list[tuple[Case | None, Case | None]], merges: list[Merged]
+) -> None:
+    """Changes are found by their digests, which must therefore be true."""
+    fault = first_fault(new, new.manifest.cases)
+    if fault:
+        raise NumdiffError(f"nothing can be accepted from {new.location}, which is damaged: {fault}")
+    fault = first_fault(
+        old, [was for (was, _), merged in zip(pairs, merges, strict=True) if was and merged.case]
+    )
+    if fault:
+        raise NumdiffError(f"the baseline {old.location} is damaged: {fault}. Restore it first")
+
+
+def _kernels(old: Snapshot, new: Snapshot, cases: list[Case], only: Sequence[str]) -> dict[str, KernelInfo]:
+    """A kernel's own rules change only when it is chosen as a whole."""
+    kernels = {}
+    for kernel in dict.fromkeys(case.kernel for case in cases):
+        was, now = old.manifest.kernels.get(kernel), new.manifest.kernels.get(kernel)
+        info = (now or was) if selects(only, [kernel, f"{kernel}/"]) else (was or now)
+        if info is not None:
+            others = [name for each in (was, now) if each for name in each.backends]
+            held = {name for case in cases if case.kernel == kernel for name in case.backends}
+            backends = dict.fromkeys([*info.backends, *(name for name in others if name in held)])
+            kernels[kernel] = replace(info, backends=list(backends))
+    return kernels
+
+
+def _other_changes(
+    old: Snapshot, new: Snapshot, kernels: dict[str, KernelInfo], *, whole: bool
+) -> Iterator[Change]:
+    for kernel, info in kernels.items():
+        if info.rules != old.manifest.kernels.get(kernel, info).rules:
+            yield Change(kernel, "rules")
+    for each in differences(old, new, ()) if whole else ():
+        if not each.path.startswith("git."):
+            yield Change(each.path, "environment")
+
+
+def _brief(request: dict[str, Any]) -> dict[str, Any]:
+    """A check's list of cases is long, and the baseline holds it anyway."""
+    return {name: value for name, value in request.items() if name != "held"}

@@ -1,0 +1,168 @@
+"""The release checklist. An item is ticked only by evidence: the lack of a failure is not enough."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from numdiff.gate.coverage import coverage_item, device_item
+from numdiff.gate.integrity import faults, identity
+from numdiff.gate.upgrades import environment_item, upgrade_item
+from numdiff.judge.comparison import Comparison
+from numdiff.judge.demands import Demands
+from numdiff.judge.finding import Finding
+from numdiff.judge.signoff import Checklist, Item
+from numdiff.judge.waiving import CaseFinder
+from numdiff.rule import Rule, stated
+from numdiff.snapshot.keys import join_id
+from numdiff.snapshot.reading import Snapshot
+
+_NOTHING = "no numbers were compared"
+
+
+def fill_in(comparison: Comparison, demands: Demands, *, policy: str | None = None) -> Checklist:
+    old, new = comparison.old, comparison.new
+    assert old is not None
+    measured = [
+        finding for finding in comparison.findings if finding.assessment and finding.passed is not None
+    ]
+    items = (
+        _complete(comparison),
+        _intact(comparison),
+        _separate(old, new),
+        _inputs(comparison, old),
+        coverage_item(comparison, measured, demands.coverage),
+        device_item(new, measured, demands.device),
+        *_about_results(comparison, measured),
+        _waivers(comparison),
+        upgrade_item(old, new, demands.upgrades),
+        environment_item(comparison, old, demands),
+    )
+    return Checklist(items, {name: identity(side) for name, side in comparison.sides.items()}, policy)
+
+
+def _complete(comparison: Comparison) -> Item:
+    title = "Both snapshots are complete"
+    if comparison.incomplete:
+        return Item("complete", title, "unproven", tuple(comparison.incomplete))
+    counts = (f"{len(side.manifest.cases):,} in {name}" for name, side in comparison.sides.items())
+    return Item("complete", title, "ticked", (f"cases: {', '.join(counts)}",))
+
+
+def _intact(comparison: Comparison) -> Item:
+    title = "Both snapshots are intact"
+    sides = comparison.sides.values()
+    if plain := [side for side in sides if side.manifest.id is None]:
+        return Item("intact", title, "unproven", tuple(f"{side.location} has no digests" for side in plain))
+    damage = [fault for side in sides for fault in faults(side, side.manifest.cases)]
+    damage += [each.reason or each.id for each in comparison.findings if "corrupt" in each.problems]
+    if damage:
+        return Item("intact", title, "failed", tuple(dict.fromkeys(damage)))
+    return Item("intact", title, "ticked", ("every stored tensor matches its digest",))
+
+
+def _separate(old: Snapshot, new: Snapshot) -> Item:
+    title = "They are two separate captures"
+    if old.manifest.id is None or new.manifest.id is None:
+        return Item("separate", title, "unproven", ("plain files do not say where they came from",))
+    if old.manifest.id == new.manifest.id:
+        return Item("separate", title, "failed", ("they are copies of one capture",))
+    if not _origins(old).isdisjoint(_origins(new)):
+        said = "results in both come from one capture, through 'numdiff accept': capture again"
+        return Item("separate", title, "failed", (said,))
+    return Item("separate", title, "ticked", (f"made {old.manifest.created} and {new.manifest.created}",))
+
+
+def _origins(snapshot: Snapshot) -> set[str | None]:
+    """The captures that its results came from, and each id that it has had."""
+    accepts = snapshot.manifest.accepts
+    return {snapshot.manifest.id, *(id for each in accepts for id in (each.source, each.into))} - {None}
+
+
+def _inputs(comparison: Comparison, old: Snapshot) -> Item:
+    compared = {finding.case for finding in comparison.findings if finding.assessment}
+    cases = [case for case in old.manifest.cases if case.id in compared]
+    unproven = [
+        f"{case.id}: the input {name} was not stored" for case in cases for name in case.inputs.unread
+    ]
+    said = f"equal bit for bit in {len(cases):,} of {len(old.manifest.cases):,} cases"
+    objects = {
+        name: None
+        for case in cases
+        for name, value in case.inputs.values.items()
+        if isinstance(value, dict) and "object" in value
+    }
+    said += f", but for objects that cannot be stored: {', '.join(objects)}" * bool(objects)
+    unproven = _uncaptured(comparison) or (unproven if cases else [_NOTHING])
+    return _without(comparison, "inputs", "The inputs are the same", ["inputs"], said, unproven)
+
+
+def _uncaptured(comparison: Comparison) -> list[str]:
+    others = [side for side in comparison.sides.values() if side.manifest.kind != "capture"]
+    return [f"{side.location} is no capture, and only a capture shows this" for side in others]
+
+
+def _about_results(comparison: Comparison, measured: list[Finding]) -> Iterator[Item]:
+    nothing = [] if measured else [_NOTHING]
+    unwatched = nothing or _uncaptured(comparison)
+    runs = _runs(comparison.new, measured)
+    once = [f"{id} ran only once: capture with --repeat 2" for id, count in runs.items() if count < 2]
+    among, in_runs = f"among {len(measured):,} compared", f"in {len(runs):,} run{'s' * (len(runs) != 1)}"
+    item = partial(_without, comparison)
+    yield item("missing", "Nothing is missing", ["missing"], "new has every result that old has", nothing)
+    yield item("types", "No dtype or shape changed", ["dtype", "shape"], f"none {among}", nothing)
+    yield item("nonfinite", "No new NaN or infinity", ["nonfinite"], f"none {among}", nothing)
+    yield item("crashes", "No new crash", ["error"], f"none {in_runs}", nothing)
+    yield item("mutation", "No new change to an input", ["mutation"], f"none {in_runs}", unwatched)
+    said = f"none beyond the limit {in_runs}, each repeated"
+    yield item("determinism", "No new nondeterminism", ["nondeterministic"], said, unwatched or once)
+    tolerance = item("tolerance", "All values are within tolerance", ["values"], _nearest(measured), nothing)
+    yield replace(tolerance, evidence=(*tolerance.evidence, *_own_limits(measured)))
+
+
+def _runs(new: Snapshot, measured: list[Finding]) -> dict[str, int]:
+    """How often each compared run of new was made, by its id."""
+    cases, counts = CaseFinder(new), {}
+    for finding in measured:
+        case, backend = cases(finding), finding.backend or ""
+        run = case.backends.get(backend) if case else None
+        counts[join_id(finding.case, backend)] = run.runs if run else 0
+    return counts
+
+
+def _nearest(measured: list[Finding]) -> str:
+    shares = (each.assessment.limit_used or 0 for each in measured if each.assessment and not each.problems)
+    return f"the nearest used {max(shares, default=0):.0%} of its limit"
+
+
+def _own_limits(measured: list[Finding]) -> Iterator[str]:
+    """Whoever signs must see a limit that is not the default."""
+    tolerances = (each.tolerance for each in measured if each.tolerance and each.tolerance.rule)
+    for tolerance, count in Counter(tolerances).items():
+        keys = stated(tolerance.rule or Rule()).items()
+        limits = ", ".join(f"{key} {value}" for key, value in keys if key not in ("match", "dtype", "reason"))
+        yield f"{count:,} held to {tolerance.name or 'the flags'}" + f" ({limits})" * bool(limits)
+
+
+def _without(
+    comparison: Comparison, key: str, title: str, problems: list[str], said: str, unproven: list[str]
+) -> Item:
+    """An item that holds when no finding has one of these problems."""
+    having = [finding for finding in comparison.findings if not set(problems).isdisjoint(finding.problems)]
+    if failing := [finding.id for finding in having if finding.passed is False]:
+        return Item(key, title, "failed", tuple(failing))
+    if unproven:
+        return Item(key, title, "unproven", tuple(unproven))
+    return Item(key, title, "ticked", (f"but for {len(having):,} waived" if having else said,))
+
+
+def _waivers(comparison: Comparison) -> Item:
+    title = "No waiver has expired or is exceeded"
+    if not comparison.waivers:
+        return Item("waivers", title, "not required", ("there are none",))
+    if broken := [use for use in comparison.waivers if use.state in ("expired", "exceeded")]:
+        return Item("waivers", title, "failed", tuple(f"{use.name}: {use.state}" for use in broken))
+    first = min(use.waiver.expires for use in comparison.waivers)
+    return Item(
+        "waivers", title, "ticked", (f"{len(comparison.waivers):,} in force; the first ends on {first}",)
+    )

@@ -1,0 +1,158 @@
+"""Holding a comparison's failures to the policy's waivers."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import date, datetime, timezone
+
+from numdiff.errors import DamagedError
+from numdiff.judge.assessment import Assessment, Pair
+from numdiff.judge.comparison import Comparison
+from numdiff.judge.finding import Finding, remarked
+from numdiff.judge.policy import Policy
+from numdiff.judge.runs import View
+from numdiff.judge.selection import id_matches
+from numdiff.judge.values import assess
+from numdiff.judge.waivers import State, Waiver, WaiverUse
+from numdiff.rule import Rule
+from numdiff.snapshot.keys import case_identity
+from numdiff.snapshot.manifest import Case
+from numdiff.snapshot.reading import Snapshot
+
+
+def with_waivers(comparison: Comparison, policy: Policy, *, on: date | None = None) -> Comparison:
+    """Of several waivers that would do for a finding, the last one is used."""
+    on = on or datetime.now(timezone.utc).date()
+    waivers = dict(_in_scope(comparison, policy))
+    if not waivers:
+        return comparison
+    waived: dict[str, list[str]] = defaultdict(list)
+    refused: dict[str, list[str]] = defaultdict(list)
+    cases, findings = CaseFinder(comparison.new), []
+    for finding in comparison.findings:
+        objections = _hearing(finding, waivers, cases, on) if finding.passed is False else {}
+        holding = [name for name, objection in objections.items() if objection is None]
+        for name in holding[-1:]:
+            waived[name].append(finding.id)
+            finding = _waived(finding, name, waivers[name])
+        for name in () if holding else objections:
+            refused[name].append(finding.id)
+            finding = remarked(finding, warnings=[f"not waived by {name}: {objections[name]}"])
+        findings.append(finding)
+    uses = tuple(_use(name, each, waived[name], refused[name], on) for name, each in waivers.items())
+    return _with_findings(
+        replace(comparison, waivers=uses, warnings=(*comparison.warnings, *_idle(uses))), findings
+    )
+
+
+class CaseFinder:
+    """A snapshot's case for a finding, whose id has the other side's order of axes."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self._cases = {case_identity(case.kernel, case.key): case for case in snapshot.manifest.cases}
+
+    def __call__(self, finding: Finding) -> Case | None:
+        key = finding.case.removeprefix(finding.kernel).removeprefix("/")
+        return self._cases.get(case_identity(finding.kernel, key))
+
+
+def _in_scope(comparison: Comparison, policy: Policy) -> Iterator[tuple[str, Waiver]]:
+    """One for what a filter left out is not unused."""
+    for number, waiver in enumerate(policy.waivers, 1):
+        seen = not comparison.only or any(id_matches(waiver.match, each.id) for each in comparison.findings)
+        if seen and waiver.command in (None, comparison.command):
+            yield ", ".join(filter(None, (policy.path, f"waiver {number}"))), waiver
+
+
+def _hearing(
+    finding: Finding, waivers: dict[str, Waiver], cases: CaseFinder, on: date
+) -> dict[str, str | None]:
+    """For each waiver that matches, why it does not hold."""
+    names = [name for name, waiver in waivers.items() if id_matches(waiver.match, finding.id)]
+    case = cases(finding) if names else None
+    run = case.backends.get(finding.backend or "") if case else None
+    runs = _assessments(finding, View(cases.snapshot, run, "new") if run else None)
+    return {name: next(_objections(waivers[name], finding, runs, on), None) for name in names}
+
+
+def _with_findings(comparison: Comparison, findings: list[Finding]) -> Comparison:
+    """What fails downstream of a waived finding is a failure in its own right."""
+    waived = {each.id for each in findings if each.verdict == "waived"}
+    findings = [replace(each, follows=None) if each.follows in waived else each for each in findings]
+    first = comparison.first_divergence
+    if first in waived:
+        first = next((each.id for each in findings if each.passed is False), None)
+    return replace(comparison, findings=findings, first_divergence=first)
+
+
+def _idle(uses: tuple[WaiverUse, ...]) -> Iterator[str]:
+    for use in uses:
+        if not use.waived and not use.refused:
+            ended = f", and expired on {use.waiver.expires}" if use.state == "expired" else ""
+            yield f"{use.name} (match {use.waiver.match!r}) is unused{ended}: remove it"
+
+
+def _waived(finding: Finding, name: str, waiver: Waiver) -> Finding:
+    """It keeps its problems, its reason and its figures."""
+    finding = remarked(finding, notes=[f"waived by {name} until {waiver.expires}: {waiver.reason}"])
+    return replace(finding, verdict="waived", outcome=finding.outcome and "pass")
+
+
+def _use(name: str, waiver: Waiver, waived: list[str], refused: list[str], on: date) -> WaiverUse:
+    state: State = (
+        "expired" if waiver.expires < on else "exceeded" if refused else "used" if waived else "unused"
+    )
+    return WaiverUse(name, waiver, state, tuple(waived), tuple(refused))
+
+
+def _assessments(finding: Finding, view: View | None) -> list[Assessment | None]:
+    """Of each of new's runs, since a finding's figures are those of one. None for a run that has none."""
+    name, pair = finding.name, finding.pair
+    if view is None or name is None or finding.assessment is None:
+        return [finding.assessment]
+    try:
+        runs = [view.tensor(name), *repeats] if (repeats := view.repeats(name)) else []
+        fitting = [
+            each for each in runs if pair and each.indices is None and each.array.shape == pair.old.shape
+        ]
+    except DamagedError:
+        return [finding.assessment, None]
+    rule = Rule(atol=0, unordered=bool(pair and pair.rule and pair.rule.unordered))
+    others = assess([Pair(pair.old, each.array, rule=rule) for each in fitting]) if pair and fitting else []
+    return [finding.assessment, *others, *[None] * (name in view.run.varying or len(fitting) < len(runs))]
+
+
+def _objections(waiver: Waiver, finding: Finding, runs: list[Assessment | None], on: date) -> Iterator[str]:
+    if waiver.expires < on:
+        yield f"it expired on {waiver.expires}"
+    if others := [problem for problem in finding.problems if problem not in waiver.problems]:
+        yield f"it covers {', '.join(waiver.problems)}, but not {', '.join(others)}"
+    for run in runs:
+        if run is not None and run.nonfinite > waiver.max_nonfinite:
+            yield f"its bound is exceeded: {run.nonfinite:,} NaN or infinities, max_nonfinite {waiver.max_nonfinite:,}"
+        if run is None or run.max_abs_error is None:
+            if not waiver.unmeasured:
+                yield "the error could not be measured, and it does not say unmeasured = true"
+        elif not waiver.bounds:
+            yield "it has no bound on the error"
+        else:
+            yield from _past_bounds(waiver, run)
+
+
+def _past_bounds(waiver: Waiver, run: Assessment) -> Iterator[str]:
+    for name, bound in waiver.bounds.items():
+        found = _figure(name, run)
+        if not (found >= bound if name == "min_sqnr" else found <= bound):  # So that NaN is never within it.
+            yield f"its bound is exceeded: {name} is {bound:g}, and the finding has {found:.4g}"
+
+
+def _figure(name: str, run: Assessment) -> float:
+    if run.max_abs_error == 0 and name != "max_ulp_error":
+        return math.inf if name == "min_sqnr" else 0
+    # A report's relative error leaves out the elements where old is 0, which a bound must not.
+    if name == "max_rel_error" and run.rtol_to_pass is None:
+        return math.inf
+    found = run.sqnr_db if name == "min_sqnr" else getattr(run, name)
+    return math.nan if found is None else found

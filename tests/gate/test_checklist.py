@@ -1,0 +1,208 @@
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from command import numdiff as command
+from gating import EARLIER, X, edit_manifest, flip_last_byte, policy, twice, waiver
+from snapshots import ENVIRONMENT, case, changed, crashed, run, tensor, write, write_plain
+
+import numdiff
+from numdiff.formats.opening import open_snapshot
+
+POLICY = """
+[release]
+kernels = ["op"]
+backends = ["triton"]
+dtypes = ["fp32"]
+backward = true
+device = "H100"
+upgrade = { triton = "3.6 -> 3.7" }
+""" + waiver(match="none")
+GOOD = {"output": X, "grad.x": X}
+UPGRADED = {**ENVIRONMENT, "triton": {"version": "3.7.1"}, "git": {"commit": "abc"}}
+
+
+def sides(folder, second=None, *, old=None, new=None, inputs=None, **fields):
+    """Two cases each: the first gives the evidence, and the second is there to go wrong."""
+    good = twice(GOOD)
+    first = write(folder / "old", case({"triton": old or good}), case({"eager": good}, key="n=2"))
+    cases = case({"triton": new or old or good}), case({"eager": second or good}, key="n=2", inputs=inputs)
+    return first, write(folder / "new", *cases, **{"environment": UPGRADED, **fields})
+
+
+def released(folder, old, new, text=POLICY):
+    result = numdiff.release(old, new, policy=policy(folder, text))
+    return result, {item.key: item.state for item in result.checklist.items if item.state != "ticked"}
+
+
+def evidence(result, key):
+    return "; ".join(next(item for item in result.checklist.items if item.key == key).evidence)
+
+
+def test_a_good_release_has_every_item_ticked(tmp_path):
+    result, unticked = released(tmp_path, *sides(tmp_path))
+    assert (result.status, unticked, len(result.checklist.items)) == (0, {}, 16)
+    assert evidence(result, "upgrade") == "triton.version: 3.6.0 -> 3.7.1"
+
+
+@pytest.mark.parametrize(
+    ("key", "changes"),
+    [
+        ("inputs", {"inputs": {"x": X}}),
+        ("missing", {"second": twice({"output": X})}),
+        ("types", {"second": twice(GOOD | {"output": X.astype(np.float64)})}),
+        ("types", {"second": twice(GOOD | {"output": X[:2]})}),
+        ("nonfinite", {"second": twice(GOOD | {"output": changed(X, (0, 0), np.nan)})}),
+        ("crashes", {"second": crashed()}),
+        ("mutation", {"second": twice(GOOD | {"mutated.x": X})}),
+        ("determinism", {"second": twice(GOOD | {"output": tensor(X, repeats=[X + 1])})}),
+        ("tolerance", {"second": twice(GOOD | {"output": X + 1})}),
+        ("coverage", {"old": twice({"output": X})}),
+        ("coverage", {"old": twice({"output": X, "grad.x": X * np.nan})}),
+        ("coverage", {"old": run(skipped="no such GPU")}),
+        ("coverage", {"old": crashed()}),
+        ("device", {"new": twice(GOOD, interpreted=True)}),
+        ("upgrade", {"environment": ENVIRONMENT}),
+        ("upgrade", {"environment": {**UPGRADED, "triton": {"version": "3.70.0"}}}),
+        ("environment", {"environment": {**UPGRADED, "flags": {"cuda.matmul.allow_tf32": True}}}),
+        ("environment", {"second": twice(GOOD, flags={"cuda.matmul.allow_tf32": True})}),
+    ],
+)
+def test_each_item_fails_alone_on_a_change_to_the_snapshots(tmp_path, key, changes):
+    result, unticked = released(tmp_path, *sides(tmp_path, **changes))
+    assert (result.status, result.passed, unticked) == (1, False, {key: "failed"})
+
+
+@pytest.mark.parametrize(
+    ("key", "was", "now", "said"),
+    [
+        ("coverage", '["op"]', '["op", "attention"]', "attention: no such kernel"),
+        (
+            "coverage",
+            '["triton"]',
+            '["triton", "compile"]',
+            "nothing was compared for compile, float32, forward",
+        ),
+        ("coverage", '["fp32"]', '["fp32", "bf16"]', "triton, bfloat16, backward"),
+        (
+            "coverage",
+            "[[waiver]]",
+            "[[release.require]]\nbackends = 'x'\n[[waiver]]",
+            "op: nothing was compared for x",
+        ),
+        ("device", "H100", "H10", "op ran on NVIDIA H100, not on H10"),
+        ("device", "H100", "cpu", "not on cpu"),
+        ("upgrade", "3.6 ->", "3.5 ->", "is 3.6.0 in old, where 3.5 is expected"),
+        ("upgrade", '" }', '", tourch = "*" }', "tourch.version is recorded on neither side"),
+        ("waivers", "[[waiver]]", waiver(expires=EARLIER) + "[[waiver]]", "waiver 1: expired"),
+    ],
+)
+def test_each_item_fails_alone_on_a_change_to_the_policy(tmp_path, key, was, now, said):
+    result, unticked = released(tmp_path, *sides(tmp_path), POLICY.replace(was, now))
+    assert (result.status, unticked) == (1, {key: "failed"})
+    assert said in evidence(result, key)
+
+
+def test_an_edit_that_compare_cannot_see_is_not_intact(tmp_path):
+    old, new = sides(tmp_path)
+    for side in (old, new):
+        flip_last_byte(side / "op/n=1/triton-fwd.safetensors")
+    assert numdiff.compare(old, new, policy=[]).passed
+    assert released(tmp_path, old, new)[1] == {"intact": "failed"}
+
+
+def test_copies_and_accepted_results_are_not_separate(tmp_path):
+    old, new = sides(tmp_path, twice(GOOD | {"output": X + 1}))
+    copy = shutil.copytree(old, tmp_path / "copy")
+    assert released(tmp_path, old, copy, "")[1]["separate"] == "failed"
+    command("accept", old, new, "--only", "op/n=2", status=0)
+    assert released(tmp_path, old, new)[1] == {"separate": "failed"}
+    assert released(tmp_path, copy, old, "")[1]["separate"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("key", "changes"), [("complete", {"shard": [1, 2]}), ("determinism", {"second": run(GOOD)})]
+)
+def test_an_item_without_evidence_is_not_ticked(tmp_path, key, changes):
+    result, unticked = released(tmp_path, *sides(tmp_path, **changes))
+    assert (result.status, unticked) == (2, {key: "unproven"})
+    assert (
+        numdiff.render(result).splitlines()[-1].startswith(f"UNPROVEN  15 of 16 items ticked (open: {key})")
+    )
+
+
+def test_nothing_about_results_is_ticked_when_nothing_was_compared(tmp_path):
+    old, new = (write(tmp_path / side, case({"triton": crashed()})) for side in ("old", "new"))
+    result, _ = released(tmp_path, old, new, "[release]\ndevice = 'gpu'")
+    ticked = {item.key for item in result.checklist.items if item.state == "ticked"}
+    assert (result.status, ticked) == (2, {"complete", "intact", "separate", "environment"})
+
+
+def test_plain_files_prove_too_little_for_a_release(tmp_path):
+    result, unticked = released(
+        tmp_path, *(write_plain(tmp_path / f"{n}.safetensors", y=X) for n in "ab"), ""
+    )
+    assert result.status == 2
+    lacking = {key for key, state in unticked.items() if state == "unproven"}
+    assert lacking == {"intact", "separate", "inputs", "mutation", "determinism", "environment"}
+
+
+def test_a_cases_dtype_is_its_axis_and_its_device_its_own(tmp_path):
+    old, new = sides(tmp_path)
+    cases = open_snapshot(new).manifest.cases
+    edit_manifest(new, cases=[replace(each, params={"dtype": "bfloat16"}, device="cpu") for each in cases])
+    assert released(tmp_path, old, new)[1] == {"coverage": "failed", "device": "failed"}
+
+
+def test_allowed_changes_and_waived_findings_are_ticked_and_shown(tmp_path):
+    environment = {**UPGRADED, "cpu": {"threads": 4}}
+    old, new = sides(tmp_path, twice(GOOD | {"output": X + np.float32(0.5)}), environment=environment)
+    text = POLICY.replace("[release]", "[release]\nmay_change = 'cpu'").replace('"none"', '"op/n=2"')
+    result, unticked = released(tmp_path, old, new, text)
+    assert (result.status, unticked) == (0, {})
+    assert evidence(result, "tolerance") == "but for 1 waived"
+    assert "allowed: cpu.threads: unset -> 4" in evidence(result, "environment")
+
+
+def test_a_loosened_or_narrowed_release_says_so(tmp_path):
+    old, new = sides(tmp_path, twice(GOOD | {"output": X + 1}))
+    result = numdiff.release(old, new, policy=policy(tmp_path, POLICY), atol=2, only="op")
+    assert result.passed
+    assert evidence(result, "tolerance").endswith("4 held to the flags (atol 2)")
+    assert "narrowed by --only" in numdiff.render(result).splitlines()[-1]
+
+
+def test_axes_in_another_order_are_the_same_case(tmp_path):
+    old = write(tmp_path / "old", case({"triton": twice(GOOD)}, key="a=1,b=2"))
+    new = write(tmp_path / "new", case({"triton": twice(GOOD)}, key="b=2,a=1"), environment=UPGRADED)
+    assert released(tmp_path, old, new)[1] == {}
+
+
+def test_a_digest_follows_the_content_and_not_the_place(tmp_path):
+    old, new = sides(tmp_path)
+    digests = released(tmp_path, old, new)[0].checklist.digests
+    moved = shutil.copytree(new, tmp_path / "moved")
+    (moved / "manifest.json").write_bytes((new / "manifest.json").read_bytes().replace(b"\n", b"\r\n"))
+    assert released(tmp_path, old, moved)[0].checklist.digests == digests
+    edit_manifest(moved, cases=open_snapshot(new).manifest.cases[::-1])
+    assert released(tmp_path, old, moved)[0].checklist.digests["new"] not in digests.values()
+
+
+def test_the_command_puts_the_checklist_in_every_report(tmp_path):
+    old, new = sides(
+        tmp_path, twice(GOOD | {"output": X + 1, "grad.x": X}), old=twice(GOOD | {"output.1": X * np.nan})
+    )
+    policy(tmp_path, POLICY)
+    flags = [word for name in ("json", "markdown", "junit", "html") for word in (f"--{name}", f"r.{name}")]
+    said = command("release", old.name, new.name, *flags, cwd=tmp_path, status=1).stdout
+    checklist = json.loads((tmp_path / "r.json").read_text())["checklist"]
+    assert said.splitlines()[-1].startswith("FAILED  15 of 16 items ticked (open: tolerance)")
+    for text in (said, (tmp_path / "r.markdown").read_text(), (tmp_path / "r.html").read_text()):
+        wanted = [*(item["title"] for item in checklist["items"]), *checklist["digests"].values()]
+        wanted += ["numdiff explain old new op/n=2/eager/output", "all NaN on both sides", "waiver 1"]
+        assert [each for each in wanted if each not in text] == []
+    assert (
+        'name="All values are within tolerance" time="0">\n   <failure' in (tmp_path / "r.junit").read_text()
+    )
