@@ -3,7 +3,7 @@
     python -m benchmarks.verdicts.generate FOLDER [--device cuda] [--processes 8] [--compile]
 
 Writes one safetensors file an operator under FOLDER/tuning and FOLDER/held-out, with the keys
-`<group>/reference`, `<group>/ok.<implementation>` and `<group>/bad.<fault>`.
+`<group>/reference`, `<group>/ok.<implementation>` and `<group>/bad.<fault>`. Liger is used if it is installed.
 """
 
 import argparse
