@@ -17,7 +17,9 @@ def normal(nbytes: int, dtype: torch.dtype, device: str = "cpu") -> torch.Tensor
     shape, generator = (nbytes // dtype.itemsize // COLUMNS, COLUMNS), torch.Generator(device).manual_seed(0)
     values = torch.randn(shape, generator=generator, device=device).to(dtype)
     values.masked_fill_(values == 0, 1)
-    if dtype == torch.bfloat16:  # Only near the top of a binade is a change of every last bit within the limit.
+    if (
+        dtype == torch.bfloat16
+    ):  # Only near the top of a binade is a change of every last bit within the limit.
         values.view(torch.int16).bitwise_or_(0x70)
     return values
 

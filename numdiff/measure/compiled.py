@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 # Of a window's description, the settings, the record and scratch space. It releases the GIL.
-Kernel = Callable[[int, int, int, int], object]
+Kernel = Callable[..., object]
 
 # Numba's functions first take the places for a result and an exception. The kernels have neither.
 _SIGNATURE, _UNUSED = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 6), ctypes.create_string_buffer(16)
@@ -69,20 +69,21 @@ def _machine() -> Any:
     )
 
 
-def _path(careful: bool) -> Path:
+@cache
+def _name(careful: bool) -> str:
     llvm, processor, features = _host()
     key = hashlib.sha256(
         repr((llvm.llvm_version_info, llvm.get_process_triple(), processor, features)).encode()
     )
     for source in sorted(path for pattern in _SOURCES for path in Path(__file__).parent.glob(pattern)):
         key.update(source.read_bytes())
-    return cache_folder() / f"{'careful' if careful else 'quick'}-{key.hexdigest()[:32]}.bin"
+    return f"{'careful' if careful else 'quick'}-{key.hexdigest()[:32]}.bin"
 
 
 def _stored(careful: bool) -> tuple[str, bytes] | None:
     """A file is a digest of the rest, the function's name, a newline and the object code."""
     try:
-        with _path(careful).open("rb") as file:
+        with (cache_folder() / _name(careful)).open("rb") as file:
             owner, data = os.fstat(file.fileno()).st_uid, file.read()
     except OSError:
         return None
@@ -94,7 +95,7 @@ def _stored(careful: bool) -> tuple[str, bytes] | None:
 
 
 def _store(careful: bool, name: str, code: bytes) -> None:
-    path, data = _path(careful), name.encode() + b"\n" + code
+    path, data = cache_folder() / _name(careful), name.encode() + b"\n" + code
     with suppress(OSError):  # With nowhere to write, each process compiles.
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

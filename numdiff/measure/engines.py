@@ -3,7 +3,9 @@
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from numdiff.arrays import device_bytes
 from numdiff.errors import DamagedError
@@ -14,24 +16,36 @@ from numdiff.measure.totals import Job, Totals
 # Told a job's place in the list, and that so many more elements are done.
 Advance = Callable[[int, int], None]
 Found = dict[int, Totals | DamagedError]
+_Alike = Callable[[Sequence[Job], Callable[[int], None]], list[Totals]]
 
-# In elements. Smaller jobs are quicker in NumPy's batches than one by one in a kernel.
-SMALLEST_ON_CPU, SMALLEST_ON_GPU = 1 << 12, 1 << 18
+# In elements. Below these, NumPy has finished before a kernel is found and its record read.
+SMALLEST_CALL, SMALLEST_ON_GPU = 1 << 17, 1 << 18
 # NumPy measures so many in the time that loading the CPU kernel takes, and that compiling it takes.
 REPAYS_LOADING, REPAYS_COMPILING = 1 << 20, 1 << 27
+_KERNEL_BATCH = 1 << 18
 
 _asked = {False: 0, True: 0}  # Elements that this process could have given to the quick and careful kernels.
 _gpu_failures: list[str] = []
+_by_definition_only = ContextVar("by_definition_only", default=False)
 
 
 def measure(jobs: Sequence[Job], *, advance: Advance | None = None) -> list[Totals | DamagedError]:
     """Each job's totals, or the error that kept its bytes from being read."""
     tell = advance or (lambda place, elements: None)
-    large = [place for place, job in enumerate(jobs) if job.old.size >= SMALLEST_ON_CPU]
-    found = _on_gpu(jobs, large, tell)
-    found |= _on_cpu(jobs, [place for place in large if place not in found], tell)
-    found |= _by_definition(jobs, [place for place in range(len(jobs)) if place not in found], tell)
+    found: Found = {}
+    for engine in (_by_definition,) if _by_definition_only.get() else (_on_gpu, _on_cpu, _by_definition):
+        found |= engine(jobs, [place for place in range(len(jobs)) if place not in found], tell)
     return [found[place] for place in range(len(jobs))]
+
+
+@contextmanager
+def by_definition() -> Iterator[None]:
+    """Within this, only the NumPy engine measures."""
+    token = _by_definition_only.set(True)
+    try:
+        yield
+    finally:
+        _by_definition_only.reset(token)
 
 
 def _on_gpu(jobs: Sequence[Job], places: list[int], advance: Advance) -> Found:
@@ -44,11 +58,12 @@ def _on_gpu(jobs: Sequence[Job], places: list[int], advance: Advance) -> Found:
 
 
 def _suits_gpu(job: Job) -> bool:
+    if device_bytes(job.old) is None or job.old.size < SMALLEST_ON_GPU or _gpu_failures:
+        return False
     tensors = [device_bytes(array) for array in (job.old, job.new, job.reference or job.old)]
     if any(tensor is None or not tensor.is_cuda or tensor.device != tensors[0].device for tensor in tensors):
         return False
-    interpreted = os.environ.get("TRITON_INTERPRET", "").lower() not in ("", "0", "false", "off", "no", "n")
-    return job.old.size >= SMALLEST_ON_GPU and not interpreted and not _gpu_failures
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("", "0", "false", "off", "no", "n")
 
 
 def _by_triton(job: Job) -> Totals | None:
@@ -69,47 +84,63 @@ def _by_triton(job: Job) -> Totals | None:
 
 
 def _on_cpu(jobs: Sequence[Job], places: list[int], advance: Advance) -> Found:
-    if not places:
+    if not (places := _worth_a_kernel(jobs, places)):
         return {}
-    from numdiff.measure import records
+    from numdiff.measure import numba_engine
 
-    places = [place for place in places if records.is_supported(jobs[place])]
-    for place in places:
-        _asked[not records.suits_float32(jobs[place])] += jobs[place].old.size
-    if sum(_asked.values()) < REPAYS_LOADING:
-        return {}
-    from numdiff.measure import compiled, numba_engine
+    def measure_alike(batch: Sequence[Job], tell: Callable[[int], None]) -> list[Totals]:
+        totals = numba_engine.measure_alike(batch, _kernel)
+        tell(batch[0].old.size)
+        return totals
 
-    ready = {careful: _kernel(careful) for careful in _asked if _asked[careful]}
-    places = [place for place in places if ready[not records.suits_float32(jobs[place])]]
-
-    def kernels(careful: bool, elements: int) -> compiled.Kernel | None:
-        if not ready.get(careful):
-            _asked[careful] += elements
-            ready[careful] = _kernel(careful)
-        return ready[careful]
-
-    totals = numba_engine.measure(
-        [jobs[at] for at in places], kernels, lambda at, done: advance(places[at], done)
+    large = [place for place in places if jobs[place].old.size > PIECE]
+    small = [place for place in places if jobs[place].old.size <= PIECE]
+    totals = numba_engine.measure_large(
+        [jobs[at] for at in large], _kernel, lambda at, done: advance(large[at], done)
     )
-    return dict(zip(places, totals, strict=True))
+    return dict(zip(large, totals, strict=True)) | _in_batches(
+        jobs, small, advance, measure_alike, _KERNEL_BATCH
+    )
 
 
-def _kernel(careful: bool) -> Callable[[int, int, int, int], object] | None:
+def _worth_a_kernel(jobs: Sequence[Job], places: list[int]) -> list[int]:
+    """Those that a CPU kernel can take, once this process has had enough of them to repay its start."""
+    if sum(jobs[place].old.size for place in places) < SMALLEST_CALL:
+        return []
+    from numdiff.measure.records import is_supported, suits_float32
+
+    needs_care = {place: not suits_float32(jobs[place]) for place in places if is_supported(jobs[place])}
+    for place, careful in needs_care.items():
+        _asked[careful] += jobs[place].old.size
+    if sum(_asked.values()) < REPAYS_LOADING:
+        return []
+    ready = {careful: _kernel(careful, 0) for careful in set(needs_care.values())}
+    return [place for place, careful in needs_care.items() if ready[careful]]
+
+
+def _kernel(careful: bool, elements: int) -> Callable[..., object] | None:
+    """What the quick kernel passes on also counts towards compiling the careful one."""
     from numdiff.measure import compiled
 
+    _asked[True] += careful * elements
     return compiled.kernel(careful=careful, may_compile=_asked[careful] >= REPAYS_COMPILING)
 
 
 def _by_definition(jobs: Sequence[Job], places: list[int], advance: Advance) -> Found:
+    return _in_batches(jobs, places, advance, numpy_engine.measure_alike, PIECE)
+
+
+def _in_batches(
+    jobs: Sequence[Job], places: list[int], advance: Advance, engine: _Alike, elements: int
+) -> Found:
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for place in places:
         groups[_likeness(jobs[place])].append(place)
     found: Found = {}
     for group in groups.values():
-        together = max(PIECE // jobs[group[0]].old.size, 1)
+        together = min(max(elements // jobs[group[0]].old.size, 1), PIECE)
         for start in range(0, len(group), together):
-            found |= _measure_batch(jobs, group[start : start + together], advance)
+            found |= _measure_batch(jobs, group[start : start + together], advance, engine)
     return found
 
 
@@ -119,16 +150,14 @@ def _likeness(job: Job) -> Hashable:
     return tensors, limits, job.dtype, job.step, job.smallest
 
 
-def _measure_batch(jobs: Sequence[Job], places: list[int], advance: Advance) -> Found:
+def _measure_batch(jobs: Sequence[Job], places: list[int], advance: Advance, engine: _Alike) -> Found:
     def tell(elements: int) -> None:
         for place in places:
             advance(place, elements)
 
     try:
-        return dict(
-            zip(places, numpy_engine.measure_alike([jobs[place] for place in places], tell), strict=True)
-        )
+        return dict(zip(places, engine([jobs[place] for place in places], tell), strict=True))
     except DamagedError as error:
         if len(places) == 1:
             return {places[0]: error}
-        return {place: _measure_batch(jobs, [place], advance)[place] for place in places}
+        return {place: _measure_batch(jobs, [place], advance, engine)[place] for place in places}

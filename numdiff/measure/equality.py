@@ -21,6 +21,11 @@ def same_bytes(old: Array, new: Array, *, advance: Callable[[int], None] | None 
     if old.dtype is not new.dtype:
         return False
     a, b, nbytes = device_bytes(old), device_bytes(new), old.nbytes
+    if nbytes <= _FIRST_BLOCK and a is None:  # The usual case, among thousands.
+        equal = _equal(old, new, (0, nbytes))
+        if equal and advance:
+            advance(old.size)
+        return equal
     on_device = a is not None and b is not None and a.device == b.device
     compare = partial(_equal_on_device, a, b) if on_device else partial(_equal, old, new)
     block = _DEVICE_BLOCK if on_device else BLOCK_BYTES

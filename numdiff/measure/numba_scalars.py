@@ -11,9 +11,9 @@ from numba import types
 from numba.extending import intrinsic
 
 # Without the runtime and without exceptions, the machine code needs nothing of Numba's: see ``compiled``.
-kernel = numba.njit(
-    error_model="numpy", fastmath={"contract"}, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
+_OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
+kernel = numba.njit(**_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inlined = numba.njit(**_OPTIONS, inline="always")  # Each level of calls optimises all that is below it again.
 
 
 @intrinsic
@@ -88,6 +88,16 @@ def load(typing, kind, address, index):
 def after(typing, pointer, count):
     """The pointer to ``pointer[count]``."""
     return pointer(pointer, types.int64), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
+
+
+@intrinsic
+def touch(typing, address):
+    """A processor ignores a prefetch from a page that has not yet been read."""
+
+    def generate(_, builder, __, args):
+        builder.load_atomic(builder.inttoptr(args[0], ir.IntType(8).as_pointer()), "monotonic", 1)
+
+    return types.void(types.int64), generate
 
 
 @intrinsic

@@ -1,26 +1,15 @@
 # mypy: ignore-errors
-"""The vectorised loops over one decoded tile. Each sums in the buffers' precision, and adds to the record."""
+"""The vectorised loops over one decoded tile. Each sums in the buffers' precision, and adds to the record.
 
-import math
+They count as if no value were 0 or subnormal. ``add_small`` corrects that, and most tiles skip it.
+"""
 
 from numdiff.measure.numba_scalars import after, bits, from_bits, is_wide, kernel, like, plus, unsigned
 from numdiff.measure.records import FIELD, SETTING, TINY_CAREFUL, TINY_QUICK
 from numdiff.measure.totals import ROUGH, VISIBLE, Z_CAP
 
-_BASE_SQUARES, _MAX_REL, _MAX_BASE, _MAX_ULP = (
-    FIELD.base_squares,
-    FIELD.max_rel,
-    FIELD.max_base,
-    FIELD.max_ulp,
-)
-_STEP, _SMALLEST, _FLOOR, _LOCAL = SETTING.step, SETTING.smallest, SETTING.floor, SETTING.local
-_RTOL, _ATOL, _ULPS, _ALIGNER, _SHIFT = (
-    SETTING.rtol,
-    SETTING.atol,
-    SETTING.ulps,
-    SETTING.aligner,
-    SETTING.shift,
-)
+_F, _S = FIELD, SETTING
+_ROUGH_FIELD = _F.new_side_rough - _F.new_side_squares
 
 
 @kernel
@@ -30,137 +19,157 @@ def _add(fields, sums):
 
 
 @kernel
-def _ulps(old, new, aligner, shift):
-    first, second = bits(abs(old) * aligner), bits(abs(new) * aligner)
-    if is_wide(old):  # Only here can one side be finer than the job's dtype.
-        first = like(first, (first + (1 << shift >> 1)) >> shift)
-        second = like(first, (second + (1 << shift >> 1)) >> shift)
-    apart = like(first, max(first, second) - min(first, second))
-    return unsigned(like(first, first + second) if like(first, bits(old) ^ bits(new)) < 0 else apart)
+def _exponent(scale):
+    pattern = bits(scale)
+    return like(pattern, pattern >> (52 if is_wide(scale) else 23))
 
 
 @kernel
-def add_gap(old, new, count, settings, record):
-    """New against old. Returns the largest error, rounded to the buffers' precision."""
-    zero = like(old[0], 0)
-    aligner, shift = like(zero, settings[_ALIGNER]), int(settings[_SHIFT])
-    sum_rel = sum_ulps = old_squares = new_squares = error_squares = product = nonzero = from_zero = zero
-    max_abs = max_rel = bits(zero)
-    max_ulp = unsigned(max_abs)
-    for i in range(count):
-        a, b = old[i], new[i]
-        error, ulps = b - a, _ulps(a, b, aligner, shift)
-        relative = abs(error / a) if a != zero else zero
-        size = like(zero, ulps) if a != zero else zero
-        sum_rel = plus(sum_rel, relative)
-        sum_ulps = plus(sum_ulps, -size if like(max_abs, bits(error) ^ bits(a)) < 0 else size)
-        old_squares, new_squares = plus(old_squares, a * a), plus(new_squares, b * b)
-        error_squares, product = plus(error_squares, error * error), plus(product, a * b)
-        nonzero, from_zero = plus(nonzero, a != zero), plus(from_zero, (a == zero) & (b != zero))
-        max_abs, max_rel, max_ulp = (
-            max(max_abs, bits(abs(error))),
-            max(max_rel, bits(relative)),
-            max(max_ulp, ulps),
+def tiny(model):
+    return like(model, TINY_CAREFUL if is_wide(model) else TINY_QUICK)
+
+
+@kernel
+def ulp_distance(old, new, aligner, shift):
+    """In float32 the result is still to be shifted: both sides have one type, so no bit is lost."""
+    first, second = bits(abs(old * aligner)), bits(abs(new * aligner))
+    if is_wide(old):
+        first, second = (
+            like(first, (first + (1 << shift >> 1)) >> shift),
+            like(first, (second + (1 << shift >> 1)) >> shift),
         )
-    unshifted = 0 if is_wide(zero) else shift
-    sum_ulps /= like(zero, 1 << unshifted)
-    _add(record, (sum_rel, sum_ulps, old_squares, new_squares, error_squares, product, nonzero, from_zero))
-    record[_MAX_REL] = max(record[_MAX_REL], from_bits(max_rel))
-    most = unsigned(bits(record[_MAX_ULP]))
-    record[_MAX_ULP] = from_bits(max(most, like(most, max_ulp) >> like(most, unshifted)))
-    return from_bits(max_abs)
+    opposite = like(first, bits(old) ^ bits(new)) < 0
+    return unsigned(
+        like(first, first + second) if opposite else like(first, abs(like(first, first - second)))
+    )
 
 
 @kernel
-def add_base(old, new, base, scales, weights, count, settings, record):
-    """Turns the tile's scales into each element's, and fills ``weights``."""
-    zero = like(old[0], 0)
-    smallest, floor = like(zero, settings[_SMALLEST]), like(zero, settings[_FLOOR])
-    least = like(zero, TINY_CAREFUL if is_wide(zero) else TINY_QUICK)
-    squares = weight = changed = normal = negative = tiny = zero
-    max_base = exponents = bits(zero)
-    for i in range(count):
-        x = base[i]
-        own = max(abs(x), scales[i])
-        share, scale, is_normal = x / max(own, least), max(own, floor), abs(x) >= smallest
-        squares, weight = plus(squares, x * x), plus(weight, share * share)
-        changed = plus(changed, share * share if new[i] != old[i] else zero)
-        normal, negative = plus(normal, is_normal), plus(negative, x < zero)
-        tiny = plus(tiny, (x != zero) & (abs(x) < least))
-        exponent = like(exponents, bits(scale) >> (52 if is_wide(zero) else 23))
-        exponents = like(exponents, exponents + (exponent if is_normal else like(exponent, 0)))
-        max_base = max(max_base, bits(abs(x)))
-        scales[i], weights[i] = scale, share
-    unbiased = like(zero, exponents - normal * (1023 if is_wide(zero) else 127))
-    _add(after(record, _BASE_SQUARES), (squares, weight, changed, normal, negative, unbiased, tiny))
-    record[_MAX_BASE] = max(record[_MAX_BASE], from_bits(max_base))
-
-
-@kernel
-def _steps(error, scale, inverse_step):
+def steps(error, scale, inverse_step):
     z, cap = error / scale * inverse_step, like(error, Z_CAP)
     return min(max(z, -cap), cap) if is_wide(error) else z  # Else the record is unsound if that mattered.
 
 
 @kernel
-def add_side(side, base, rests, scales, weights, count, settings, sums, maxima):
-    """One side against the base. Returns the largest ``|z|``."""
-    zero = like(side[0], 0)
-    smallest, inverse_step, most = (
-        like(zero, settings[_SMALLEST]),
-        like(zero, 1 / settings[_STEP]),
-        like(zero, ROUGH),
-    )
-    squares = abs_z = abs_weighted = weighted = drift = drift_squared = rough = zeroed = zeroed_visible = zero
-    max_abs = max_z = bits(zero)
+def _exact_max_rel(old, new, count):
+    most = 0
     for i in range(count):
-        value, x, scale, weight = side[i], base[i], scales[i], weights[i]
-        error = value - x - rests[i]
-        z, normal = _steps(error, scale, inverse_step), abs(x) >= smallest
-        visible = normal & (abs(x) >= like(zero, VISIBLE) * scale)
-        change = error / x if visible else zero
+        a, b = like(0.0, old[i]), like(0.0, new[i])
+        most = max(most, bits(abs((b - a) / a) if a != 0 else 0.0))
+    return from_bits(most)
+
+
+@kernel
+def add_gap(old, new, count, settings, record):
+    """New against old. Returns the largest error, rounded to the buffers' precision, and the least value."""
+    zero = like(old[0], 0)
+    aligner, shift = like(zero, settings[_S.aligner]), int(settings[_S.shift])
+    sum_rel = sum_ulps = old_squares = new_squares = error_squares = product = zero
+    max_abs = max_rel = bits(zero)
+    max_ulp, least, sign = unsigned(max_abs), bits(abs(old[0])), bits(-zero)
+    for i in range(count):
+        a, b = old[i], new[i]
+        error, ulps = b - a, ulp_distance(a, b, aligner, shift)
+        relative, size = (abs(error) / abs(a), like(zero, ulps)) if a != zero else (zero, zero)
+        sum_rel = plus(sum_rel, relative)
+        sum_ulps = plus(sum_ulps, from_bits(like(sign, bits(size) | (bits(error) ^ bits(a)) & sign)))
+        old_squares, new_squares = plus(old_squares, a * a), plus(new_squares, b * b)
+        error_squares, product = plus(error_squares, error * error), plus(product, a * b)
+        max_abs, max_rel, max_ulp = (
+            max(max_abs, bits(abs(error))),
+            max(max_rel, bits(relative)),
+            max(max_ulp, ulps),
+        )
+        least = min(least, min(bits(abs(a)), bits(abs(b))))
+    unshifted = 0 if is_wide(zero) else shift
+    sum_ulps /= like(zero, 1 << unshifted)
+    _add(record, (sum_rel, sum_ulps, old_squares, new_squares, error_squares, product, like(zero, count)))
+    if from_bits(max_rel) > like(zero, record[_F.max_rel]):
+        record[_F.max_rel] = max(record[_F.max_rel], _exact_max_rel(old, new, count))
+    most = unsigned(bits(record[_F.max_ulp]))
+    record[_F.max_ulp] = from_bits(max(most, like(most, max_ulp) >> like(most, unshifted)))
+    return from_bits(max_abs), from_bits(least)
+
+
+@kernel
+def add_base(old, new, base, scales, weights, count, settings, record):
+    """Turns the tile's scales into each element's, and fills ``weights``. Returns the least value."""
+    zero, one = like(old[0], 0), like(old[0], 1)
+    floor, squares, weight, changed, negative = like(zero, settings[_S.floor]), zero, zero, zero, zero
+    max_base, exponents, least = bits(zero), bits(zero), bits(abs(base[0]))
+    for i in range(count):
+        x = base[i]
+        own = max(abs(x), scales[i])
+        share, scale = x / own, max(own, floor)
+        squares, weight = plus(squares, x * x), plus(weight, share * share)
+        changed = plus(changed, share * (share if new[i] != old[i] else zero))
+        negative, exponents = (
+            plus(negative, one if x < zero else zero),
+            like(exponents, exponents + _exponent(scale)),
+        )
+        max_base, least = max(max_base, bits(abs(x))), min(least, bits(abs(x)))
+        scales[i], weights[i] = scale, share
+    unbiased = like(zero, exponents - count * _exponent(one))
+    _add(after(record, _F.base_squares), (squares, weight, changed, like(zero, count), negative, unbiased))
+    record[_F.max_base] = max(record[_F.max_base], from_bits(max_base))
+    return from_bits(least)
+
+
+@kernel
+def add_side(side, base, rests, scales, weights, count, settings, sums, maxima):
+    """One side against the base. Returns the largest ``|z|``, and how many exceed the local limit."""
+    zero, one, most = like(side[0], 0), like(side[0], 1), like(side[0], ROUGH)
+    smallest, inverse_step = like(zero, settings[_S.smallest]), like(zero, 1 / settings[_S.step])
+    squares = abs_z = abs_weighted = weighted = drift = drift_squared = rough = beyond = zero
+    local, max_abs, max_z = like(zero, settings[_S.local]), bits(zero), bits(zero)
+    for i in range(count):
+        x, scale, weight = base[i], scales[i], weights[i]
+        error = side[i] - x - rests[i]
+        z = steps(error, scale, inverse_step)
+        change = error / x if abs(x) >= max(like(zero, VISIBLE) * scale, smallest) else zero
         clipped = min(max(change, -most), most)
         squares, abs_z = plus(squares, error * error), plus(abs_z, abs(z))
         abs_weighted, weighted = plus(abs_weighted, abs(z * weight)), plus(weighted, z * weight)
         drift, drift_squared = plus(drift, clipped), plus(drift_squared, clipped * clipped)
-        rough = plus(rough, (clipped != change) & (value != zero))
-        zeroed = plus(zeroed, (value == zero) & normal)
-        zeroed_visible = plus(zeroed_visible, (value == zero) & visible)
-        max_abs, max_z = max(max_abs, bits(abs(error))), max(max_z, bits(abs(z)))
-    _add(sums, (squares, abs_z, abs_weighted, weighted, drift, drift_squared, rough, zeroed, zeroed_visible))
-    maxima[0], maxima[1] = max(maxima[0], from_bits(max_abs)), max(maxima[1], from_bits(max_z))
-    return from_bits(max_z)
-
-
-@kernel
-def hold_to_local(new, base, rests, scales, count, settings, used, beyond):
-    """Fills ``used`` with each element's share of the limit, and ``beyond`` with 1 or 0."""
-    zero = like(new[0], 0)
-    local, inverse_step = like(zero, settings[_LOCAL]), like(zero, 1 / settings[_STEP])
-    for i in range(count):
-        z = abs(_steps(new[i] - base[i] - rests[i], scales[i], inverse_step))
-        used[i], beyond[i] = z * (like(zero, 1) / local), z > local
-
-
-@kernel
-def hold_to_explicit(old, new, count, settings, used, beyond):
-    """Adds a user's limits, which are decided exactly as the definition decides them."""
-    zero = like(old[0], 0)
-    aligner, shift = like(zero, settings[_ALIGNER]), int(settings[_SHIFT])
-    rtol, atol, most = settings[_RTOL], settings[_ATOL], settings[_ULPS]
-    for i in range(count if atol < math.inf else 0):
-        error, allowed = abs(like(atol, new[i]) - like(atol, old[i])), allowed_by(rtol, atol, old[i])
-        used[i] = max(used[i], like(zero, error / allowed) if error > 0 else zero)
-        beyond[i] = max(beyond[i], like(zero, error > allowed))
-    whole = like(unsigned(shift), min(most, 2.0**64 - 2048))
-    for i in range(count if most < math.inf else 0):
-        ulps = like(whole, _ulps(old[i], new[i], aligner, shift)) >> like(
-            whole, 0 if is_wide(zero) else shift
+        rough, beyond = (
+            plus(rough, one if clipped != change else zero),
+            plus(beyond, one if abs(z) > local else zero),
         )
-        used[i] = max(used[i], like(zero, ulps / most) if ulps else zero)
-        beyond[i] = max(beyond[i], like(zero, ulps > whole))
+        max_abs, max_z = max(max_abs, bits(abs(error))), max(max_z, bits(abs(z)))
+    _add(sums, (squares, abs_z, abs_weighted, weighted, drift, drift_squared, rough))
+    maxima[0], maxima[1] = max(maxima[0], from_bits(max_abs)), max(maxima[1], from_bits(max_z))
+    return from_bits(max_z), beyond
 
 
 @kernel
-def allowed_by(rtol, atol, old):
-    return atol + abs(rtol * old)  # Through abs, the product is rounded before the sum, as NumPy's is.
+def add_small(old, new, base, scales, count, settings, record):
+    zero, one = like(old[0], 0), like(old[0], 1)
+    smallest, zeros, from_zero, abnormal, tinies, exponents = (
+        like(zero, settings[_S.smallest]),
+        zero,
+        zero,
+        zero,
+        zero,
+        zero,
+    )
+    for i in range(count):
+        size, is_zero = abs(base[i]), one if old[i] == zero else zero
+        zeros, from_zero = plus(zeros, is_zero), plus(from_zero, is_zero if new[i] != zero else zero)
+        small, exponent = one if size < smallest else zero, _exponent(scales[i])
+        abnormal, exponents = plus(abnormal, small), plus(exponents, small * like(zero, exponent))
+        tinies = plus(tinies, one if (size != zero) & (size < tiny(zero)) else zero)
+    _add(after(record, _F.nonzero), (-zeros, from_zero))
+    _add(
+        after(record, _F.normal), (-abnormal, zero, abnormal * like(zero, _exponent(one)) - exponents, tinies)
+    )
+
+
+@kernel
+def add_zeroed(side, base, scales, count, settings, sums):
+    zero, one = like(side[0], 0), like(side[0], 1)
+    smallest, zeroed, visible = like(zero, settings[_S.smallest]), zero, zero
+    for i in range(count):
+        lost = one if (side[i] == zero) & (abs(base[i]) >= smallest) else zero
+        zeroed = plus(zeroed, lost)
+        visible = plus(visible, lost if abs(base[i]) >= like(zero, VISIBLE) * scales[i] else zero)
+    _add(after(sums, _ROUGH_FIELD), (-visible, zeroed, visible))

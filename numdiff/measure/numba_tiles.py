@@ -5,7 +5,18 @@ import math
 
 import numpy as np
 
-from numdiff.measure.numba_scalars import after, from_bits, is_wide, kernel, like, load, plus, root
+from numdiff.measure.numba_scalars import (
+    after,
+    from_bits,
+    is_wide,
+    kernel,
+    like,
+    load,
+    plus,
+    prefetch,
+    root,
+    touch,
+)
 from numdiff.measure.records import FIELD
 from numdiff.measure.windows import (
     BFLOAT16,
@@ -18,6 +29,7 @@ from numdiff.measure.windows import (
     HEIGHT,
     LENGTH,
     ROWS,
+    SIDES,
     STORAGE,
     TABLE,
     WIDTH,
@@ -40,6 +52,27 @@ def side_of(window, number):
 def item_size(side):
     storage = side[STORAGE]
     return 4 if storage == FLOAT32 else 8 if storage == FLOAT64 else 1 if storage == FLOAT8 else 2
+
+
+@kernel
+def fetch_ahead(window, tile, quarter):
+    """Ask for a quarter of a tile, so that memory works while the tile before it is summed."""
+    height, width = window[HEIGHT], window[WIDTH]
+    for number in range(window[SIDES]):
+        side = side_of(window, number)
+        size = item_size(side)
+        start, stop = quarter * height * width // 4, (quarter + 1) * height * width // 4
+        row, column = divmod(start, width)
+        while start < stop:
+            address, count = (
+                side[FIRST_ROW + tile[0] + row] + (tile[1] + column) * size,
+                min(width - column, stop - start),
+            )
+            for line in range((count * size + 63) // 64):
+                if line % 64 == 0:
+                    touch(address + 64 * line)
+                prefetch(address + 64 * line)
+            start, row, column = start + count, row + 1, 0
 
 
 @kernel
@@ -100,13 +133,13 @@ def mark_unequal(window, top, left, marks):
 
 
 @kernel
-def zero_nonfinite(old, new, base, marks, start, stop, record, counted):
-    """Set what cannot be measured to 0, and mark what mismatches. ``base`` may be ``old``."""
+def zero_nonfinite(old, new, base, marks, start, fresh, stop, record):
+    """Set what cannot be measured to 0, and mark what mismatches. Count from ``fresh`` on."""
     finite = 0
     for i in range(start, stop):
         finite += (abs(old[i]) < math.inf) & (abs(new[i]) < math.inf) & (abs(base[i]) < math.inf)
     for i in range(start, stop if finite < stop - start else start):
-        a, b = old[i], new[i]
+        a, b, counted = old[i], new[i], i >= fresh
         if not (abs(a) < math.inf and abs(b) < math.inf):
             both_nan = a != a and b != b
             old[i] = new[i] = base[i] = 0
@@ -161,7 +194,10 @@ def fill_scales(window, base, mask, scales, spare):
             column[i] += _square(values[i], mask) * factor
     for i in range(length):
         column[i] = root(max(column[i] * like(zero, 1 / segments), like(zero, 1 / length)))
+    least = like(
+        zero, 2.0**-1022 if is_wide(zero) else 2.0**-126
+    )  # So that a tile of zeros can be divided by.
     for s in range(segments):
         out, factor = after(scales, s * length), root(own[s])
         for i in range(length):
-            out[i] = factor * column[i]
+            out[i] = max(factor * column[i], least)

@@ -1,8 +1,7 @@
 """The definition of every total, in float64. Jobs of one shape and one set of dtypes are measured together."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,19 +38,24 @@ class _Base(NamedTuple):
 
 def measure_alike(jobs: Sequence[Job], advance: Callable[[int], None]) -> list[Totals]:
     """Measure jobs that differ only in their data, ``floor`` and ``local``; ``advance`` hears of elements."""
+    return _measure_pieces(jobs, pieces(tiling(jobs[0].old.shape)), advance)
+
+
+def measure_part(jobs: Sequence[Job], part: Piece) -> list[Totals]:
+    """The same for a rectangle that another engine left."""
+    return _measure_pieces(jobs, divided(part), lambda elements: None)
+
+
+def _measure_pieces(
+    jobs: Sequence[Job], cover: Iterable[Piece], advance: Callable[[int], None]
+) -> list[Totals]:
     totals: list[Totals] = []
     with np.errstate(all="ignore"):
-        for piece in pieces(tiling(jobs[0].old.shape)):
+        for piece in cover:
             part = _measure_piece(jobs, piece)
             totals = list(map(merge, totals, part)) if totals else part
             advance(piece.size)
     return totals
-
-
-def measure_part(job: Job, part: Piece) -> Totals:
-    """The totals of a rectangle that another engine left."""
-    with np.errstate(all="ignore"):
-        return reduce(merge, (_measure_piece([job], piece)[0] for piece in divided(part)))
 
 
 def _measure_piece(jobs: Sequence[Job], piece: Piece) -> list[Totals]:

@@ -8,7 +8,9 @@ goes from the quick kernel to the careful one, and from there to the NumPy engin
 
 import math
 from collections import namedtuple
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from numdiff.dtypes import DType
 from numdiff.measure.tiles import mask_value, tiling
 from numdiff.measure.totals import Z_CAP, Deviation, Job, Totals
 
-Records = NDArray[np.float64]  # [runs, FIELDS]
+Records = NDArray[np.float64]  # [runs, FIELDS], or one such row.
 
 ROW_AXES = 8  # Axes longer than 1 that the rows of the matrix may span.
 
@@ -51,93 +53,127 @@ ROW_LENGTHS = SETTING.row_strides + ROW_AXES
 
 # Squares of magnitudes from here up are normal, in float32 and in float64.
 TINY_QUICK, TINY_CAREFUL = 2.0**-60, 2.0**-480
-_SQUARES = [FIELD.old_squares, FIELD.new_squares, FIELD.base_squares]
-_ERRORS = [FIELD.max_abs, FIELD.new_side_max_abs, FIELD.old_side_max_abs]
+
+
+def _fields(names: str) -> Callable[[list[float]], tuple[float, ...]]:
+    return itemgetter(*(getattr(FIELD, name) for name in names.split()))
+
+
+_F = FIELD
+_ERRORS, _Z = [_F.max_abs, _F.new_side_max_abs, _F.old_side_max_abs], [_F.new_side_max_z, _F.old_side_max_z]
+_COUNTS = _fields(
+    "skipped nonfinite both_nan bad_reference nonzero from_zero normal negative beyond sum_exponents max_abs_at worst_at"
+)
+_COPIED = _fields("sum_rel sum_ulps weight changed max_rel max_base max_abs worst worst_allowed")
+_SQUARES = _fields("error_squares old_squares new_squares base_squares")
 
 
 def is_supported(job: Job) -> bool:
     """Whether a kernel can take the job: real floating types of whole bytes, with a sign and a zero."""
-    dtypes = [array.dtype for array in (job.old, job.new, job.reference) if array is not None]
+    return _is_supported(job.old.shape, job.old.dtype, job.new.dtype, (job.reference or job.old).dtype)
+
+
+@lru_cache(maxsize=1024)
+def _is_supported(shape: tuple[int, ...], *dtypes: DType) -> bool:
     plain = all(dtype.kind == "float" and dtype.bits >= 8 and dtype.mantissa for dtype in dtypes)
-    return plain and len(_row_axes(job.old.shape)) <= ROW_AXES
+    return plain and len(_row_axes(shape)) <= ROW_AXES
 
 
 def suits_float32(job: Job) -> bool:
     """Whether the quick kernel may try."""
-    limits = (max(job.floor, 1), job.local, *(job.tolerance or ()))
-    ordinary = all(TINY_QUICK < limit < 1 / TINY_QUICK for limit in limits if limit)
-    return ordinary and job.old.dtype is job.new.dtype and job.dtype.bits <= 32 and not job.forgive
+    for limit in (max(job.floor, 1), job.local, *(job.tolerance or ())):
+        if limit and not TINY_QUICK < limit < 1 / TINY_QUICK:
+            return False
+    return job.old.dtype is job.new.dtype and job.dtype.bits <= 32 and not job.forgive
 
 
 def is_explicit(job: Job) -> bool:
     return job.tolerance is not None or job.ulps is not None or job.bitwise
 
 
-def settings(job: Job, *, careful: bool) -> NDArray[np.float64]:
-    """The fields of ``SETTING``. A limit that the job lacks is infinite."""
-    rtol, atol = job.tolerance or (0.0, math.inf)
-    local, ulps = (math.inf if limit is None else limit for limit in (job.local, job.ulps))
+def settings(jobs: Sequence[Job], *, careful: bool) -> NDArray[np.float64]:
+    """The fields of ``SETTING`` for each of some like jobs. A limit that they lack is infinite."""
+    job, axes = jobs[0], _row_axes(jobs[0].old.shape)
     exponent, mantissa = (-1022, 52) if careful else (-126, 23)
-    axes = _row_axes(job.old.shape)
     strides, lengths = zip(*axes, *[(1, 1)] * (ROW_AXES - len(axes)), strict=True)
-    limits = job.step, job.smallest, max(job.floor, job.smallest), local, rtol, atol, ulps
-    ordinals = 2.0 ** (exponent - job.dtype.min_exponent), mantissa - job.dtype.mantissa
+    limits = *(job.tolerance or (0.0, math.inf)), math.inf if job.ulps is None else job.ulps
+    values = mask_value(job.dtype), 2.0 ** (exponent - job.dtype.min_exponent), mantissa - job.dtype.mantissa
     modes = _inner(job.old.shape), len(axes), job.bitwise, job.forgive, is_explicit(job)
-    return np.array([*limits, mask_value(job.dtype), *ordinals, *modes, *strides, *lengths], np.float64)
+    found = np.empty((len(jobs), ROW_LENGTHS + ROW_AXES))
+    found[:] = job.step, job.smallest, 0, 0, *limits, *values, *modes, *strides, *lengths
+    found[:, SETTING.floor] = [max(job.floor, job.smallest) for job in jobs]
+    found[:, SETTING.local] = [math.inf if job.local is None else job.local for job in jobs]
+    return found
 
 
-def unsound(records: Records, dtype: DType, *, careful: bool) -> NDArray[np.bool_]:
+def unsound(records: Records, job: Job, *, careful: bool) -> NDArray[np.bool_]:
     """For each record, whether something in it overflowed or underflowed, or needed more care."""
-    tiny = TINY_CAREFUL if careful else TINY_QUICK
-    least = tiny * 2**10  # What underflows beside this is lost in rounding.
-    squares, errors = records[:, _SQUARES], records[:, _ERRORS]
-    nonzero, from_zero = records[:, FIELD.nonzero] > 0, records[:, FIELD.from_zero] > 0
-    found = ~np.isfinite(records[:, : len(_SUMS)]).all(axis=1) | (records[:, FIELD.tiny] > 0)
-    found |= (squares.max(axis=1) > least**-2) | ((errors > 0) & (errors < least)).any(axis=1)
-    found |= nonzero & (squares[:, 0] < least**2)
-    found |= (nonzero | from_zero) & (squares[:, 1] < least**2) & ~_is_wiped(records, dtype, careful)
-    unclipped = np.maximum(records[:, FIELD.new_side_max_z], records[:, FIELD.old_side_max_z]) > Z_CAP
-    return found if careful else found | unclipped | (records[:, FIELD.max_base] >= mask_value(dtype))
+    least = (
+        TINY_CAREFUL if careful else TINY_QUICK
+    ) * 2**10  # What underflows beside this is lost in rounding.
+    fields = records.T
+    old, new, errors = fields[_F.old_squares], fields[_F.new_squares], fields[_ERRORS]
+    with np.errstate(all="ignore"):
+        sound = np.isfinite(records[:, : len(_SUMS)].sum(axis=1)) & (fields[_F.tiny] == 0)
+        sound &= old + new + fields[_F.base_squares] < least**-2
+    sound &= ((errors == 0) | (errors >= least)).all(axis=0)
+    sound &= (old >= least**2) | (fields[_F.nonzero] == 0)
+    if not careful or job.new.dtype.bits == 64:  # Else none of new's squares can underflow.
+        sound &= (new >= least**2) | (fields[_F.nonzero] + fields[_F.from_zero] == 0)
+    if not careful:
+        sound &= (fields[_Z].max(axis=0) <= Z_CAP) & (fields[_F.max_base] < mask_value(job.dtype))
+    return ~sound
 
 
-def _is_wiped(records: Records, dtype: DType, careful: bool) -> Any:
-    """Whether a sum of 0 for new's squares proves that new is all 0: no square of its type underflows."""
-    return (records[:, FIELD.new_squares] == 0) & (careful and dtype.bits < 64)
+def combined(records: Records) -> Records:
+    """One record for all the tiles of these."""
+    found, sums = np.zeros(FIELDS), len(_SUMS)
+    found[:sums] = records[:, :sums].sum(axis=0)
+    found[sums : _F.max_ulp] = records[:, sums : _F.max_ulp].max(axis=0)
+    found.view(np.uint64)[_F.max_ulp] = records[:, _F.max_ulp].view(np.uint64).max()
+    for value, fields in (_F.max_abs, [_F.max_abs_at]), (_F.worst, [_F.worst_at, _F.worst_allowed]):
+        first = np.where(records[:, value] == found[value], records[:, fields[0]], math.inf).argmin()
+        found[fields] = records[first, fields]
+    if found[_F.beyond]:
+        found[_F.inner_columns] = np.bitwise_or.reduce(records[:, _F.inner_columns].astype(np.int64))
+        found[_F.row_starts :] = records[:, _F.row_starts :].max(axis=0)
+    return found
 
 
-def totals(job: Job, records: Records, elements: int) -> Totals:
-    """The totals of sound records that cover so many elements."""
-    summed = records[:, : len(_SUMS)].sum(axis=0).tolist()
-    largest = records[:, len(_SUMS) : FIELD.max_ulp].max(axis=0).tolist()
-    found: dict[str, Any] = dict(zip(_SUMS + _MAXIMA, summed + largest, strict=True))
+def totals(job: Job, record: Records, elements: int) -> Totals:
+    """The totals of one sound record that covers so many elements."""
+    values, size = record.tolist(), job.old.size
     if job.reference is None:
-        found["base_squares"] = found["old_squares"]
+        values[_F.base_squares] = values[_F.old_squares]
     if job.reference is None and not job.forgive:
-        found["new_side_squares"], found["new_side_max_abs"] = found["error_squares"], found["max_abs"]
-    counts = "nonfinite both_nan bad_reference nonzero from_zero normal negative beyond sum_exponents"
-    copied = "sum_rel sum_ulps weight changed max_rel max_base max_abs worst"
-    worst, size = _first(records, FIELD.worst, FIELD.worst_at), job.old.size
-    named: dict[str, Any] = {name: int(found[name]) for name in counts.split()}
-    named |= {name: found[name] for name in copied.split()}
-    for name in ("error", "old", "new", "base"):
-        named[f"rms_{name}"] = math.sqrt(found[f"{name}_squares"] / size)
-    return Totals(
-        **named,
-        measured=elements - int(found["skipped"]),
-        max_ulp=int(records[:, FIELD.max_ulp].view(np.uint64).max()),
-        max_abs_at=int(_first(records, FIELD.max_abs, FIELD.max_abs_at)[FIELD.max_abs_at]),
-        worst_at=int(worst[FIELD.worst_at]),
-        worst_allowed=float(worst[FIELD.worst_allowed]),
-        cosine=_cosine(found["old_squares"], found["new_squares"], found["error_squares"], found["product"]),
-        box=_box(job.old.shape, records[records[:, FIELD.beyond] > 0]) if found["beyond"] else None,
-        new=_deviation(found, "new", size),
-        old=None if job.reference is None else _deviation(found, "old", size),
+        values[_F.new_side_squares], values[_F.new_side_max_abs] = (
+            values[_F.error_squares],
+            values[_F.max_abs],
+        )
+    skipped, *counts, sum_exponents, max_abs_at, worst_at = map(int, _COUNTS(values))
+    sum_rel, sum_ulps, weight, changed, max_rel, max_base, max_abs, worst, allowed = _COPIED(values)
+    error, old, new, base = squares = _SQUARES(values)
+    return Totals._make(
+        (
+            *(
+                elements - skipped,
+                *counts,
+                sum_rel,
+                sum_ulps,
+                sum_exponents,
+                weight,
+                changed,
+                max_rel,
+                max_base,
+            ),
+            *(int(record.view(np.uint64)[_F.max_ulp]), max_abs, max_abs_at, worst, worst_at, allowed),
+            *[math.sqrt(total / size) for total in squares],
+            _cosine(old, new, error, values[_F.product]),
+            _box(job.old.shape, values) if values[_F.beyond] else None,
+            _deviation(values, _F.new_side_squares, _F.new_side_max_abs, size),
+            job.reference and _deviation(values, _F.old_side_squares, _F.old_side_max_abs, size),
+        )
     )
-
-
-def _first(records: Records, value: int, place: int) -> NDArray[np.float64]:
-    tied = records[records[:, value] == records[:, value].max()]
-    return tied[tied[:, place].argmin()]
 
 
 def _cosine(old: float, new: float, error: float, product: float) -> float:
@@ -147,19 +183,15 @@ def _cosine(old: float, new: float, error: float, product: float) -> float:
     return ((old + new - error) / 2 if error < min(old, new) else product) / math.sqrt(old) / math.sqrt(new)
 
 
-def _deviation(found: dict[str, Any], side: str, size: int) -> Deviation:
-    squares, *sums, rough, zeroed, visible = (found[f"{side}_side_{name}"] for name in _SIDE_SUMS.split())
-    maxima = found[f"{side}_side_max_abs"], found[f"{side}_side_max_z"]
-    return Deviation._make((*maxima, math.sqrt(squares / size), *sums, int(rough), int(zeroed), int(visible)))
+def _deviation(values: list[float], sums: int, maxima: int, size: int) -> Deviation:
+    rms, counts = math.sqrt(values[sums] / size), map(int, values[sums + 6 : sums + 9])
+    return Deviation._make((*values[maxima : maxima + 2], rms, *values[sums + 1 : sums + 6], *counts))
 
 
-def _box(shape: tuple[int, ...], records: Records) -> tuple[tuple[int, int], ...] | None:
+def _box(shape: tuple[int, ...], values: list[float]) -> tuple[tuple[int, int], ...] | None:
     """``inner_columns`` has a bit for each column that was hit, counted modulo ``_inner``."""
-    bounds = records.max(axis=0, where=np.arange(FIELDS) != FIELD.max_ulp, initial=-math.inf).tolist()
-    rows = iter(zip(bounds[FIELD.row_starts : ROW_STOPS], bounds[ROW_STOPS:], strict=True))
-    bits = int(np.bitwise_or.reduce(records[:, FIELD.inner_columns].astype(np.int64)))
-    columns, inner = tiling(shape).columns, _inner(shape)
-    box, stride = [], 1
+    columns, inner, bits = tiling(shape).columns, _inner(shape), int(values[_F.inner_columns])
+    box, stride, axis = [], 1, 0
     for length in reversed(shape):
         if length == 1:
             box.append((0, 1))
@@ -167,16 +199,15 @@ def _box(shape: tuple[int, ...], records: Records) -> tuple[tuple[int, int], ...
             hit = [column // stride % length for column in range(inner) if bits >> column & 1]
             box.append((min(hit), max(hit) + 1))
         elif stride < columns:
-            first, last = int(-bounds[FIELD.column_start]), int(bounds[FIELD.column_stop]) - 1
+            first, last = int(-values[_F.column_start]), int(values[_F.column_stop]) - 1
             box.append((first // inner, last // inner + 1))
         else:
-            start, stop = next(rows)
-            box.append((int(-start), int(stop)))
+            box.append((int(-values[_F.row_starts + axis]), int(values[ROW_STOPS + axis])))
+            axis += 1
         stride *= length
     return tuple(reversed(box)) or None
 
 
-@lru_cache(maxsize=1024)
 def _axes(shape: tuple[int, ...]) -> list[tuple[int, int]]:
     """The stride and length of each axis longer than 1, from the last."""
     return [
@@ -184,11 +215,13 @@ def _axes(shape: tuple[int, ...]) -> list[tuple[int, int]]:
     ]
 
 
+@lru_cache(maxsize=1024)
 def _row_axes(shape: tuple[int, ...]) -> list[tuple[int, int]]:
     columns = tiling(shape).columns
     return [(stride // columns, length) for stride, length in _axes(shape) if stride >= columns]
 
 
+@lru_cache(maxsize=1024)
 def _inner(shape: tuple[int, ...]) -> int:
     """The stride of the outermost axis among the columns: under 16, since only short rows are joined."""
     return max((stride for stride, _ in _axes(shape) if stride < tiling(shape).columns), default=1)

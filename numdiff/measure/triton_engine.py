@@ -15,13 +15,11 @@ from numdiff.dtypes import DType, value_table
 from numdiff.measure import records
 from numdiff.measure.tiles import SEGMENTS, Tiling, tiling
 from numdiff.measure.totals import Job, Totals
-from numdiff.measure.triton_kernel import measure_runs
+from numdiff.measure.triton_kernel import TIE, measure_runs
 
-_PROGRAMS_PER_PROCESSOR = 3  # As many as fit in its registers, so that all run at once and end together.
+_PROGRAMS_PER_PROCESSOR = 2  # As many as fit in its registers, so that all run at once and end together.
 _LONGEST_RUN = 512  # Tiles. A longer sum would lose float32's precision.
 _LONG = 2**31 - 2**13  # With room for a tile's padding.
-_TOGETHER = 4
-_EXTRA: dict[str, int] = {"maxnreg": 168}
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,11 @@ class Variant:
     explicit: bool
     bitwise: bool
 
+    @property
+    def warps(self) -> int:
+        """Each thread gets two columns."""
+        return max(self.width // 64, 1)
+
 
 def measure(job: Job) -> Totals | None:
     """The totals of a supported job on one device, or None if its values are too extreme for the kernel."""
@@ -49,12 +52,20 @@ def measure(job: Job) -> Totals | None:
         found, again = np.empty((runs, records.FIELDS)), np.arange(runs)
         if records.suits_float32(job):
             found = _launch(job, run, again, careful=False)
-            again = np.flatnonzero(records.unsound(found, job.dtype, careful=False))
+            again = np.flatnonzero(records.unsound(found, job, careful=False))
         if again.size:
             found[again] = _launch(job, run, again, careful=True)
-            if records.unsound(found[again], job.dtype, careful=True).any():
+            if records.unsound(found[again], job, careful=True).any():
                 return None
-    return records.totals(job, found, job.old.size)
+    return records.totals(job, _tied(job, records.combined(found)), job.old.size)
+
+
+def _tied(job: Job, record: records.Records) -> records.Records:
+    """An element exactly at the local limit is within it, though the quick kernel's reciprocals are inexact."""
+    max_z = records.FIELD.new_side_max_z
+    if job.local is not None and job.local < record[max_z] <= job.local * (1 + TIE):
+        record[max_z] = job.local
+    return record
 
 
 def variant(job: Job, *, careful: bool) -> Variant:
@@ -67,7 +78,7 @@ def variant(job: Job, *, careful: bool) -> Variant:
         across=across,
         width=width,
         even=whole and tiles.segment == width and tiles.height * across == SEGMENTS,
-        together=1 if careful else _TOGETHER,
+        together=1 if careful else 4,
         shift=(52 if careful else 23) - job.dtype.mantissa,
         reference=job.reference is not None,
         explicit=records.is_explicit(job),
@@ -81,22 +92,17 @@ def constant(chosen: Variant) -> Variant:
     return Variant(*map(tl.constexpr, astuple(chosen))) if isinstance(measure_runs, JITFunction) else chosen
 
 
-def options(chosen: Variant) -> dict[str, int]:
-    """Each thread gets two columns."""
-    return {"num_warps": max(chosen.width // 64, 1)} | ({} if chosen.careful or chosen.reference else _EXTRA)
-
-
 def _launch(job: Job, run: int, runs: Any, *, careful: bool) -> records.Records:
     tiles, device = tiling(job.old.shape), device_bytes(job.old).device
     sides = [part for array in (job.old, job.new, job.reference or job.old) for part in _operands(array)]
-    settings = torch.from_numpy(records.settings(job, careful=careful)).to(device, non_blocking=True)
+    settings = torch.from_numpy(records.settings([job], careful=careful)).to(device, non_blocking=True)
     out = torch.empty((len(runs), records.FIELDS), dtype=torch.float64, device=device)
     numbers = torch.from_numpy(runs.astype(np.int32)).to(device) if careful else out
     sizes = tiles.rows, tiles.columns, tiles.height, tiles.segment, _count(tiles), run
     spare = torch.empty((len(runs), 32), dtype=torch.float64 if careful else torch.float32, device=device)
     chosen = variant(job, careful=careful)
     measure_runs[(len(runs),)](
-        *sides, settings, out, spare, numbers, *sizes, constant(chosen), **options(chosen)
+        *sides, settings, out, spare, numbers, *sizes, constant(chosen), num_warps=chosen.warps
     )
     return out.cpu().numpy()
 

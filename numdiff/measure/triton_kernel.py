@@ -31,6 +31,8 @@ from numdiff.measure.triton_tiles import (
     some_segments,
 )
 
+TIE = 2.0**-21  # Twice the error of the GPU's inverse square root, in float32.
+_TIE = tl.constexpr(TIE)
 _F, _S = records.FIELD, records.SETTING
 _FIELDS, _Z_CAP = tl.constexpr(records.FIELDS), tl.constexpr(totals.Z_CAP)
 _BEYOND, _BASE_SQUARES, _NORMAL = map(tl.constexpr, (_F.beyond, _F.base_squares, _F.normal))
@@ -145,7 +147,10 @@ def _add_segments(sums, key, hits, loaded, place, scales, bounds, limits, K: tl.
         old_maxima = raised(old_maxima, (tl.abs(error), tl.abs(share)))
     error = oriented(real(new - base, K), x)
     share = _share(error, inverse, cap)
-    beyond, used = tl.abs(share) > local, tl.abs(share) / local if K.careful or K.explicit else tl.abs(share)
+    beyond, used = (
+        tl.abs(share) > local * (1 if K.careful else 1 + _TIE),
+        tl.abs(share) / local if K.careful or K.explicit else tl.abs(share),
+    )
     if K.careful:
         kept = tl.abs(share) <= forgiving
         error, share = tl.where(kept, error, 0.0), tl.where(kept, share, 0.0)

@@ -1,7 +1,6 @@
 """The CPU kernel's view of a job: a rectangle of whole tiles, mapped only while it is measured."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +11,7 @@ from numdiff.measure.pieces import Piece, pieces
 from numdiff.measure.tiles import SEGMENT, SEGMENTS, tiling
 from numdiff.measure.totals import Job
 
-WINDOW_BYTES = 12 << 20  # Of all sides together.
+WINDOW_BYTES = 16 << 20  # Of all sides together.
 
 # A window is described by int64s: these, then for each side its storage, its table and each row's address.
 ROWS, COLUMNS, HEIGHT, WIDTH, LENGTH, TOP, LEFT, STRIDE, SIDES, FIRST_SIDE = range(10)
@@ -28,29 +27,34 @@ def windows(job: Job) -> Iterator[Piece]:
     return pieces(tiling(job.old.shape), WINDOW_BYTES * 8 // sum(array.dtype.bits for array in _sides(job)))
 
 
-def described(job: Job, window: Piece) -> tuple[NDArray[np.int64], list[Bytes]]:
-    """The description, and the bytes that it points into."""
-    tiles, sides = window.tiles, _sides(job)
-    sizes = len(window.rows), len(window.columns), tiles.height, tiles.width, tiles.segment
-    parts: list[Any] = [(*sizes, window.rows.start, window.columns.start, tiles.columns, len(sides))]
+def described(jobs: Sequence[Job], window: Piece) -> tuple[NDArray[np.int64], list[Bytes]]:
+    """For each of some like jobs its description, and the bytes that those point into."""
+    tiles, sides, rows = window.tiles, list(zip(*map(_sides, jobs), strict=True)), len(window.rows)
+    found = np.empty((len(jobs), FIRST_SIDE + len(sides) * (FIRST_ROW + rows)), np.int64)
+    sizes = rows, len(window.columns), tiles.height, tiles.width, tiles.segment
+    found[:, :FIRST_SIDE] = *sizes, window.rows.start, window.columns.start, tiles.columns, len(sides)
     held: list[Bytes] = []
-    for array in sides:
-        storage = _STORAGES.get(array.dtype.name, FLOAT8)
-        table = value_table(array.dtype).ctypes.data if storage == FLOAT8 else 0
-        parts += [(storage, table), _rows(array, window, held)]
-    return np.concatenate(parts, dtype=np.int64), held
+    for number, arrays in enumerate(sides):
+        side = found[:, FIRST_SIDE + number * (FIRST_ROW + rows) :]
+        storage = _STORAGES.get(arrays[0].dtype.name, FLOAT8)
+        side[:, :FIRST_ROW] = storage, value_table(arrays[0].dtype).ctypes.data if storage == FLOAT8 else 0
+        side[:, FIRST_ROW : FIRST_ROW + rows] = _rows(arrays, window, held).reshape(len(jobs), rows)
+    return found, held
 
 
 def _sides(job: Job) -> tuple[Array, ...]:
     return (job.old, job.new) if job.reference is None else (job.old, job.new, job.reference)
 
 
-def _rows(array: Array, window: Piece, held: list[Bytes]) -> Any:
+def _rows(arrays: Sequence[Array], window: Piece, held: list[Bytes]) -> NDArray[np.int64]:
+    """The address of each row of each array."""
     rows, columns, stride = window.rows, window.columns, window.tiles.columns
     if len(columns) == stride:
-        held.append(np.ascontiguousarray(array.raw(rows.start * stride, rows.stop * stride)))
-        return np.arange(len(rows), dtype=np.int64) * (stride * array.dtype.bits // 8) + held[-1].ctypes.data
-    held += [
-        np.ascontiguousarray(array.raw(r * stride + columns.start, r * stride + columns.stop)) for r in rows
-    ]
-    return [data.ctypes.data for data in held[-len(rows) :]]
+        data = [array.raw(rows.start * stride, rows.stop * stride) for array in arrays]
+        held.append(np.concatenate(data) if len(data) > 1 else np.ascontiguousarray(data[0]))
+        start, step = held[-1].ctypes.data, stride * arrays[0].dtype.bits // 8
+        return start + step * np.arange(len(arrays) * len(rows), dtype=np.int64)
+    spans = [(row * stride + columns.start, row * stride + columns.stop) for row in rows]
+    data = [np.ascontiguousarray(array.raw(*span)) for array in arrays for span in spans]
+    held += data
+    return np.array([row.ctypes.data for row in data], np.int64)

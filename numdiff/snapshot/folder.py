@@ -13,6 +13,7 @@ from numdiff.arrays import Bytes, Source
 from numdiff.errors import DamagedError
 
 _MAP_FROM = 256 << 10  # Below this, copying is quicker than mapping.
+_HUGE_PAGE = 2 << 20  # Where the page cache has such pages, a mapping that holds them whole takes one fault each.
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
@@ -62,12 +63,13 @@ class FileSource:
 
 
 def _read(descriptor: int, position: int, count: int) -> Bytes:
-    if count < _MAP_FROM or position + count > os.fstat(descriptor).st_size:
+    if count < _MAP_FROM or position + count > (size := os.fstat(descriptor).st_size):
         os.lseek(descriptor, position, os.SEEK_SET)
         return np.frombuffer(os.read(descriptor, min(count, _MAP_FROM)), np.uint8)
-    lead = position % mmap.ALLOCATIONGRANULARITY
-    mapped = mmap.mmap(descriptor, lead + count, access=mmap.ACCESS_READ, offset=position - lead)
-    return np.frombuffer(mapped, np.uint8, offset=lead)
+    page = _HUGE_PAGE if count >= 2 * _HUGE_PAGE else mmap.ALLOCATIONGRANULARITY
+    start, stop = position // page * page, min(-(-(position + count) // page) * page, size)
+    mapped = mmap.mmap(descriptor, stop - start, access=mmap.ACCESS_READ, offset=start)
+    return np.frombuffer(mapped, np.uint8, count, position - start)
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,7 @@ def _unequal(found, true, sizes):
             slack = 1e-6 * sizes.get(name, 0) + 1e-30 * (
                 name in ("changed", "weight", "abs_weighted", "weighted")
             )
-            return math.isclose(found[name], true[name], rel_tol=1e-5, abs_tol=slack)
+            return math.isclose(found[name], true[name], rel_tol=1e-5, abs_tol=max(slack, 4 * math.ulp(0)))
         return found[name] == true[name] and not hasattr(true[name], "_fields")
 
     return {name: (found[name], true[name]) for name in true if not agrees(name)}

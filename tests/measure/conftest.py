@@ -1,0 +1,18 @@
+import pytest
+
+from numdiff.measure import compiled, engines
+
+
+@pytest.fixture
+def kernels():
+    """Both CPU kernels, compiled if the cache lacks them."""
+    found = {careful: compiled.kernel(careful=careful) for careful in (False, True)}
+    assert all(found.values())
+    return found
+
+
+@pytest.fixture
+def eager(kernels, monkeypatch):
+    """Even the smallest job goes to a CPU kernel."""
+    monkeypatch.setattr(engines, "SMALLEST_CALL", 0)
+    monkeypatch.setattr(engines, "REPAYS_LOADING", 0)

@@ -1,0 +1,128 @@
+"""Which engine is started when, and what happens where one cannot be."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from engine_cases import defined, make_job, moved, on_device, tensors
+
+from numdiff.arrays import Array, from_numpy
+from numdiff.measure import compiled, engines, equality
+from numdiff.measure.equality import same_bytes
+
+PROGRAM = """
+import sys
+{setup}
+import numpy as np
+from numdiff.arrays import from_numpy
+from numdiff.judge.assessment import Pair
+from numdiff.judge.values import assess
+from numdiff.measure import engines
+old = np.linspace(1, 2, {size}, dtype=np.float32)
+{tuning}
+verdict = assess([Pair(from_numpy(old), from_numpy(np.nextafter(old, 3)))])[0].verdict
+loaded = getattr(sys.modules.get("numdiff.measure.compiled"), "_loaded", dict())
+print(verdict, *(name for name in ("llvmlite", "numba") if sys.modules.get(name)), any(k for k, _ in loaded.values()))
+"""
+
+
+def run(cache, size, setup="", tuning=""):
+    program = PROGRAM.format(size=size, setup=setup, tuning=tuning)
+    env = os.environ | {"NUMDIFF_CACHE_DIR": str(cache)}
+    return subprocess.check_output([sys.executable, "-W", "error", "-c", program], env=env, text=True).strip()
+
+
+@pytest.fixture
+def cache(kernels, tmp_path, monkeypatch):
+    """A cache folder of the test's own, with the quick kernel in it."""
+    stored = compiled._stored(False) or compiled._compile(False)
+    monkeypatch.setenv("NUMDIFF_CACHE_DIR", str(tmp_path / "cache"))
+    compiled._store(False, *stored)
+    return tmp_path / "cache"
+
+
+def test_a_small_job_imports_no_compiler(cache):
+    assert run(cache, 500_000) == "close False"
+
+
+def test_a_cached_kernel_is_loaded_without_numba(cache):
+    assert run(cache, 1 << 20) == "close llvmlite True"
+
+
+def test_a_job_of_middle_size_does_not_wait_for_a_compile(tmp_path):
+    assert run(tmp_path, 1 << 20) == "close llvmlite False"
+
+
+@pytest.mark.parametrize("missing", ["numba", "llvmlite"])
+def test_numpy_stands_in_where_a_package_is_missing(tmp_path, missing):
+    printed = run(
+        tmp_path, 1 << 20, f"sys.modules['{missing}'] = None", "engines.REPAYS_COMPILING = 0"
+    ).split()
+    assert (printed[0], printed[-1]) == ("close", "False")
+
+
+def test_a_damaged_cache_file_is_not_run(cache):
+    (file,) = cache.iterdir()
+    assert compiled._stored(False)
+    file.write_bytes(file.read_bytes()[:-1])
+    assert compiled._stored(False) is None
+
+
+def test_a_cache_folder_that_cannot_be_made_is_no_error(cache, tmp_path, monkeypatch):
+    stored = compiled._stored(False)
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("NUMDIFF_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    compiled._store(False, *stored)
+    assert compiled._stored(False) is None
+
+
+def pretending(job, **device):
+    """The job with its bytes on the host, but marked as being on a device."""
+    tensor = SimpleNamespace(**device)
+    return moved(job, lambda a: Array(a.dtype, a.shape, SimpleNamespace(tensor=tensor, read=a.source.read)))
+
+
+@pytest.mark.parametrize(
+    ("interpret", "is_cuda", "asked"), [("0", True, True), ("1", True, False), ("0", False, False)]
+)
+def test_triton_is_asked_only_for_a_real_gpu(monkeypatch, interpret, is_cuda, asked):
+    job, calls = make_job(*tensors("float32", (8, 40), "plain")), []
+    monkeypatch.setenv("TRITON_INTERPRET", interpret)
+    monkeypatch.setattr(engines, "SMALLEST_ON_GPU", 0)
+    monkeypatch.setattr(engines, "_by_triton", calls.append)
+    assert engines.measure([pretending(job, is_cuda=is_cuda, device="somewhere")]) == [defined(job)]
+    assert bool(calls) == asked
+
+
+def test_a_gpu_kernel_that_fails_is_mentioned_once_and_the_cpu_takes_over(monkeypatch):
+    job = make_job(*tensors("float32", (8, 40), "plain"))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(engines, "SMALLEST_ON_GPU", 0)
+    monkeypatch.setattr(engines, "_gpu_failures", [])
+    broken = SimpleNamespace(measure=lambda job: 1 / 0)
+    monkeypatch.setattr("numdiff.measure.triton_engine", broken, raising=False)
+    with pytest.warns(UserWarning, match="measures on the CPU.*ZeroDivisionError") as heard:
+        assert engines.measure([pretending(job, is_cuda=True, device="cuda:0")] * 2) == [defined(job)] * 2
+    assert len(heard) == 1
+
+
+@pytest.mark.parametrize("skew", [None, 0, 1])
+def test_one_changed_byte_is_found_in_any_block(monkeypatch, skew):
+    monkeypatch.setattr(equality, "BLOCK_BYTES", 70_001)
+    monkeypatch.setattr(equality, "_DEVICE_BLOCK", 1 << 16)
+    old = torch.arange(300_003).to(torch.uint8)
+    for at in (None, 0, 65_535, 65_536, 135_536, 200_000, 300_002):
+        new, heard = old.clone(), []
+        new[at or 0] += at is not None
+        job = make_job(old, new)
+        job = job if skew is None else on_device(job, "cpu", skew=skew)
+        assert same_bytes(job.old, job.new, advance=heard.append) == (at is None)
+        assert sum(heard) == len(old) if at is None else sum(heard) <= at
+
+
+def test_signed_zeros_are_not_the_same_bytes():
+    assert not same_bytes(from_numpy(np.zeros(3)), from_numpy(-np.zeros(3)))

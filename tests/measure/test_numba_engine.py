@@ -1,0 +1,145 @@
+"""The CPU kernels against the definition, on seeded data of every dtype, shape and kind."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from engine_cases import FLOATS, KINDS, LIMITS, defined, differences, make_job, moved, seeded_job, tensors
+
+from numdiff.arrays import Array, MemorySource
+from numdiff.dtypes import DTYPES
+from numdiff.errors import DamagedError
+from numdiff.judge.assessment import Pair
+from numdiff.judge.values import assess
+from numdiff.measure import engines, numba_engine, numpy_engine, threads, windows
+from numdiff.measure.totals import Job
+from numdiff.rule import Rule
+
+pytestmark = pytest.mark.usefixtures("eager")
+
+
+@pytest.fixture(autouse=True)
+def small_windows(monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_BYTES", 1 << 16)
+    monkeypatch.setattr(engines, "PIECE", 1 << 12)
+
+
+@pytest.fixture
+def no_numpy(monkeypatch):
+    for name in ("measure_part", "measure_alike"):
+        monkeypatch.setattr(numpy_engine, name, lambda *_: pytest.fail("NumPy was asked"))
+
+
+def unaligned(array):
+    data = np.concatenate([np.zeros(1, np.uint8), array.raw(0, array.size)])
+    return Array(array.dtype, array.shape, MemorySource(data[1:]))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_totals_are_the_definitions(dtype):
+    start = 1000 * FLOATS.index(dtype)
+    jobs = [seeded_job(number, dtype=dtype) for number in range(start, start + 8 * len(KINDS))]
+    found = engines.measure([moved(job, unaligned) if place % 3 else job for place, job in enumerate(jobs)])
+    assert {place: wrong for place, job in enumerate(jobs) if (wrong := differences(found[place], job))} == {}
+
+
+def test_sides_and_references_of_other_dtypes():
+    for number in range(60):
+        rng = random.Random(number)
+        sides = tensors("float32", (19, 300), rng.choice(["plain", "far", "sparse", "nonfinite"]), number)
+        job = make_job(
+            *(side.to(getattr(torch, rng.choice(FLOATS[:5]))) for side in sides), **rng.choice(LIMITS[:6])
+        )
+        assert differences(engines.measure([job])[0], job) == {}, number
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_small_jobs_are_measured_together_with_their_own_limits(dtype):
+    jobs = [
+        seeded_job(number, dtype=dtype, shape=(5, 40), limits={}, referenced=False) for number in range(40)
+    ]
+    jobs = [replace(job, floor=place % 3 / 7, local=1.0 + place) for place, job in enumerate(jobs)]
+    assert [differences(found, job) for found, job in zip(engines.measure(jobs), jobs, strict=True)] == [
+        {}
+    ] * 40
+
+
+@pytest.mark.parametrize("dtype", [name for name in FLOATS if name != "float64"])
+def test_the_kernels_need_no_help_below_float64(dtype, no_numpy):
+    jobs = [seeded_job(number, dtype=dtype, shape=(35, 600)) for number in range(2 * len(KINDS))]
+    assert [totals.measured > 0 for totals in engines.measure(jobs)] == [True] * len(jobs)
+
+
+def test_ordinary_values_need_only_the_quick_kernel(kernels, no_numpy):
+    for dtype in ("float32", "bfloat16", "float16"):
+        old, new, true = tensors(dtype, (35, 600), "sparse")
+        job = make_job(old, new, true, floor=torch.finfo(old.dtype).smallest_normal)
+        quick = lambda careful, _: None if careful else kernels[False]  # noqa: E731
+        assert numba_engine.measure_large([job], quick, lambda *_: None)[0].measured == old.numel()
+
+
+@pytest.mark.parametrize("name", [name for name in DTYPES if name not in FLOATS])
+def test_other_dtypes_get_the_definition_itself(name):
+    dtype, rng = DTYPES[name], np.random.default_rng(0)
+    data = rng.integers(0, 2 if name == "bool" else 64, (2, 640 * dtype.bits // 8), dtype=np.uint8)
+    old, new = (Array(dtype, (20, 32), MemorySource(side)) for side in data)
+    job = Job(old, new, None, dtype.part, 2.0**-16, 2.0**-126, ulps=1)
+    assert engines.measure([job]) == [defined(job)]
+
+
+@pytest.mark.parametrize("shape", [(6, 9, 1, 700), (9000, 3, 2), (40, 40, 5, 3)])
+def test_the_box_is_tight_when_most_tiles_add_nothing_to_it(shape, monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_BYTES", 1 << 24)
+    old = tensors("float32", shape, "plain")[0]
+    box = tuple((length // 3, length - length // 5) for length in shape)
+    new = old.clone()
+    new[tuple(slice(*bounds) for bounds in box)] += 1
+    (found,) = engines.measure([make_job(old, new)])
+    assert (found.box, found.beyond) == (box, int((new != old).sum()))
+
+
+def test_the_largest_error_is_exact_where_float32_ties():
+    old, new = torch.zeros(64, 512), torch.ones(64, 512)
+    old[:], old[50, 300] = 1e-12, -1e-12
+    (found,) = engines.measure([make_job(old, new)])
+    assert (found.max_abs, found.max_abs_at) == (1 - old[50, 300].item(), 50 * 512 + 300)
+
+
+def test_totals_do_not_depend_on_the_number_of_threads(monkeypatch):
+    jobs = [seeded_job(number, shape=(100, 700)) for number in range(len(KINDS))]
+    found = []
+    for count in (1, 2, 7):
+        monkeypatch.setattr(threads, "thread_count", lambda count=count: count)
+        found.append(repr(engines.measure(jobs)))
+    assert found[0] == found[1] == found[2]
+
+
+@pytest.mark.parametrize(
+    "rule", [None, Rule(rtol=2**-7, atol=1e-5), Rule(ulps=2), Rule(outliers=5), Rule(exact=True)]
+)
+def test_a_verdict_does_not_depend_on_the_engine(rule):
+    pairs = [Pair(job.old, job.new, job.reference, rule) for job in map(seeded_job, range(60))]
+    with engines.by_definition():
+        true = assess(pairs)
+    assert {each.verdict for each in true} >= {"values", "nonfinite"}
+    facts = [
+        [(a.verdict, a.exceeding, a.region, a.max_abs_error) for a in side] for side in (assess(pairs), true)
+    ]
+    assert facts[0] == facts[1]
+
+
+def test_a_damaged_window_spoils_only_its_job_and_progress_adds_up():
+    class Truncated(MemorySource):
+        def read(self, start, stop):
+            if stop > 100_000:
+                raise DamagedError("it is truncated")
+            return self.data[start:stop]
+
+    job, heard = make_job(*tensors("float32", (100, 700), "plain")), [0, 0]
+    broken = replace(job, new=replace(job.new, source=Truncated(job.new.source.data)))
+    found = engines.measure(
+        [broken, job], advance=lambda place, done: heard.__setitem__(place, heard[place] + done)
+    )
+    assert (str(found[0]), found[1].measured, heard[1]) == ("it is truncated", 70_000, 70_000)
