@@ -2,14 +2,15 @@
 
 import gc
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 
-from numdiff.arrays import Array
+from numdiff.arrays import Array, device_bytes
 from numdiff.capture import devices
+from numdiff.capture.case_files import CaseFiles
 from numdiff.capture.compiling import reset_compiler
 from numdiff.capture.environment import flags
 from numdiff.capture.failures import at_large_size, from_exception
@@ -17,21 +18,25 @@ from numdiff.capture.inductor_hooks import check_hook
 from numdiff.capture.inputs import FILE, Inputs, key_of, prepare_inputs, shape_key
 from numdiff.capture.kernel import Skip
 from numdiff.capture.placing import extent
-from numdiff.capture.planning import Task, request_for
+from numdiff.capture.planning import Task, describe_kernel, request_for
 from numdiff.capture.poison import poison_byte
-from numdiff.capture.profiling import MARGINS, Event, Profile, trace_file
+from numdiff.capture.profiling import MARGINS, Profile
 from numdiff.capture.recording import Recorder
 from numdiff.capture.repeats import run_repeatedly
 from numdiff.capture.request import Request
 from numdiff.capture.staging import MemoryStore
-from numdiff.capture.tensors import flat_bytes, on_host, to_array
+from numdiff.capture.tensors import flat_bytes, to_array
 from numdiff.capture.trial import Call, Trial, Upstream, run_trial
 from numdiff.capture.triton_hooks import Launches, Pin, watching
+from numdiff.capture.verifying import forget, verify_resident
 from numdiff.dtypes import DTYPES
-from numdiff.snapshot.keys import MUTATED, OUTPUT, Names, role
-from numdiff.snapshot.manifest import TRACE, Case, Entry, Failure, Run, Stage
+from numdiff.measure.engines import SMALLEST_ON_GPU
+from numdiff.snapshot.keys import OUTPUT, Names, role
+from numdiff.snapshot.manifest import Case, Entry, Failure, Run, Stage
 
 INPUTS, REFERENCE = "inputs", "reference"
+_VERIFYING = "/verifying"  # A step that no backend can be named like.
+_RESIDENT_SHARE = 8  # Results that wait to be verified take at most an eighth of the device's memory.
 
 
 class Steps(Protocol):
@@ -59,35 +64,7 @@ class Bench:
     device: torch.device
     flags: dict[str, Any]
     steps: Steps
-
-
-@dataclass
-class _Files:
-    """A case's tensors in host memory, under the paths that they will be written to."""
-
-    folder: str
-    store: MemoryStore = field(default_factory=MemoryStore)
-    names: Names = field(default_factory=lambda: Names([INPUTS]))
-    trace: list[Event] = field(default_factory=list)
-
-    def take_trace(self) -> str | None:
-        if not self.trace:
-            return None
-        path = f"{self.folder}/{TRACE}"
-        self.store.texts[path] = trace_file(self.trace)
-        return path
-
-    def take(self, entry: Entry, source: MemoryStore, file: str) -> Entry:
-        path = f"{self.folder}/{file}"
-        self.store.add(path, {entry.key: on_host(source.array(entry))})
-        parts = {name: self.take(part, source, file) for name, part in entry.parts.items()}
-        return replace(entry, file=path, parts=parts)
-
-    def take_result(self, backend: str, name: str, entry: Entry, source: MemoryStore) -> Entry:
-        stem = self.names[backend]
-        kind = {OUTPUT: "fwd", MUTATED: "mutated"}.get(role(name), "bwd")
-        repeats = [self.take(repeat, source, f"{stem}-repeats.safetensors") for repeat in entry.repeats]
-        return replace(self.take(entry, source, f"{stem}-{kind}.safetensors"), repeats=repeats)
+    verifying: str | None = None  # The folder for the findings of ``--verify``.
 
 
 def run_case(task: Task, bench: Bench) -> tuple[Case, MemoryStore]:
@@ -96,6 +73,8 @@ def run_case(task: Task, bench: Bench) -> tuple[Case, MemoryStore]:
     device = (
         str(bench.device) if bench.device.type == "cpu" else f"{bench.device} {devices.name_of(bench.device)}"
     )
+    if bench.verifying is not None:
+        forget(bench.verifying, job.index)
     inputs = _inputs(task, bench)
     if isinstance(inputs, Run):
         key = job.key or shape_key(task, {})
@@ -103,7 +82,8 @@ def run_case(task: Task, bench: Bench) -> tuple[Case, MemoryStore]:
             job.kernel, key, job.params, device, inputs, None, dict.fromkeys(job.backends, inputs)
         ), MemoryStore()
     key = key_of(inputs)
-    files = _Files(job.folder if job.key else f"{job.folder}/{Names()[key]}")
+    room = devices.memory_bytes(bench.device) // _RESIDENT_SHARE if bench.verifying else 0
+    files = CaseFiles(job.folder if job.key else f"{job.folder}/{Names()[key]}", Names([INPUTS]), room)
     for name in (REFERENCE, *task.kernel.backends):  # In this order, so that no name depends on --backend.
         files.names[name]
     backends: dict[str, Run] = {}
@@ -115,9 +95,25 @@ def run_case(task: Task, bench: Bench) -> tuple[Case, MemoryStore]:
     reference = _reference(inputs, backends, bench, files)
     tensors = {name: files.take(entry, inputs.store, FILE) for name, entry in inputs.run.tensors.items()}
     stored = replace(inputs.run, tensors=tensors)
-    return Case(
-        job.kernel, key, job.params, device, stored, reference, backends, files.take_trace()
-    ), files.store
+    case = Case(job.kernel, key, job.params, device, stored, reference, backends, files.take_trace())
+    if bench.verifying is not None:
+        _verify(case, task, files, bench, bench.verifying)
+    return case, files.store
+
+
+def _verify(case: Case, task: Task, files: CaseFiles, bench: Bench, folder: str) -> None:
+    """Where the GPU engine would be used. However this ends, the case can still be verified from its files."""
+    arrays = [array for file in files.resident.files.values() for array in file.values()]
+    suits = any(device_bytes(array) is not None and array.size >= SMALLEST_ON_GPU for array in arrays)
+    if suits and files.device_room >= 0 and _VERIFYING not in task.job.failures:
+        kernel = describe_kernel(task.kernel, "")
+        bench.steps.begin(_VERIFYING, "fwd", large=False)
+        _attempt(
+            lambda: verify_resident(case, kernel, files.resident, folder, task.job.index),
+            lambda: "fwd",
+            bench,
+        )
+        bench.steps.end()
 
 
 def _inputs(task: Task, bench: Bench) -> Inputs | Run:
@@ -147,11 +143,13 @@ def _attempt(work: Callable[[], None], stage: Callable[[], Stage], bench: Bench)
     return Run(failure=failure)
 
 
-def _pinned(name: str, label: str, pin: Pin, inputs: Inputs, bench: Bench, files: _Files) -> Run:
+def _pinned(name: str, label: str, pin: Pin, inputs: Inputs, bench: Bench, files: CaseFiles) -> Run:
     return _backend(f"{name}@{label}", inputs.task.kernel.backends[name], inputs, bench, files, Launches(pin))
 
 
-def _backend(name: str, backend: Any, inputs: Inputs, bench: Bench, files: _Files, launches: Launches) -> Run:
+def _backend(
+    name: str, backend: Any, inputs: Inputs, bench: Bench, files: CaseFiles, launches: Launches
+) -> Run:
     recorder = Recorder()
     run, trials = _passes(name, backend, inputs, bench, launches, recorder)
     for trial in trials:
@@ -170,7 +168,7 @@ def _backend(name: str, backend: Any, inputs: Inputs, bench: Bench, files: _File
     return run
 
 
-def _profiled(name: str, run: Run, call: Call, launches: Launches, bench: Bench, files: _Files) -> Run:
+def _profiled(name: str, run: Run, call: Call, launches: Launches, bench: Bench, files: CaseFiles) -> Run:
     """One more run, as a step of its own: if the profiler ends the worker, the backend is not blamed."""
     step = f"{name}/profiled"
     failure = call.inputs.task.job.failures.get(step)
@@ -258,7 +256,7 @@ def _merged(outcome: Run, trials: list[Trial], launches: Launches, bench: Bench,
     )
 
 
-def _reference(inputs: Inputs, backends: dict[str, Run], bench: Bench, files: _Files) -> Run:
+def _reference(inputs: Inputs, backends: dict[str, Run], bench: Bench, files: CaseFiles) -> Run:
     kernel = inputs.task.kernel
     first = next(iter(kernel.backends))
     if kernel.reference is False or not bench.request.reference:

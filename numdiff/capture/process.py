@@ -54,7 +54,7 @@ class Worker:
         )
         self._logger.start()
         threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True).start()
-        self.send("start", request=request, device=device)
+        self.send("start", request=request, device=device, verifying=launch.verifying)
 
     def plan(self) -> Plan:
         """Wait until the kernels are imported."""

@@ -63,6 +63,7 @@ class Launch:
     timeout: float = math.inf  # Seconds for one case and backend.
     compile_cache: str | None = None  # By default a new, empty one.
     verbose: bool = False
+    verifying: str | None = None  # The folder in which workers leave the findings of ``--verify``.
 
 
 @dataclass(frozen=True)

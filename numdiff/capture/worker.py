@@ -59,6 +59,7 @@ def serve(commands: IO[str], pipe: IO[str]) -> None:
     try:
         start = json.loads(commands.readline())
         bench, tasks = _start(from_json(Request, start["request"]), start["device"], events)
+        bench = replace(bench, verifying=start["verifying"])
         saver = None
         for command in map(json.loads, commands):
             if command["command"] == "estimate":

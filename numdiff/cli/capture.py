@@ -1,5 +1,7 @@
 """``numdiff capture`` and ``numdiff list``."""
 
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -81,6 +83,7 @@ def capture(
     from numdiff.capture.sharding import parse_shard
     from numdiff.cli.capture_output import closing_lines, failed_runs, next_steps, show
     from numdiff.cli.capture_progress import shown_progress
+    from numdiff.cli.capture_verify import verifier
     from numdiff.snapshot.urls import Url, locate
 
     part = None if shard is None else parse_shard(shard)
@@ -117,17 +120,16 @@ def capture(
 
         uses_urls = any(isinstance(locate(each), Url) for each in (output, inputs_from) if each)
         hire = partial(ray_crew, ray, uses_urls=uses_urls)
-    with shown_progress() as observer:
-        path, manifest = supervisor.capture(
-            request, launch, destination, inputs_from=old, observer=observer, shard=part, hire=hire
-        )
-    show(closing_lines(str(path), manifest))
-    status = 1 if failed_runs(manifest) else 0
-    if verify:
-        from numdiff.cli.verify import run_verify
-
-        verdict = run_verify(output or str(path))
-        status = status or verdict
+    with verifier() if verify else nullcontext() as verifying:
+        if verifying and ray is None:  # Other machines cannot see its folder.
+            launch = replace(launch, verifying=verifying.folder)
+        with shown_progress() as observer:
+            path, manifest = supervisor.capture(
+                request, launch, destination, inputs_from=old, observer=observer, shard=part, hire=hire
+            )
+        show(closing_lines(str(path), manifest))
+        verdict = verifying.report(output or str(path)) if verifying else 0
+    status = 1 if failed_runs(manifest) else verdict
     if part and part.count > 1:
         show([f"next, with all {part.count:,} shards: numdiff merge PART... -o DIR"])
     elif not verify or output is None:

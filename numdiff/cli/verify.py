@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from numdiff.cli.output import progress_bar
-from numdiff.cli.reports import Atol, Only, PolicyFile, Rtol, judging, report
+from numdiff.cli.reports import Atol, Only, PolicyFile, Rtol, judging
 
 if TYPE_CHECKING:
     from numdiff.judge.comparison import Comparison
@@ -50,12 +50,3 @@ def verify(
             policy=policy,
             progress=progress,
         )
-
-
-def run_verify(location: str) -> int:
-    """Verify a snapshot with the defaults, print the report, and return the exit status."""
-    from numdiff.api import snapshots
-
-    with progress_bar("verifying") as progress:
-        comparison = snapshots.verify(location, progress=progress)
-    return report(comparison, {})

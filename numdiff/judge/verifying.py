@@ -1,7 +1,7 @@
 """From one opened snapshot to a ``Comparison`` of each backend with the reference."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -29,15 +29,20 @@ def verify_snapshot(
     against: str | None = None,
     max_rel_error: float | None = None,
     progress: Progress | None = None,
+    known: Mapping[str, list[Finding]] | None = None,
 ) -> Comparison:
+    """``known`` has the findings, by case id, that a capture reached on the device under the same policy."""
     _check_request(snapshot, against, max_rel_error)
     require_matches(policy.only, [snapshot])
     rules = cache(lambda kernel: _for_verify(rulebook(policy, snapshot, kernel, command="verify")))
+    known = known or {}
     trials = (
         Trial(snapshot, case, _yardstick(snapshot, case, against), rules(case.kernel), max_rel_error)
         for case in snapshot.manifest.cases
+        if case.id not in known
     )
-    by_case = finish(together(verify_case(trial, policy.only) for trial in trials), progress)
+    judged = iter(finish(together(verify_case(trial, policy.only) for trial in trials), progress))
+    by_case = [known[case.id] if case.id in known else next(judged) for case in snapshot.manifest.cases]
     return Comparison(
         "verify",
         None,

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from numdiff.arrays import Array
+from numdiff.arrays import Array, device_bytes
 from numdiff.dtypes import decode
 from numdiff.snapshot.manifest import Summary
 
 _WINDOW = 1 << 21  # Elements read at a time.
 _BLOCK = 1 << 17  # Elements worked on at a time: their float64 copy stays in the cache.
+_ON_DEVICE = ("float64", "float32", "float16", "bfloat16")
 
 
 class _Moments(NamedTuple):
@@ -28,6 +29,8 @@ class _Moments(NamedTuple):
 
 def summarise(array: Array) -> Summary:
     """The deviation is the sample's, as ``torch.std`` gives it."""
+    if (resident := device_bytes(array)) is not None and array.dtype.name in _ON_DEVICE:
+        return summarise_resident(resident, array.dtype.name)
     moments, nan, inf = [], 0, 0
     step = _BLOCK * array.dtype.bits // 8
     for start in range(0, array.size, _WINDOW):
@@ -42,6 +45,25 @@ def summarise(array: Array) -> Summary:
                 least, most = (values.min().item(), values.max().item()) if values.size else (0, 0)
             if values.size:
                 moments.append(_moments(values, least, most))
+    return _combined(moments, nan, inf) if moments else Summary(nan=nan, inf=inf)
+
+
+def summarise_resident(raw: Any, dtype_name: str) -> Summary:
+    """The same of a torch tensor of bytes, where it is."""
+    import torch
+
+    moments, nan, inf = [], 0, 0
+    for window in raw.view(getattr(torch, dtype_name)).split(8 * _WINDOW):
+        values = window[window.isfinite()].double()
+        if values.numel() < window.numel():
+            nan, inf = nan + int(window.isnan().sum()), inf + int(window.isinf().sum())
+        if values.numel():
+            least, most = (each.item() for each in values.aminmax())
+            exponent = max(math.frexp(max(-least, most))[1], -1000)
+            variance, mean = torch.var_mean(values * 2.0**-exponent, correction=0)
+            moments.append(
+                _Moments(len(values), least, most, exponent, mean.item(), variance.item() * len(values))
+            )
     return _combined(moments, nan, inf) if moments else Summary(nan=nan, inf=inf)
 
 

@@ -1,0 +1,36 @@
+"""``capture --verify``: the policy is read before the capture, and the report follows it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from numdiff.capture.verifying import exchange, verified_cases
+from numdiff.cli.output import progress_bar
+from numdiff.cli.reports import report
+from numdiff.formats.opening import open_snapshot
+from numdiff.judge.policy import Policy
+from numdiff.judge.policy_file import load_policy
+from numdiff.judge.progress import byte_counter
+from numdiff.judge.verifying import verify_snapshot
+from numdiff.judge.waiving import with_waivers
+
+
+@dataclass(frozen=True)
+class Verifier:
+    policy: Policy
+    folder: str
+
+    def report(self, location: str) -> int:
+        """Print the report, and return its exit status."""
+        snapshot, known = open_snapshot(location), verified_cases(self.folder)
+        with progress_bar("verifying") as progress:
+            counter = progress and byte_counter(progress, (snapshot, snapshot))
+            comparison = verify_snapshot(snapshot, self.policy, progress=counter, known=known)
+        return report(with_waivers(comparison, self.policy), {})
+
+
+@contextmanager
+def verifier() -> Iterator[Verifier]:
+    policy = load_policy(None)
+    with exchange(policy) as folder:
+        yield Verifier(policy, folder)

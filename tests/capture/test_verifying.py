@@ -1,0 +1,71 @@
+"""Verifying a case where it was computed gives what verifying its files gives."""
+
+import pytest
+import torch
+from captures import capture, write_kernels
+
+import numdiff
+from numdiff.capture.request import Launch, Request
+from numdiff.capture.supervisor import Destination
+from numdiff.capture.supervisor import capture as run_capture
+from numdiff.capture.tensors import flat_bytes, to_array
+from numdiff.capture.verifying import exchange, forget, verified_cases, verify_resident
+from numdiff.formats.opening import open_snapshot
+from numdiff.judge.policy import Policy
+from numdiff.judge.verifying import verify_snapshot
+from numdiff.snapshot.records import to_json
+from numdiff.snapshot.summary import summarise, summarise_resident
+
+KERNELS = """
+def inputs(factor, rng):
+    return {"x": rng.normal((512, 1000)).requires_grad_(), "factor": factor}
+
+backends = {
+    "eager": lambda x, factor: x.softmax(-1),
+    "spelled": lambda x, factor: factor * x.exp() / x.exp().sum(-1, keepdim=True),
+}
+softmax = Kernel("softmax", inputs=inputs, backends=backends, sweep={"factor": [1.0, 1.01]})
+"""
+
+
+def verdicts(findings):
+    return [(each.id, each.verdict, each.notes) for each in findings]
+
+
+def test_only_a_case_without_failures_comes_back_and_the_report_is_the_same(tmp_path):
+    captured = capture(write_kernels(tmp_path, KERNELS), tmp_path / "out", "--verify", status=1)
+    assert "FAIL values  softmax/factor=1.01/spelled/output" in captured.said
+    snapshot = open_snapshot(captured.path)
+    with exchange(Policy()) as folder:
+        for index, case in enumerate(snapshot.manifest.cases):
+            verify_resident(case, snapshot.manifest.kernels["softmax"], snapshot.store, folder, index)
+        known = verified_cases(folder)
+        forget(folder, 0)
+        assert verified_cases(folder) == {}
+    assert list(known) == ["softmax/factor=1.0"]
+    found = verify_snapshot(snapshot, Policy(), known=known).findings
+    assert found[0] is known["softmax/factor=1.0"][0]
+    assert verdicts(found) == verdicts(numdiff.verify(captured.path).findings)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [(torch.bfloat16, 1e30), (torch.float16, 1), (torch.float64, 1e300), (torch.float64, 1e-300)],
+)
+def test_a_summary_by_torch_is_the_one_by_numpy(dtype, scale):
+    values = numdiff.Rng(0).normal(1000, dtype=dtype, mean=scale, std=scale)
+    values[:3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    array = to_array(values)
+    found = summarise_resident(flat_bytes(array), array.dtype.name)
+    assert to_json(found) == pytest.approx(to_json(summarise(array)), rel=1e-12, abs=0)
+
+
+@pytest.mark.gpu
+def test_a_worker_verifies_on_the_gpu(tmp_path):
+    request = Request(targets=[str(write_kernels(tmp_path, KERNELS))])
+    with exchange(Policy()) as folder:
+        run_capture(request, Launch(devices=["cuda:0"], verifying=folder), Destination(tmp_path / "out"))
+        known = verified_cases(folder)
+    assert list(known) == ["softmax/factor=1.0"]
+    from_files = numdiff.verify(tmp_path / "out", only="softmax/factor=1.0/*").findings
+    assert verdicts(known["softmax/factor=1.0"]) == verdicts(from_files)
