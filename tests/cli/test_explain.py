@@ -2,10 +2,10 @@ import shlex
 
 import numpy as np
 import pytest
+from snapshots import case, changed, crashed, jagged, normal, nudged, sparse, write, write_plain
 from typer.testing import CliRunner
 
 from numdiff.cli.app import app
-from snapshots import case, changed, crashed, jagged, normal, nudged, sparse, write, write_plain
 
 X = normal(64, 200)
 RUN = "op/m=1,n=2/triton"

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 
 import pytest
+import typer
 from captures import Captured, capture, write_kernels
 from command import command_line, environment, numdiff
 from gating import X, contents, edit_manifest, policy
@@ -10,6 +11,7 @@ from report_schema import validate
 from snapshots import case, write
 
 from numdiff import NumdiffError
+from numdiff.cli.app import _guarded
 from numdiff.formats.opening import open_snapshot
 from numdiff.gate.checking import check_request
 from numdiff.snapshot.manifest import KernelInfo
@@ -154,10 +156,14 @@ def test_a_baseline_whose_kernels_are_all_gone_fails(project, tmp_path):
     assert set(check(tmp_path, "kernels.py", "--baseline", project / "v1", status=1)["counts"]) == {"missing"}
 
 
-def test_a_check_that_compares_nothing_cannot_be_tested(project, tmp_path):
-    rules = policy(tmp_path, "[[rule]]\nignore = true")
-    arguments = ("--baseline", "v1", "--only", "*n=7*", "--policy", rules, "-o", tmp_path / "new", "--bisect")
-    assert check(project, "kernels.py", *arguments, status=125)["status"] == 2
+@pytest.mark.parametrize(("status", "under_bisect"), [(0, 0), (1, 1), (2, 125)])
+def test_only_a_report_without_evidence_skips_a_commit(status, under_bisect):
+    def command(bisect):
+        raise typer.Exit(status)
+
+    with pytest.raises(typer.Exit) as ending:
+        _guarded(command)(bisect=True)
+    assert ending.value.exit_code == under_bisect
 
 
 def test_a_snapshot_never_chooses_code_to_import(tmp_path):
@@ -186,10 +192,12 @@ def test_built_in_kernels_come_from_the_baseline_by_their_own_names(tmp_path):
         (("--baseline", "none", "--bisect"), 125, "there is no baseline"),
         ((), 2, "name the baseline"),
         (("--baseline", "cut"), 2, "incomplete"),
+        (("--baseline", "model"), 2, "was not made by 'numdiff capture'"),
         (("--baseline", "v1", "-o", "./v1/", "--force"), 2, "would change the baseline"),
     ],
 )
 def test_a_check_that_cannot_be_made_says_why(tmp_path, arguments, status, said):
     write(tmp_path / "v1", case({"triton": {"output": X}}))
     write(tmp_path / "cut", case({"triton": {"output": X}}), complete=False)
+    write(tmp_path / "model", case({"": {"output": X}}), kind="recording")
     assert said in numdiff("check", "k.py", *arguments, cwd=tmp_path, status=status).stderr

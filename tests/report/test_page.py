@@ -9,11 +9,11 @@ import subprocess
 
 import numpy as np
 import pytest
+from snapshots import case, changed, crashed, in_memory, normal
 
 from numdiff.judge.comparing import compare_snapshots
 from numdiff.judge.policy import Policy
 from numdiff.report import page
-from snapshots import case, changed, crashed, in_memory, normal
 
 ODD = '</script><img src="x.png" onerror="document.title=1">\u202e{{ 7*7 }}'
 X = normal(300, 700)
