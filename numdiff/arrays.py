@@ -66,6 +66,11 @@ class Array:
             yield self.source.read(start, min(start + BLOCK_BYTES, nbytes))
 
 
+def in_memory(array: Array) -> Array:
+    """The same tensor, read once and held on the host."""
+    return Array(array.dtype, array.shape, MemorySource(array.source.read(0, array.nbytes)))
+
+
 def device_bytes(array: Array) -> Any:
     """The flat uint8 torch tensor that holds an array's bytes if they are on an accelerator, else None."""
     return getattr(array.source, "tensor", None)

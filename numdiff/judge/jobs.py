@@ -4,18 +4,26 @@ A job is a generator. It yields the pairs that it needs assessed, is sent their 
 result. ``together`` makes one job of many, so thousands of small tensors reach the engine in one call.
 """
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeVar
 
+from numdiff.arrays import in_memory
+from numdiff.errors import DamagedError
 from numdiff.judge.assessment import Assessment, Pair
 from numdiff.judge.values import assess
+from numdiff.measure.engines import by_definition
 
 T = TypeVar("T")
 Job = Generator[list[Pair], list[Assessment], T]
 Progress = Callable[[int], None]  # Is told of each further number of bytes that was read.
 
 _BATCH = 2048  # Jobs alive at a time: enough to repay an engine's start, few enough to bound memory.
+_SMALL_BYTES, _PRELOADED_BYTES = 64 << 10, 32 << 20
+_NEAR = 2e-5  # Twice the relative error that the engines' tests allow.
+_DECIDED_EXACTLY = {"rtol", "atol", "ulps", "exact", "outliers"}
 
 
 def together(jobs: Iterable[Job[T]]) -> Job[list[T]]:
@@ -49,4 +57,30 @@ def finish(job: Job[T], progress: Progress | None = None) -> T:
             pairs = job.send(answer)
         except StopIteration as stop:
             return stop.value
-        answer = list(assess(pairs, progress=progress)) if pairs else []
+        answer = _assessed(pairs, progress) if pairs else []
+
+
+def _assessed(pairs: list[Pair], progress: Progress | None) -> list[Assessment]:
+    """The compiled engines sum in float32, so the definition decides whatever is within their error of a limit."""
+    found = assess(list(_preloaded(pairs)), progress=progress)
+    near = [place for place, each in enumerate(found) if _is_near_limit(each)]
+    with by_definition():
+        for place, exact in zip(near, assess([pairs[place] for place in near]), strict=True):
+            found[place] = exact
+    return found
+
+
+def _is_near_limit(found: Assessment) -> bool:
+    return 0 < abs((found.limit_used or 0) - 1) < _NEAR and not found.limits.keys() <= _DECIDED_EXACTLY
+
+
+def _preloaded(pairs: list[Pair]) -> Iterator[Pair]:
+    """A small tensor is read several times, and opening its file each time would cost more than measuring it."""
+    room = _PRELOADED_BYTES
+    for pair in pairs:
+        nbytes = pair.old.nbytes + pair.new.nbytes
+        if nbytes <= min(_SMALL_BYTES, room):
+            room -= nbytes
+            with suppress(DamagedError):  # It will be met again, and reported.
+                pair = replace(pair, old=in_memory(pair.old), new=in_memory(pair.new))
+        yield pair

@@ -8,6 +8,7 @@ from functools import reduce
 import numpy as np
 from numpy.typing import NDArray
 
+from numdiff.arrays import device_bytes
 from numdiff.errors import DamagedError
 from numdiff.measure import compiled, numpy_engine, records
 from numdiff.measure.pieces import Piece
@@ -33,6 +34,9 @@ def measure_large(
         except DamagedError as error:
             return place, window.size, error
 
+    for array in (array for job in jobs for array in (job.old, job.new, job.reference or job.old)):
+        if device_bytes(array) is not None:
+            array.raw(0, 1)  # Waits for the caller's stream, which other threads know nothing of.
     parts = defaultdict(list)
     tasks = ((place, window) for place, job in enumerate(jobs) for window in windows(job))
     for place, size, part in in_parallel(work, tasks):
@@ -60,7 +64,7 @@ def _measure_window(jobs: Sequence[Job], window: Piece, kernels: Kernels) -> lis
             left = left[records.unsound(written, jobs[0], careful=careful)]
     parts: list[_Part] = list(found)
     if left.size:
-        defined = numpy_engine.measure_part([jobs[place] for place in left], window)
+        defined = numpy_engine.measure_part([jobs[place] for place in left.tolist()], window)
         for place, totals in zip(left, defined, strict=True):
             parts[place] = totals
     return parts

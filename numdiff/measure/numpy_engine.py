@@ -15,6 +15,9 @@ from numdiff.measure.totals import ROUGH, VISIBLE, Z_CAP, Deviation, Job, Totals
 Values = NDArray[Any]  # [jobs, elements]
 Columns = dict[str, Any]  # For each total, its value in each job.
 
+# Once it has freed a block of this size, glibc stops handing each piece's temporaries back to the system.
+np.empty(16 << 20, np.uint8)
+
 
 class _Gap(NamedTuple):
     """New against old."""

@@ -62,7 +62,8 @@ def _fields(names: str) -> Callable[[list[float]], tuple[float, ...]]:
 _F = FIELD
 _ERRORS, _Z = [_F.max_abs, _F.new_side_max_abs, _F.old_side_max_abs], [_F.new_side_max_z, _F.old_side_max_z]
 _COUNTS = _fields(
-    "skipped nonfinite both_nan bad_reference nonzero from_zero normal negative beyond sum_exponents max_abs_at worst_at"
+    "skipped nonfinite both_nan bad_reference nonzero from_zero normal negative beyond "
+    "sum_exponents max_abs_at worst_at"
 )
 _COPIED = _fields("sum_rel sum_ulps weight changed max_rel max_base max_abs worst worst_allowed")
 _SQUARES = _fields("error_squares old_squares new_squares base_squares")
@@ -152,7 +153,7 @@ def totals(job: Job, record: Records, elements: int) -> Totals:
         )
     skipped, *counts, sum_exponents, max_abs_at, worst_at = map(int, _COUNTS(values))
     sum_rel, sum_ulps, weight, changed, max_rel, max_base, max_abs, worst, allowed = _COPIED(values)
-    error, old, new, base = squares = _SQUARES(values)
+    error, old, new, _ = squares = _SQUARES(values)
     return Totals._make(
         (
             *(

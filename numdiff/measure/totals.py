@@ -2,8 +2,9 @@
 
 An engine is a function from a ``Job`` to its ``Totals``. It makes one pass, tile by tile (see ``tiles``),
 and may cut the work anywhere between tiles and join the parts with ``merge``. The NumPy engine is the
-definition. Another must give the same counts, maxima of new against old, and indices (the first on a tie),
-and everything else to about float32's precision.
+definition. Another must give the same ``max_abs``, its index (the first on a tie) and ``max_ulp``, the same
+counts and box but for elements within float32's precision of a multiple of their scale, and everything else to
+about that precision.
 
 An element is *measured* if it is finite in old and in new; any other counts as 0 in every tensor. The *base*
 is the reference if the job has one, and else old. For a measured element whose base is ``x``:

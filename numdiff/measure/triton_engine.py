@@ -63,7 +63,7 @@ def measure(job: Job) -> Totals | None:
 def _tied(job: Job, record: records.Records) -> records.Records:
     """An element exactly at the local limit is within it, though the quick kernel's reciprocals are inexact."""
     max_z = records.FIELD.new_side_max_z
-    if job.local is not None and job.local < record[max_z] <= job.local * (1 + TIE):
+    if job.local is not None and abs(record[max_z] - job.local) <= job.local * TIE:
         record[max_z] = job.local
     return record
 

@@ -1,4 +1,5 @@
 # mypy: ignore-errors
+# ruff: noqa: RUF005
 """The fused GPU kernel. Each program walks a run of tiles with its sums in registers, and writes one record."""
 
 import triton

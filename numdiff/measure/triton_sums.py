@@ -1,4 +1,5 @@
 # mypy: ignore-errors
+# ruff: noqa: RUF005
 """The arithmetic of a tile on a GPU. Accumulators are tuples with a value for each column.
 
 The kernel is bound by instructions, not by memory, so whatever concerns only zeros and subnormal values is

@@ -50,10 +50,8 @@ def _load(side, tile, place, grid, K: tl.constexpr):
     """Values and bit patterns. ``side`` is the data, and the table that decodes an 8-bit type."""
     position = tl.max_contiguous(tl.arange(0, K.width), 2)[None, :]
     pointers = side[0] + tile[0] + offset(place, grid, K) + position
-    if K.even:
-        stored = tl.load(pointers)
-    else:
-        stored = tl.load(pointers, (place < grid[2] * K.across) & (position < grid[3]), 0)
+    inside = (place < grid[2] * K.across) & (position < grid[3])
+    stored = tl.load(pointers) if K.even else tl.load(pointers, inside, 0)
     if stored.dtype == tl.uint8:
         values, pattern = tl.load(side[1] + stored.to(tl.int32)), stored
     elif stored.dtype == tl.int16:  # bfloat16, whose subnormal values Triton's interpreter converts wrongly.

@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +14,10 @@ from numdiff.arrays import Bytes, Source
 from numdiff.errors import DamagedError
 
 _MAP_FROM = 256 << 10  # Below this, copying is quicker than mapping.
-_HUGE_PAGE = 2 << 20  # Where the page cache has such pages, a mapping that holds them whole takes one fault each.
+_HUGE_PAGE = (
+    2 << 20
+)  # Where the page cache has such pages, a mapping that holds them whole takes one fault each.
+_joined = lru_cache(maxsize=256)(os.path.join)  # Asked again for each of a file's tensors.
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
@@ -77,7 +81,7 @@ class LocalFolder:
     root: str
 
     def describe(self, path: str) -> str:
-        return os.path.join(self.root, path)
+        return _joined(self.root, path)
 
     def exists(self, path: str) -> bool:
         return os.path.lexists(self.describe(path))

@@ -6,12 +6,24 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from engine_cases import FLOATS, KINDS, LIMITS, defined, differences, make_job, moved, seeded_job, tensors
+from engine_cases import (
+    FLOATS,
+    KINDS,
+    LIMITS,
+    defined,
+    differences,
+    job_at_the_limit,
+    make_job,
+    moved,
+    seeded_job,
+    tensors,
+)
 
 from numdiff.arrays import Array, MemorySource
 from numdiff.dtypes import DTYPES
 from numdiff.errors import DamagedError
 from numdiff.judge.assessment import Pair
+from numdiff.judge.jobs import finish
 from numdiff.judge.values import assess
 from numdiff.measure import engines, numba_engine, numpy_engine, threads, windows
 from numdiff.measure.totals import Job
@@ -128,6 +140,23 @@ def test_a_verdict_does_not_depend_on_the_engine(rule):
         [(a.verdict, a.exceeding, a.region, a.max_abs_error) for a in side] for side in (assess(pairs), true)
     ]
     assert facts[0] == facts[1]
+
+
+def test_the_definition_decides_what_is_within_float32_of_a_limit():
+    job = make_job(*tensors("float32", (100, 700), "plain")[:2])
+
+    def judged(least):
+        return (yield [Pair(job.old, job.new, rule=Rule(min_sqnr=least))])[0]
+
+    with engines.by_definition():
+        true = finish(judged(0)).sqnr_db
+    assert finish(judged(0)).sqnr_db != true
+    assert [finish(judged(true + off)).verdict for off in (-1e-10, 1e-10)] == ["close", "values"]
+
+
+def test_an_element_exactly_at_the_limit_is_within_it():
+    (found,) = engines.measure([job_at_the_limit()])
+    assert (found.new.max_z, found.beyond) == (2, 0)
 
 
 def test_a_damaged_window_spoils_only_its_job_and_progress_adds_up():

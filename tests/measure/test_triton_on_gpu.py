@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from engine_cases import FLOATS, KINDS, LIMITS, SHAPES, differences, make_job, on_device, seeded_job, tensors
+from engine_cases import (
+    FLOATS,
+    KINDS,
+    LIMITS,
+    SHAPES,
+    differences,
+    job_at_the_limit,
+    make_job,
+    on_device,
+    seeded_job,
+    tensors,
+)
 
 import numdiff
 from numdiff.capture.tensors import to_array
@@ -75,6 +86,12 @@ def test_a_fault_beyond_two_to_the_31_is_found_in_little_memory(shape, monkeypat
     with pytest.raises(AssertionError, match=str(index[0])):
         numdiff.assert_close(new, old)
     assert torch.cuda.max_memory_allocated() - before < 64 << 20
+
+
+@pytest.mark.parametrize("power", range(-6, 2))
+def test_an_element_exactly_at_the_limit_is_within_it(triton_engine, power):
+    found = triton_engine.measure(on_device(job_at_the_limit(2.0**power), "cuda"))
+    assert (found.new.max_z, found.beyond) == (2, 0)
 
 
 def test_what_the_kernel_does_not_take_is_measured_on_the_host():

@@ -144,3 +144,11 @@ def seeded_job(number, *, dtype=None, shape=None, limits=None, referenced=None):
     return make_job(
         old, new, true if referenced else None, **(rng.choice(LIMITS) if limits is None else limits)
     )
+
+
+def job_at_the_limit(unit=1.0):
+    """In bfloat16, 3 in 192 is exactly 2 steps, though 1/192 has no exact value."""
+    old = torch.full((48, 512), unit, dtype=torch.bfloat16)
+    new = old.clone()
+    old[5, 7], new[5, 7] = 192 * unit, 195 * unit
+    return make_job(old, new, local=2.0)
