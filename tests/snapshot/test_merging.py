@@ -4,12 +4,12 @@ import shutil
 import pytest
 from captures import Captured, capture, write_kernels
 from command import numdiff
+from snapshots import case, normal, write
 
 from numdiff import NumdiffError, compare
 from numdiff.formats.opening import open_snapshot
 from numdiff.snapshot.manifest import Part
 from numdiff.snapshot.merging import merge
-from snapshots import case, normal, write
 
 KERNELS = """
 def inputs(n, rng):

@@ -11,6 +11,7 @@ import pytest
 from captures import Captured, capture, digests, write_kernels
 from command import numdiff
 from object_store import BUCKET, running_store, url
+from snapshots import case, changed, normal, verdicts, write, write_plain
 
 from numdiff import NumdiffError, compare, record, render, verify
 from numdiff.formats.opening import open_snapshot
@@ -22,7 +23,6 @@ from numdiff.snapshot.manifest import Part, files_of
 from numdiff.snapshot.merging import merge
 from numdiff.snapshot.remote import RemoteFolder
 from numdiff.snapshot.urls import Url
-from snapshots import case, changed, normal, verdicts, write, write_plain
 
 KERNELS = """
 def inputs(rows, rng):
