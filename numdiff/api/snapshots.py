@@ -79,6 +79,7 @@ def judged(
         trust_digests=trust_digests,
         judge=_judge(ray),
     )
+    found = replace(found, policy_file=policy.named, reference=reference.location if reference else None)
     return with_waivers(found, policy)
 
 
@@ -109,7 +110,7 @@ def verify(
     opened = open_snapshot(snapshot)
     counter = _counter(progress, opened, opened)
     found = verify_snapshot(opened, settings, against=against, max_rel_error=max_rel_error, progress=counter)
-    return with_waivers(found, settings)
+    return with_waivers(replace(found, policy_file=settings.named), settings)
 
 
 def render(comparison: Comparison, *, everything: bool = False) -> str:
@@ -128,7 +129,7 @@ def policy_of(
     if isinstance(source, list | tuple) and all(isinstance(rule, Rule) for rule in source):
         policy = Policy(tuple(source))
     elif source is None or isinstance(source, str | os.PathLike):
-        policy = load_policy(source)
+        policy = replace(load_policy(source), named=None if source is None else os.fspath(source))
     else:
         raise NumdiffError(f"policy must be a file's path or a list of numdiff.Rule, not {source!r}")
     return replace(policy, flags=flags, only=(only,) if isinstance(only, str) else tuple(only))

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from numdiff.diagnosis.origins import Origins
 from numdiff.diagnosis.patterns import Look, look_at
 from numdiff.diagnosis.sample import ELEMENTS
-from numdiff.diagnosis.traits import Facts, facts_of, shared_traits
+from numdiff.diagnosis.traits import Facts, Traits, facts_of, shared_traits
 from numdiff.judge.calls import RECORDING
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import Finding
@@ -16,9 +16,8 @@ from numdiff.judge.finding import Finding
 # The failures whose values are looked at: for one screen, and for a report in a file.
 GLANCE, THOROUGH = 64, 1000
 _ALL_ELEMENTS, _FEWEST_ELEMENTS = 1 << 19, 1 << 13  # For all the looks together, and for any one.
-_FEWEST_PLAIN = (
-    3  # Failures in plain files, whose tensors are no sweep, before a shared trait means anything.
-)
+_FEWEST_PLAIN = 3  # Failures in plain files, which are no sweep, before a shared trait means anything.
+_OWN_CAUSE = ("tail", "truncation", "precision")  # These name the mask themselves, or are not its work.
 
 
 @dataclass(frozen=True)
@@ -80,26 +79,29 @@ class _Peers:
         self._kind, self._origins = comparison.new.manifest.kind, origins
         self._unsure = {self.kernel(each) for each in unexamined}
         self._findings: dict[str, list[Finding]] = defaultdict(list)
-        self._known: dict[str, tuple[list[Facts], list[str]]] = {}
+        self._known: dict[str, tuple[list[Facts], Traits]] = {}
         for finding in comparison.findings if comparison.failures else ():
             self._findings[self.kernel(finding)].append(finding)
 
     def kernel(self, finding: Finding) -> str:
         return finding.kernel if self._kind == "capture" else ""
 
-    def traits(self, members: list[Finding]) -> str:
+    def traits(self, members: list[Finding], pattern: str | None) -> str:
         """Of some failures in one kernel. Those of all its failures say more, if the axes tell them apart:
         where one fault shows as several patterns, which case shows which is an accident.
         """
         if self._kind == RECORDING or (self._kind != "capture" and len(members) < _FEWEST_PLAIN):
             return ""
         kernel, own = self.kernel(members[0]), list(dict.fromkeys(map(facts_of, members)))
-        passing, everyone = self._of_kernel(kernel)
-        if kernel in self._unsure or len(own) < 2 or any(" where " in each for each in everyone):
-            return ", ".join(everyone)
-        return ", ".join(shared_traits(own, passing, self._origins.constants(members[0])))
+        passing, traits = self._of_kernel(kernel)
+        if kernel not in self._unsure and len(own) > 1 and not any(" where " in each for each in traits.said):
+            traits = shared_traits(own, passing, self._origins.constants(members[0]))
+        masked = traits.ragged and members[0].assessment and pattern not in _OWN_CAUSE
+        return ", ".join(traits.said) + (
+            f"; likely a missing or wrong tail mask along {traits.ragged}" * bool(masked)
+        )
 
-    def _of_kernel(self, kernel: str) -> tuple[list[Facts], list[str]]:
+    def _of_kernel(self, kernel: str) -> tuple[list[Facts], Traits]:
         """What is known of its passing findings, and the traits of all its failures."""
         if kernel not in self._known:
             findings = self._findings[kernel]
@@ -124,14 +126,14 @@ def _grouped(
         reason = None if finding.assessment else (finding.reason or "")[:200]
         alone = finding.id if finding.id == first else None
         alike[kind, finding.verdict, None if kind else peers.kernel(finding), reason, alone].append(finding)
-    return [Group(members, key[0], _traits(members, peers)) for key, members in alike.items()]
+    return [Group(members, key[0], _traits(members, key[0], peers)) for key, members in alike.items()]
 
 
-def _traits(members: list[Finding], peers: _Peers) -> tuple[str, ...]:
+def _traits(members: list[Finding], pattern: str | None, peers: _Peers) -> tuple[str, ...]:
     kernels = defaultdict(list)
     for finding in members:
         kernels[peers.kernel(finding)].append(finding)
-    said = {kernel: peers.traits(findings) for kernel, findings in kernels.items()}
+    said = {kernel: peers.traits(findings, pattern) for kernel, findings in kernels.items()}
     if len(set(said.values())) == 1:
         return tuple(filter(None, set(said.values())))
     return tuple(f"in {kernel}: {text}" for kernel, text in said.items() if text)

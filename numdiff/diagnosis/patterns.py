@@ -6,6 +6,7 @@ import numpy as np
 
 from numdiff.diagnosis.origins import Origins
 from numdiff.diagnosis.places import place_pattern
+from numdiff.diagnosis.products import product_hint
 from numdiff.diagnosis.sample import ELEMENTS, Pattern, Region, take
 from numdiff.diagnosis.values import unwritten, value_pattern
 from numdiff.errors import DamagedError
@@ -18,6 +19,7 @@ class Look:
 
     region: Region | None
     patterns: tuple[Pattern, ...] = ()
+    hint: str | None = None  # With no pattern: a cause that the data fits, but does not tell from noise.
 
 
 def known_region(finding: Finding) -> Region | None:
@@ -55,8 +57,9 @@ def look_at(finding: Finding, origins: Origins | None = None, *, elements: int =
         where = place_pattern(sample, located) if plain else None
         tf32 = origins is not None and origins.allows_tf32(finding)
         what = what or value_pattern(sample, placed=where is not None, tf32=tf32)
+        hint = None if where or what else product_hint(sample)
         if plain and sample.whole and assessment.region is None:
             region = sample.box(sample.changed) or region
     if what and what.kind == "nan_rows":
         where, what = (where if where and where.kind == "tail" else None), (what if plain else None)
-    return Look(region, tuple(each for each in (where, what) if each))
+    return Look(region, tuple(each for each in (where, what) if each), hint)

@@ -1,31 +1,24 @@
-"""Patterns in where the errors are.
-
-A limit that is too tight picks elements by their size, which can have any shape. So a place is named only
-if its errors also stand out from the others, both absolutely and relatively.
-"""
+"""Patterns in where the errors are."""
 
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from numdiff.diagnosis.sample import Mask, Pattern, Region, Sample, coarser, matrix, quantile
+from numdiff.diagnosis.contrast import FEWEST, LONE_CONTRAST, stands_out
+from numdiff.diagnosis.sample import Mask, Pattern, Region, Sample, matrix
 
-_CONTRAST = 8
-_LONE_CONTRAST = (
-    50  # One value is thin evidence: the largest of heavy-tailed noise is often 8 times the next.
-)
-_FEWEST = 8  # Elements, on either side of a boundary.
 _TILES = tuple(2**power for power in range(3, 14))
 _LONGEST_TAIL, _TALLEST_TAIL = 2048, 256  # Along the last axis, and along any other.
 _PERIODS = (2, 3, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512)
 _LISTED = 4
+_OVERFLOWS = (2**15, 2**16, 2**24, 2**31, 2**32)  # Where an index of some type stops counting.
 _STOPPED = "an offset that overflows, or a grid or loop that stops early"
 
 
 def place_pattern(sample: Sample, region: Region | None) -> Pattern | None:
     """``region`` is the judge's: unlike the sample, it covers the whole tensor."""
-    if sample.old.size < _FEWEST or np.count_nonzero(sample.bad) in (0, sample.old.size):
+    if sample.old.size < FEWEST or np.count_nonzero(sample.bad) in (0, sample.old.size):
         return None
     boxes = [box for box in dict.fromkeys([region, sample.box(sample.bad) if sample.whole else None]) if box]
     return (
@@ -39,31 +32,15 @@ def place_pattern(sample: Sample, region: Region | None) -> Pattern | None:
     )
 
 
-def _stands_out(sample: Sample, place: Mask, *, fewest: int = _FEWEST) -> bool:
-    """Zeros that stayed zero say nothing either way."""
-    live = (sample.size > 0) | (sample.error > 0)
-    inside, outside = live & place, live & ~place
-    count = np.count_nonzero(inside)
-    if count < fewest or np.count_nonzero(outside) < _FEWEST // 2:
-        return False
-    contrast = _CONTRAST if count >= _FEWEST else _LONE_CONTRAST
-    scaled = sample.error / sample.scale
-    if quantile(scaled[inside], 0.5) <= contrast / 2 * quantile(scaled[outside], 0.99):
-        return False
-    dtype = coarser(sample.pair)
-    # Larger values elsewhere may have the same error, and have lost it in their rounding.
-    hidden = quantile(sample.size[outside], 0.5) * dtype.eps / 2 if dtype.inexact else 0
-    return quantile(sample.error[inside], 0.5) > hidden and all(
-        quantile(each[inside], 0.5) > contrast * quantile(each[outside], 0.5)
-        for each in (sample.error, np.nan_to_num(sample.error / sample.size, posinf=np.inf))
-    )
-
-
 def _tile_sizes(shape: Sequence[int], axis: int, start: int) -> list[int]:
     """Those whose last, partial tile begins at ``start``."""
     size = shape[axis]
     longest = _LONGEST_TAIL if math.prod(shape[axis + 1 :]) == 1 else _TALLEST_TAIL
     return [tile for tile in _TILES if 0 < start == size - size % tile and 0 < size - start < longest]
+
+
+def _left_by(tiles: list[int]) -> str:
+    return f"which tiles of {tiles[0]}{f' to {tiles[-1]}' * (len(tiles) > 1)} leave over"
 
 
 def _tail(where: str) -> Pattern:
@@ -72,6 +49,10 @@ def _tail(where: str) -> Pattern:
 
 def _tails(sample: Sample, box: Region) -> Iterator[Pattern]:
     shape, single = sample.shape, all(stop == start + 1 for start, stop in box)
+    height, width = matrix(shape)
+    # A mask is the same in every row: the end of the last row alone is the end of the flat tensor.
+    if height > 1 and np.ravel_multi_index([start for start, _ in box], shape) > (height - 0.75) * width:
+        return
     for axis in reversed(range(len(shape))):
         (first, stop), size = box[axis], shape[axis]
         slack = (size - first) // 4  # The values at its ends may be right by chance.
@@ -83,9 +64,8 @@ def _tails(sample: Sample, box: Region) -> Iterator[Pattern]:
         inside = np.ones(sample.old.shape, bool)
         for other, (low, high) in enumerate(box):
             inside &= (sample.along(other) >= low) & (sample.along(other) < high)
-        if _stands_out(sample, inside, fewest=1):
-            sizes = f"{tiles[0]}" + (f" to {tiles[-1]}" if len(tiles) > 1 else "")
-            yield _tail(f"{start}:{size} on axis {axis}, which tiles of {sizes} leave over")
+        if stands_out(sample, inside, fewest=1):
+            yield _tail(f"{start}:{size} on axis {axis}, {_left_by(tiles)}")
 
 
 def _two_tails(sample: Sample) -> Pattern | None:
@@ -101,7 +81,7 @@ def _two_tails(sample: Sample) -> Pattern | None:
             return None
         inside |= sample.along(axis) >= start
         said.append(f"{start}:{shape[axis]} on axis {axis}")
-    if (sample.bad & ~inside).any() or not _stands_out(sample, inside):
+    if (sample.bad & ~inside).any() or not stands_out(sample, inside):
         return None
     return _tail(" and ".join(said) + _seen(sample))
 
@@ -111,7 +91,7 @@ def _one_element(sample: Sample) -> Pattern | None:
         return None
     if not (sample.gross.any() or sample.assessment.limits.get("exact")):  # Noise can flip one last bit.
         return None
-    if sample.error[sample.bad][0] <= _LONE_CONTRAST * sample.error[~sample.bad].max():
+    if sample.error[sample.bad][0] <= LONE_CONTRAST * sample.error[~sample.bad].max():
         return None
     index = ", ".join(str(start) for start, _ in sample.box(sample.bad) or ())
     cause = "an off-by-one index, a stray write or a special input value"
@@ -142,8 +122,14 @@ def _onward(sample: Sample, box: Region | None) -> Pattern | None:
     outer = next(axis for axis, size in enumerate(sample.shape) if size > 1)
     if box is None or abs(index[outer] - box[outer][0]) > (0 if exact else sample.shape[outer] // 16):
         return None
-    if (height * width - first <= width and height > 1) or not _filled(sample, places >= first):
+    if (height * width - first == width and height > 1) or not _filled(sample, places >= first):
         return None
+    if exact and first == width:
+        cause = "a wrong row stride, or something of the first row's that is used for all"
+        return Pattern("rows", "every row but the first is wrong", cause)
+    tiles = _tile_sizes([height * width], 0, first)
+    if exact and tiles and first not in _OVERFLOWS and first % width:
+        return _tail(f"flat offsets {first}:{height * width}, {_left_by(tiles)}")
     said = f"wrong from {'' if exact else 'about '}flat offset {first:,} onward, at [{', '.join(map(str, index))}]"
     return Pattern("offset", said, _STOPPED)
 
@@ -152,7 +138,7 @@ def _filled(sample: Sample, place: Mask) -> bool:
     """Whether nearly all of it is wrong, and stands out."""
     live = place & ((sample.size > 0) | sample.bad)
     wrong = np.count_nonzero(sample.bad & place)
-    return bool(wrong > 0.85 * np.count_nonzero(live)) and _stands_out(sample, place)
+    return bool(wrong > 0.85 * np.count_nonzero(live)) and stands_out(sample, place)
 
 
 def _whole_rows(sample: Sample) -> Pattern | None:
@@ -183,7 +169,7 @@ def _periodic(sample: Sample) -> Pattern | None:
         covered = np.isin(columns % period, phases)
         if len(phases) == period or hit.sum() < max(0.9 * covered.sum(), 3 * len(phases)):
             continue
-        if _stands_out(sample, covered[None, :], fewest=4):
+        if stands_out(sample, covered[None, :], fewest=4):
             listed = ", ".join(map(str, phases[:_LISTED])) + ", ..." * (len(phases) > _LISTED)
             said = f"periodic columns are wrong, with period {period}: column % {period} is {listed}"
             return Pattern("periodic", said + _seen(sample), "a wrong lane, vector width, stride or layout")

@@ -1,7 +1,7 @@
 """What some failing findings share and the passing ones of their kernel lack."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -27,6 +27,12 @@ class _Trait:
     text: str
     holds: Callable[[Facts], bool]
     weight: int = 0  # Settles a tie.
+    ragged: str | None = None  # The axis, if the trait is that no tile divides it.
+
+
+class Traits(NamedTuple):
+    said: list[str]
+    ragged: str | None  # An axis whose partial tiles, and nothing simpler, set the failures apart.
 
 
 def facts_of(finding: Finding) -> Facts:
@@ -42,19 +48,33 @@ def facts_of(finding: Finding) -> Facts:
 
 def shared_traits(
     failing: Collection[Facts], passing: Collection[Facts], constants: Iterable[object]
-) -> list[str]:
+) -> Traits:
     """Each is true of all that fail, and rules out passing ones that those before it leave."""
     tiles = {each for each in constants if type(each) is int and each in _TILES}
-    left, said = list(passing), []
+    left, chosen = list(passing), []
     stages = [_same(failing, "backend"), _same(failing, "role")]
     stages += [list(_of_axes(failing, tiles))] * _MOST_AXES + [_same(failing, "name")]
     for traits in stages:
         outcomes = [([facts for facts in left if trait.holds(facts)], trait) for trait in traits]
         if outcomes:
             kept, best = min(outcomes, key=lambda each: (len(each[0]), -each[1].weight))
-            said += [best.text] * (len(kept) < len(left))
+            chosen += [best] * (len(kept) < len(left))
             left = kept
-    return said
+    results = {(facts.backend, facts.name) for facts in failing}
+    clean = not any((facts.backend, facts.name) in results for facts in left)
+    peers = [facts for facts in passing if (facts.backend, facts.name) in results]
+    ragged = [each.ragged for each in chosen if each.ragged and _alternates(each.ragged, failing, peers)]
+    return Traits([each.text for each in chosen], ragged[0] if ragged and clean else None)
+
+
+def _alternates(axis: str, failing: Collection[Facts], passing: Collection[Facts]) -> bool:
+    """Whether no mere bound on the size tells the two apart."""
+    bad, good = (
+        {int(value) for facts in side for name, value in facts.axes if name == axis and _is_count(value)}
+        for side in (failing, passing)
+    )
+    good -= bad
+    return bool(good) and min(bad) < max(good) and min(good) < max(bad)
 
 
 def _same(failing: Collection[Facts], field: str) -> list[_Trait]:
@@ -80,7 +100,7 @@ def _of_sizes(axis: str, sizes: list[int], tiles: set[int]) -> Iterator[_Trait]:
 
     def ragged(tile: int) -> _Trait:
         weight = tile + 10_000 if tile in tiles else tile if tile <= _USUAL_TILE else 2
-        return on(f"is not a multiple of {tile}", lambda size: size % tile != 0, weight)
+        return replace(on(f"is not a multiple of {tile}", lambda size: size % tile != 0, weight), ragged=axis)
 
     if len(sizes) == 1:
         yield on(f"is {sizes[0]}", lambda size: size == sizes[0], 3)

@@ -5,16 +5,13 @@ import math
 import numpy as np
 
 from numdiff.diagnosis.places import rows_text
+from numdiff.diagnosis.products import short_products
 from numdiff.diagnosis.sample import Floats, Mask, Pattern, Sample, matrix, quantile
+from numdiff.dtypes import DType
 
 _FEWEST = 32  # Values, for a claim about their statistics.
 _WILD = 2.0**24  # Times larger or smaller than the values around it.
 _FORMATS = {23: "float32", 10: "TF32 or float16", 7: "bfloat16", 3: "float8_e4m3", 2: "float8_e5m2"}
-# A product of two operands that were rounded to b bits has a relative RMS error of 0.21 * sqrt(2) * 2^-b,
-# however long the sum. Operands that were truncated also shrink it by 0.72 * 2^-b.
-_PRODUCT_ERROR, _PRODUCT_SHRINK = (0.2, 0.47), (0.3, 1.2)
-_CHAIN_ERROR = (0.08, 4.0)  # Where TF32 is known to be on, a kernel may hold several products, or average.
-_GAUSSIAN = (0.57, 0.78)  # Its median magnitude is 0.67 of its RMS; heavier tails give less.
 
 
 def unwritten(count: int) -> Pattern:
@@ -35,7 +32,7 @@ def value_pattern(sample: Sample, *, placed: bool, tf32: bool) -> Pattern | None
         _junk(sample)
         or _truncation(sample)
         or _short_mantissas(sample)
-        or _short_products(sample, tf32)
+        or short_products(sample, tf32=tf32)
         or _scale(sample, placed)
     )
 
@@ -99,17 +96,17 @@ def _scale(sample: Sample, placed: bool) -> Pattern | None:
     return Pattern("scale", said, "a wrong or missing multiplier, divisor or normaliser")
 
 
-def _mantissa_bits(values: Floats) -> int | None:
-    """The fewest fraction bits that hold all the values; None if there are too few to tell."""
-    values = values[np.isfinite(values) & (values != 0)]
-    if values.size < _FEWEST // 2:
+def _mantissa_bits(values: Floats, dtype: DType) -> int | None:
+    """The fewest fraction bits that hold all the normal values; None if too few differ to tell."""
+    values = values[np.isfinite(values) & (np.abs(values) >= 2.0**dtype.min_exponent)]
+    if np.unique(values[:: (values.size >> 12) | 1]).size < _FEWEST // 2:
         return None
     used = int(np.bitwise_or.reduce(values.view(np.uint64))) | 1 << 52
     return 53 - (used & -used).bit_length()
 
 
 def _truncation(sample: Sample) -> Pattern | None:
-    dtype, bits = sample.pair.new.dtype, _mantissa_bits(sample.new)
+    dtype, bits = sample.pair.new.dtype, _mantissa_bits(sample.new, sample.pair.new.dtype)
     if bits is None or bits not in (dtype.mantissa, *_FORMATS):
         return None
     chosen = (sample.size > sample.scale / 8) & (sample.size >= 2.0**dtype.min_exponent)
@@ -139,55 +136,12 @@ def _is_truncated(moves: Floats, low: Mask) -> bool:
 
 
 def _short_mantissas(sample: Sample) -> Pattern | None:
-    was, now = _mantissa_bits(sample.old), _mantissa_bits(sample.new)
+    was, now = (_mantissa_bits(each, sample.pair.new.dtype) for each in (sample.old, sample.new))
     if was is None or now is None or not 0 < now <= min(was, sample.pair.new.dtype.mantissa) - 2:
         return None
     if quantile((sample.error / sample.scale).reshape(-1), 0.9) > 16 * 2.0**-now:
         return None
+    if np.mean(sample.error > sample.size) > 0.5:  # What a cancellation leaves has few bits too.
+        return None
     said = f"precision fell to {now} mantissa bits: no {'' if sample.whole else 'sampled '}value uses more"
     return Pattern("precision", said, f"a cast through {_FORMATS.get(now, 'a narrower type')}")
-
-
-def _short_products(sample: Sample, tf32: bool) -> Pattern | None:
-    """Full mantissas, with the error of a sum of products of short ones.
-
-    Such an error is Gaussian, so it takes more to tell it from noise: its exact size against a reference,
-    the shrinkage of truncated operands, or the settings.
-    """
-    chosen = sample.size > 0
-    if sample.pair.new.dtype.bits < 32 or np.count_nonzero(chosen) < _FEWEST or sample.assessment.nonfinite:
-        return None
-    scale = sample.size.max()
-    base, change = sample.base[chosen] / scale, (sample.new - sample.base)[chosen] / scale
-    shrink, size = -(change @ base) / (base @ base), _rms(base)
-    rest = np.abs(change + shrink * base)
-    error, noise, evenness = _rms(change) / size, _rms(rest) / size, quantile(rest, 0.5) / _rms(rest)
-    chance = 1.5 / math.sqrt(base.size)
-    # A product's error follows its row and column, not its own value: it is even where the values are.
-    middle = quantile(np.abs(base), 0.5)
-    additive = middle > 0.4 * size and _rms(rest[np.abs(base) <= middle]) > 0.7 * _rms(rest)
-    gaussian = additive and _GAUSSIAN[0] - chance < evenness < _GAUSSIAN[1] + chance
-    for bits in (10, 7):
-        unit = 2.0**-bits
-        shrunk = _within(shrink / unit, _PRODUCT_SHRINK)
-        sized = gaussian and _within(noise / unit, _PRODUCT_ERROR) and (shrunk or abs(shrink) < 0.3 * unit)
-        known = tf32 and bits == 10 and evenness > 0.1 and noise > error / 100
-        if (sized and (shrunk or sample.assessment.reference_used)) or (
-            known and _within(error / unit, _CHAIN_ERROR)
-        ):
-            said = (
-                f"precision fell to about {bits} mantissa bits: relative RMS error {error:.1e}, spread evenly"
-            )
-            cause = "TF32 (or float16) operands" if bits == 10 else "bfloat16 operands"
-            return Pattern(
-                "precision", said, f"{'TF32, which the settings allow,' if known else cause} in a matmul"
-            )
-    return None
-
-
-def _rms(values: Floats) -> np.float64:
-    return np.float64(math.sqrt(values @ values / values.size))
-
-
-def _within(value: float, band: tuple[float, float]) -> bool:
-    return bool(band[0] < value < band[1])

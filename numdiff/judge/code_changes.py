@@ -51,6 +51,7 @@ def changes_between(old: Code, new: Code) -> Changes:
     """A kernel is new or gone only if the other side finished that stage, and could record its kind."""
     changes = Changes()
     olds, news = _by_name(old, new), _by_name(new, old)
+    _match_renamed(changes, olds, news)
     for key in {**olds, **news}:
         was, now = olds.get(key, []), news.get(key, [])
         other = new if was else old
@@ -73,6 +74,22 @@ def _by_name(code: Code, other: Code) -> dict[tuple[str, str], list[Launched]]:
         if each.stage in reached:
             groups.setdefault((each.kind, each.name), []).append(each)
     return groups
+
+
+def _match_renamed(
+    changes: Changes, olds: dict[tuple[str, str], list[Launched]], news: dict[tuple[str, str], list[Launched]]
+) -> None:
+    """Where one Triton kernel took another's place, takes both out and compares them."""
+    gone, added = (
+        [key for key in one if key[0] == "triton" and key not in other]
+        for one, other in ((olds, news), (news, olds))
+    )
+    if len(gone) == len(added) == 1 and olds[gone[0]][0].stage == news[added[0]][0].stage:
+        was, now = olds.pop(gone[0]), news.pop(added[0])
+        name = f"{now[0].name} (in place of {was[0].name})"
+        changes.say("source", name)
+        changes.texts.append(TextChange("source", f"source of {name}", was[0].source, now[0].source))
+        _configs(changes, now[0].name, was, now)
 
 
 def _one_side(changes: Changes, kernel: Launched, *, gone: bool) -> None:
@@ -109,17 +126,35 @@ def _only(these: Iterable[str], others: Iterable[str | None]) -> list[str]:
 
 def _configs(changes: Changes, name: str, was: list[Launched], now: list[Launched]) -> bool:
     olds, news = _settings(was, now), _settings(now, was)
-    pairs = list(zip_longest(_only(olds, news), _only(news, olds)))
-    found = [
-        each for one, other in pairs for each in _differences(one or olds[0], other or news[0])
-    ]  # A configuration that was added or dropped is shown against the other side's first.
-    if found:
+    # A configuration that was added or dropped is shown against the other side's first.
+    distinct = {repr(each): each for pair in _paired(olds, news) for each in _differences(*pair)}
+    if found := list(distinct.values()):
         tuned = {setting for each in (*was, *now) for setting in each.tuned}
         by = " (autotuned)" if any(each.path in tuned for each in found) else ""
-        shown = [f"{each.path} {_shown(each.old)} -> {_shown(each.new)}" for each in found]
-        changes.say("launch", f"{name}{by}: {_listed(shown, _SETTINGS)}")
+        summary = (
+            _of_graph(found) if was[0].kind == "inductor" else _listed(list(map(_moved, found)), _SETTINGS)
+        )
+        changes.say("launch", f"{name}{by}: {summary}")
         changes.launch += [Difference(f"{name}.{each.path}", each.old, each.new) for each in found]
     return bool(found)
+
+
+def _paired(olds: list[str], news: list[str]) -> list[tuple[str, str]]:
+    """In the order of their launches."""
+    pairs = zip_longest(_only(olds, news), _only(news, olds))
+    return [(one or olds[0], other or news[0]) for one, other in pairs]
+
+
+def _moved(difference: Difference, path: str | None = None) -> str:
+    return f"{path or difference.path} {_shown(difference.old)} -> {_shown(difference.new)}"
+
+
+def _of_graph(found: list[Difference]) -> str:
+    """Inductor's paths are KERNEL.SETTING, with names that list every fused operator."""
+    kernels = {each.path.rpartition(".")[0] for each in found}
+    known = [each for each in found if each.old is not None and each.new is not None] or found
+    moves = list(dict.fromkeys(_moved(each, each.path.rpartition(".")[2]) for each in known))
+    return f"{_listed(moves, _LISTED)} in {len(kernels):,} kernel{'s' * (len(kernels) > 1)}"
 
 
 def _settings(these: list[Launched], others: list[Launched]) -> list[str]:

@@ -42,6 +42,8 @@ class Comparison:
     first_divergence: str | None = None  # Of results in execution order: the id of the first that fails.
     waivers: tuple[WaiverUse, ...] = ()
     checklist: Checklist | None = None  # Only a release has one.
+    policy_file: str | None = None  # The one that the user named.
+    reference: str | None = None  # The location of true values that were given apart.
 
     @cached_property
     def drifts(self) -> list[Drift]:

@@ -24,6 +24,7 @@ class Policy:
 
     rules: tuple[Rule, ...] = ()
     path: str | None = None  # Of the file that the rules came from.
+    named: str | None = None  # That path, if the user gave it; None if it was found.
     flags: Rule | None = None
     only: tuple[str, ...] = ()
     waivers: tuple[Waiver, ...] = ()

@@ -1,7 +1,7 @@
 """What the HTML report shows of each failure: its lines, a heat map, a histogram and the code's diff."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, zip_longest
 from typing import Any
 
@@ -84,7 +84,9 @@ def _card(
         len(group.findings),
         [
             (label, shortened(text, _WIDTH))
-            for label, text in details(finding, None, context_of(comparison, finding))
+            for label, text in details(
+                finding, look and replace(look, patterns=()), context_of(comparison, finding)
+            )
         ],
         _plots(comparison, finding) if mapped else None,
         [(each.path, setting_text(each.old), setting_text(each.new)) for each in change.launch]

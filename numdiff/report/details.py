@@ -26,6 +26,8 @@ def details(finding: Finding, look: Look | None = None, context: Iterable[Line] 
         yield "why", finding.reason
     for pattern in look.patterns if look else ():
         yield "pattern", f"{pattern.observation}; likely {pattern.cause}"
+    if look and look.hint:
+        yield "hint", look.hint
     yield from context
     if assessment is not None and assessment.verdict not in ("identical", "uncovered"):
         yield from _measured(finding, assessment)
@@ -165,6 +167,8 @@ def _figures(assessment: Assessment) -> Iterator[str]:
 def _use(assessment: Assessment) -> str:
     used = assessment.limit_used
     said = f"; {used:.3g} times the limit" if used and math.isfinite(used) else ""
+    if assessment.nonfinite:
+        said = "; no limit allows a NaN or infinity that the other side lacks"
     flags = [
         f"--{name} {_rounded_up(value)}"
         for name, value in (("rtol", assessment.rtol_to_pass), ("atol", assessment.atol_to_pass))

@@ -92,12 +92,13 @@ def _code(change: CodeChange) -> dict[str, Any]:
 
 def _explained(comparison: Comparison, finding: Finding, look: Look | None) -> dict[str, Any]:
     if finding.passed is not False:
-        return {"follows": finding.follows, "patterns": (), "code": None}
+        return {"follows": finding.follows, "patterns": (), "hint": None, "code": None}
     change = code_change(comparison, finding)
     return {
         "region": look.region if look else known_region(finding),
         "follows": finding.follows,
         "patterns": list(map(asdict, look.patterns)) if look else None if finding.assessment else (),
+        "hint": look.hint if look else None,
         "code": change and _code(change),
     }
 

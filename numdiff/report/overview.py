@@ -172,11 +172,15 @@ def _tally(comparison: Comparison) -> Iterator[str]:
 
 
 def passing_code_changes(comparison: Comparison) -> list[str]:
-    """What changed in the runs that have no failure, with like ones folded together."""
+    """What changed in the runs that have no failure, with like ones folded together.
+
+    Those of kernels with no failure come first: no other line tells of them.
+    """
     failed = {join_id(each.case, each.backend or "") for each in comparison.failures}
     failed |= {each.id for each in comparison.failures}
     runs = defaultdict(list)
-    for run, change in changed_runs(comparison).items():
+    kernels = tuple({f"{each.kernel}/" for each in comparison.failures})
+    for run, change in sorted(changed_runs(comparison).items(), key=lambda item: item[0].startswith(kernels)):
         if run not in failed and run.rpartition("/")[0] not in failed:
             runs[change.sentence].append(run)
     return [
@@ -188,7 +192,9 @@ def passing_code_changes(comparison: Comparison) -> list[str]:
 def explain_command(comparison: Comparison, finding: Finding) -> tuple[str, ...]:
     words = [*(side.location for side in comparison.sides.values()), finding.id]
     guard = ["--"] if any(word.startswith("-") for word in words) else []
-    return ("numdiff", "explain", *_limit_flags(finding), *guard, *words)
+    files = {"policy": comparison.policy_file, "reference": comparison.reference}
+    flags = [f"--{name}={location}" for name, location in files.items() if location]
+    return ("numdiff", "explain", *flags, *_limit_flags(finding), *guard, *words)
 
 
 def _limit_flags(finding: Finding) -> Iterator[str]:

@@ -2,6 +2,7 @@ import shlex
 
 import numpy as np
 import pytest
+from command import numdiff
 from snapshots import case, changed, crashed, jagged, normal, nudged, sparse, write, write_plain
 from typer.testing import CliRunner
 
@@ -97,3 +98,14 @@ def test_the_suggested_command_gives_the_same_verdict(explain, line):
     suggested = CliRunner().invoke(app, line.split()).output.splitlines()[-2]
     assert suggested.startswith("next: numdiff explain --")
     explain(" ".join(shlex.split(suggested)[3:]), 1)
+
+
+def test_the_next_command_keeps_the_policy_and_the_reference(tmp_path):
+    for name, factor in (("old", 1), ("new", 1.001), ("true", 1)):
+        write_plain(tmp_path / f"{name}.safetensors", x=X * np.float32(factor))
+    (tmp_path / "my rules.toml").write_text('[[rule]]\nmatch = "*"\nrtol = 1e-4\nreason = "tight"\n')
+    options = ("--policy", "my rules.toml", "--reference", "true.safetensors")
+    report = numdiff("compare", "old.safetensors", "new.safetensors", *options, cwd=tmp_path, status=1).stdout
+    words = shlex.split(report.splitlines()[-2])[2:]
+    assert words[1:3] == ["--policy=my rules.toml", "--reference=true.safetensors"]
+    assert "rtol 0.0001" in numdiff(*words, cwd=tmp_path, status=1).stdout

@@ -2,11 +2,11 @@ import json
 from dataclasses import replace
 
 import numpy as np
+from snapshots import ENVIRONMENT, case, changed, normal, pair, tensor, write, write_plain
 
 import numdiff
 from numdiff.diagnosis import groups
 from numdiff.report import json_report, page
-from snapshots import ENVIRONMENT, case, changed, normal, pair, tensor, write, write_plain
 
 X = normal(16, 130)
 
@@ -15,7 +15,7 @@ def reports(result):
     return numdiff.render(result), json.loads(json_report.render(result)), page.render(result)
 
 
-def sums(root, *, masked):
+def sums(root, *, masked, sizes=(128, 129, 200, 512, 1000)):
     """A row sum whose Triton backend drops the last partial tile of 128."""
 
     def one(cols, dtype):
@@ -24,9 +24,7 @@ def sums(root, *, masked):
         backends = {"eager": {"output": true.astype(dtype)}, "triton": {"output": lossy.astype(dtype)}}
         return case(backends, key=f"cols={cols},dtype={dtype}", reference={"output": true})
 
-    return write(
-        root, *(one(cols, dtype) for cols in (128, 129, 200, 512, 1000) for dtype in ("float32", "float16"))
-    )
+    return write(root, *(one(cols, dtype) for cols in sizes for dtype in ("float32", "float16")))
 
 
 def test_a_tail_on_a_reduced_axis_shows_in_what_its_cases_share(tmp_path):
@@ -34,10 +32,17 @@ def test_a_tail_on_a_reduced_axis_shows_in_what_its_cases_share(tmp_path):
     for result in (numdiff.compare(old, new), numdiff.verify(new)):
         text, record, html = reports(result)
         trait = "only triton, only where cols is not a multiple of 128"
+        trait += "; likely a missing or wrong tail mask along cols"
         assert f"  fails      {trait}\n" in text and trait in html and "5 more like it" in text
         assert record["groups"] == [
             {"pattern": None, "traits": [trait], "ids": [each.id for each in result.failures]}
         ]
+
+
+def test_no_mask_is_blamed_where_size_alone_sets_the_failures_apart(tmp_path):
+    sides = (sums(tmp_path / str(masked), masked=masked, sizes=(128, 1000)) for masked in (True, False))
+    text = numdiff.render(numdiff.compare(*sides))
+    assert "only where cols" in text and "tail mask" not in text
 
 
 def test_only_gradients(tmp_path):
@@ -61,6 +66,7 @@ def test_a_pattern_is_in_every_report_of_compare_and_verify(tmp_path):
         text, record, html = reports(result)
         assert [each["kind"] for each in record["findings"][1]["patterns"]] == ["tail", "unwritten"]
         assert all("last partial tile" in each and "from unwritten memory" in each for each in (text, html))
+        assert "times the limit" not in text
 
 
 def test_a_tensor_that_became_zero_is_not_said_to_prove_little(tmp_path):
@@ -92,6 +98,14 @@ def test_the_settings_tell_tf32_from_noise_of_its_size(tmp_path):
         environment = ENVIRONMENT | {"flags": {"cuda.matmul.allow_tf32": allowed}}
         new = write(tmp_path / str(allowed), case({"a": noisy}), environment=environment)
         assert ("likely TF32" in numdiff.render(numdiff.compare(old, new))) is allowed
+
+
+def test_noise_of_tf32s_size_is_a_hint_in_every_report_and_no_pattern(tmp_path):
+    result = numdiff.compare(*pair(tmp_path, {"output": X}, {"output": X + 3e-4 * normal(16, 130, seed=1)}))
+    text, record, html = reports(result)
+    (finding,) = record["findings"]
+    assert finding["patterns"] == [] and "TF32" in finding["hint"]
+    assert f"  hint       {finding['hint']}\n" in text and finding["hint"] in html
 
 
 def test_failures_past_the_budget_are_counted_and_all_examines_them(tmp_path):

@@ -153,11 +153,14 @@ def test_a_truncating_cast_is_named_and_a_small_factor_is_not_one(shape, dtype, 
 
 
 @pytest.mark.parametrize("sizes", [(16, 32, 16), (64, 1000, 65), (300, 128, 300)], ids=str)
-@pytest.mark.parametrize("narrow", [rounded, truncated])
+@pytest.mark.parametrize("referenced", [True, False])
 @pytest.mark.parametrize(("bits", "name"), [(10, "TF32"), (7, "bfloat16")])
-def test_a_matmul_of_short_operands_is_named(sizes, narrow, bits, name):
+def test_truncated_operands_are_a_pattern_and_rounded_ones_a_hint(sizes, referenced, bits, name):
     a, b = normal(*sizes[:2]).float(), normal(*sizes[1:], seed=1).float()
-    found = seen(a @ b, narrow(a, bits) @ narrow(b, bits), a.double() @ b.double())
+    true = a.double() @ b.double() if referenced else None
+    look = look_at(failure(a @ b, rounded(a, bits) @ rounded(b, bits), true))
+    assert look.patterns == () and name in look.hint
+    found = seen(a @ b, truncated(a, bits) @ truncated(b, bits), true)
     assert list(found) == ["precision"]
     assert f"about {bits} mantissa bits" in found["precision"] and name in found["precision"]
 
@@ -184,7 +187,7 @@ NOISES = {
 @pytest.mark.parametrize("noise", NOISES)
 def test_noise_gets_no_pattern(noise, shape):
     failed = 0
-    for seed, level in enumerate([1e-6, 3e-5, 1e-4, 1e-3, 1e-2, 1e-1]):
+    for seed, level in enumerate([1e-6, 3e-5, 1e-4, 3e-4, 1e-2, 1e-1, 1e-3, 1e-3, 1e-3, 2.4e-3]):
         true = structured(shape, seed)
         noisy = true + level * NOISES[noise](true, seed + 50)
         for dtype, rule in [
@@ -197,6 +200,55 @@ def test_noise_gets_no_pattern(noise, shape):
                 failed += 1
                 assert look_at(finding).patterns == (), (level, dtype, rule)
     assert failed >= 10
+
+
+@pytest.mark.parametrize("shape", [(9, 40), (24, 64), (64, 64), (97, 35), (300, 20)], ids=str)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_noise_that_a_whole_row_or_column_shares_has_no_place(shape, axis):
+    """As in the gradient of a sum. By chance, some rows have almost no error."""
+    for seed in range(40):
+        line = normal(shape[0], 1, seed=seed) * 8
+        noise = normal(shape[0], 1, seed=seed + 100) * 8 * 10 ** -(2 + seed % 3)
+        true, noisy = (
+            (each.expand(shape).T if axis else each.expand(shape)).contiguous()
+            for each in (line, line + noise)
+        )
+        finding = failure(true.float(), noisy.float(), true if seed % 2 else None)
+        assert look_at(finding).patterns == (), seed
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_fault_in_constant_rows_keeps_its_place(dtype):
+    true = normal(64, 1).expand(64, 70).contiguous()
+    assert "tail" in seen(true.to(dtype), planted(true, lambda x: x[:, 64:], 0).to(dtype), true)
+    assert "rows" in seen(true.to(dtype), planted(true, lambda x: x[5::9], 50).to(dtype), true)
+
+
+def test_the_end_of_the_last_row_is_not_a_tail_of_every_row():
+    x = normal(33, 1000).float()
+    assert "flat offset 32,768" in seen(x, planted(x, lambda x: x.view(-1)[1 << 15 :]))["offset"]
+    for shape in ((9, 1000), (90, 100)):
+        y = x[:9].view(shape)
+        assert "flat offsets 8704:9000" in seen(y, planted(y, lambda y: y.view(-1)[8704:]))["tail"]
+
+
+def test_a_right_first_row_points_to_the_stride():
+    x = normal(32, 100).float()
+    assert "every row but the first" in seen(x, planted(x, lambda x: x[1:]))["rows"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_rounding_alone_gets_no_pattern_under_a_tight_limit(dtype):
+    x = normal(32, 67).to(dtype).double()
+    third = torch.full((32, 67), 1 / 67, dtype=torch.float64)
+    for true in (
+        x.cumsum(1) + x / 3 * (torch.arange(67) > 0),
+        x * (torch.arange(32)[:, None] / 7 + 1),
+        third,
+        x * 1e-6,
+    ):
+        finding = failure(true, true.to(dtype), rule=Rule(rtol=1e-9))
+        assert finding.passed is False and look_at(finding).patterns == ()
 
 
 def test_the_look_reads_a_bounded_part_of_a_large_tensor():

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
+from snapshots import normal
 
 from numdiff.arrays import from_numpy
 from numdiff.diagnosis.profile import NONFINITE, profile
 from numdiff.judge.assessment import Pair
-from snapshots import normal
 
 
 def profiled(old, new):

@@ -32,6 +32,10 @@ def compared(old, new, folder="nowhere", **fields):
     return Comparison("compare", snapshot("a=1,b=2", old), snapshot("b=2,a=1", new), [FINDING], **fields)
 
 
+def tuned(config):
+    return replace(GRAPH, config=config, tuned=list(config))
+
+
 def library(name):
     return Launched("library", name)
 
@@ -53,6 +57,24 @@ COMPILED_SAME = "none of source, launch configuration or generated code changed"
         (ran(KERNEL), ran(RESIZED), ("launch",), "launch configuration of soft: BLOCK 1024 -> 512"),
         (ran(KERNEL), ran(KERNEL, RESIZED), ("launch",), "launch configuration of soft: BLOCK 1024 -> 512"),
         (ran(KERNEL, RESIZED), ran(RESIZED, KERNEL), (), COMPILED_SAME),
+        (
+            ran(*(replace(KERNEL, config={"N": n, "PRECISION": "ieee"}) for n in range(3))),
+            ran(*(replace(KERNEL, config={"N": n, "PRECISION": "tf32"}) for n in range(3))),
+            ("launch",),
+            "launch configuration of soft: PRECISION ieee -> tf32",
+        ),
+        (
+            ran(tuned({f"triton_per_fused_add_mul_{n}.XBLOCK": 1 for n in range(9)})),
+            ran(tuned({f"triton_per_fused_add_mul_{n}.XBLOCK": 8 for n in range(9)})),
+            ("launch",),
+            "launch configuration of the forward graph (autotuned): XBLOCK 1 -> 8 in 9 kernels",
+        ),
+        (
+            ran(KERNEL),
+            ran(replace(KERNEL, name="softer", source="b.py")),
+            ("source",),
+            "source of softer (in place of soft)",
+        ),
         (ran(KERNEL), ran(replace(KERNEL, source="b.py", generated="b.ptx")), ("source",), "source of soft"),
         (ran(KERNEL), ran(replace(KERNEL, generated="b.ptx")), ("generated",), "generated code of soft"),
         (
