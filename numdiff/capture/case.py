@@ -249,6 +249,7 @@ def _merged(outcome: Run, trials: list[Trial], launches: Launches, bench: Bench,
         failure=outcome.failure,
         runs=runs,
         varying=list(stored(dict.fromkeys(name for trial in trials for name in trial.run.varying))),
+        repeats=stored({name: value for trial in trials for name, value in trial.run.repeats.items()}),
         triton=launches.triton,
         interpreted=launches.interpreted,
         flags={name: value for name, value in flags().items() if bench.flags.get(name) != value},
@@ -265,16 +266,18 @@ def _reference(inputs: Inputs, backends: dict[str, Run], bench: Bench, files: Ca
         )
     if kernel.reference is None and first in inputs.task.job.failures:
         return Run(skipped=f"it would be {first}, which crashed or hung")
-    if not any(run.tensors for run in backends.values()):
+    if not any(run.tensors or run.values for run in backends.values()):
         return Run(skipped="no backend gave a result")
     function = kernel.backends[first] if kernel.reference is None else kernel.reference
     run, trials = _passes(REFERENCE, function, inputs, bench, Launches())
     for trial in trials:
         for name, entry in trial.run.tensors.items():
             results = [each.tensors[name] for each in backends.values() if name in each.tensors]
-            if results:
-                entry = _narrowed(entry, trial.store, max(DTYPES[each.dtype].part.bits for each in results))
-                run.tensors[name] = files.take_result(REFERENCE, name, entry, trial.store)
+            if bench.request.mode != "bwd" or role(name) != OUTPUT:
+                bits = max((DTYPES[each.dtype].part.bits for each in results), default=64)
+                run.tensors[name] = files.take_result(
+                    REFERENCE, name, _narrowed(entry, trial.store, bits), trial.store
+                )
     return run
 
 

@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ from numdiff.capture.layouts import laid_out
 from numdiff.capture.loading import seed_everything
 from numdiff.capture.modules import module_of, state_of
 from numdiff.capture.planning import Task
+from numdiff.capture.poison import filling, poison_byte
 from numdiff.capture.rng import Rng
 from numdiff.capture.staging import MemoryStore
 from numdiff.capture.sweep import named_by
-from numdiff.capture.tensors import UnstorableError, describe, on_host
+from numdiff.capture.tensors import UnstorableError, describe, on_host, same_bytes, to_array
 from numdiff.capture.tree import Leaves, flatten, has_special_types, type_name
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.folder import LocalFolder
@@ -95,7 +97,7 @@ def prepare_inputs(task: Task, device: torch.device) -> Inputs:
     for name, each in inputs.objects.items():
         if isinstance(each, torch.nn.Module):
             _add_weights(inputs, each, name, name)
-        elif not callable(each):
+        elif not callable(each) and not isinstance(each, Enum):
             inputs.run.notes.append(f"the input {name}, a {type_name(each)}, is not stored: it is made anew")
     # Of every declared backend, so that the inputs do not depend on which ones run.
     for name, backend in [*task.kernel.backends.items(), ("reference", task.kernel.reference)]:
@@ -105,7 +107,8 @@ def prepare_inputs(task: Task, device: torch.device) -> Inputs:
 
 
 def _leaves(inputs: Inputs, device: torch.device) -> Leaves:
-    inputs.models = call_inputs(inputs.task, Rng(inputs.task.seed), device)
+    with filling(poison_byte):  # A buffer for the output would otherwise hold, and store, what the heap did.
+        inputs.models = call_inputs(inputs.task, Rng(inputs.task.seed), device)
     leaves = flatten(inputs.models)
     for name in leaves.tensors:
         if name.startswith((f"{UPSTREAM}.output", f"{PARAM}.")) and name.partition(".")[0] in leaves.tree:
@@ -117,9 +120,7 @@ def _leaves(inputs: Inputs, device: torch.device) -> Leaves:
 def _make(inputs: Inputs, leaves: Leaves) -> None:
     run = inputs.run
     run.tree.update(leaves.tree)
-    run.values.update(
-        leaves.values | {name: {"object": type_name(each)} for name, each in leaves.objects.items()}
-    )
+    run.values.update(leaves.values | {name: _object_value(each) for name, each in leaves.objects.items()})
     tensors = {name: _tensor(name, each) for name, each in leaves.tensors.items()}
     for name, tensor in tensors.items():
         inputs.add(name, tensor)
@@ -128,6 +129,10 @@ def _make(inputs: Inputs, leaves: Leaves) -> None:
     for name, entry in run.tensors.items():
         if sharers[entry.storage] == 1:  # Views of one storage keep the layout that makes them so.
             run.tensors[name] = laid_out(entry, inputs.task.layout)
+
+
+def _object_value(value: Any) -> dict[str, str]:
+    return {"object": type_name(value) + (f".{value.name}" if isinstance(value, Enum) else "")}
 
 
 def _tensor(name: str, value: Any) -> torch.Tensor:
@@ -156,7 +161,7 @@ def _replay(inputs: Inputs, stored: Run, store: Store, device: torch.device) -> 
         for name in objects:
             if name not in inputs.objects:
                 raise NumdiffError(f"inputs no longer returns {name!r}, which is not stored")
-            inputs.run.values[name] = {"object": type_name(inputs.objects[name])}
+            inputs.run.values[name] = _object_value(inputs.objects[name])
     inputs.run.tree.update(stored.tree)
     inputs.run.tensors.update(
         {name: _loaded(entry, store, inputs.store) for name, entry in stored.tensors.items()}
@@ -183,6 +188,15 @@ def _add_weights(inputs: Inputs, module: torch.nn.Module, prefix: str, own_prefi
         names[name] = stored = tied.setdefault(id(tensor), stored)
         if stored not in inputs.run.tensors or inputs.run.tensors[stored].shape != list(tensor.shape):
             inputs.add(stored, tensor)
+        elif not isinstance(tensor, torch.nn.Parameter) and not _holds(inputs, stored, tensor):
+            inputs.run.notes.append(
+                f"the module's own buffer {name} differs from the stored {stored}, which it ran on"
+            )
+
+
+def _holds(inputs: Inputs, name: str, tensor: torch.Tensor) -> bool:
+    stored = inputs.store.array(inputs.run.tensors[name])
+    return tensor.layout != torch.strided or same_bytes(stored, to_array(tensor))
 
 
 def upstream_entry(inputs: Inputs, name: str, output: torch.Tensor) -> Entry | None:

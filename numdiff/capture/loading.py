@@ -1,8 +1,11 @@
 """From what the user named to ``Kernel`` objects. Runs in the worker: it imports the user's code."""
 
+import hashlib
 import importlib
+import os
 import random
 import sys
+import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +20,8 @@ from numdiff.capture.failures import summary_of, user_frames
 from numdiff.capture.kernel import Kernel
 from numdiff.errors import NumdiffError, unknown
 
+_PACKAGE = str(Path(__file__).parents[1])
+
 
 def load_kernels(targets: list[str]) -> dict[Kernel, str]:
     """Each kernel with the target that named it."""
@@ -30,6 +35,28 @@ def load_kernels(targets: list[str]) -> dict[Kernel, str]:
                 raise NumdiffError(f"two kernels are named {kernel.name!r}, in {where}: rename one")
             kernels.setdefault(kernel, target)
     return kernels
+
+
+def code_digest(folders: list[str]) -> str | None:
+    """Of the imported Python files under these folders that belong to no installed package."""
+    roots = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
+    installed = tuple(
+        os.path.join(os.path.realpath(each), "")
+        for each in (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), _PACKAGE)
+    )
+    modules = (module for module in list(sys.modules.values()) if type(module) is ModuleType)
+    files = {file for module in modules if isinstance(file := vars(module).get("__file__"), str)}
+    own = (
+        file
+        for file in map(os.path.realpath, files)
+        if file.startswith(roots) and not file.startswith(installed)
+    )
+    digests = sorted(
+        hashlib.sha256(Path(file).read_bytes()).digest()
+        for file in own
+        if file.endswith(".py") and os.path.isfile(file)
+    )
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:32] if digests else None
 
 
 def seed_everything(seed: int) -> None:

@@ -38,11 +38,19 @@ def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 @contextmanager
 def holding(module: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> Iterator[None]:
     """The module with other tensors in place of its own, which stay as they are whatever it does."""
-    originals = [(name, table, key, table[key]) for name, table, key in _slots(module)]
+    tables = [table for owner in module.modules() for table in (owner._parameters, owner._buffers)]
+    originals = [(table, dict(table.items())) for table in tables]
+    attributes = [(vars(owner), dict(vars(owner))) for owner in module.modules()]
+    for name, table, key in list(_slots(module)):
+        table[key] = state[name]
     try:
-        for name, table, key, _ in originals:
-            table[key] = state[name]
         yield
     finally:
-        for _, table, key, tensor in originals:
-            table[key] = tensor
+        now = state_of(module)
+        # A module that replaced a buffer, such as a cache, notes that in attributes which must go back with it.
+        replaced = any(tensor is not state.get(name) for name, tensor in now.items())
+        for table, contents in originals + attributes * replaced:
+            for key in [key for key, _ in table.items() if key not in contents]:
+                del table[key]
+            for key, value in contents.items():
+                table[key] = value

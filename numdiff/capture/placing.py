@@ -1,7 +1,8 @@
 """Stored entries as new tensors on a device, with their strides, offsets and shared memory."""
 
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -37,18 +38,33 @@ def place(
     entries: Mapping[str, Entry], store: Store, device: torch.device, *, wide: bool
 ) -> dict[str, Placed]:
     """Fresh tensors for the entries. With ``wide``, floats are cast up to float64."""
-    storages: dict[Any, torch.UntypedStorage] = {}
-    parts: dict[Any, dict[str, torch.Tensor]] = {}
+    storages: dict[torch.dtype | None, dict[Any, torch.UntypedStorage]] = {}
+    parts: dict[Any, torch.Tensor] = {}
     placed: dict[str, Placed] = {}
-    for name, entry in entries.items():
-        if entry.same_as in placed:
-            placed[name] = placed[entry.same_as]
-            continue
-        values = _strided(entry, store.array(entry), storages, device)
-        if wide and (values.is_floating_point() or values.is_complex()):
-            values = values.to(torch.complex128 if values.is_complex() else torch.float64)
-        placed[name] = _assembled(entry, values, _parts(entry, store, parts, device))
-    return placed
+    own = {name: entry for name, entry in entries.items() if entry.same_as not in entries}
+    sharers = Counter((entry.storage, entry.dtype) for entry in own.values())
+    has_parts = any(entry.parts for entry in own.values())
+    for name, entry in sorted(own.items(), key=lambda item: bool(item[1].parts)):
+        array = store.array(entry)
+        values = _contiguous(array, device)
+        widens = wide and array.dtype.inexact
+        if (
+            widens and entry.storage is not None and sharers[entry.storage, entry.dtype] > 1
+        ):  # Views of one storage stay so in float64.
+            scale = _widened(values).element_size() // values.element_size()
+            entry = replace(entry, storage_bytes=entry.storage_bytes and entry.storage_bytes * scale)
+            values = _widened(values)
+        values = _strided(entry, values, storages.setdefault(values.dtype if widens else None, {}), device)
+        if has_parts and array.dtype.kind == "int" and values.dim() == 1 and not entry.parts:
+            parts[_identity(array)] = values  # It may be a jagged input's offsets, passed beside it.
+        placed[name] = _assembled(
+            entry, _widened(values) if widens else values, _parts(entry, store, parts, device)
+        )
+    return {name: placed[name if name in own else entry.same_as or name] for name, entry in entries.items()}
+
+
+def _widened(values: torch.Tensor) -> torch.Tensor:
+    return values.to(torch.complex128 if values.is_complex() else torch.float64)
 
 
 def extent(entry: Entry) -> int:
@@ -66,8 +82,9 @@ def _contiguous(array: Array, device: torch.device) -> torch.Tensor:
     return flat_bytes(array).to(device).view(dtype).view(shape)
 
 
-def _strided(entry: Entry, array: Array, storages: dict[Any, Any], device: torch.device) -> torch.Tensor:
-    values = _contiguous(array, device)
+def _strided(
+    entry: Entry, values: torch.Tensor, storages: dict[Any, Any], device: torch.device
+) -> torch.Tensor:
     stride = list(values.stride()) if entry.stride is None else entry.stride
     if not stride and values.numel() == 1:  # Packed float4 is stored with an axis even where it has none.
         values = values.view(())
@@ -95,17 +112,28 @@ def _strided(entry: Entry, array: Array, storages: dict[Any, Any], device: torch
 def _write(tensor: torch.Tensor, values: torch.Tensor, entry: Entry) -> None:
     values = values.conj().resolve_conj() if entry.conj else values
     values = -values if entry.neg else values
-    once = tuple(slice(0, 1) if step == 0 else slice(None) for step in tensor.stride())
-    as_bits(tensor)[once].copy_(as_bits(values)[once])
+    write_bits(as_bits(tensor), as_bits(values))
+
+
+def write_bits(target: torch.Tensor, bits: torch.Tensor) -> None:
+    """A copy that a target with stride 0 takes too."""
+    once = tuple(slice(0, 1) if step == 0 else slice(None) for step in target.stride())
+    target[once].copy_(bits[once])
 
 
 def _parts(entry: Entry, store: Store, made: dict[Any, Any], device: torch.device) -> dict[str, torch.Tensor]:
     """Equal offsets become one object: torch combines two jagged tensors only if they share it."""
-    arrays = {name: store.array(part) for name, part in entry.parts.items()}
-    identity = tuple((name, each.shape, each.raw(0, each.size).tobytes()) for name, each in arrays.items())
-    if identity not in made:
-        made[identity] = {name: _contiguous(array, device).clone() for name, array in arrays.items()}
-    return made[identity]
+    found = {}
+    for name, part in entry.parts.items():
+        array = store.array(part)
+        if (identity := _identity(array)) not in made:
+            made[identity] = _contiguous(array, device).clone()
+        found[name] = made[identity]
+    return found
+
+
+def _identity(array: Array) -> Any:
+    return array.dtype, array.shape, array.raw(0, array.size).tobytes()
 
 
 def _assembled(entry: Entry, values: torch.Tensor, parts: dict[str, torch.Tensor]) -> Placed:

@@ -1,5 +1,6 @@
 """Running a call several times: what changed from run to run, and what was never written."""
 
+import cmath
 from dataclasses import dataclass, replace
 
 from numdiff.arrays import Array
@@ -9,7 +10,7 @@ from numdiff.capture.trial import Call, Trial, run_trial
 from numdiff.judge.assessment import Pair
 from numdiff.judge.values import assess
 from numdiff.snapshot.keys import MUTATED, role
-from numdiff.snapshot.manifest import Entry
+from numdiff.snapshot.manifest import Entry, Run, float_of
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ def run_repeatedly(call: Call, first: Trial, count: int) -> None:
         for name in _varying(first, later):
             if name not in first.run.varying:
                 first.run.varying.append(name)
+            _keep_furthest_number(first.run, later.run, name)
         for name, entry in first.run.tensors.items():
             if name not in first.run.varying and not same_bytes(
                 first.store.array(entry), _array(later, name)
@@ -51,6 +53,15 @@ def _another(call: Call, first: Trial) -> Trial:
     finally:
         first.stage = later.stage
     return later
+
+
+def _keep_furthest_number(first: Run, later: Run, name: str) -> None:
+    start, value = float_of(first.values.get(name)), float_of(later.values.get(name))
+    if start is None or value is None:
+        return
+    kept = float_of(first.repeats.get(name))
+    if kept is None or (cmath.isfinite(kept) and not abs(value - start) <= abs(kept - start)):
+        first.repeats[name] = later.values[name]
 
 
 def _array(trial: Trial, name: str) -> Array:

@@ -6,6 +6,7 @@ from numdiff.capture.catalogue import is_built_in
 from numdiff.capture.request import Job, Request
 from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_snapshot
+from numdiff.snapshot.folder import LocalFolder
 from numdiff.snapshot.keys import case_identity, case_key
 from numdiff.snapshot.manifest import Case, with_companions
 from numdiff.snapshot.reading import Snapshot
@@ -58,6 +59,9 @@ def with_stored_inputs(jobs: list[Job], old: Snapshot) -> list[Job]:
     stored = {slot(case): case.inputs for case in usable}
     if jobs and not any(slot(job) in stored for job in jobs):
         raise NumdiffError(f"{old.location} holds the inputs of none of these cases: see 'numdiff show'")
+    for job in jobs if isinstance(old.folder, LocalFolder) else ():  # A damaged file is no fault of a kernel.
+        for entry in stored[slot(job)].tensors.values() if slot(job) in stored else ():
+            old.store.array(entry)
     root = old.folder.describe("")
     return [replace(job, stored_inputs=stored.get(slot(job)), stored_root=root) for job in jobs]
 

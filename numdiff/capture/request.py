@@ -96,3 +96,4 @@ class Plan:
     kernels: dict[str, KernelInfo]
     jobs: list[Job]
     notes: list[str] = field(default_factory=list)
+    code_digest: str | None = None

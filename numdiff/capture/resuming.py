@@ -33,6 +33,12 @@ def finished_cases(
         if path != ("git", "dirty") and old.get(path) != new.get(path):
             change = f"{'.'.join(path)} changed from {old.get(path)} to {new.get(path)}"
             raise NumdiffError(f"{refusal}: {change}; {advice}")
+    if earlier.manifest.code_digest != plan.code_digest:
+        if earlier.manifest.complete:
+            raise NumdiffError(
+                f"{refusal}: it is complete, and the kernels' code has changed; replace it with --force"
+            )
+        return []  # The code was edited since, so every case runs again.
     backends = {slot(job): job.backends for job in plan.jobs}
     return [
         case

@@ -94,7 +94,12 @@ def _planned(
 ) -> tuple[Plan, Manifest]:
     """The plan with only the jobs to run here, and the manifest that they begin with."""
     jobs = plan.jobs if inputs_from is None else with_stored_inputs(plan.jobs, inputs_from)
-    manifest = new_manifest(environment=plan.environment, request=to_json(request), kernels=plan.kernels)
+    manifest = new_manifest(
+        environment=plan.environment,
+        request=to_json(request),
+        kernels=plan.kernels,
+        code_digest=plan.code_digest,
+    )
     if shard is not None:
         jobs, part = take_shard(jobs, shard)
         manifest = replace(manifest, shard=[shard.number, shard.count], part=part)
@@ -133,7 +138,11 @@ class _Capture:
                 slot(case): case for case in finished_cases(earlier, request, plan, manifest.shard)
             }
             manifest = replace(
-                earlier.manifest, planned=manifest.planned, kernels=manifest.kernels, part=manifest.part
+                earlier.manifest,
+                planned=manifest.planned,
+                kernels=manifest.kernels,
+                part=manifest.part,
+                code_digest=plan.code_digest,
             )
         self._manifest = manifest
         self.jobs = [job for job in plan.jobs if slot(job) not in self._cases]

@@ -14,9 +14,9 @@ from numdiff.capture.modules import holding, module_of, state_of
 from numdiff.capture.placing import Placed, place
 from numdiff.capture.poison import filling
 from numdiff.capture.staging import MemoryStore, stage
-from numdiff.capture.tensors import as_bits
 from numdiff.capture.tree import Leaves, decode_value, flatten, rebuild
-from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, MUTATED, OUTPUT, PARAM, UPSTREAM
+from numdiff.capture.watching import Watch
+from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, OUTPUT, PARAM, UPSTREAM
 from numdiff.snapshot.manifest import Run, Stage
 
 Upstream = Literal["random", "broadcast"]
@@ -54,24 +54,6 @@ class Trial:
         self.run.tree.update(staged.tree)
 
 
-class _Watch:
-    """Finds changed inputs by their bytes: a Triton kernel's writes leave torch's version counter alone."""
-
-    def __init__(self) -> None:
-        self._before: dict[str, tuple[Placed, torch.Tensor]] = {}
-
-    def add(self, name: str, placed: Placed) -> None:
-        self._before[name] = (placed, as_bits(placed.dense()).clone())
-
-    def changed(self) -> Leaves:
-        differs = {
-            f"{MUTATED}.{name}": placed.tensor
-            for name, (placed, bits) in self._before.items()
-            if not torch.equal(as_bits(placed.dense()).to(bits.device), bits)
-        }
-        return Leaves(tensors=differs)
-
-
 def run_trial(call: Call, trial: Trial) -> None:
     inputs = call.inputs
     entries = {
@@ -79,12 +61,15 @@ def run_trial(call: Call, trial: Trial) -> None:
         for name, entry in inputs.run.tensors.items()
         if not name.startswith(f"{UPSTREAM}.{OUTPUT}")
     }
-    placed = place(entries, inputs.store, call.device, wide=call.wide)
     with ExitStack() as stack:
+        # What one kernel, or its file, switches off or changes must not reach the next.
+        stack.enter_context(torch.enable_grad())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        placed = place(entries, inputs.store, call.device, wide=call.wide)
         used: dict[str, Placed] = {}
         arguments = _arguments(call, placed, used)
         used |= _lend_weights(call, placed, stack)
-        watch = _Watch()
+        watch = Watch()
         for name, each in used.items():
             watch.add(name, each)
         torch.manual_seed(inputs.seed)  # Dropout draws the same mask in every run.
@@ -98,7 +83,12 @@ def run_trial(call: Call, trial: Trial) -> None:
         if call.upstream and wanted:
             _backward(call, trial, outputs, wanted, watch)
         if call.upstream != "broadcast":
-            trial.keep(watch.changed())
+            weights = {
+                f"{prefix}.{name}": tensor
+                for prefix, module in _modules(call).items()
+                for name, tensor in state_of(module).items()
+            }
+            trial.keep(watch.changed(flatten(arguments).tensors | weights))
 
 
 @contextmanager
@@ -135,13 +125,17 @@ def _own_copy(value: Any) -> Any:
         return value
 
 
-def _lend_weights(call: Call, placed: dict[str, Placed], stack: ExitStack) -> dict[str, Placed]:
-    """Put fresh weights into the backend's module, and into those among the inputs."""
+def _modules(call: Call) -> dict[str, torch.nn.Module]:
+    """Those among the inputs, and the backend's own, by the prefix of their weights' names."""
     modules = {name: each for name, each in call.inputs.objects.items() if isinstance(each, torch.nn.Module)}
-    if (own := module_of(call.backend)) is not None:
-        modules[PARAM] = own
+    own = module_of(call.backend)
+    return modules if own is None else modules | {PARAM: own}
+
+
+def _lend_weights(call: Call, placed: dict[str, Placed], stack: ExitStack) -> dict[str, Placed]:
+    """Put fresh weights into each module."""
     lent: dict[str, Placed] = {}
-    for prefix, module in modules.items():
+    for prefix, module in _modules(call).items():
         names, state, made = call.inputs.weights[module], {}, {}
         for name, original in state_of(module).items():
             if names[name] not in made:
@@ -159,7 +153,7 @@ def _like(tensor: torch.Tensor, original: torch.Tensor, *, wide: bool) -> torch.
     return tensor
 
 
-def _backward(call: Call, trial: Trial, outputs: Leaves, wanted: dict[str, Placed], watch: _Watch) -> None:
+def _backward(call: Call, trial: Trial, outputs: Leaves, wanted: dict[str, Placed], watch: Watch) -> None:
     trial.stage = "bwd_broadcast" if call.upstream == "broadcast" else "bwd"
     roots = {
         name: _dense(each) for name, each in outputs.tensors.items() if getattr(each, "requires_grad", False)
@@ -186,7 +180,7 @@ def _dense(output: torch.Tensor) -> torch.Tensor:
     return output if output.layout == torch.strided else output.to_dense()
 
 
-def _upstream(call: Call, name: str, output: torch.Tensor, watch: _Watch) -> torch.Tensor:
+def _upstream(call: Call, name: str, output: torch.Tensor, watch: Watch) -> torch.Tensor:
     if call.upstream == "broadcast":
         # Room for every element follows the one, so that a kernel which ignores strides reads poison, not the heap.
         room = torch.full((output.numel() + 1,), torch.nan, dtype=output.dtype, device=output.device)

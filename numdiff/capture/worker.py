@@ -22,7 +22,7 @@ from numdiff.capture.case import Bench, DeviceLost, run_case
 from numdiff.capture.environment import describe_environment, set_tf32
 from numdiff.capture.estimating import estimate_all
 from numdiff.capture.inductor_hooks import prepare_inductor
-from numdiff.capture.loading import load_kernels
+from numdiff.capture.loading import code_digest, load_kernels
 from numdiff.capture.planning import Task, chosen_backends, describe_kernel, plan_tasks
 from numdiff.capture.redacting import without_source
 from numdiff.capture.request import QUICK_SET, Job, Plan, Request
@@ -114,6 +114,7 @@ def _start(request: Request, device_name: str | None, events: _Events) -> tuple[
         },
         [task.job for task in tasks],
         [] if request.backends else notes,
+        code_digest([".", *(str(Path(file).parent) for file in files)]),
     )
     events.send("plan", plan=plan)
     return Bench(request, device, environment["flags"], events), tasks

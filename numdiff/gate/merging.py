@@ -122,6 +122,7 @@ def with_leaves(base: Run, old: Run, new: Run, names: set[Any]) -> Run:
         base,
         tensors=mixed(old.tensors, new.tensors),
         values=mixed(old.values, new.values),
+        repeats=mixed(old.repeats, new.repeats),
         unread=mixed(old.unread, new.unread),
         varying=list(mixed(dict.fromkeys(old.varying), dict.fromkeys(new.varying))),
     )

@@ -56,7 +56,7 @@ def compare_case(cases: CasePair) -> Job[CaseResult]:
     if old is None or new is None or stop_text("", old.inputs) or stop_text("", new.inputs):
         return CaseResult(list(_whole_case(cases, backends)))
     views = View(cases.snapshots[0], old.inputs, "old"), View(cases.snapshots[1], new.inputs, "new")
-    inputs = yield from compare_inputs(*views, same_backends=old.backends.keys() == new.backends.keys())
+    inputs = yield from compare_inputs(*views)
     by_run = yield from together(_compare_run(cases, runs, inputs) for runs in backends)
     findings = [remarked(finding, notes=inputs.notes) for findings, _ in by_run for finding in findings]
     findings[:0] = _about_inputs(cases, inputs, voided=any(voided for _, voided in by_run))

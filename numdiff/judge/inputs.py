@@ -29,14 +29,15 @@ class Inputs:
     warnings: list[str] = field(default_factory=list)
 
 
-def compare_inputs(old: View, new: View, *, same_backends: bool) -> Job[Inputs]:
-    """Only a backend that is a module brings parameters, so they may come and go with it."""
-    names = [
-        name
-        for name in dict.fromkeys(leaf_names(old.run) + leaf_names(new.run))
-        if same_backends or role(name) != PARAM or (name in old and name in new)
-    ]
-    inputs = Inputs()
+def compare_inputs(old: View, new: View) -> Job[Inputs]:
+    """A weight that one side lacks came or went with a module. If it matters, the results show it."""
+    every = dict.fromkeys(leaf_names(old.run) + leaf_names(new.run))
+    names = [name for name in every if role(name) != PARAM or (name in old and name in new)]
+    inputs = Inputs(notes=[f"in new: {note}" for note in new.run.notes if note not in old.run.notes])
+    if len(names) < len(every):
+        inputs.notes.append(
+            f"only one side has {min(every.keys() - names)}" + " and more" * (len(every) - len(names) > 1)
+        )
     yield from together(_record(inputs, old, new, name) for name in names)
     return inputs
 

@@ -70,6 +70,8 @@ def _unlike(runs: RunPair, name: str) -> Finding:
     if old == new and type(old.value) is type(new.value):
         if old.value is None and not runs.old.run.tensors and len(runs.old.run.values) == 1:
             return runs.finding(name, UNCOVERED, "the only result is None on both sides")
+        if role(name) in (GRAD, GRAD_BROADCAST) and role(name) not in map(role, runs.old.run.tensors):
+            return runs.finding(name, UNCOVERED, "every gradient is None on both sides")
         return runs.finding(name, "identical")
     if new.dtype is None and new.value is None:
         lost = "the gradient was lost: " if role(name) in (GRAD, GRAD_BROADCAST) else ""
@@ -87,10 +89,9 @@ def _with_poison(finding: Finding, runs: RunPair, name: str) -> Finding:
 
 
 def _with_variation(finding: Finding, runs: RunPair, name: str) -> Finding:
-    if name not in runs.new.run.varying:
+    if name not in runs.new.run.varying or name in runs.new.run.repeats:  # A float's other value was judged.
         return finding
     said = f"its type, shape or plain value varies from run to run in {runs.new.label}"
-    # By how much a Python float varied is not stored, so it cannot be held to a limit.
-    if name in runs.old.run.varying or runs.new.number(name) is not None:
+    if name in runs.old.run.varying:
         return remarked(finding, warnings=[said])
     return with_problem(finding, "nondeterministic", said)

@@ -52,7 +52,7 @@ def check_given(reference: Snapshot, old: Snapshot) -> list[str]:
             )
     if not fitting:
         raise NumdiffError(
-            f"the reference {reference.location} has no tensor with the name and shape of one in {old.location}"
+            f"{reference.location}, the reference, has no tensor with the name and shape of one in {old.location}"
         )
     lacking = f"{total - fitting:,} of {total:,} tensors"
     return [f"{reference.location} has no reference of the right shape for {lacking}"] * (fitting < total)

@@ -15,7 +15,7 @@ from numdiff.judge.layouts import Stored, load
 from numdiff.judge.policy import Rulebook
 from numdiff.judge.selection import leaf_names, selects
 from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, OUTPUT, join_id, role
-from numdiff.snapshot.manifest import Case, Entry, Failure, Run, Summary
+from numdiff.snapshot.manifest import Case, Entry, Failure, Run, Summary, float_of
 from numdiff.snapshot.reading import Snapshot
 from numdiff.snapshot.summary import summarise
 
@@ -60,13 +60,7 @@ class View:
 
     def number(self, name: str) -> float | complex | None:
         """The leaf, if it is a Python float or complex number."""
-        value: Any = self.run.values.get(name)
-        for kind in (float, complex) if isinstance(value, dict) else ():
-            try:
-                return kind(value[kind.__name__])
-            except (KeyError, TypeError, ValueError):
-                continue
-        return value if isinstance(value, float) else None
+        return float_of(self.run.values.get(name))
 
     def side(self, name: str) -> Side | None:
         """The leaf as the manifest describes it."""
@@ -100,14 +94,23 @@ class View:
         return STAGES.index(failure.stage) <= _STAGE_OF_ROLE.get(role(name), len(STAGES))
 
 
-def as_tensors(*numbers: float | complex) -> list[Stored]:
-    """Python numbers as tensors of one dtype: single precision if all fit it, as ``item()`` would give them."""
+def as_tensors(*numbers: float | complex, single: bool = False) -> list[Stored]:
+    """Python numbers as tensors of one dtype: single precision if all fit it, as ``item()`` would give them.
+
+    ``single`` says that they were computed in no more than that, so they are rounded to it if they are in its range.
+    """
     wide = np.array(numbers)
     with np.errstate(over="ignore"):
         narrow = wide.astype(np.complex64 if wide.dtype.kind == "c" else np.float32)
-    values = narrow if np.array_equal(wide, narrow, equal_nan=True) else wide
+    fits = np.allclose(narrow, wide, rtol=2.0**-23 if single else 0, atol=0, equal_nan=True)
+    values = narrow if fits else wide
     arrays = [from_numpy(np.asarray(value)) for value in values]
     return [Stored(Entry("", "", array.dtype.name, []), array, ()) for array in arrays]
+
+
+def is_single(number: float | complex, true: float | complex | None) -> bool:
+    """Whether it is further from its float64 reference than thousands of float64 roundings explain."""
+    return true is not None and abs(number - true) > 1e-12 * abs(true)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,9 +10,10 @@ from numdiff.judge.floors import floor
 from numdiff.judge.jobs import Job
 from numdiff.judge.layouts import Stored, align, located, shape_mismatch
 from numdiff.judge.remarks import edits, proves_nothing
-from numdiff.judge.runs import RunPair, as_tensors, is_empty
+from numdiff.judge.runs import RunPair, as_tensors, is_empty, is_single
 from numdiff.judge.tensors import assessed
 from numdiff.rule import Rule, has_limits
+from numdiff.snapshot.manifest import float_of
 from numdiff.snapshot.summary import summarise
 
 # Relative RMS error, in steps of the dtype. One rounding gives 0.21. Correct half-precision kernels round a few
@@ -59,7 +60,10 @@ def against_reference(
 def _operands(runs: RunPair, name: str) -> list[Stored]:
     true, own = runs.old.number(name), runs.new.number(name)
     if true is not None and own is not None:
-        return as_tensors(true) + as_tensors(own)
+        runs_made = (own, float_of(runs.new.run.repeats.get(name)))
+        return as_tensors(true) + as_tensors(
+            *(each for each in runs_made if each is not None), single=is_single(own, true)
+        )
     return [runs.old.tensor(name), runs.new.tensor(name), *runs.new.repeats(name)]
 
 

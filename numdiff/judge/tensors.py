@@ -9,7 +9,8 @@ from numdiff.judge.floors import floor
 from numdiff.judge.jobs import Job
 from numdiff.judge.layouts import Stored, align, located, shape_mismatch
 from numdiff.judge.remarks import edits, layout_change, proves_nothing
-from numdiff.judge.runs import RunPair, as_tensors, is_empty
+from numdiff.judge.runs import RunPair, as_tensors, is_empty, is_single
+from numdiff.snapshot.manifest import float_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,11 +42,19 @@ def judge_tensors(runs: RunPair, name: str, tolerance: Tolerance) -> Job[Finding
 
 def judge_numbers(runs: RunPair, name: str, tolerance: Tolerance, *numbers: float | complex) -> Job[Finding]:
     """Old's and new's Python floats, such as a loss after ``item()``."""
-    old, new = as_tensors(*numbers)
     true = None if runs.reference is None else runs.reference.number(name)
-    pair = Pair(old.array, new.array, None if true is None else as_tensors(true)[0].array, tolerance.rule)
-    (assessment,) = yield [pair]
-    return assessed(runs, name, tolerance, assessment, pair, old, new)
+    noise, later = (
+        [] if (other := float_of(view.run.repeats.get(name))) is None else [other]
+        for view in (runs.old, runs.new)
+    )
+    old, new, *others = as_tensors(*numbers, *noise, *later, single=is_single(numbers[0], true))
+    reference = None if true is None else as_tensors(true)[0].array
+    arrays = [each.array for each in others]
+    pair = Pair(old.array, new.array, reference, tolerance.rule, tuple(arrays[: len(noise)]))
+    aligned = _Aligned(pair, [replace(pair, new=array) for array in arrays[len(noise) :]], old)
+    first, *repeats = yield [pair, *aligned.repeats]
+    finding = assessed(runs, name, tolerance, first, pair, old, new)
+    return (yield from _with_repeats(finding, aligned, repeats, runs.new.label)) if repeats else finding
 
 
 def assessed(

@@ -91,7 +91,7 @@ def _alone(trial: Trial, backend: str, name: str) -> Job[Finding]:
     try:
         if is_measurable(runs, name):
             finding = yield from against_reference(runs, name, tolerance, trial.max_rel_error)
-        elif name in runs.old:
+        elif name in runs.old or _mutates_alone(trial, backend, name):
             finding = yield from judge_leaf(runs, name)
         else:
             if name in runs.new.run.tensors:
@@ -100,6 +100,17 @@ def _alone(trial: Trial, backend: str, name: str) -> Job[Finding]:
     except DamagedError as error:
         finding = runs.finding(name, "corrupt", str(error))
     return replace(finding, against="reference")
+
+
+def _mutates_alone(trial: Trial, backend: str, name: str) -> bool:
+    """Whether a custom kernel changed an input that a reference, which ran to its end, left alone."""
+    reference = trial.reference.run
+    return (
+        role(name) == MUTATED
+        and bool(reference.tensors)
+        and not reference.failure
+        and not trial.is_plain(backend)
+    )
 
 
 def _tolerance(trial: Trial, backend: str, name: str) -> Tolerance:
@@ -121,6 +132,16 @@ def _is_gross(finding: Finding) -> bool:
     used = finding.assessment.limit_used if finding.assessment else None
     stated = finding.tolerance is not None and finding.tolerance.source == "verify"
     return finding.verdict != "values" or not stated or used is None or used > _GROSS
+
+
+def _is_beyond_noise(relative: Finding) -> bool:
+    """Whether it is far past limits that already allow for the yardstick's own variation."""
+    found = relative.assessment
+    return (
+        relative.passed is False
+        and found is not None
+        and bool(found.nonfinite or (found.limit_used or 0) > _GROSS)
+    )
 
 
 def _unverified(finding: Finding, reason: str, *, warn: bool = False) -> Finding:
@@ -173,7 +194,7 @@ def _numeric(trial: Trial, runs: RunPair, name: str, relative: Finding, yardstic
     backend = runs.new.label
     by_user, referenced = _by_user(trial, backend, name), name in trial.reference
     if not referenced:
-        if yardstick.unstable:
+        if yardstick.unstable and not _is_beyond_noise(relative):
             return _unstable(trial, relative, yardstick.unstable)
         if trial.max_rel_error is not None:
             held = yield from against_reference(runs, name, Tolerance(), trial.max_rel_error)
@@ -184,7 +205,7 @@ def _numeric(trial: Trial, runs: RunPair, name: str, relative: Finding, yardstic
     alone = yield from _alone(trial, backend, name)
     if alone.passed is not False or by_user or (trial.can_blame(trial.yardstick) and _is_gross(alone)):
         return alone
-    if yardstick.unstable:
+    if yardstick.unstable and not _is_beyond_noise(relative):
         return _unstable(trial, alone, yardstick.unstable)
     if any(problem in _NUMERIC for problem in relative.problems):
         return relative
@@ -203,7 +224,8 @@ def _with_structure(numeric: Finding, relative: Finding) -> Finding:
 
 
 def _finished(trial: Trial, backend: str, name: str, finding: Finding) -> Finding:
-    if finding.passed and trial.source == backend and not trial.is_plain(backend) and name in trial.reference:
+    is_source = trial.source in (backend, backend.partition("@")[0])  # Or one configuration of it.
+    if finding.passed and is_source and not trial.is_plain(backend) and name in trial.reference:
         finding = _unverified(
             finding,
             f"{backend} is its own reference and is not plain PyTorch, so a bug would be in both: "

@@ -114,6 +114,9 @@ class Run:
     varying: list[str] = field(
         default_factory=list
     )  # Leaves whose type, shape or plain value changed in a repeat.
+    repeats: dict[str, Any] = field(
+        default_factory=dict
+    )  # Of a Python float that varied: its furthest value.
     triton: bool = False  # It launched a Triton kernel from Python.
     interpreted: bool = False  # ... in Triton's interpreter.
     flags: dict[str, Any] = field(
@@ -194,10 +197,21 @@ class Manifest:
     request: dict[str, Any] = field(default_factory=dict)  # The options that chose and ran the cases.
     shard: list[int] | None = None  # [I, N]: only a part of a capture.
     part: Part | None = None
+    code_digest: str | None = None  # Of the project's Python files that the kernels imported.
     planned: int | None = None  # The number of cases, once complete.
     kernels: dict[str, KernelInfo] = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
     accepts: list[Accepted] = field(default_factory=list)  # Oldest first.
+
+
+def float_of(value: Any) -> float | complex | None:
+    """A stored plain value, if it is a Python float or complex number."""
+    for kind in (float, complex) if isinstance(value, dict) else ():
+        try:
+            return kind(value[kind.__name__])
+        except (KeyError, TypeError, ValueError):
+            continue
+    return value if isinstance(value, float) else None
 
 
 def runs_of(case: Case) -> Iterator[tuple[str, Run]]:

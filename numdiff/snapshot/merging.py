@@ -105,6 +105,7 @@ def _settings(first: Snapshot, other: Snapshot) -> Iterator[tuple[str, Any, Any]
                 for each in (was, now)
             )
         yield _OPTIONS.get(name, f"--{name.replace('_', '-')}"), was, now
+    yield "the digest of the kernels' code", one.code_digest, two.code_digest
     for name in one.kernels.keys() & two.kernels.keys():
         for field in ("backends", "reference", "rules"):
             yield f"{name}'s {field}", getattr(one.kernels[name], field), getattr(two.kernels[name], field)

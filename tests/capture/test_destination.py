@@ -1,5 +1,6 @@
 """Nothing is lost: refusing, replacing, being killed, a full disk, resuming."""
 
+import json
 import resource
 import shutil
 import subprocess
@@ -124,3 +125,19 @@ def test_without_an_output_each_capture_gets_a_fresh_folder(tmp_path, whole, ker
     said = numdiff("capture", kernels, "--device", "cpu,cpu", cwd=tmp_path, status=0).stdout
     assert said.splitlines()[-1] == f"next: numdiff compare snapshots/{first.name} snapshots/{first.name}-2"
     assert digests(Captured(first.with_name(f"{first.name}-2"))) == digests(whole)
+
+
+def test_resume_after_an_edit_runs_every_case_again(tmp_path, whole):
+    out = shutil.copytree(whole.path, tmp_path / "out")
+    manifest = whole.manifest
+    (out / "journal.jsonl").write_text(json.dumps(manifest.pop("cases")[0]) + "\n")
+    manifest["request"]["targets"] = [str(tmp_path / "kernels.py")]
+    (out / "manifest.json").write_text(json.dumps({**manifest, "complete": False}))
+    resumed = capture(write_kernels(tmp_path, KERNELS.replace('"FACTOR", 2', '"FACTOR", 5')), out, "--resume")
+    assert resumed.tensors("scale")["output"] == whole.tensors("scale", "inputs")["x"] * 5
+
+
+def test_damaged_inputs_are_not_replayed(tmp_path, whole, kernels):
+    old = shutil.copytree(whole.path, tmp_path / "old")
+    (old / "scale/n=2/inputs.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "Git LFS pointer" in capture(kernels, tmp_path / "new", "--inputs-from", old, status=2).said

@@ -24,7 +24,7 @@ def compared(tmp_path, inputs, results=RESULTS):
         ({"x": X.astype("float64")}, "x was float32 and is float64"),
         ({"x": X.reshape(16, 8)}, "x has another shape ([8, 16] -> [16, 8])"),
         ({"eps": 1e-6}, "eps was 1e-05 and is 1e-06"),
-        ({"param.w": X}, "param.w is only in new"),
+        ({"w": X}, "w is only in new"),
     ],
 )
 def test_differing_inputs_fail_the_case_once(tmp_path, change, said):

@@ -83,7 +83,7 @@ def test_leaves_on_one_side(tmp_path):
         "output.2": "added",
         "output.3": "missing",
         "output.4": "uncovered",
-        "grad.w": "identical",
+        "grad.w": "uncovered",  # There is no gradient at all.
     }
 
 
