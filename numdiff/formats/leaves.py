@@ -109,7 +109,7 @@ class _Walk:
         self.contents.tensors[self._fresh(name)] = tensor
 
     def _salvage(self, name: str, node: Any, depth: int, seen: set[int]) -> None:
-        """The tensors inside an object that is not understood, each once: a module's, or a named tuple's."""
+        """The tensors inside an object that is not understood, such as a module's, or a named tuple's."""
         seen.add(id(node))
         for key, child in _insides(node):
             self._step(name, key)
@@ -117,8 +117,7 @@ class _Walk:
                 continue
             inner = dotted(name, _key(key))
             if called(child) in STAND_INS:
-                seen.add(id(child))
-                try:
+                try:  # Under each of its names, since the other side may not share it.
                     self._tensor(inner, child)
                     continue
                 except NotUnderstoodError:

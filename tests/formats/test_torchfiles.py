@@ -1,3 +1,4 @@
+import argparse
 import collections
 import io
 import os
@@ -9,6 +10,7 @@ import pytest
 import torch
 from tensor_files import WRITERS, Opened, Reduces, dump, torch_bytes
 
+import numdiff
 from numdiff.capture.tensors import describe
 from numdiff.dtypes import DTYPES
 from numdiff.formats import pickles
@@ -279,3 +281,13 @@ def test_a_huge_memo_index_and_a_deep_key_cost_nothing(tmp_path):
 def test_operations_are_limited(tmp_path, monkeypatch):
     monkeypatch.setattr(pickles, "MAX_OPERATIONS", 100)
     assert "limit of 100 pickle operations" in opened_bytes(tmp_path, pickle.dumps([0] * 200)).damage()
+
+
+def test_a_tensor_that_an_object_holds_twice_has_both_names(tmp_path):
+    x = torch.arange(4.0)
+    for name, other in (("copied.pt", x.clone()), ("tied.pt", x)):
+        torch.save(argparse.Namespace(embed=x, head=other), tmp_path / name)
+    assert numdiff.compare(tmp_path / "copied.pt", tmp_path / "tied.pt").counts == {
+        "identical": 2,
+        "uncovered": 1,
+    }
