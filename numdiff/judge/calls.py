@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, fields
 
 from numdiff.errors import NumdiffError
+from numdiff.snapshot.keys import UPSTREAM, role
 from numdiff.snapshot.manifest import Case
 from numdiff.snapshot.reading import Snapshot
 
@@ -38,6 +39,17 @@ def timing_of(case: Case, snapshot: Snapshot) -> Timing:
         raise NumdiffError(
             f"the manifest of {snapshot.location} is damaged: it does not say when {case.id!r} ran"
         ) from None
+
+
+def passed_through(case: Case, output: str) -> str | None:
+    """The input that this output equals, if it could have had a gradient of its own and has none."""
+    entry = case.backends[""].tensors.get(output)
+    if entry is None or not entry.requires_grad or f"{UPSTREAM}.{output}" in case.inputs.tensors:
+        return None
+    inputs = ((name, each) for name, each in case.inputs.tensors.items() if role(name) == INPUT)
+    return next(
+        (name for name, each in inputs if (each.digest, each.shape) == (entry.digest, entry.shape)), None
+    )
 
 
 def never_called(snapshot: Snapshot) -> list[str]:

@@ -16,6 +16,9 @@ GAIN = 16
 # values is about the drift itself; this factor leaves room for values that crowd around the threshold.
 _FLIPS = 64
 _FLIPS_BY_CHANCE = 2
+# Rounding moves many elements each in its own direction. It scales them all alike only through a shared factor.
+_SCALE_GAIN = 4
+_MANY = 16  # The tensor's energy, in units of its largest element's. A peaked softmax's gradient has about 2.
 _CANCELLED = 1 / 8  # A sum of unrelated terms is rarely this much smaller than their norm.
 
 
@@ -42,6 +45,19 @@ def is_only_values(finding: Finding) -> bool:
 
 def within_gain(finding: Finding, drift: float) -> bool:
     return relative_error(finding) <= max(GAIN * drift, _step(finding))
+
+
+def is_scaled(finding: Finding, runs: RunPair, drift: float) -> bool:
+    """Whether the error is mostly one wrong factor on a broad tensor, and a larger one than drift explains."""
+    measured, old = finding.assessment, runs.old.summary(finding.name or "")
+    if measured is None or old is None or not old.rms or not old.max_abs:
+        return False
+    assert finding.old is not None
+    broad = math.prod(finding.old.shape or ()) * (old.rms / old.max_abs) ** 2 >= _MANY
+    new, error = runs.new.summary(finding.name or ""), relative_error(finding)
+    size = (new.rms or 0.0) / old.rms if new else 0.0
+    across = size * math.sqrt(max(1 - (measured.cosine_similarity or 0) ** 2, 0))
+    return broad and error > max(_SCALE_GAIN * drift, 2 * _step(finding), 2 * across)
 
 
 def may_be_flips(finding: Finding, drift: float) -> bool:
@@ -80,7 +96,9 @@ def may_be_narrow_sum(finding: Finding, runs: RunPair, upstream: Upstream) -> bo
     On a CPU, torch's layer norm sums these in their own dtype, a part for each thread. Such errors grow with the
     root of the number of rows. Unlike those of a wrong factor, they do not follow the gradient's direction.
     """
-    entry, measured = runs.old.run.tensors[finding.name or ""], finding.assessment
+    entry, measured = runs.old.run.tensors.get(finding.name or ""), finding.assessment
+    if entry is None:
+        return False
     narrow = entry.dtype in ("bfloat16", "float16") and entry.device == "cpu" and len(entry.shape) == 1
     if not narrow or not is_parameter_gradient(finding) or measured is None or measured.reference_used:
         return False

@@ -4,7 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from numdiff.judge.calls import BUFFER, DUMP, HELD, INPUT, SETTING, Timing, replayed_from, timing_of
+from numdiff.judge.calls import (
+    BUFFER,
+    DUMP,
+    HELD,
+    INPUT,
+    SETTING,
+    Timing,
+    passed_through,
+    replayed_from,
+    timing_of,
+)
 from numdiff.judge.cases import CasePair
 from numdiff.judge.drift import Upstream, upstream_of
 from numdiff.judge.finding import UNCOVERED, Finding, remarked, with_problem
@@ -15,6 +25,7 @@ from numdiff.judge.runs import Place, RunPair, View, failure_text
 from numdiff.judge.selection import leaf_names
 from numdiff.rule import has_limits
 from numdiff.snapshot.keys import GRAD, PARAM, UPSTREAM, role
+from numdiff.snapshot.manifest import Case
 
 # Those that happen at one time are listed in this order.
 Kind = Literal["call", "input", "setting", "weight", "result", "upstream", "gradient", "dump"]
@@ -113,12 +124,25 @@ def _leaves(cases: CasePair, timing: Timing) -> Iterator[tuple[RunPair, str]]:
     reference = reference_of(cases.reference or (first, old), "", given=bool(cases.reference))
     reference = reference or reference_of((second, new), "", given=False)
     replay = bool(replayed_from(first) or replayed_from(second))
+    skipped = set(_no_longer_copied(old, new))
     for label, was, now in (("inputs", old.inputs, new.inputs), ("", old.backends[""], new.backends[""])):
         views = View(first, was, "old"), View(second, now, "new")
         runs = RunPair(Place.of(old, label), *views, reference, cases.rules)
         for name in dict.fromkeys(leaf_names(was) + leaf_names(now)):
+            if name in skipped and name not in runs.new:
+                continue
             if not label or _is_compared(runs, name, outermost=not timing.parent, replay=replay):
                 yield runs, name
+
+
+def _no_longer_copied(old: Case, new: Case) -> Iterator[str]:
+    """Old's gradients through a plain copy, where new hands on the input itself and so has none of its own."""
+    for output in new.backends[""].tensors:
+        if source := passed_through(new, output):
+            entering, leaving = f"{UPSTREAM}.{output}", f"{GRAD}.{source}"
+            one, other = old.inputs.tensors.get(entering), old.backends[""].tensors.get(leaving)
+            if one and other and one.digest == other.digest:
+                yield from (entering, leaving)
 
 
 def _is_compared(inputs: RunPair, name: str, *, outermost: bool, replay: bool) -> bool:
@@ -147,7 +171,10 @@ def _judged(runs: RunPair, name: str) -> Job[Finding]:
     if back.passed is not False:
         return replace(finding, verdict="close")
     alone = yield from judge_leaf(replace(runs, reference=None), name)
-    said = "new's code gives another result than old's even in float64, or old was much less accurate"
+    said = (
+        "new's code gives another result than old's even in float64, or old was much less accurate: "
+        "to tell which, replay old's code too, and compare the two replays"
+    )
     return remarked(alone, notes=[said]) if alone.passed is False else with_problem(finding, "values", said)
 
 

@@ -36,7 +36,7 @@ def with_recorded_findings(
         findings=findings,
         first_divergence=first,
         notes=(*comparison.notes, *_notes(old, new, replay=replay)),
-        warnings=(*comparison.warnings, *_advice(findings, old, replay=replay)),
+        warnings=(*comparison.warnings, *_advice(findings, old, new, replay=replay)),
     )
 
 
@@ -89,7 +89,13 @@ def _notes(old: Snapshot, new: Snapshot, *, replay: bool) -> Iterator[str]:
             yield f"never called{where}, so not recorded: {', '.join(names[:_LISTED])}{more}"
 
 
-def _advice(findings: list[Finding], old: Snapshot, *, replay: bool) -> Iterator[str]:
+def _advice(findings: list[Finding], old: Snapshot, new: Snapshot, *, replay: bool) -> Iterator[str]:
+    unseen = set(never_called(new)) if new.manifest.request.get("compiled") else set()
+    if any(each.verdict == "missing" and each.kernel in unseen for each in findings):
+        yield (
+            "new cannot see the calls inside a compiled module: record both sides "
+            "with a depth that ends at that module (depth=0 for the whole model)"
+        )
     count = sum(each.reason in (UNJUDGED, NARROW_SUM) for each in findings)
     if count and not replay:
         yield (

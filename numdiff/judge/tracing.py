@@ -18,18 +18,15 @@ _NOISE = "its terms cancel, and it differs by no more than their rounding"
 class Trace:
     """Is given the events in their order."""
 
-    replay: (
-        bool  # Each module ran on the same inputs on both sides, so nothing is carried from one to the next.
-    )
+    replay: bool  # Each module had the same inputs on both sides, so nothing is carried to the next.
     names: dict[Code, str]
     _faults: dict[Code, str] = field(default_factory=dict)  # The failure that has reached each call's code.
     _drifting: set[Code] = field(default_factory=set)  # Code that was given values which are not identical.
     _drift: float = 0.0  # The largest relative error so far that is no failure.
+    _updated: dict[Code, float] = field(default_factory=dict)  # Likewise, of a call's weights after a step.
     _rounded: bool = False  # Something has differed without failing.
     _failure: str | None = None  # The first.
-    _first: dict[tuple[int, str, str | None], object] = field(
-        default_factory=dict
-    )  # Old's weights and settings.
+    _first: dict[tuple[int, str, str | None], object] = field(default_factory=dict)  # Weights and settings.
     _reported: dict[object, str] = field(default_factory=dict)  # Changes of those, with the finding's id.
 
     def judged(self, event: Event) -> Finding | None:
@@ -56,8 +53,11 @@ class Trace:
         self._failure, self._rounded = self._failure or fault, self._rounded or not fault
         if drift.is_parameter_gradient(finding):  # Only the optimizer gets it.
             return
-        if fault is None and not (event.kind == "weight" and finding.passed is None):
-            self._drift = max(self._drift, min(drift.relative_error(finding), 1.0))
+        error = min(drift.relative_error(finding), 1.0)
+        if fault is None and event.kind == "weight" and finding.passed is None:
+            self._updated[event.own] = max(self._updated.get(event.own, 0.0), error)
+        elif fault is None:
+            self._drift = max(self._drift, error)
         if not self.replay:
             self._drifting.add(event.user)
             if fault is not None:
@@ -89,14 +89,15 @@ class Trace:
         return remarked(finding, notes=self._blame(event))
 
     def _excuse(self, event: Event) -> str | None:
-        finding, carried = event.finding, self._drift if self._carries_drift(event) else 0.0
+        finding, largest = event.finding, max(self._drift, self._updated.get(event.maker, 0.0))
+        carried = largest if self._carries_drift(event) else 0.0
         if event.runs and drift.is_noise(finding, event.runs, event.upstream, carried):
             return _NOISE
         if not self.replay and event.runs and drift.may_be_narrow_sum(finding, event.runs, event.upstream):
             return NARROW_SUM
-        if not self._carries_drift(event):
+        if not self._carries_drift(event) or (event.runs and drift.is_scaled(finding, event.runs, carried)):
             return None
-        if drift.within_gain(finding, self._drift) or drift.may_be_flips(finding, self._drift):
+        if drift.within_gain(finding, carried) or drift.may_be_flips(finding, carried):
             return UNJUDGED
         return None
 
@@ -118,10 +119,10 @@ class Trace:
         return notes
 
     def _is_unchanged(self, event: Event) -> bool:
-        """Whether old still has the weight or setting that it began with."""
+        """Whether old still has the setting that it began with, or both sides still have the weight."""
         if event.kind not in ("weight", "setting"):
             return False
-        value = _contents(event)[0]
+        value = _contents(event) if event.kind == "weight" else _contents(event)[0]
         key = event.timing.rank, event.finding.kernel, event.finding.name
         return self._first.setdefault(key, value) == value
 

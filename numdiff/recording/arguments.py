@@ -1,6 +1,7 @@
 """A call's arguments and results as named leaves, and as patterns that other tensors can be put into."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,21 @@ from numdiff.judge.calls import HELD, INPUT
 _HELD_DEPTH = 4  # A cache, its list of layers, a layer and its keys.
 
 
-def input_leaves(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Leaves:
-    return flatten({INPUT: {**{str(place): value for place, value in enumerate(args)}, **kwargs}})
+def input_leaves(module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Leaves:
+    """A required argument is named by its position, whether or not this caller gives it by keyword."""
+    places = _required(module)[len(args) :] if kwargs else []
+    names = {name: str(place) for place, name in enumerate(places, len(args))}
+    named = {names.get(name, name): value for name, value in kwargs.items()}
+    return flatten({INPUT: {**{str(place): value for place, value in enumerate(args)}, **named}})
+
+
+def _required(module: torch.nn.Module) -> list[str]:
+    try:
+        parameters = inspect.signature(getattr(module, "_orig_mod", module).forward).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    positional = (each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
+    return [each.name for each in positional if each.default is each.empty]
 
 
 def torch_tensors(leaves: Leaves) -> dict[str, torch.Tensor]:

@@ -10,6 +10,7 @@ from torch import nn
 from numdiff.capture.tree import encode_value
 from numdiff.errors import NumdiffError
 from numdiff.judge.calls import BUFFER, ROOT, SETTING
+from numdiff.recording.arguments import distinct
 from numdiff.rule import glob_matches
 from numdiff.snapshot.keys import PARAM
 
@@ -25,6 +26,12 @@ class Choice:
     def parameters(self, module: nn.Module, called: set[nn.Module]) -> dict[str, torch.Tensor]:
         """Its own, and those of the modules below it that no call of their own accounts for."""
         return self._tensors(PARAM, "_parameters", _below(module, called))
+
+    def borrowed(self, module: nn.Module, called: set[nn.Module]) -> dict[str, torch.Tensor]:
+        """The other parameters below it, each once. Its own code may use them, as a tied output layer does."""
+        own = set(map(id, self.parameters(module, called).values()))
+        below = distinct(self._tensors(PARAM, "_parameters", _below(module, ())))
+        return {name: tensor for name, tensor in below.items() if id(tensor) not in own}
 
     def buffers(self, module: nn.Module) -> dict[str, torch.Tensor]:
         return self._tensors(BUFFER, "_buffers", _below(module, self.names))
@@ -81,8 +88,10 @@ def choose(model: Any, include: Sequence[str], exclude: Sequence[str], depth: in
         level = sum(_is_callable(modules[each]) for each in line)
         if not _is_callable(module) or (depth is not None and level > depth):
             continue
+        if parts[-1] == "_orig_mod":  # Its wrapper is recorded in its place.
+            continue
         if any(_is_compiled(modules[each]) for each in ("", *line[:-1])):
-            choice.compiled.append(name)
+            choice.compiled.append(name.replace("_orig_mod.", ""))
         else:
             choice.names[module] = name
     return choice

@@ -1,6 +1,7 @@
 """The folder that a recording goes to: of one process, or shared by the ranks of a distributed job."""
 
 import contextlib
+import os
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -66,18 +67,18 @@ def _join(path: Path, manifest: Manifest, *, force: bool) -> Destination:
     root, rank, ranks = path.resolve(), distributed.get_rank(), distributed.get_world_size()
     identity = _shared_id(root)
     root.mkdir(parents=True, exist_ok=True)
-    lock, writer = filelock.FileLock(root / ".lock"), Writer(root, root, None)
+    lock = filelock.FileLock(root / ".lock")
     with lock:
-        present = check_destination(path, force=True, resume=False)
+        folder = _working_folder(path, identity, force=force)
+        writer, present = Writer(root, folder, None), check_destination(folder, force=True, resume=False)
         if present is None or present.manifest.id != identity:
-            _refuse(present, force=force)
             waiting = {"ranks": ranks, "missing_ranks": list(range(ranks))}
             writer.begin(replace(manifest, id=identity, request=manifest.request | waiting), [])
-            _delete_files(root, present.manifest.cases if present else [])
+            _delete_files(folder, present.manifest.cases if present else [])
 
     def close(own: Manifest, whole: bool) -> None:
         with lock:
-            shared = check_destination(root, force=True, resume=False)
+            shared = check_destination(folder, force=True, resume=False)
             if shared is None or shared.manifest.id != identity:
                 raise NumdiffError(f"{path} was replaced while rank {rank} was recording to it")
             merged = _merged(shared.manifest, own, rank if whole else None)
@@ -86,7 +87,19 @@ def _join(path: Path, manifest: Manifest, *, force: bool) -> Destination:
             else:
                 writer.finish(replace(merged, planned=len(merged.cases)))
 
-    return Destination(root, rank, close)
+    return Destination(folder, rank, close)
+
+
+def _working_folder(path: Path, identity: str, *, force: bool) -> Path:
+    """Beside a snapshot that is to be replaced, which stays until the last rank has finished."""
+    root, present = path.resolve(), check_destination(path, force=True, resume=False)
+    if present is None or present.manifest.id == identity:
+        return root
+    _refuse(present, force=force)
+    if os.path.ismount(root):
+        raise NumdiffError(f"{path} is a mount point, so it cannot be replaced: record into a folder in it")
+    (staging := root.with_name(f".{root.name}.numdiff-new")).mkdir(exist_ok=True)
+    return staging
 
 
 def _shared_id(root: Path) -> str:

@@ -6,7 +6,7 @@ call made are found, and what flows along the edges that leave them is summed.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -55,12 +55,21 @@ class Boundary:
         self._before = {
             name: (each._version, _place(each), _base(each)) for name, each in self._inputs.items()
         }
-        self._start = torch._C._autograd._get_sequence_nr()
+        self._start = self._end = torch._C._autograd._get_sequence_nr()
 
     def close(
-        self, outputs: Mapping[str, Tensor], parameters: Mapping[str, Tensor], upstream: Keep, gradient: Keep
+        self,
+        outputs: Mapping[str, Tensor],
+        parameters: Mapping[str, Tensor],
+        borrowed: Mapping[str, Tensor],
+        upstream: Keep,
+        gradient: Keep,
     ) -> None:
-        """An output that the call only handed on has no gradient here: it belongs to whatever made it."""
+        """An output that the call only handed on has no gradient here: it belongs to whatever made it.
+
+        ``borrowed`` are the weights of the modules that it called, which its own code may use as well.
+        """
+        self._end = torch._C._autograd._get_sequence_nr()
         made = {name: each for name, each in outputs.items() if self._is_inside(each.grad_fn)}
         edges, nodes = self._edges([each.grad_fn for each in made.values()])
         places = {_place(each) for each in made.values()}
@@ -75,10 +84,12 @@ class Boundary:
             self._along(edges[place], total, _same)
             if base and self._inputs[name]._version != version:
                 self._along(edges[base[0]], total, base[1])
-        self._of_parameters(parameters, edges, nodes, gradient)
+        self._of_parameters(parameters, borrowed, edges, nodes, gradient)
 
     def _is_inside(self, node: Any) -> bool:
-        return node is not None and not hasattr(node, "variable") and node._sequence_nr() >= self._start
+        """Each thread numbers its own nodes, and a checkpoint repeats a call on its device's thread."""
+        made = node is not None and not hasattr(node, "variable")
+        return made and self._start <= node._sequence_nr() < self._end
 
     def _edges(self, roots: list[Any]) -> tuple[Edges, list[Any]]:
         edges: Edges = defaultdict(list)
@@ -120,19 +131,24 @@ class Boundary:
         self._handles.append(node.register_prehook(hook))
 
     def _of_parameters(
-        self, parameters: Mapping[str, Tensor], edges: Edges, nodes: list[Any], gradient: Keep
+        self,
+        own: Mapping[str, Tensor],
+        borrowed: Mapping[str, Tensor],
+        edges: Edges,
+        nodes: list[Any],
+        gradient: Keep,
     ) -> None:
         reentrant = [node for node in nodes if node.name() == "CheckpointFunctionBackward"]
-        casts = dict(_casts(edges))
-        for name, parameter in parameters.items():
+        casts = _casts(edges)
+        for name, parameter in {**own, **borrowed}.items():
             if not parameter.requires_grad or not parameter.is_leaf:
                 continue
             total = _Sum(partial(gradient, name))
-            own = [place for place, source in casts.items() if source == id(parameter)]
-            direct = [(node, slot) for node, slot in edges[id(parameter)] if (node, 0) not in own]
-            slots = direct + [slot for place in own for slot in edges[place]]
+            copies = casts[id(parameter)]
+            direct = [(node, slot) for node, slot in edges[id(parameter)] if (node, 0) not in copies]
+            slots = _claim(direct + [slot for place in copies for slot in edges[place]])
             self._along(slots, total, partial(Tensor.to, dtype=parameter.dtype, device=parameter.device))
-            for node in reentrant:
+            for node in reentrant if name in own else ():
                 self._while_running(node, parameter, total)
 
     def _while_running(self, node: Any, parameter: Tensor, total: _Sum) -> None:
@@ -153,13 +169,23 @@ class Boundary:
         self._handles += [node.register_prehook(before), node.register_hook(after)]
 
 
-def _casts(edges: Edges) -> Iterator[tuple[Hashable, int]]:
-    """Casts of leaves, with the leaf's id. Autocast makes one for a weight, and shares it among all calls."""
+def _claim(slots: list[tuple[Any, int]]) -> list[tuple[Any, int]]:
+    """Those that no call within this one has counted as its share of a weight's gradient."""
+    free = [(node, slot) for node, slot in slots if (__name__, slot) not in node.metadata]
+    for node, slot in free:
+        node.metadata[__name__, slot] = True
+    return free
+
+
+def _casts(edges: Edges) -> dict[int, list[Hashable]]:
+    """Casts of leaves, by the leaf's id. Autocast makes one for a weight, and shares it among all calls."""
+    found: dict[int, list[Hashable]] = defaultdict(list)
     for place in edges:
         if isinstance(place, tuple) and place[0].name() == "ToCopyBackward0":
             source = place[0].next_functions[0][0]
             if hasattr(source, "variable"):
-                yield place, id(source.variable)
+                found[id(source.variable)].append(place)
+    return found
 
 
 def _place(tensor: Tensor) -> Hashable:
@@ -175,9 +201,11 @@ def _base(view: Tensor) -> tuple[Hashable, Convert] | None:
         return None
     shape, stride = base.shape, base.stride()
     geometry = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
-    return _place(
-        base
-    ), lambda whole: whole.new_empty_strided(shape, stride).copy_(whole).as_strided(*geometry)
+
+    def cut(whole: Tensor) -> Tensor:
+        return whole.new_empty_strided(shape, stride).copy_(whole).as_strided(*geometry)
+
+    return _place(base), cut
 
 
 def _same(gradient: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ class Recorder:
         side = self._thread.side
         if side is not None:
             child = side.next_call(self._choice.names[module], dump=False)
-            return side.stand_in(child, args, kwargs) if child else function(*args, **kwargs)
+            return side.stand_in(child, function, args, kwargs) if child else function(*args, **kwargs)
         if _in_backward():
             return self._recomputed(module, function, args, kwargs)
         call = self._enter(self._choice.names[module], "call", module)
@@ -125,7 +125,7 @@ class Recorder:
 
     def _recorded(self, call: Call, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert call.module is not None
-        leaves = input_leaves(args, kwargs)
+        leaves = input_leaves(call.module, args, kwargs)
         inputs = distinct(torch_tensors(leaves))
         self._store_inputs(call, replace(leaves, tensors=leaves.tensors | held_tensors(leaves)))
         boundary = Boundary(inputs, self._handles) if torch.is_grad_enabled() else None
@@ -141,11 +141,11 @@ class Recorder:
         return result
 
     def _replayed(self, call: Call, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        assert call.module is not None and self._old is not None
-        leaves = input_leaves(args, kwargs)
+        assert call.module is not None and call.old is not None and self._old is not None
+        leaves = input_leaves(call.module, args, kwargs)
         inputs = distinct(torch_tensors(leaves))
         self._store_inputs(call, Leaves(values=leaves.values))
-        before = {name: fingerprint(tensor) for name, tensor in inputs.items()}
+        before = {name: _state(tensor) for name, tensor in inputs.items()}
         arguments, moment = Pattern.of((args, kwargs), leaves), Moment.of(call.module)
         result = function(*args, **kwargs)
         outputs = flatten({OUTPUT: result})
@@ -154,10 +154,13 @@ class Recorder:
             Pattern.of(result, outputs),
             {name: sources[id(each)] for name, each in outputs.tensors.items() if id(each) in sources},
             reshapes(torch_tensors(outputs), inputs),
-            [name for name, tensor in inputs.items() if fingerprint(tensor) != before[name]],
+            [name for name, tensor in inputs.items() if _state(tensor) != before[name]],
             Generators.now(),
         )
         weights = self._store_parameters(call, outputs) | self._choice.buffers(call.module)
+        for name, tensor in self._choice.borrowed(call.module, call.below).items():
+            if f"{GRAD}.{name}" in call.old.backends[""].tensors:
+                weights[name] = tensor
         rerun = Rerun(call, function, arguments, moment, weights, self._old.store, self._shelf)
         replay(rerun, self._announce)
         for each in call.children if call.timing.parent else (*call.children, call):
@@ -198,7 +201,7 @@ class Recorder:
         waiting = self._graphless[module]
         if not waiting or not torch.is_grad_enabled():
             return function(*args, **kwargs)
-        inputs = distinct(torch_tensors(input_leaves(args, kwargs)))
+        inputs = distinct(torch_tensors(input_leaves(module, args, kwargs)))
         digests = {(name, fingerprint(tensor)) for name, tensor in inputs.items()}
         alike = (
             each
@@ -216,6 +219,7 @@ class Recorder:
         boundary.close(
             distinct(torch_tensors(outputs)),
             distinct(self._choice.parameters(call.module, call.below)),
+            self._choice.borrowed(call.module, call.below),
             partial(self._keep_gradient, call, call.case.inputs, UPSTREAM),
             partial(self._keep_gradient, call, call.results, GRAD),
         )
@@ -224,6 +228,11 @@ class Recorder:
         call.timing.backward = call.timing.backward or self._clock
         self._returning = call.timing.exit if prefix == UPSTREAM else call.timing.enter
         self._shelf.add(call.case, run, f"{prefix}.{name}", gradient)
+
+
+def _state(tensor: Tensor) -> tuple[str | None, int]:
+    """An operation in place joins autograd's graph even where it leaves every value as it was."""
+    return fingerprint(tensor), tensor._version if tensor.requires_grad and not tensor.is_inference() else 0
 
 
 def _in_backward() -> bool:

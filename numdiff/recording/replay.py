@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from numdiff.capture.modules import holding, state_of
 from numdiff.capture.tree import Leaves, flatten
 from numdiff.errors import NumdiffError
-from numdiff.judge.calls import BUFFER, DUMP
+from numdiff.judge.calls import BUFFER, DUMP, passed_through
 from numdiff.recording.arguments import Pattern, distinct, input_leaves, torch_tensors
 from numdiff.recording.call import Call, Returned
 from numdiff.recording.shelf import Shelf, fingerprint, load
-from numdiff.recording.state import Moment, StayingWide, back_at, without_checkpoints
-from numdiff.snapshot.keys import GRAD, MUTATED, OUTPUT, PARAM, UPSTREAM
+from numdiff.recording.state import Moment, as_reference, back_at, without_checkpoints
+from numdiff.snapshot.keys import GRAD, MUTATED, OUTPUT, PARAM, UPSTREAM, role
 from numdiff.snapshot.manifest import Entry, Failure, Run
 from numdiff.snapshot.reading import Store
 
@@ -78,6 +78,14 @@ def _is_view_of(viewed: Tensor | None, value: Tensor, returned: Returned) -> Typ
     return viewed.requires_grad and viewed.numel() == value.numel()
 
 
+def _lacks_gradients(child: Call) -> bool:
+    """Whether old's only handed on an input, and new's does not. Its backward pass is then tested with the parent's."""
+    assert child.old is not None and child.returned is not None
+    names = [name for name in child.old.backends[""].tensors if role(name) == OUTPUT]
+    made = set(names).difference(child.returned.handed_on, child.returned.reshaped)
+    return bool(made) and all(passed_through(child.old, name) for name in names)
+
+
 class SideRun:
     def __init__(self, rerun: Rerun, *, wide: bool = False, every_weight: bool = False) -> None:
         assert rerun.call.old is not None and rerun.call.module is not None
@@ -102,7 +110,7 @@ class SideRun:
             stack.enter_context(without_checkpoints())
             stack.enter_context(holding(self._module, self._weights()))
             args, kwargs = self._rerun.arguments.filled(self._input)
-            with StayingWide() if self._wide else nullcontext():
+            with as_reference() if self._wide else nullcontext():
                 outputs = flatten({OUTPUT: self._rerun.function(*args, **kwargs)})
             self._keep(self._call, self._call.results, outputs)
             self._keep_changes(outputs)
@@ -121,17 +129,20 @@ class SideRun:
         with torch._C.DisableTorchFunction():
             self._keep(child, child.results, flatten({DUMP: value}))
 
-    def stand_in(self, child: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def stand_in(
+        self, child: Call, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         """Answer a call of the child from the old recording."""
-        with (
-            torch._C.DisableTorchFunction() if self._wide else nullcontext()
-        ):  # Stored dtypes are what they are.
+        if _lacks_gradients(child):
+            return function(*args, **kwargs)
+        # Stored dtypes are what they are.
+        with torch._C.DisableTorchFunction() if self._wide else nullcontext():
             return self._answer(child, args, kwargs)
 
     def _answer(self, child: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        assert child.old is not None and child.returned is not None
-        returned, stored = child.returned, child.old.backends[""]
-        given = torch_tensors(input_leaves(args, kwargs))
+        assert child.old is not None and child.returned is not None and child.module is not None
+        returned, old, stored = child.returned, child.old, child.old.backends[""]
+        given = torch_tensors(input_leaves(child.module, args, kwargs))
         self._keep(child, child.case.inputs, Leaves(tensors=given))
         self._add_roots(given, stored, GRAD)
         for name in returned.changed:
@@ -140,15 +151,16 @@ class SideRun:
 
         def output(name: str, live: Tensor) -> Tensor:
             source = returned.handed_on.get(name, "")
-            if source in given and source not in returned.changed:
+            in_place, tracked = source in returned.changed, f"{UPSTREAM}.{name}" in old.inputs.tensors
+            if source in given and not in_place and not tracked:  # Old may have copied what new hands on.
                 return given[source]
             value = self._stored(stored.tensors.get(name), live)
-            if child.old and f"{UPSTREAM}.{name}" in child.old.inputs.tensors:
+            if tracked:
                 value = self._tracked(child, child.case.inputs, f"{UPSTREAM}.{name}", value)
             elif _is_view_of(viewed := given.get(returned.reshaped.get(name, "")), value, returned):
                 # A view that is then changed in place has no gradient of its own: it goes to what it views.
                 return viewed.reshape(value.shape)
-            return given[source].copy_(value) if source in given else value
+            return given[source].copy_(value) if in_place and source in given else value
 
         returned.generators.restore()
         return returned.pattern.filled(output)

@@ -87,7 +87,8 @@ def _filled(manifest: Manifest, recorder: Recorder, choice: Choice) -> Manifest:
     return replace(
         manifest,
         environment=describe_environment(recorder.device or torch.device("cpu")),
-        request=manifest.request | {"never_called": [*idle, *choice.compiled]},
+        request=manifest.request
+        | {"never_called": [*idle, *choice.compiled], "compiled": bool(choice.compiled)},
         cases=[call.finished() for call in recorder.calls],
     )
 

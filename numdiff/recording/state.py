@@ -1,6 +1,7 @@
 """What a second run of a module must start from, and must leave as it found it."""
 
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -71,7 +72,17 @@ def back_at(moment: Moment, module: nn.Module) -> Iterator[None]:
         now.restore()
 
 
-class StayingWide(TorchFunctionMode):
+@contextmanager
+def as_reference() -> Iterator[None]:
+    """Uncompiled: each compilation counts towards the limit at which torch runs the user's own code eagerly."""
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        with _StayingWide():
+            yield
+
+
+class _StayingWide(TorchFunctionMode):
     """Code casts to float32 to gain precision, as ``logits.float()`` does. In a reference that would lose it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

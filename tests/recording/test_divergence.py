@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from command import findings
-from models import build, compared, recorded, step, unfolded
+from models import WrongBackward, build, compared, recorded, step, unfolded
 from safetensors.torch import load_file
 from torch import nn
 
@@ -13,16 +13,6 @@ import numdiff
 from numdiff.judge.tracing import UNJUDGED
 
 both = pytest.mark.parametrize("replay", [False, True])
-
-
-class WrongBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * 1.1
 
 
 def after(module, change):

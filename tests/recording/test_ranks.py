@@ -26,8 +26,9 @@ def record(name, **options):
         model(x).square().sum().backward()
     distributed.barrier()
 
-for name in ("old", "same", "stale"):
+for name in ("old", "same", "kept"):
     record(name)
+record("same", force=True)
 record("replay", inputs_from=folder / "old")
 try:
     record("old")
@@ -35,8 +36,9 @@ try:
 except numdiff.NumdiffError:
     pass
 if rank == 0:
-    with numdiff.record(model, folder / "stale", force=True):
-        inner(x)
+    for name in ("kept", "alone"):
+        with numdiff.record(model, folder / name, force=True):
+            inner(x)
 distributed.barrier()
 if rank == 1:
     inner[1].register_forward_hook(lambda module, args, output: output * 1.01)
@@ -73,6 +75,11 @@ def test_the_rank_at_fault_is_named(folder):
     assert numdiff.compare(folder / "old", folder / "faulty").first_divergence == "1/rank=1,call=1/output"
 
 
-def test_a_missing_rank_never_passes_on_an_earlier_part(folder):
-    assert numdiff.compare(folder / "stale", folder / "stale").status == 2
-    assert not numdiff.compare(folder / "old", folder / "stale").passed
+def test_a_missing_rank_never_passes(folder):
+    assert numdiff.compare(folder / "alone", folder / "alone").status == 2
+    assert not numdiff.compare(folder / "old", folder / "alone").passed
+
+
+def test_a_snapshot_is_replaced_only_once_every_rank_has_finished(folder):
+    assert numdiff.compare(folder / "old", folder / "kept").passed
+    assert [each.name for each in folder.glob(".*")] == [".kept.numdiff-new"]

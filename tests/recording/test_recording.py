@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 from command import numdiff as command
-from models import build, recorded, step, tokens
+from models import WrongBackward, build, recorded, step, tokens
 from safetensors.torch import load_file
 from torch import nn
 
@@ -204,3 +204,16 @@ def test_a_cuda_model_is_recorded_and_replayed(tmp_path):
     model.blocks[1].norm.register_forward_hook(lambda module, args, output: output * 1.01)
     faulty = recorded(model, tmp_path / "faulty", inputs_from=tmp_path / "old")
     assert numdiff.compare(tmp_path / "old", faulty).first_divergence == "blocks.1.norm/call=1/output"
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_the_backward_pass_is_seen_on_the_thread_that_runs_it(tmp_path, device, reentrant):
+    model = build(reentrant=reentrant).to(device)
+    found = stored(old := recorded(model, tmp_path / "old"))
+    assert torch.equal(found["blocks.0.up/call=1/grad.param.weight"], model.blocks[0].up.weight.grad.cpu())
+    model.blocks[1].norm.register_forward_hook(lambda module, args, output: WrongBackward.apply(output))
+    for name, source in (("recorded", None), ("replayed", old)):
+        result = numdiff.compare(old, recorded(model, tmp_path / name, inputs_from=source))
+        assert result.first_divergence == "blocks.1.norm/call=1/grad.input.0"
+        assert {each.kernel for each in result.failures if not each.follows} == {"blocks.1.norm"}

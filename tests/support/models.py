@@ -17,6 +17,16 @@ class Result:
     logits: torch.Tensor
 
 
+class WrongBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 1.1
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
