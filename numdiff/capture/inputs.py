@@ -19,9 +19,10 @@ from numdiff.capture.poison import filling, poison_byte
 from numdiff.capture.rng import Rng
 from numdiff.capture.staging import MemoryStore
 from numdiff.capture.sweep import named_by
-from numdiff.capture.tensors import UnstorableError, describe, on_host, same_bytes, to_array
+from numdiff.capture.tensors import UnstorableError, describe, on_host, to_array
 from numdiff.capture.tree import Leaves, flatten, has_special_types, type_name
 from numdiff.errors import NumdiffError
+from numdiff.measure.equality import same_bytes
 from numdiff.snapshot.folder import LocalFolder
 from numdiff.snapshot.keys import PARAM, UPSTREAM, case_key
 from numdiff.snapshot.manifest import Entry, Run

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from numdiff.arrays import Array
 from numdiff.capture.poison import count_unwritten, suspects, zero_byte
-from numdiff.capture.tensors import same_bytes
 from numdiff.capture.trial import Call, Trial, run_trial
 from numdiff.judge.assessment import Pair
 from numdiff.judge.values import assess
+from numdiff.measure.equality import same_bytes
 from numdiff.snapshot.keys import MUTATED, role
 from numdiff.snapshot.manifest import Entry, Run, float_of
 

@@ -76,11 +76,6 @@ def on_host(array: Array) -> Array:
     return replace(array, source=MemorySource(host.copy_(data).numpy()))
 
 
-def same_bytes(one: Array, other: Array) -> bool:
-    first = flat_bytes(one)
-    return torch.equal(first, flat_bytes(other).to(first.device))
-
-
 def describe(tensor: torch.Tensor, file: str, key: str, *, copy: bool) -> tuple[Entry, dict[str, Array]]:
     """The tensor's entry, and the arrays to store for it by key. Raises ``UnstorableError``."""
     requires_grad, tensor = tensor.requires_grad, _unwrapped(tensor.detach())
