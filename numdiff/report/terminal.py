@@ -153,7 +153,7 @@ def _summary(group: Group, look: Look | None) -> str:
         if look
         else []
     )
-    said = "; ".join([*seen, *filter(None, [look and look.hint]), *group.traits])
+    said = "; ".join([*seen, *filter(None, [look.hint if look else None]), *group.traits])
     return more + (f": {shortened(said, _WIDTH * 3 // 4)}" if said else "")
 
 

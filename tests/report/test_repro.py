@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+import torch
 from captures import capture, write_kernels
 from command import environment
 from safetensors.torch import load_file, save_file
@@ -18,7 +19,7 @@ from numdiff.report import explanation, json_report, page
 from numdiff.report.repro import write_repro
 
 KERNELS = """
-import collections
+import collections, itertools
 import triton
 import triton.language as tl
 
@@ -71,7 +72,26 @@ def linear(factor):
 def flagged(x):
     return x * (1.5 if torch.backends.cuda.matmul.allow_tf32 else 1)
 
+CALLS = itertools.count()
+
+def racing(x):
+    return x * (1.01 if next(CALLS) % 3 == 1 else 1)
+
+def pair(x, factor=1):
+    return {{"y": x.sin(), "more": (x.cos() * factor, 3 * factor, 0.5 * factor)}}
+
 kernels = [
+    kernel("race", lambda x: x * 1, racing, lambda rng: {{"x": rng.normal(40)}}),
+    kernel("compiled", numdiff.compiled(linear(1), backend="aot_eager"),
+           numdiff.compiled(linear(2), backend="aot_eager"), reference=False),
+    *(kernel(name, pair, lambda x: pair(x, 2)) for name in ("nested", "count", "number")),
+    kernel("untouched", lambda x: x.add_(1) * 1, lambda x: x + 1, lambda rng: {{"x": rng.normal(9)}}),
+    kernel("broadcast", lambda x: x * 2, lambda x: x * 3),
+    kernel("complex", lambda x: x * 2, lambda x: x.conj() * 2,
+           lambda rng: {{"x": torch.complex(rng.normal(20).double(), rng.normal(20).double()).conj()}}),
+    kernel("sparse", lambda x: x * 2, lambda x: x * 3, lambda rng: {{"x": rng.normal((6, 6)).relu().to_sparse()}}),
+    kernel("arguments", lambda x, by, **_: x[0] * by["a"], lambda x, by, **_: x[1] * by["a"],
+           lambda rng: {{"x": [rng.normal(9), rng.normal(9)], "by": {{"a": 2.5}}, "in": (torch.half, -torch.inf)}}),
     Kernel("tail", inputs=lambda n, rng: {{"x": rng.normal(n)}}, backends={{"fast": launch}},
            sweep={{"n": [64, 70]}}, reference=lambda x: x * 2),
     kernel("bias", lambda x: x.bfloat16(), truncate, lambda rng: {{"x": rng.normal((64, 64))}}, reference=lambda x: x),
@@ -94,6 +114,16 @@ kernels = [
 ]
 """
 FAULTS = {
+    "race": "output",
+    "compiled": "grad.param.weight",
+    "nested": "grad.x",
+    "count": "output.more.1",
+    "number": "output.more.2",
+    "untouched": "mutated.x",
+    "broadcast": "grad_broadcast.x",
+    "complex": "output",
+    "sparse": "output",
+    "arguments": "output",
     "tail": "output",
     "bias": "output",
     "dtype": "output",
@@ -124,7 +154,10 @@ for sys.argv in json.loads(sys.argv[1]):
         except BaseException as error:
             if not isinstance(error, SystemExit):
                 traceback.print_exc()
-            os._exit(getattr(error, "code", 1))
+            code = getattr(error, "code", 1)
+            print(sys.argv, code)
+            os._exit(1 if isinstance(code, str) else code)
+        os._exit(0)
     statuses.append(os.waitstatus_to_exitcode(os.wait()[1]))
 print(json.dumps(statuses))
 """
@@ -145,7 +178,7 @@ def failure(result, kernel):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("repro")
-    options = ("--repeat", "1", "--set", "rows=5", "--set", "cols=127", "--dtype", "float32")
+    options = ("--repeat", "2", "--set", "rows=5", "--set", "cols=127", "--dtype", "float32")
     mended = write_kernels(root, KERNELS.format(broken=False, end="n"), "mended.py")
     broken = write_kernels(root, KERNELS.format(broken=True, end="n // BLOCK * BLOCK"), "broken.py")
     capture(mended, root / "old", "softmax", *options)
@@ -178,7 +211,7 @@ def statuses(folder, result):
     source.write_text(source.read_text().replace("/ total[:, None]", "* 2 / total[:, None]"))
     lines |= {("softmax", "broken"): ["a/bug.py"], ("softmax", "mended"): ["b/bug.py"]}
     script = folder / "out" / "flags.py"
-    off = script.read_text().replace("'cuda.matmul.allow_tf32': True", "'cuda.matmul.allow_tf32': False")
+    off = script.read_text().replace("torch.backends.cuda.matmul.allow_tf32 = True", "")
     script.with_name("off.py").write_text(off)
     lines["flags", "mended"] = ["out/off.py"]
     write_repro(verified := numdiff.verify(folder / "new"), failure(verified, "bias"), str(folder / "v.py"))
@@ -216,9 +249,36 @@ def test_text_from_a_snapshot_stays_text(result, tmp_path):
     script = write_repro(result, replace(failure(result, "nan"), id=odd, reason=odd), str(tmp_path / "r.py"))[
         0
     ]
-    assigned = next(each for each in ast.parse(script.read_text()).body if isinstance(each, ast.Assign))
-    settings = ast.literal_eval(assigned.value)
-    assert settings["id"] == settings["fault"]["was"] == odd
+    assert script.read_text().count(ascii(odd)) == 2
+    plain = write_repro(result, failure(result, "nan"), str(tmp_path / "r.py"), force=True)[0].read_text()
+    write_repro(result, replace(failure(result, "nan"), id=odd, reason=odd), str(script), force=True)
+    assert ast.dump(ast.parse(script.read_text())) == ast.dump(ast.parse(plain))
+
+
+@pytest.mark.parametrize("kernel", ["tail", "bias", "nan", "crash", "upstream", "integers", "race"])
+def test_a_common_fault_takes_few_lines(result, kernel, tmp_path):
+    script = write_repro(result, failure(result, kernel), str(tmp_path / "r.py"))[0]
+    assert len(script.read_text().splitlines()) < 80
+
+
+def test_plain_files_are_refused(tmp_path):
+    files = [tmp_path / f"{n}.safetensors" for n in (1, 2)]
+    for n, file in enumerate(files):
+        save_file({"x": torch.full([4], n)}, file)
+    result = numdiff.compare(*files)
+    with pytest.raises(NumdiffError, match="holds no kernel's inputs"):
+        write_repro(result, result.failures[0], str(tmp_path / "r.py"))
+    assert sorted(tmp_path.iterdir()) == files
+
+
+def test_a_recording_is_refused(tmp_path):
+    for name, layer in (("old", torch.nn.ReLU()), ("new", torch.nn.Tanh())):
+        model = torch.nn.Sequential(layer)
+        with numdiff.record(model, tmp_path / name):
+            model(torch.arange(8.0))
+    result = numdiff.compare(tmp_path / "old", tmp_path / "new")
+    with pytest.raises(NumdiffError, match="a recording holds no code"):
+        write_repro(result, result.failures[0], str(tmp_path / "r.py"))
 
 
 def test_every_report_says_which_code_changed(result):

@@ -1,0 +1,120 @@
+"""What a script's check needs to know: the results to compare with, and the limits."""
+
+import math
+from typing import Any
+
+from numdiff.diagnosis.subject import Sides
+from numdiff.dtypes import DTYPES, DType
+from numdiff.judge.default_rule import step
+from numdiff.judge.finding import Finding
+from numdiff.judge.runs import View
+from numdiff.report.repro_call import Call, literal
+from numdiff.rule import stated
+from numdiff.snapshot.keys import MUTATED, role
+from numdiff.snapshot.manifest import Entry
+
+_RUNS_OF_A_RACE = 20
+
+
+def check_of(finding: Finding, sides: Sides, call: Call) -> dict[str, Any]:
+    """``check`` names the template's branch."""
+    name, racing = finding.name, "nondeterministic" in finding.problems
+    check = {"check": "runs", "name": name, "good": None, "runs": _RUNS_OF_A_RACE if racing else 1}
+    if name is None:
+        return check
+    good = sides.old if sides.old is not None and name in sides.old else sides.new if racing else None
+    if good is None:
+        return check | {"check": "absent"}
+    if name in good.run.tensors:
+        entry = good.run.tensors[name]
+        return check | _of_numbers(finding, sides, call, _result("good", good, name, call), entry)
+    value = good.run.values.get(name)
+    if isinstance(value, dict) and "object" in value:
+        return check | {"check": "present"}
+    if _is_number(value):
+        return check | _of_numbers(finding, sides, call, _result("good", good, name, call), None)
+    absent = value is None or role(name) == MUTATED
+    return check | ({"check": "absent"} if absent else {"check": "plain", "good": call.plain(value)})
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, dict) and bool(value.keys() & {"float", "complex"}))
+
+
+def _result(key: str, view: View, name: str, call: Call, entry: Entry | None = None) -> str:
+    if name not in view.run.tensors:
+        value = view.run.values[name]
+        dtype = "complex128" if isinstance(value, dict) and "complex" in value else "float64"
+        return f"torch.tensor({call.plain(value)}, dtype=torch.{dtype})"
+    entry = entry or view.run.tensors[name]
+    return call.tensor(key, entry, view.snapshot) + ".to_dense()" * ("indices" in entry.parts)
+
+
+def _alike(key: str, view: View | None, name: str, good: Entry | None, call: Call) -> str | None:
+    """Another side's result, if it has the good one's shape. Of a result that varied, its furthest run."""
+    if view is None or name not in view:
+        return None
+    entry = view.run.tensors.get(name)
+    if good is None or entry is None:
+        same = good is entry and _is_number(view.run.values[name])
+        return _result(key, view, name, call) if same else None
+    if (entry.full_shape or entry.shape, entry.layout) != (good.full_shape or good.shape, good.layout):
+        return None
+    if "offsets" in entry.parts and entry.shape != good.shape:
+        return None
+    if key == "bad" and entry.repeats and entry.digest == good.digest:
+        entry = entry.repeats[0]
+    return _result(key, view, name, call, entry)
+
+
+def _of_numbers(finding: Finding, sides: Sides, call: Call, good: str, entry: Entry | None) -> dict[str, Any]:
+    rule = finding.tolerance.rule if finding.tolerance else None
+    limits = {key: value for key, value in stated(rule).items() if not isinstance(value, str)} if rule else {}
+    limited = bool(limits.keys() - {"unordered", "outliers"})
+    names = [side.dtype for side in (finding.old, finding.new, entry) if side and side.dtype in DTYPES]
+    dtypes = [DTYPES[name] for name in names] or [DTYPES["float32"]]
+    dtype = min((each.part for each in dtypes if each.inexact), key=lambda each: each.mantissa, default=None)
+    sort = ".sort().values" * bool(limits.get("unordered"))
+    wide = "each.detach().cpu()" + (
+        ".cdouble()" if any(each.part != each for each in dtypes) else ".double()"
+    )
+    check = {
+        "good": good,
+        "number": entry is None,
+        "dtype": "dtype" in finding.problems,
+        "sort": sort,
+        "wide": f"torch.view_as_real({wide}.resolve_conj())" if wide.endswith(".cdouble()") else wide + sort,
+        "sides": ["got", "good"],
+    }
+    if entry is not None and (finding.assessment is None or not math.prod(entry.shape)):
+        return check | {"check": "shape"}
+    floor = max(finding.pair.floor if finding.pair else 0.0, 2.0**dtype.min_exponent if dtype else 1.0)
+    if limited and not limits.get("exact"):
+        return check | {"check": "limits", "limits": limits, "beyond": _beyond(limits, dtype, floor)}
+    if limited or dtype is None:
+        call.needs.add("bits")
+        return check | {"check": "exact"}
+    referenced = sides.reference if finding.assessment and finding.assessment.reference_used else None
+    others = {"bad": sides.new, "reference": referenced}
+    shape = (entry.full_shape if "indices" in entry.parts else None) or entry.shape if entry else []
+    return check | {
+        "check": "default",
+        "sides": ["got", "good"]
+        + [_alike(key, view, finding.name or "", entry, call) or "good" for key, view in others.items()],
+        "step": float(f"{step(dtype):.6g}"),
+        "floor": float(f"{floor:.6g}"),
+        "rows": bool(shape) and shape[-1] >= 16 and not wide.endswith(".cdouble()"),
+        "bias": 0.05 + math.prod(shape) ** -0.5,
+        "still": "values" in finding.problems,
+    }
+
+
+def _beyond(limits: dict[str, Any], dtype: DType | None, floor: float) -> list[str]:
+    """The conditions under which an element fails."""
+    beyond = []
+    if "rtol" in limits or "atol" in limits:
+        beyond.append(f"(error > {literal(limits.get('atol', 0))} + {literal(limits.get('rtol', 0))} * size)")
+    if "ulps" in limits:
+        binade = f"size.maximum(now.abs()).clamp(min={floor!r}).log2().floor().exp2()"
+        beyond.append(f"(error > {literal(limits['ulps'])}{f' * {dtype.eps!r} * {binade}' if dtype else ''})")
+    return beyond
