@@ -60,8 +60,8 @@ class Trace:
             self._drift = max(self._drift, error)
         if not self.replay:
             self._drifting.add(event.user)
-            if fault is not None:
-                self._faults.setdefault(event.user, fault)
+        if fault is not None and (not self.replay or _is_plain_input(event)):
+            self._faults.setdefault(event.user, fault)
 
     def _about_call(self, event: Event) -> Finding:
         finding = event.finding
@@ -161,6 +161,13 @@ class Trace:
         """Later calls, and modules that share the weight, show the same change again."""
         first = self._reported.setdefault(change, finding.follows or finding.id)
         return finding if first == finding.id else replace(finding, follows=first)
+
+
+def _is_plain_input(event: Event) -> bool:
+    """A replay gives a module old's tensors, but the plain values that new's code passed."""
+    return (
+        event.kind == "input" and event.runs is not None and event.finding.name in event.runs.new.run.values
+    )
 
 
 def _is_computed(event: Event) -> bool:

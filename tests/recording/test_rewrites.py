@@ -61,11 +61,13 @@ def test_an_argument_may_be_passed_by_keyword(tmp_path, replay, factor):
     assert result.first_divergence == (None if factor == 1 else "1.inner/call=1/inputs/input.0")
 
 
-def test_a_number_that_is_passed_between_modules_is_compared(tmp_path):
+@both
+def test_a_number_that_is_passed_between_modules_is_compared(tmp_path, replay):
     def model(factor):
         return around(lambda self, x: self.inner(x, factor), inner=lambda: Code(None))
 
-    assert unfolded(compared(tmp_path, model(1.0), model(2.0), run)) == ["1.inner/call=1/inputs/input.1"]
+    result = compared(tmp_path, model(1.0), model(2.0), run, replay=replay)
+    assert unfolded(result) == ["1.inner/call=1/inputs/input.1"]
 
 
 @both
