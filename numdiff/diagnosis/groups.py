@@ -90,7 +90,10 @@ class _Peers:
         """Of some failures in one kernel. Those of all its failures say more, if the axes tell them apart:
         where one fault shows as several patterns, which case shows which is an accident.
         """
-        if self._kind == RECORDING or (self._kind != "capture" and len(members) < _FEWEST_PLAIN):
+        # Where one result feeds the next, what fails is what lies downstream, whatever its shape.
+        if self._kind in (RECORDING, "inductor") or (
+            self._kind != "capture" and len(members) < _FEWEST_PLAIN
+        ):
             return ""
         kernel, own = self.kernel(members[0]), list(dict.fromkeys(map(facts_of, members)))
         passing, traits = self._of_kernel(kernel)

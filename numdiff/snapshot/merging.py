@@ -40,7 +40,11 @@ def merge(
     cases, first = _in_order(parts), parts[0].manifest
     environment, notes = joined([part.manifest.environment for part in parts])
     manifest = new_manifest(
-        environment=environment, request=first.request, planned=len(cases), kernels=first.kernels
+        environment=environment,
+        request=first.request,
+        planned=len(cases),
+        kernels=first.kernels,
+        code_digest=first.code_digest,
     )
     with open_destination(place, force=force, resume=resume) as sink:
         kept = {case.id: case for case in _kept(sink.earlier, [case for _, case in cases], place)}
