@@ -82,8 +82,9 @@ class Recorder:
         kernels = [
             replace(
                 kernel,
-                source=named(kernel.source, "py"),
-                generated=named(kernel.generated, "ptx" if kernel.kind == "triton" else "py"),
+                # Not ".py": a project's formatter would rewrite those in a committed baseline.
+                source=named(kernel.source, "txt"),
+                generated=named(kernel.generated, "ptx" if kernel.kind == "triton" else "txt"),
             )
             for kernel in self._distinct()
         ]
