@@ -4,15 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from numdiff.errors import DamagedError
 from numdiff.judge.code_changes import Changes, TextChange, changes_between, sentence_of
 from numdiff.judge.code_diffs import text_diffs
 from numdiff.judge.comparison import Comparison, Difference
 from numdiff.judge.finding import Finding
 from numdiff.snapshot.keys import case_identity, join_id
-from numdiff.snapshot.manifest import Code, Run
+from numdiff.snapshot.manifest import Code
 from numdiff.snapshot.reading import Snapshot
-from numdiff.snapshot.texts import read_text
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,18 +67,6 @@ def changed_runs(comparison: Comparison) -> dict[str, CodeChange]:
         selected = {join_id(finding.case, finding.backend or "") for finding in comparison.findings}
         differing = [run_id for run_id in differing if run_id in selected]
     return {run_id: change for run_id in differing if (change := runs.change(run_id)).kinds}
-
-
-def sources_of(snapshot: Snapshot, run: Run) -> dict[str, str]:
-    """The stored source of each Triton kernel that the run launched, with its helpers, by its name."""
-    sources = {}
-    for kernel in run.code.kernels if run.code and run.code.stored else ():
-        try:
-            if kernel.source:
-                sources[kernel.name] = read_text(snapshot.folder, kernel.source)
-        except DamagedError:
-            continue
-    return sources
 
 
 def _runs_of(comparison: Comparison) -> _Runs | None:

@@ -5,9 +5,10 @@ import pytest
 from captures import capture, digests, write_kernels
 
 import numdiff
-from numdiff.judge.code import changed_runs, sources_of
+from numdiff.judge.code import changed_runs
 from numdiff.snapshot.manifest import files_of
 from numdiff.snapshot.sealing import is_intact
+from numdiff.snapshot.texts import read_text
 
 pytest.importorskip("triton")
 
@@ -195,9 +196,11 @@ def test_the_cases_list_every_file_and_need_their_texts(new, tmp_path):
     cases = snapshot.manifest.cases
     assert set(snapshot.folder.files()) == {"manifest.json"}.union(*map(files_of, cases))
     run = cases[1].backends["edited"]
-    assert "def edited(" in sources_of(snapshot, run)["edited"] and is_intact(cases[1], snapshot.store)
+    assert "def edited(" in read_text(snapshot.folder, run.code.kernels[0].source) and is_intact(
+        cases[1], snapshot.store
+    )
     (copy / "code" / run.code.kernels[0].source).write_text("cut")
-    assert sources_of(snapshot, run) == {} and not is_intact(cases[1], snapshot.store)
+    assert not is_intact(cases[1], snapshot.store)
 
 
 def test_a_text_outside_the_snapshot_is_refused(old, tmp_path):
