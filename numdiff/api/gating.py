@@ -32,7 +32,7 @@ def release(
 
     settings = policy_of(policy, flags_rule(rtol=rtol, atol=atol, exact=exact), only)
     comparison = judged(*open_pair(old, new), settings, progress=progress)
-    checklist = fill_in(comparison, settings.demands, policy=settings.path)
+    checklist = fill_in(comparison, settings)
     return replace(comparison, command="release", checklist=checklist)
 
 

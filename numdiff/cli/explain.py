@@ -72,6 +72,8 @@ def explain(
                 for path in write_repro(comparison, finding, repro, force=force)
             )
         )
+    if finding.passed and comparison.incomplete:
+        raise NumdiffError(comparison.incomplete[0])
     raise typer.Exit({True: 0, False: 1, None: 2}[finding.passed])
 
 

@@ -7,10 +7,11 @@ from functools import partial
 
 from numdiff.gate.coverage import coverage_item, device_item
 from numdiff.gate.integrity import faults, identity
+from numdiff.gate.unmatched import Unmatched, unmatched
 from numdiff.gate.upgrades import environment_item, upgrade_item
 from numdiff.judge.comparison import Comparison
-from numdiff.judge.demands import Demands
 from numdiff.judge.finding import Finding
+from numdiff.judge.policy import Policy
 from numdiff.judge.signoff import Checklist, Item
 from numdiff.judge.waiving import CaseFinder
 from numdiff.rule import Rule, stated
@@ -20,8 +21,8 @@ from numdiff.snapshot.reading import Snapshot
 _NOTHING = "no numbers were compared"
 
 
-def fill_in(comparison: Comparison, demands: Demands, *, policy: str | None = None) -> Checklist:
-    old, new = comparison.old, comparison.new
+def fill_in(comparison: Comparison, policy: Policy) -> Checklist:
+    old, new, demands = comparison.old, comparison.new, policy.demands
     assert old is not None
     measured = [
         finding for finding in comparison.findings if finding.assessment and finding.passed is not None
@@ -33,12 +34,18 @@ def fill_in(comparison: Comparison, demands: Demands, *, policy: str | None = No
         _inputs(comparison, old),
         coverage_item(comparison, measured, demands.coverage),
         device_item(new, measured, demands.device),
-        *_about_results(comparison, measured),
+        *_about_results(comparison, measured, _unjudged(comparison, old, policy)),
         _waivers(comparison),
         upgrade_item(old, new, demands.upgrades),
         environment_item(comparison, old, demands),
     )
-    return Checklist(items, {name: identity(side) for name, side in comparison.sides.items()}, policy)
+    return Checklist(items, {name: identity(side) for name, side in comparison.sides.items()}, policy.path)
+
+
+def _unjudged(comparison: Comparison, old: Snapshot, policy: Policy) -> list[Unmatched]:
+    """A finding of its own, such as a waived mutation, has already spoken for a tensor."""
+    judged = {finding.id for finding in comparison.findings if finding.problems}
+    return [each for each in unmatched(old, comparison.new, policy) if each.id not in judged]
 
 
 def _complete(comparison: Comparison) -> Item:
@@ -102,22 +109,44 @@ def _uncaptured(comparison: Comparison) -> list[str]:
     return [f"{side.location} is no capture, and only a capture shows this" for side in others]
 
 
-def _about_results(comparison: Comparison, measured: list[Finding]) -> Iterator[Item]:
+def _about_results(
+    comparison: Comparison, measured: list[Finding], unjudged: list[Unmatched]
+) -> Iterator[Item]:
     nothing = [] if measured else [_NOTHING]
     unwatched = nothing or _uncaptured(comparison)
     runs = _runs(comparison.new, measured)
     once = [f"{id} ran only once: capture with --repeat 2" for id, count in runs.items() if count < 2]
     among, in_runs = f"among {len(measured):,} compared", f"in {len(runs):,} run{'s' * (len(runs) != 1)}"
     item = partial(_without, comparison)
-    yield item("missing", "Nothing is missing", ["missing"], "new has every result that old has", nothing)
+    gaps = comparison.only or "uncovered" in comparison.counts
+    said = "new has every result that old has" + ", apart from what is not covered" * bool(gaps)
+    yield item("missing", "Nothing is missing", ["missing"], said, nothing)
     yield item("types", "No dtype or shape changed", ["dtype", "shape"], f"none {among}", nothing)
-    yield item("nonfinite", "No new NaN or infinity", ["nonfinite"], f"none {among}", nothing)
+    nonfinite = item("nonfinite", "No new NaN or infinity", ["nonfinite"], f"none {among}", nothing)
+    yield _with_unjudged_nonfinite(nonfinite, unjudged)
     yield item("crashes", "No new crash", ["error"], f"none {in_runs}", nothing)
-    yield item("mutation", "No new change to an input", ["mutation"], f"none {in_runs}", unwatched)
+    mutation = item("mutation", "No new change to an input", ["mutation"], f"none {in_runs}", unwatched)
+    yield _with_unjudged(mutation, [each for each in unjudged if each.is_input], "is a changed input")
     said = f"none beyond the limit {in_runs}, each repeated"
-    yield item("determinism", "No new nondeterminism", ["nondeterministic"], said, unwatched or once)
+    steady = item("determinism", "No new nondeterminism", ["nondeterministic"], said, unwatched or once)
+    yield _with_unjudged(steady, [each for each in unjudged if each.entry.repeats], "differs from run to run")
     tolerance = item("tolerance", "All values are within tolerance", ["values"], _nearest(measured), nothing)
     yield replace(tolerance, evidence=(*tolerance.evidence, *_own_limits(measured)))
+
+
+def _with_unjudged_nonfinite(item: Item, unjudged: list[Unmatched]) -> Item:
+    found = [
+        f"{each.id}: {each.nonfinite:,} in a result that old lacks" for each in unjudged if each.nonfinite
+    ]
+    if not found:
+        return item
+    return replace(item, state="failed", evidence=(*item.evidence * (item.state == "failed"), *found))
+
+
+def _with_unjudged(item: Item, unjudged: list[Unmatched], what: str) -> Item:
+    """A new kernel may work in place or add in any order, so this fails nothing. Whoever signs must see it."""
+    facts = (f"not judged, as old lacks it: {each.id} {what}" for each in unjudged)
+    return replace(item, evidence=(*item.evidence, *facts))
 
 
 def _runs(new: Snapshot, measured: list[Finding]) -> dict[str, int]:

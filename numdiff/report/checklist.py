@@ -1,11 +1,14 @@
 """The gate in words, for any report to lay out: the checklist, waivers, accepted changes and gaps."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import Finding
+from numdiff.judge.runs import Place
+from numdiff.judge.selection import leaf_names
 from numdiff.judge.signoff import Checklist, Item
 from numdiff.judge.waivers import WaiverUse
 from numdiff.report import overview
@@ -42,12 +45,26 @@ def waived_text(finding: Finding) -> str:
 
 
 def not_covered(comparison: Comparison) -> list[str]:
-    """What was uncovered, and what only new has, so that it was held to nothing."""
+    """What a release's filter left out, what was uncovered, and what only new has and so was held to nothing."""
     uncovered = overview.grouped(
         comparison.findings, lambda each: [each.reason or ""] * (each.passed is None)
     )
     added = overview.grouped(comparison.findings, lambda each: ["only in new"] * (each.verdict == "added"))
-    return [shortened(str(group), 400) for group in (*uncovered, *added)]
+    return [*_left_out(comparison), *(shortened(str(group), 400) for group in (*uncovered, *added))]
+
+
+def _left_out(comparison: Comparison) -> list[str]:
+    if not comparison.only or comparison.checklist is None:
+        return []
+    kernels = Counter(
+        case.kernel
+        for case in (comparison.old.manifest.cases if comparison.old else ())
+        for backend, run in case.backends.items()
+        for name in leaf_names(run)
+        if not Place.of(case, backend).is_selected(comparison.only, [name])
+    )
+    said = f"--only left out {counted(kernels.total(), 'result')} of old, in {', '.join(kernels)}"
+    return [shortened(said, 400)] * bool(kernels)
 
 
 def worst(comparison: Comparison, count: int = WORST) -> list[Finding]:

@@ -153,7 +153,7 @@ def _of_findings(comparison: Comparison) -> tuple[str, str]:
         )
     if comparison.incomplete:
         return "INCOMPLETE", "; ".join(filter(None, ["part of a capture cannot pass", rest]))
-    if not comparison.passed:
+    if not any(finding.is_evidence for finding in findings):
         word = "NOTHING COMPARED" if comparison.old else "CANNOT VERIFY"
         return word, "; ".join(filter(None, ["no numbers were judged", rest]))
     return "PASSED", f"{total}: {rest}"

@@ -109,3 +109,9 @@ def test_the_next_command_keeps_the_policy_and_the_reference(tmp_path):
     words = shlex.split(report.splitlines()[-2])[2:]
     assert words[1:3] == ["--policy=my rules.toml", "--reference=true.safetensors"]
     assert "rtol 0.0001" in numdiff(*words, cwd=tmp_path, status=1).stdout
+
+
+def test_a_passing_finding_of_a_lone_shard_does_not_exit_0(tmp_path):
+    whole = case({"triton": {"output": normal(4)}})
+    old, new = write(tmp_path / "old", whole), write(tmp_path / "new", whole, shard=[1, 2])
+    assert "only shard 1/2" in numdiff("explain", old, new, "op/n=1/triton/output", status=2).stderr

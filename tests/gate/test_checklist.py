@@ -174,6 +174,51 @@ def test_a_loosened_or_narrowed_release_says_so(tmp_path):
     assert "narrowed by --only" in numdiff.render(result).splitlines()[-1]
 
 
+def test_what_a_filter_leaves_out_is_not_covered(tmp_path):
+    old, new = sides(tmp_path, twice({"output": X}))
+    result = numdiff.release(old, new, policy=policy(tmp_path, POLICY), only="op/n=1")
+    assert "not covered\n  --only left out 2 results of old, in op\n" in numdiff.render(result)
+    assert evidence(result, "missing").endswith("apart from what is not covered")
+
+
+def test_a_failed_item_does_not_deny_that_numbers_were_judged(tmp_path):
+    result, _ = released(tmp_path, *sides(tmp_path, environment=ENVIRONMENT))
+    assert numdiff.render(result).endswith("(open: upgrade); 4 tensors: 4 identical\n")
+
+
+def with_unjudged(folder, before, after, reference=None):
+    good = case({"triton": twice(GOOD)})
+    old = write(folder / "old", good, *[case({"mine": before}, key="n=2")] * bool(before))
+    added = case({"mine": twice(after)}, key="n=2", reference=reference)
+    return old, write(folder / "new", good, added, environment=UPGRADED)
+
+
+@pytest.mark.parametrize("before", [None, crashed(), run(skipped="no"), twice({"output.0": X})])
+def test_a_nan_in_a_result_that_old_lacks_is_new(tmp_path, before):
+    both = with_unjudged(tmp_path, before, {"output.0": X, "output.1": changed(X, (0, 0), np.nan)})
+    result, unticked = released(tmp_path, *both)
+    assert (result.status, unticked) == (1, {"nonfinite": "failed"})
+    assert evidence(result, "nonfinite") == "op/n=2/mine/output.1: 1 in a result that old lacks"
+    assert released(tmp_path, *both, POLICY + "[[rule]]\nmatch = '*/output.1'\nignore = true")[0].passed
+
+
+@pytest.mark.parametrize(
+    ("value", "true", "passed"),
+    [(np.nan, np.nan, True), (-np.inf, -np.inf, True), (-np.inf, None, True), (np.inf, 1, False)],
+)
+def test_the_reference_says_whether_an_unjudged_result_may_be_nonfinite(tmp_path, value, true, passed):
+    reference = true and {"output": changed(X, (0, 0), true)}
+    both = with_unjudged(tmp_path, None, {"output": changed(X, (0, 0), value)}, reference)
+    assert released(tmp_path, *both)[0].passed is passed
+
+
+def test_an_unjudged_mutation_or_variation_is_shown(tmp_path):
+    after = {"output": tensor(X, repeats=[X + 1]), "mutated.x": X}
+    result, _ = released(tmp_path, *with_unjudged(tmp_path, None, after))
+    assert evidence(result, "mutation").endswith("op/n=2/mine/mutated.x is a changed input")
+    assert evidence(result, "determinism").endswith("op/n=2/mine/output differs from run to run")
+
+
 def test_axes_in_another_order_are_the_same_case(tmp_path):
     old = write(tmp_path / "old", case({"triton": twice(GOOD)}, key="a=1,b=2"))
     new = write(tmp_path / "new", case({"triton": twice(GOOD)}, key="b=2,a=1"), environment=UPGRADED)
