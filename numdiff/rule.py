@@ -72,6 +72,12 @@ def stated(rule: Rule) -> dict[str, Any]:
     return {field.name: value for field, value in values if value != field.default}
 
 
+def limits_text(rule: Rule) -> str:
+    """What it asks, without where it applies or why: ``atol 0.01, unordered``."""
+    asked = ((key, value) for key, value in stated(rule).items() if not isinstance(value, str))
+    return ", ".join(key if value is True else f"{key} {value:g}" for key, value in asked)
+
+
 def glob_matches(pattern: str, text: str) -> bool:
     """Whether ``text`` matches. Only ``*`` and ``?`` are special, so that any id can be pasted as a glob."""
     position = 0

@@ -14,7 +14,7 @@ from numdiff.judge.finding import Finding
 from numdiff.judge.policy import Policy
 from numdiff.judge.signoff import Checklist, Item
 from numdiff.judge.waiving import CaseFinder
-from numdiff.rule import Rule, stated
+from numdiff.rule import Rule, limits_text
 from numdiff.snapshot.keys import join_id
 from numdiff.snapshot.reading import Snapshot
 
@@ -168,8 +168,7 @@ def _own_limits(measured: list[Finding]) -> Iterator[str]:
     """Whoever signs must see a limit that is not the default."""
     tolerances = (each.tolerance for each in measured if each.tolerance and each.tolerance.rule)
     for tolerance, count in Counter(tolerances).items():
-        keys = stated(tolerance.rule or Rule()).items()
-        limits = ", ".join(f"{key} {value}" for key, value in keys if key not in ("match", "dtype", "reason"))
+        limits = limits_text(tolerance.rule or Rule())
         yield f"{count:,} held to {tolerance.name or 'the flags'}" + f" ({limits})" * bool(limits)
 
 

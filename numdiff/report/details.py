@@ -11,7 +11,7 @@ from numdiff.judge.code import code_change
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import Finding, Side
 from numdiff.report.text import counted, distinct_figures, figure, index_text, shell_line
-from numdiff.rule import stated
+from numdiff.rule import limits_text
 
 Line = tuple[str, str]
 
@@ -93,12 +93,8 @@ def tolerance_text(finding: Finding) -> str:
         return (
             f"relative RMS error {limit:.3g} ({'flags' if tolerance.source == 'flags' else 'stated limit'})"
         )
-    limits = {
-        key: value for key, value in stated(tolerance.rule).items() if key not in ("match", "dtype", "reason")
-    }
-    said = ", ".join(key if value is True else f"{key} {value:g}" for key, value in limits.items())
     origin = f"{tolerance.source}: {tolerance.name}" if tolerance.name else tolerance.source
-    return f"{said or 'default limits'} ({origin})"
+    return f"{limits_text(tolerance.rule) or 'default limits'} ({origin})"
 
 
 def position_text(index: tuple[int, ...], side: Side | None) -> str:
