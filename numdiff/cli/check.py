@@ -88,12 +88,14 @@ def check(
 def _present(location: str | None, targets: list[str]) -> str:
     from numdiff.gate.checking import is_absent
     from numdiff.report.text import shell_line
+    from numdiff.snapshot.urls import shown
 
     if location is None:
         raise NumdiffError(
             "name the baseline with --baseline DIR, or as baseline under [check] in numdiff.toml"
         )
     if is_absent(location):
+        location = shown(location)
         command = shell_line(["numdiff", "capture", *targets, "-o", location])
         raise NumdiffError(
             f"there is no baseline at {location}. Make one from code that you trust: {command}"

@@ -13,7 +13,7 @@ from numdiff.formats.opening import open_snapshot
 from numdiff.judge.runs import Place
 from numdiff.judge.selection import leaf_names, require_matches
 from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, OUTPUT, Names, role
-from numdiff.snapshot.manifest import Case, Run
+from numdiff.snapshot.manifest import MANIFEST, Case, Run
 from numdiff.snapshot.reading import Snapshot
 from numdiff.snapshot.records import RecordError, from_json
 from numdiff.snapshot.urls import Url, locate, shown
@@ -22,12 +22,21 @@ HOME = Path(".numdiff")
 
 
 def is_absent(location: str) -> bool:
-    """Whether no baseline was ever made there. A URL is left to its reader."""
+    """Whether no baseline was ever made there."""
     place = locate(location)
-    if not isinstance(place, Path) or not location:
+    if isinstance(place, Url):
+        return _is_empty(place)
+    if not location:
         return False
     path = place.expanduser()
     return not os.path.lexists(path) or (os.path.isdir(path) and set(os.listdir(path)) <= {".gitkeep"})
+
+
+def _is_empty(url: Url) -> bool:
+    from numdiff.snapshot.remote import RemoteFolder
+
+    folder = RemoteFolder(url)
+    return not (folder.exists(MANIFEST) or folder.exists("") or any(folder.files()))
 
 
 def open_baseline(location: str) -> Snapshot:

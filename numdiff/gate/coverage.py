@@ -98,8 +98,13 @@ def device_item(new: Snapshot, measured: list[Finding], device: str | None) -> I
 
 
 def _is_device(wanted: str, kind: str, name: str) -> bool:
-    """Whole words of the name, so that an A100 is no A10."""
-    wanted, words = unicodedata.normalize("NFKC", wanted).lower(), name.lower().replace("-", " ")
+    wanted = unicodedata.normalize("NFKC", wanted).lower()
     if wanted == "gpu":
         return kind in ("cuda", "xpu", "mps")
-    return wanted == kind or glob_matches(f"* {wanted.replace('-', ' ')} *", f" {words} ")
+    return wanted == kind or has_words(name, wanted)
+
+
+def has_words(name: str, wanted: str) -> bool:
+    """Whole words of a device's name, so that an A100 is no A10."""
+    name, wanted = (unicodedata.normalize("NFKC", each).lower().replace("-", " ") for each in (name, wanted))
+    return glob_matches(f"* {wanted} *", f" {name} ")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from numdiff.gate.coverage import has_words
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.demands import Demands, Upgrade
 from numdiff.judge.environment import flattened
@@ -36,7 +37,7 @@ def _fault(upgrade: Upgrade, was: Any, now: Any) -> str | None:
     if was == now:
         return f"{upgrade.path} is {was} on both sides"
     for side, value, wanted in (("old", was, upgrade.old), ("new", now, upgrade.new)):
-        if not _fits(wanted, value):
+        if not (_names(wanted, value) if upgrade.path == "device.name" else _fits(wanted, value)):
             return f"{upgrade.path} is {_text(value)} in {side}, where {wanted} is expected"
     return None
 
@@ -45,6 +46,11 @@ def _fits(wanted: str, value: Any) -> bool:
     """``3.7`` fits 3.7.1 and 3.7+git, but not 3.70."""
     wanted, text = wanted.lower(), _text(value).lower()
     return any(glob_matches(wanted + rest, text) for rest in ("", ".*", "+*"))
+
+
+def _names(wanted: str, value: Any) -> bool:
+    """A merged snapshot may record several devices, and all must fit."""
+    return all(has_words(name, wanted) for name in _text(value).split(" and "))
 
 
 def environment_item(comparison: Comparison, old: Snapshot, demands: Demands) -> Item:

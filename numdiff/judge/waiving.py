@@ -42,7 +42,7 @@ def with_waivers(comparison: Comparison, policy: Policy, *, on: date | None = No
         findings.append(finding)
     uses = tuple(_use(name, each, waived[name], refused[name], on) for name, each in waivers.items())
     return _with_findings(
-        replace(comparison, waivers=uses, warnings=(*comparison.warnings, *_idle(uses))), findings
+        replace(comparison, waivers=uses, warnings=(*comparison.warnings, *_idle(uses, findings))), findings
     )
 
 
@@ -87,11 +87,14 @@ def _with_findings(comparison: Comparison, findings: list[Finding]) -> Compariso
     return replace(comparison, findings=findings, first_divergence=first)
 
 
-def _idle(uses: tuple[WaiverUse, ...]) -> Iterator[str]:
+def _idle(uses: tuple[WaiverUse, ...], findings: list[Finding]) -> Iterator[str]:
     for use in uses:
         if not use.waived and not use.refused:
             ended = f", and expired on {use.waiver.expires}" if use.state == "expired" else ""
-            yield f"{use.name} (match {use.waiver.match!r}) is unused{ended}: remove it"
+            below = f"{use.waiver.match.removesuffix('/')}/*"
+            meant = any(each.passed is False and id_matches(below, each.id) for each in findings)
+            advice = f"a glob must match a whole id, so try {below!r}" if meant else "remove it"
+            yield f"{use.name} (match {use.waiver.match!r}) is unused{ended}: {advice}"
 
 
 def _waived(finding: Finding, name: str, waiver: Waiver) -> Finding:

@@ -201,3 +201,8 @@ def test_a_check_that_cannot_be_made_says_why(tmp_path, arguments, status, said)
     write(tmp_path / "cut", case({"triton": {"output": X}}), complete=False)
     write(tmp_path / "model", case({"": {"output": X}}), kind="recording")
     assert said in numdiff("check", "k.py", *arguments, cwd=tmp_path, status=status).stderr
+
+
+def test_a_missing_remote_baseline_says_how_to_make_one(tmp_path):
+    said = numdiff("check", "k.py", "--baseline", "memory://key:secret@b/v1", cwd=tmp_path, status=2).stderr
+    assert said.endswith("numdiff capture k.py -o memory://b/v1\n")

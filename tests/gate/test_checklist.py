@@ -219,6 +219,22 @@ def test_an_unjudged_mutation_or_variation_is_shown(tmp_path):
     assert evidence(result, "determinism").endswith("op/n=2/mine/output differs from run to run")
 
 
+@pytest.mark.parametrize(
+    ("name", "passed"),
+    [("NVIDIA H200 NVL", True), ("NVIDIA GH200", False), ("NVIDIA A100 and NVIDIA H200", False)],
+)
+def test_an_upgrade_of_the_device_is_named_by_words(tmp_path, name, passed):
+    environment = {**ENVIRONMENT, "device": {"type": "cuda", "name": name}}
+    text = "[release]\nupgrade = { device = 'H100 -> H200' }"
+    assert released(tmp_path, *sides(tmp_path, environment=environment), text)[0].passed is passed
+
+
+def test_a_waiver_that_stops_short_of_the_tensor_says_so(tmp_path):
+    result, _ = released(tmp_path, *sides(tmp_path, twice(GOOD | {"output": X + 1})), waiver(match="*/eager"))
+    assert result.status == 1
+    assert result.warnings[-1].endswith("so try '*/eager/*'")
+
+
 def test_axes_in_another_order_are_the_same_case(tmp_path):
     old = write(tmp_path / "old", case({"triton": twice(GOOD)}, key="a=1,b=2"))
     new = write(tmp_path / "new", case({"triton": twice(GOOD)}, key="b=2,a=1"), environment=UPGRADED)
