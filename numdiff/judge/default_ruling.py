@@ -9,7 +9,7 @@ from numdiff.judge.assessment import Pair
 from numdiff.judge.default_rule import Errors, Setting, Test, errors, tests, worst_of
 from numdiff.judge.evidence import Ruling
 from numdiff.judge.explicit_rule import outliers_note
-from numdiff.measure.totals import Z_CAP, Job, Totals
+from numdiff.measure.totals import PLACES, Z_CAP, Job, Totals
 from numdiff.rule import Rule
 
 T = TypeVar("T")
@@ -70,7 +70,8 @@ def _located(job: Job, totals: Totals, element: Test) -> Passes[tuple[Job, Total
     if element.share <= 1 and not totals.nonfinite:
         return job, totals._replace(beyond=0, box=None)
     job = replace(job, local=element.limit if element.share > 1 else Z_CAP)
-    return job, (yield job)
+    again = yield replace(job, places_only=True)
+    return job, totals._replace(**{name: getattr(again, name) for name in PLACES})
 
 
 def _ruled(totals: Totals, found: list[Test], job: Job) -> Ruling:

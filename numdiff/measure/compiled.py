@@ -61,6 +61,11 @@ def _host() -> tuple[Any, str, str]:
     return llvm, llvm.get_host_cpu_name(), features
 
 
+def register_bits() -> int:
+    """The width that the kernels are written for. LLVM splits it where registers are narrower."""
+    return 512 if "+avx512f" in _host()[2].split(",") else 256
+
+
 def _machine() -> Any:
     llvm, processor, features = _host()
     target = llvm.Target.from_triple(llvm.get_process_triple())

@@ -146,7 +146,7 @@ def _in_batches(
 
 def _likeness(job: Job) -> Hashable:
     tensors = job.old.shape, job.old.dtype, job.new.dtype, job.reference and job.reference.dtype
-    limits = job.local is None, job.tolerance, job.ulps, job.bitwise, job.forgive
+    limits = job.local is None, job.tolerance, job.ulps, job.bitwise, job.forgive, job.places_only
     return tensors, limits, job.dtype, job.step, job.smallest
 
 

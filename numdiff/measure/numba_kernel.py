@@ -5,6 +5,7 @@ import math
 
 from numba import types
 
+from numdiff.measure.numba_lanes import lane_count
 from numdiff.measure.numba_places import (
     add_beyond,
     find_largest,
@@ -14,12 +15,21 @@ from numdiff.measure.numba_places import (
     is_in_box,
     may_be_worst,
 )
-from numdiff.measure.numba_scalars import after, inlined, is_wide, kernel, like
-from numdiff.measure.numba_sums import add_base, add_gap, add_side, add_small, add_zeroed, tiny
+from numdiff.measure.numba_scalars import after, as_addresses, inlined, is_wide, kernel, like
+from numdiff.measure.numba_sums import (
+    add_against_old,
+    add_base,
+    add_gap,
+    add_places,
+    add_side,
+    add_small,
+    add_zeroed,
+)
+from numdiff.measure.numba_terms import tiny
 from numdiff.measure.numba_tiles import (
     decode,
-    fetch_ahead,
     fill_scales,
+    list_lines,
     mark_unequal,
     side_of,
     zero_nonfinite,
@@ -80,6 +90,10 @@ def _stage(window, tile, settings, record, scratch):
     for row in range(window[HEIGHT] if tile[2] or tile[3] else 0):
         for values in (old, new, base, rests, marks):
             _clear(values, row * width, _shared(window, tile, row))
+    count = window[HEIGHT] * width
+    for i in range(count, count + -count % lane_count(old)):
+        old[i] = new[i] = base[i] = rests[i] = 0
+        scales[i] = 1
 
 
 @kernel
@@ -95,42 +109,83 @@ def _hold(window, tile, settings, record, scratch):
     add_beyond(window, tile, beyond, settings, record)
 
 
-@inlined
-def _measure_tile(window, tile, following, settings, record, scratch):
-    old, new, base, rests, scales, weights, _, _, beyond = _buffers(window, scratch)
-    count, zero = window[HEIGHT] * window[WIDTH], like(old[0], 0)
-    fetch_ahead(window, following, like(count, 0))
-    largest, least = add_gap(old, new, count, settings, record)
-    fetch_ahead(window, following, like(count, 1))
-    least = min(least, add_base(old, new, base, scales, weights, count, settings, record))
-    fetch_ahead(window, following, like(count, 2))
-    if largest >= like(zero, record[_F.max_abs]):
+@kernel
+def _part(lines, listed, part, parts, count, scratch):
+    """One of the equal parts of a list of cache lines, paced for a loop over ``count`` elements."""
+    padded = count + -count % lane_count(scratch)
+    return after(lines, part * listed // parts), (listed << 16) // (parts * padded), lane_count(scratch) // 3
+
+
+@kernel
+def _add_rare(window, tile, largest, least, settings, record, scratch):
+    """What few tiles need, going by their largest error and least value. Returns whether any value is small."""
+    old, new, base, _, scales, _, _, _, _ = _buffers(window, scratch)
+    if largest >= like(largest, record[_F.max_abs]):
         find_largest(window, tile, old, new, record)
-    small, held = least < max(settings[_S.smallest], tiny(zero)), is_wide(zero) or settings[_S.explicit] != 0
+    small = least < max(settings[_S.smallest], tiny(least))
     if small:
-        add_small(old, new, base, scales, count, settings, record)
-    if held:
+        add_small(old, new, base, scales, window[HEIGHT] * window[WIDTH], settings, record)
+    return small
+
+
+@inlined
+def _add_in_one_loop(window, tile, ahead, settings, record, scratch):
+    """Returns new's largest ``|z|``, and how many exceed the local limit."""
+    old, new, _, _, scales, _, _, _, _ = _buffers(window, scratch)
+    count = window[HEIGHT] * window[WIDTH]
+    (largest, least), found = add_against_old(old, new, scales, count, ahead, settings, record)
+    if _add_rare(window, tile, largest, least, settings, record, scratch):
+        add_zeroed(new, old, scales, count, settings, after(record, _F.new_side_squares))
+    return found
+
+
+@inlined
+def _add_in_turn(window, tile, lines, listed, settings, record, scratch):
+    """The same for any job."""
+    old, new, base, rests, scales, weights, _, _, beyond = _buffers(window, scratch)
+    count, parts = window[HEIGHT] * window[WIDTH], window[SIDES] + 1
+    ahead = _part(lines, listed, like(count, 0), parts, count, scratch)
+    largest, least = add_gap(old, new, count, ahead, settings, record)
+    ahead = _part(lines, listed, like(count, 1), parts, count, scratch)
+    least = min(least, add_base(old, new, base, scales, weights, count, ahead, settings, record))
+    small = _add_rare(window, tile, largest, least, settings, record, scratch)
+    if is_wide(least):
         _hold(window, tile, settings, record, scratch)
-    for i in range(count if settings[_S.forgive] else 0):
-        new[i] = base[i] if beyond[i] else new[i]
-    max_z = outside = zero
+        for i in range(count if settings[_S.forgive] else 0):
+            new[i] = base[i] if beyond[i] else new[i]
+    found = largest, count
     for is_new in range(3 - window[SIDES], 2):
-        side, sums = (
-            new if is_new else old,
-            after(record, _F.new_side_squares if is_new else _F.old_side_squares),
-        )
+        side, ahead = new if is_new else old, _part(lines, listed, parts - 2 + is_new, parts, count, scratch)
+        sums = after(record, _F.new_side_squares if is_new else _F.old_side_squares)
         maxima = after(record, _F.new_side_max_abs if is_new else _F.old_side_max_abs)
-        max_z, outside = add_side(side, base, rests, scales, weights, count, settings, sums, maxima)
+        found = add_side(side, base, rests, scales, weights, count, ahead, settings, sums, maxima)
         if small:
             add_zeroed(side, base, scales, count, settings, sums)
-    fetch_ahead(window, following, like(count, 3))
-    if not held:
-        if may_be_worst(window, tile, max_z, settings, record) or (
-            outside and not is_in_box(window, tile, settings, record)
-        ):
-            _hold(window, tile, settings, record, scratch)
-        else:
-            record[_F.beyond] += outside
+    return found
+
+
+@inlined
+def _measure_tile(window, tile, following, settings, record, scratch):
+    old, new, base, rests, scales, _, _, _, _ = _buffers(window, scratch)
+    count, lines = window[HEIGHT] * window[WIDTH], as_addresses(after(scratch, 9 * BUFFER))
+    listed = list_lines(window, following, lines)
+    ahead = _part(lines, listed, like(count, 0), like(count, 1), count, scratch)
+    if is_wide(old[0]) or (window[SIDES] == 3 and not settings[_S.places_only]):
+        max_z, outside = _add_in_turn(window, tile, lines, listed, settings, record, scratch)
+    elif settings[_S.places_only]:
+        max_z, outside = add_places(old, new, base, rests, scales, count, ahead, settings, record)
+    else:
+        max_z, outside = _add_in_one_loop(window, tile, ahead, settings, record, scratch)
+    if is_wide(old[0]):
+        return
+    if (
+        settings[_S.explicit]
+        or may_be_worst(window, tile, max_z, settings, record)
+        or (outside and not is_in_box(window, tile, settings, record))
+    ):
+        _hold(window, tile, settings, record, scratch)
+    else:
+        record[_F.beyond] += outside
 
 
 @kernel

@@ -7,7 +7,7 @@
 import math
 
 from numdiff.measure.numba_scalars import after, bits, from_bits, is_wide, kernel, like, plus, unsigned
-from numdiff.measure.numba_sums import steps, ulp_distance
+from numdiff.measure.numba_terms import steps, ulp_distance
 from numdiff.measure.records import FIELD, ROW_LENGTHS, ROW_STOPS, SETTING
 from numdiff.measure.windows import HEIGHT, LEFT, STRIDE, TOP, WIDTH
 

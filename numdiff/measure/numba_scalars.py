@@ -10,36 +10,44 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from numdiff.measure.numba_lanes import converted, shaped_as
+
 # Without the runtime and without exceptions, the machine code needs nothing of Numba's: see ``compiled``.
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
 kernel = numba.njit(**_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+in_registers = numba.njit(**_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 inlined = numba.njit(**_OPTIONS, inline="always")  # Each level of calls optimises all that is below it again.
 
 
 @intrinsic
 def like(typing, model, value):
     """``value`` in the type of ``model``."""
-    return model(model, value), lambda context, builder, _, args: context.cast(builder, args[1], value, model)
+    return model(model, value), lambda context, builder, _, args: converted(
+        context, builder, args[1], value, model
+    )
+
+
+def _reinterpreted(value, item):
+    kind = shaped_as(value, item)
+    return kind(value), lambda context, builder, _, args: builder.bitcast(
+        args[0], context.get_value_type(kind)
+    )
 
 
 @intrinsic
 def bits(typing, value):
     """A float's bits, as a signed integer."""
-    integer = types.Integer.from_bitwidth(value.bitwidth)
-    return integer(value), lambda _, builder, __, args: builder.bitcast(args[0], ir.IntType(value.bitwidth))
+    return _reinterpreted(value, types.Integer.from_bitwidth(value.bitwidth))
 
 
 @intrinsic
 def unsigned(typing, value):
-    return types.Integer.from_bitwidth(value.bitwidth, signed=False)(value), lambda *call: call[3][0]
+    return _reinterpreted(value, types.Integer.from_bitwidth(value.bitwidth, signed=False))
 
 
 @intrinsic
 def from_bits(typing, value):
-    real = types.float32 if value.bitwidth == 32 else types.float64
-    return real(value), lambda context, builder, _, args: builder.bitcast(
-        args[0], context.get_value_type(real)
-    )
+    return _reinterpreted(value, types.float32 if value.bitwidth == 32 else types.float64)
 
 
 @intrinsic
@@ -91,13 +99,11 @@ def after(typing, pointer, count):
 
 
 @intrinsic
-def touch(typing, address):
-    """A processor ignores a prefetch from a page that has not yet been read."""
-
-    def generate(_, builder, __, args):
-        builder.load_atomic(builder.inttoptr(args[0], ir.IntType(8).as_pointer()), "monotonic", 1)
-
-    return types.void(types.int64), generate
+def as_addresses(typing, pointer):
+    kind = types.CPointer(types.int64)
+    return kind(pointer), lambda context, builder, _, args: builder.bitcast(
+        args[0], context.get_value_type(kind)
+    )
 
 
 @intrinsic

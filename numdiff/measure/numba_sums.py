@@ -2,143 +2,121 @@
 """The vectorised loops over one decoded tile. Each sums in the buffers' precision, and adds to the record.
 
 They count as if no value were 0 or subnormal. ``add_small`` corrects that, and most tiles skip it.
+Those on whole registers run on into padding that adds nothing, and fetch the next tile as they go.
 """
 
-from numdiff.measure.numba_scalars import after, bits, from_bits, is_wide, kernel, like, plus, unsigned
-from numdiff.measure.records import FIELD, SETTING, TINY_CAREFUL, TINY_QUICK
-from numdiff.measure.totals import ROUGH, VISIBLE, Z_CAP
+from numdiff.measure.numba_lanes import highest, how_many, lane_count, lanes, larger, put, total
+from numdiff.measure.numba_scalars import after, bits, from_bits, kernel, like, plus, prefetch
+from numdiff.measure.numba_terms import (
+    exponent,
+    no_totals,
+    record_base,
+    record_gap,
+    record_side,
+    steps,
+    tiny,
+    with_base,
+    with_gap,
+    with_side,
+)
+from numdiff.measure.records import FIELD, SETTING
+from numdiff.measure.totals import VISIBLE
 
 _F, _S = FIELD, SETTING
 _ROUGH_FIELD = _F.new_side_rough - _F.new_side_squares
 
 
 @kernel
-def _add(fields, sums):
-    for index, value in enumerate(sums):
-        fields[index] += value
+def _fetch(ahead, i):
+    """``ahead`` is a list of cache lines, how many are due for every 65,536 elements, and a third of a register."""
+    lines, pace, third = ahead
+    for k in range(3):
+        prefetch(lines[(i + k * third) * pace >> 16])
 
 
 @kernel
-def _exponent(scale):
-    pattern = bits(scale)
-    return like(pattern, pattern >> (52 if is_wide(scale) else 23))
+def _limits(settings):
+    return 1 / settings[_S.step], settings[_S.smallest], settings[_S.local]
 
 
 @kernel
-def tiny(model):
-    return like(model, TINY_CAREFUL if is_wide(model) else TINY_QUICK)
+def add_gap(old, new, count, ahead, settings, record):
+    gap = no_totals(lanes(old, 0))[0]
+    aligner, shift = settings[_S.aligner], int(settings[_S.shift])
+    for i in range(0, count, lane_count(old)):
+        _fetch(ahead, i)
+        gap = with_gap(gap, lanes(old, i), lanes(new, i), aligner, shift)
+    return record_gap(gap, old, new, count, settings, record)
 
 
 @kernel
-def ulp_distance(old, new, aligner, shift):
-    """In float32 the result is still to be shifted: both sides have one type, so no bit is lost."""
-    first, second = bits(abs(old * aligner)), bits(abs(new * aligner))
-    if is_wide(old):
-        first, second = (
-            like(first, (first + (1 << shift >> 1)) >> shift),
-            like(first, (second + (1 << shift >> 1)) >> shift),
-        )
-    opposite = like(first, bits(old) ^ bits(new)) < 0
-    return unsigned(
-        like(first, first + second) if opposite else like(first, abs(like(first, first - second)))
-    )
+def add_base(old, new, base, scales, weights, count, ahead, settings, record):
+    """Turns the tile's scales into each element's, and fills ``weights``."""
+    totals, floor = no_totals(lanes(old, 0))[1], settings[_S.floor]
+    for i in range(0, count, lane_count(old)):
+        _fetch(ahead, i)
+        differs = lanes(new, i) != lanes(old, i)
+        totals, scale, weight = with_base(totals, lanes(base, i), lanes(scales, i), differs, floor)
+        put(scales, i, scale)
+        put(weights, i, weight)
+    return record_base(totals, scales, count, -count % lane_count(old), record)
 
 
 @kernel
-def steps(error, scale, inverse_step):
-    z, cap = error / scale * inverse_step, like(error, Z_CAP)
-    return min(max(z, -cap), cap) if is_wide(error) else z  # Else the record is unsound if that mattered.
+def add_side(side, base, rests, scales, weights, count, ahead, settings, sums, maxima):
+    totals, limits = no_totals(lanes(side, 0))[2], _limits(settings)
+    for i in range(0, count, lane_count(side)):
+        _fetch(ahead, i)
+        x = lanes(base, i)
+        error = lanes(side, i) - x - lanes(rests, i)
+        totals = with_side(totals, error, x, lanes(scales, i), lanes(weights, i), limits)
+    return record_side(totals, sums, maxima)
 
 
 @kernel
-def _exact_max_rel(old, new, count):
-    most = 0
-    for i in range(count):
-        a, b = like(0.0, old[i]), like(0.0, new[i])
-        most = max(most, bits(abs((b - a) / a) if a != 0 else 0.0))
-    return from_bits(most)
+def add_against_old(old, new, scales, count, ahead, settings, record):
+    """The three above in one loop, where old is the base and they have many terms in common."""
+    gap, base, side = no_totals(lanes(old, 0))
+    aligner, floor, limits = settings[_S.aligner], settings[_S.floor], _limits(settings)
+    for i in range(0, count, lane_count(old)):
+        _fetch(ahead, i)
+        a, b = lanes(old, i), lanes(new, i)
+        gap = with_gap(gap, a, b, aligner, 0)
+        base, scale, weight = with_base(base, a, lanes(scales, i), a != b, floor)
+        side = with_side(side, b - a, a, scale, weight, limits)
+        put(scales, i, scale)
+    # Where the gap has the same total, taking that one drops the other from the loop.
+    (_, _, old_squares, _, error_squares, _), (max_abs, _, _, least) = gap
+    base = (old_squares,) + base[0][1:], (base[1][0], least)  # noqa: RUF005
+    side = (error_squares,) + side[0][1:], (max_abs, side[1][1])  # noqa: RUF005
+    record_base(base, scales, count, -count % lane_count(old), record)
+    found = record_side(side, after(record, _F.new_side_squares), after(record, _F.new_side_max_abs))
+    return record_gap(gap, old, new, count, settings, record), found
 
 
 @kernel
-def add_gap(old, new, count, settings, record):
-    """New against old. Returns the largest error, rounded to the buffers' precision, and the least value."""
-    zero = like(old[0], 0)
-    aligner, shift = like(zero, settings[_S.aligner]), int(settings[_S.shift])
-    sum_rel = sum_ulps = old_squares = new_squares = error_squares = product = zero
-    max_abs = max_rel = bits(zero)
-    max_ulp, least, sign = unsigned(max_abs), bits(abs(old[0])), bits(-zero)
-    for i in range(count):
-        a, b = old[i], new[i]
-        error, ulps = b - a, ulp_distance(a, b, aligner, shift)
-        relative, size = (abs(error) / abs(a), like(zero, ulps)) if a != zero else (zero, zero)
-        sum_rel = plus(sum_rel, relative)
-        sum_ulps = plus(sum_ulps, from_bits(like(sign, bits(size) | (bits(error) ^ bits(a)) & sign)))
-        old_squares, new_squares = plus(old_squares, a * a), plus(new_squares, b * b)
-        error_squares, product = plus(error_squares, error * error), plus(product, a * b)
-        max_abs, max_rel, max_ulp = (
-            max(max_abs, bits(abs(error))),
-            max(max_rel, bits(relative)),
-            max(max_ulp, ulps),
-        )
-        least = min(least, min(bits(abs(a)), bits(abs(b))))
-    unshifted = 0 if is_wide(zero) else shift
-    sum_ulps /= like(zero, 1 << unshifted)
-    _add(record, (sum_rel, sum_ulps, old_squares, new_squares, error_squares, product, like(zero, count)))
-    if from_bits(max_rel) > like(zero, record[_F.max_rel]):
-        record[_F.max_rel] = max(record[_F.max_rel], _exact_max_rel(old, new, count))
-    most = unsigned(bits(record[_F.max_ulp]))
-    record[_F.max_ulp] = from_bits(max(most, like(most, max_ulp) >> like(most, unshifted)))
-    return from_bits(max_abs), from_bits(least)
-
-
-@kernel
-def add_base(old, new, base, scales, weights, count, settings, record):
-    """Turns the tile's scales into each element's, and fills ``weights``. Returns the least value."""
-    zero, one = like(old[0], 0), like(old[0], 1)
-    floor, squares, weight, changed, negative = like(zero, settings[_S.floor]), zero, zero, zero, zero
-    max_base, exponents, least = bits(zero), bits(zero), bits(abs(base[0]))
-    for i in range(count):
-        x = base[i]
-        own = max(abs(x), scales[i])
-        share, scale = x / own, max(own, floor)
-        squares, weight = plus(squares, x * x), plus(weight, share * share)
-        changed = plus(changed, share * (share if new[i] != old[i] else zero))
-        negative, exponents = (
-            plus(negative, one if x < zero else zero),
-            like(exponents, exponents + _exponent(scale)),
-        )
-        max_base, least = max(max_base, bits(abs(x))), min(least, bits(abs(x)))
-        scales[i], weights[i] = scale, share
-    unbiased = like(zero, exponents - count * _exponent(one))
-    _add(after(record, _F.base_squares), (squares, weight, changed, like(zero, count), negative, unbiased))
-    record[_F.max_base] = max(record[_F.max_base], from_bits(max_base))
-    return from_bits(least)
-
-
-@kernel
-def add_side(side, base, rests, scales, weights, count, settings, sums, maxima):
-    """One side against the base. Returns the largest ``|z|``, and how many exceed the local limit."""
-    zero, one, most = like(side[0], 0), like(side[0], 1), like(side[0], ROUGH)
-    smallest, inverse_step = like(zero, settings[_S.smallest]), like(zero, 1 / settings[_S.step])
-    squares = abs_z = abs_weighted = weighted = drift = drift_squared = rough = beyond = zero
-    local, max_abs, max_z = like(zero, settings[_S.local]), bits(zero), bits(zero)
-    for i in range(count):
-        x, scale, weight = base[i], scales[i], weights[i]
-        error = side[i] - x - rests[i]
-        z = steps(error, scale, inverse_step)
-        change = error / x if abs(x) >= max(like(zero, VISIBLE) * scale, smallest) else zero
-        clipped = min(max(change, -most), most)
-        squares, abs_z = plus(squares, error * error), plus(abs_z, abs(z))
-        abs_weighted, weighted = plus(abs_weighted, abs(z * weight)), plus(weighted, z * weight)
-        drift, drift_squared = plus(drift, clipped), plus(drift_squared, clipped * clipped)
-        rough, beyond = (
-            plus(rough, one if clipped != change else zero),
-            plus(beyond, one if abs(z) > local else zero),
-        )
-        max_abs, max_z = max(max_abs, bits(abs(error))), max(max_z, bits(abs(z)))
-    _add(sums, (squares, abs_z, abs_weighted, weighted, drift, drift_squared, rough))
-    maxima[0], maxima[1] = max(maxima[0], from_bits(max_abs)), max(maxima[1], from_bits(max_z))
-    return from_bits(max_z), beyond
+def add_places(old, new, base, rests, scales, count, ahead, settings, record):
+    """Stands in for all of those where only places are wanted, and takes only what ``unsound`` needs."""
+    zero, floor, local = like(lanes(old, 0), 0), settings[_S.floor], settings[_S.local]
+    squares, tinies, beyond = zero, 0, 0
+    inverse_step, max_base, max_z = like(zero, 1 / settings[_S.step]), bits(zero), bits(zero)
+    for i in range(0, count, lane_count(old)):
+        _fetch(ahead, i)
+        a, b, x = lanes(old, i), lanes(new, i), lanes(base, i)
+        scale = larger(larger(abs(x), lanes(scales, i)), floor)
+        size = abs(steps(b - x - lanes(rests, i), scale, inverse_step))
+        squares += a * a + b * b + x * x
+        tinies += how_many((x != 0) & (abs(x) < tiny(old[0])))
+        beyond += how_many(size > local)
+        max_base, max_z = larger(max_base, bits(abs(x))), larger(max_z, bits(size))
+        put(scales, i, scale)
+    largest = from_bits(highest(max_z))
+    record[_F.base_squares] += total(squares)
+    record[_F.tiny] += tinies
+    record[_F.max_abs] = 0
+    record[_F.max_base] = max(record[_F.max_base], from_bits(highest(max_base)))
+    record[_F.new_side_max_z] = max(record[_F.new_side_max_z], largest)
+    return largest, beyond
 
 
 @kernel
@@ -155,13 +133,14 @@ def add_small(old, new, base, scales, count, settings, record):
     for i in range(count):
         size, is_zero = abs(base[i]), one if old[i] == zero else zero
         zeros, from_zero = plus(zeros, is_zero), plus(from_zero, is_zero if new[i] != zero else zero)
-        small, exponent = one if size < smallest else zero, _exponent(scales[i])
-        abnormal, exponents = plus(abnormal, small), plus(exponents, small * like(zero, exponent))
+        small, power = one if size < smallest else zero, exponent(scales[i])
+        abnormal, exponents = plus(abnormal, small), plus(exponents, small * like(zero, power))
         tinies = plus(tinies, one if (size != zero) & (size < tiny(zero)) else zero)
-    _add(after(record, _F.nonzero), (-zeros, from_zero))
-    _add(
-        after(record, _F.normal), (-abnormal, zero, abnormal * like(zero, _exponent(one)) - exponents, tinies)
-    )
+    record[_F.nonzero] -= zeros
+    record[_F.from_zero] += from_zero
+    record[_F.normal] -= abnormal
+    record[_F.sum_exponents] += abnormal * like(zero, exponent(one)) - exponents
+    record[_F.tiny] += tinies
 
 
 @kernel
@@ -172,4 +151,5 @@ def add_zeroed(side, base, scales, count, settings, sums):
         lost = one if (side[i] == zero) & (abs(base[i]) >= smallest) else zero
         zeroed = plus(zeroed, lost)
         visible = plus(visible, lost if abs(base[i]) >= like(zero, VISIBLE) * scales[i] else zero)
-    _add(after(sums, _ROUGH_FIELD), (-visible, zeroed, visible))
+    for index, value in enumerate((-visible, zeroed, visible)):
+        sums[_ROUGH_FIELD + index] += value

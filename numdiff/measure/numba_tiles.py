@@ -13,9 +13,7 @@ from numdiff.measure.numba_scalars import (
     like,
     load,
     plus,
-    prefetch,
     root,
-    touch,
 )
 from numdiff.measure.records import FIELD
 from numdiff.measure.windows import (
@@ -55,24 +53,19 @@ def item_size(side):
 
 
 @kernel
-def fetch_ahead(window, tile, quarter):
-    """Ask for a quarter of a tile, so that memory works while the tile before it is summed."""
-    height, width = window[HEIGHT], window[WIDTH]
+def list_lines(window, tile, lines):
+    """The address of each cache line of a tile, in the order of decoding. Returns their number."""
+    count = like(tile[0], 0)
     for number in range(window[SIDES]):
         side = side_of(window, number)
         size = item_size(side)
-        start, stop = quarter * height * width // 4, (quarter + 1) * height * width // 4
-        row, column = divmod(start, width)
-        while start < stop:
-            address, count = (
-                side[FIRST_ROW + tile[0] + row] + (tile[1] + column) * size,
-                min(width - column, stop - start),
-            )
-            for line in range((count * size + 63) // 64):
-                if line % 64 == 0:
-                    touch(address + 64 * line)
-                prefetch(address + 64 * line)
-            start, row, column = start + count, row + 1, 0
+        for row in range(window[HEIGHT]):
+            start = side[FIRST_ROW + tile[0] + row] + tile[1] * size
+            each, out = ((start & 63) + window[WIDTH] * size + 63) >> 6, after(lines, count)
+            for line in range(each):
+                out[line] = start + 64 * line
+            count += each
+    return count
 
 
 @kernel

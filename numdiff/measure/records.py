@@ -47,7 +47,7 @@ FIELD = _numbered(_SUMS + _MAXIMA + _OTHERS)
 ROW_STOPS = FIELD.row_starts + ROW_AXES
 FIELDS = ROW_STOPS + ROW_AXES
 
-_SETTINGS = "step smallest floor local rtol atol ulps mask aligner shift inner axes bitwise forgive explicit"
+_SETTINGS = "step smallest floor local rtol atol ulps mask aligner shift inner axes bitwise forgive explicit places_only"
 SETTING = _numbered([*_SETTINGS.split(), "row_strides"])
 ROW_LENGTHS = SETTING.row_strides + ROW_AXES
 
@@ -99,7 +99,7 @@ def settings(jobs: Sequence[Job], *, careful: bool) -> NDArray[np.float64]:
     strides, lengths = zip(*axes, *[(1, 1)] * (ROW_AXES - len(axes)), strict=True)
     limits = *(job.tolerance or (0.0, math.inf)), math.inf if job.ulps is None else job.ulps
     values = mask_value(job.dtype), 2.0 ** (exponent - job.dtype.min_exponent), mantissa - job.dtype.mantissa
-    modes = _inner(job.old.shape), len(axes), job.bitwise, job.forgive, is_explicit(job)
+    modes = _inner(job.old.shape), len(axes), job.bitwise, job.forgive, is_explicit(job), job.places_only
     found = np.empty((len(jobs), ROW_LENGTHS + ROW_AXES))
     found[:] = job.step, job.smallest, 0, 0, *limits, *values, *modes, *strides, *lengths
     found[:, SETTING.floor] = [max(job.floor, job.smallest) for job in jobs]

@@ -50,6 +50,7 @@ class Job:
     ulps: float | None = None
     bitwise: bool = False
     forgive: bool = False  # Elements beyond ``local`` count as equal to the base in new's ``Deviation``.
+    places_only: bool = False  # Only the totals in ``PLACES`` are wanted, and the others may be anything.
 
 
 class Deviation(NamedTuple):
@@ -103,6 +104,7 @@ class Totals(NamedTuple):
     old: Deviation | None  # Only with a reference.
 
 
+PLACES = ("beyond", "box", "worst", "worst_at", "worst_allowed")  # All that ``Job.local`` changes.
 _SUMS = Totals._fields[: Totals._fields.index("max_rel")]
 _NORMS = ("rms_error", "rms_old", "rms_new", "rms_base")
 

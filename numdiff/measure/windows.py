@@ -20,7 +20,7 @@ FLOAT32, BFLOAT16, FLOAT16, FLOAT64, FLOAT8 = range(5)
 _STORAGES = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16, "float64": FLOAT64}
 
 # The kernel's scratch space is so many buffers, a cache line apart so that they do not evict each other.
-BUFFER, BUFFERS = SEGMENT * SEGMENTS + 80, 9
+BUFFER, BUFFERS = SEGMENT * SEGMENTS + 80, 10
 
 
 def windows(job: Job) -> Iterator[Piece]:

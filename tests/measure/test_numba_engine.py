@@ -26,7 +26,7 @@ from numdiff.judge.assessment import Pair
 from numdiff.judge.jobs import finish
 from numdiff.judge.values import assess
 from numdiff.measure import engines, numba_engine, numpy_engine, threads, windows
-from numdiff.measure.totals import Job
+from numdiff.measure.totals import PLACES, Job
 from numdiff.rule import Rule
 
 pytestmark = pytest.mark.usefixtures("eager")
@@ -84,10 +84,20 @@ def test_the_kernels_need_no_help_below_float64(dtype, no_numpy):
     assert [totals.measured > 0 for totals in engines.measure(jobs)] == [True] * len(jobs)
 
 
-def test_ordinary_values_need_only_the_quick_kernel(kernels, no_numpy):
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_pass_for_places_alone_finds_those_of_a_whole_pass(dtype):
+    jobs = [seeded_job(number, dtype=dtype, limits={}) for number in range(6 * len(KINDS))]
+    found = engines.measure([replace(job, places_only=True) for job in jobs])
+    for job, places, whole in zip(jobs, found, engines.measure(jobs), strict=True):
+        assert differences(whole._replace(**{name: getattr(places, name) for name in PLACES}), job) == {}
+
+
+@pytest.mark.parametrize("places_only", [False, True])
+def test_ordinary_values_need_only_the_quick_kernel(kernels, no_numpy, places_only):
     for dtype in ("float32", "bfloat16", "float16"):
         old, new, true = tensors(dtype, (35, 600), "sparse")
         job = make_job(old, new, true, floor=torch.finfo(old.dtype).smallest_normal)
+        job = replace(job, places_only=places_only)
         quick = lambda careful, _: None if careful else kernels[False]  # noqa: E731
         assert numba_engine.measure_large([job], quick, lambda *_: None)[0].measured == old.numel()
 
