@@ -47,7 +47,10 @@ FIELD = _numbered(_SUMS + _MAXIMA + _OTHERS)
 ROW_STOPS = FIELD.row_starts + ROW_AXES
 FIELDS = ROW_STOPS + ROW_AXES
 
-_SETTINGS = "step smallest floor local rtol atol ulps mask aligner shift inner axes bitwise forgive explicit places_only"
+_SETTINGS = (
+    "step smallest floor local rtol atol ulps mask aligner shift inner axes "
+    "bitwise forgive explicit places_only"
+)
 SETTING = _numbered([*_SETTINGS.split(), "row_strides"])
 ROW_LENGTHS = SETTING.row_strides + ROW_AXES
 

@@ -6,9 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
+
+
+def release(module):
+    return tuple(map(int, module.__version__.split(".")[:2]))
+
 
 CASES = [
     (1, "float32", (32, 256), {}, False),
@@ -36,6 +42,10 @@ def interpreted():
         yield differences(triton_engine.measure(on_device(job, "cpu", skew=number % 2)), job)
 
 
+@pytest.mark.skipif(
+    release(triton) < (3, 7) and release(np) >= (2, 4),
+    reason="with NumPy 2.4 or later, the interpreter of Triton before 3.7 cannot run loops with run-time bounds",
+)
 def test_totals_are_the_definitions():
     paths = os.pathsep.join([str(Path(__file__).parents[1] / "support"), *sys.path])
     env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": paths}
