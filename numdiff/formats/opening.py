@@ -136,6 +136,13 @@ def _refuse_captures(folder: Folder, paths: list[str], location: str, refusal: N
     if inner:
         listed = ", ".join(inner[:_LISTED]) + (", ..." if len(inner) > _LISTED else "")
         raise NumdiffError(f"{location} holds {len(inner):,} snapshots: name one of {listed}")
+    for above in Path(folder.root).absolute().parents[:2] if isinstance(folder, LocalFolder) else ():
+        holder = LocalFolder(str(above))
+        is_part = any(path.endswith(("-fwd.safetensors", "-bwd.safetensors")) for path in paths)
+        if is_part and holder.exists(MANIFEST) and _is_our_manifest(holder, MANIFEST):
+            raise NumdiffError(
+                f"{location} is a part of the snapshot {above}: name that, and narrow it with --only"
+            )
     if any(map(_CAPTURED.fullmatch, paths)):
         raise refusal or NumdiffError(
             f"{location} is a snapshot that has lost its {MANIFEST}: restore that file, or capture again"

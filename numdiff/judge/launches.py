@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from numdiff.judge.comparison import Comparison
-from numdiff.judge.finding import Finding, remarked
+from numdiff.judge.finding import UNCOVERED, Finding, remarked
 
 _BEFORE = "before_launch"
 _RESULT_NOT_DUMPED = ("extern_kernels.", "torch.ops.")
@@ -13,7 +13,14 @@ def with_first_kernel(comparison: Comparison) -> Comparison:
     """The findings come in the order of the cases, which is that of the data flow."""
     failures = comparison.failures
     if not failures:
-        return comparison
+        if any(each.is_evidence and not _is_before(each) for each in comparison.findings):
+            return comparison
+        reason = "no kernel's result was dumped beside it"
+        inputs = [
+            replace(each, verdict=UNCOVERED, reason=reason) if each.is_evidence else each
+            for each in comparison.findings
+        ]
+        return replace(comparison, findings=inputs)
     same_case = [each for each in failures if each.case == failures[0].case]
     first = next((each for each in same_case if _is_before(each)), failures[0])
     kernel = first.kernel.rpartition("/")[2]

@@ -56,3 +56,9 @@ def test_a_sharded_checkpoint_against_a_lone_file(tmp_path):
     torch.save({"a": X, "b": -X}, tmp_path / "whole.pt")
     findings = numdiff.compare(tmp_path / "sharded", tmp_path / "whole.pt").findings
     assert {finding.id: finding.verdict for finding in findings} == {"a": "identical", "b": "values"}
+
+
+def test_dumps_of_inputs_alone_are_no_pass(tmp_path):
+    files = {"before_launch_triton_poi_fused_add_0_arg0_1.pt": X}
+    assert failures(tmp_path, files, files) == {}
+    assert numdiff.compare(tmp_path / "old", tmp_path / "new").status == 2

@@ -167,3 +167,12 @@ print(len(open_snapshot(".").manifest.cases), "torch" in sys.modules)
         [sys.executable, "-c", script], cwd=tmp_path, env=environment(), capture_output=True
     )
     assert result.stdout.decode().splitlines() == ["[]", "2 False"], result.stderr
+
+
+@pytest.mark.parametrize("part", ["softmax", "softmax/n=1"])
+def test_a_folder_inside_a_snapshot_is_not_read_as_plain_files(tmp_path, part):
+    (tmp_path / "softmax/n=1").mkdir(parents=True)
+    save_file({"output": ONE}, tmp_path / "softmax/n=1/eager-fwd.safetensors")
+    (tmp_path / "manifest.json").write_text(json.dumps({"format": 1, "complete": False}))
+    with pytest.raises(NumdiffError, match=r"is a part of the snapshot.*--only"):
+        open_snapshot(tmp_path / part)
