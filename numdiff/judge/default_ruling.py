@@ -1,5 +1,6 @@
 """Applies the default rule to a pair: which passes to make, whether to use the reference, and what to say."""
 
+import math
 from collections.abc import Generator
 from dataclasses import replace
 from typing import TypeVar
@@ -18,6 +19,8 @@ Passes = Generator[Job, Totals, T]  # Yields each pass that it needs, and is sen
 _NO_PEER = Errors()
 # Twice the error is worth a word, even when chance flatters it a little.
 _NOTABLY_WORSE = 1.7
+# From so many elements, a look at the first few costs nothing beside a second pass.
+_WORTH_A_GUESS, _SAMPLE = 1 << 22, 4096
 _REASONS = {
     "local": "an element is {value:.3g} steps from {base}, allowed {limit:.3g}",
     "overall": "overall error {value:.3g} steps from {base}, allowed {limit:.3g}",
@@ -26,6 +29,16 @@ _REASONS = {
     "drift": "values moved {direction} zero by {value:.2%} on average against {base}, allowed {limit:.2%}",
     "zeroed": "{value:,.0f} values that are not zero in {base} became zero, allowed {limit:,.0f}",
 }
+
+
+def first_pass(job: Job) -> Job:
+    """Where every 16-bit value changed, the limit on one element is known beforehand, which can save a pass."""
+    if job.dtype.bits != 16 or job.reference is not None or job.old.size < _WORTH_A_GUESS:
+        return job
+    old, new = job.old.values(0, _SAMPLE), job.new.values(0, _SAMPLE)
+    if not ((old != new) | (old == 0)).all():
+        return job
+    return replace(job, local=default_rule.TAIL * math.log(job.old.size))
 
 
 def ruling(pair: Pair, rule: Rule, job: Job, first: Totals) -> Passes[Ruling]:
@@ -64,10 +77,13 @@ def _against_base(pair: Pair, rule: Rule, job: Job, totals: Totals, peers: list[
 
 
 def _located(job: Job, totals: Totals, element: Test) -> Passes[tuple[Job, Totals]]:
-    """The first pass counts elements beyond the plain limit. Count again if the limit turned out higher."""
-    if totals.beyond == totals.nonfinite or (element.share > 1 and element.limit == job.local):
+    """The first pass counts elements beyond a guess at the limit. Count again if that was wrong."""
+    if element.share > 1:
+        if element.limit == job.local:
+            return job, totals
+    elif totals.beyond == totals.nonfinite:
         return job, totals
-    if element.share <= 1 and not totals.nonfinite:
+    elif not totals.nonfinite:
         return job, totals._replace(beyond=0, box=None)
     job = replace(job, local=element.limit if element.share > 1 else Z_CAP)
     again = yield replace(job, places_only=True)

@@ -1,6 +1,7 @@
 """From an engine's totals and a ruling on them to an ``Assessment``."""
 
 import math
+import struct
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ from numdiff.measure.totals import Deviation, Totals
 
 # Keeps the smallest passing rtol passing after rtol * |old| is rounded, in float32 too.
 _RTOL_MARGIN = 1 + 2.0**-20
+# For one value of a usual type, this is several times quicker than decoding it as an array.
+_FORMATS = {"float16": "<e", "float32": "<f", "float64": "<d"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,5 +126,8 @@ def _element(pair: Pair, at: int, allowed: float | None = None) -> Worst:
 
 
 def _value(array: Array, at: int) -> Number:
-    value: Number = array.values(at, at + 1).item()
+    code = _FORMATS.get(array.dtype.name)
+    value: Number = (
+        struct.unpack(code, array.raw(at, at + 1).tobytes())[0] if code else array.values(at, at + 1).item()
+    )
     return value

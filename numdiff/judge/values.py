@@ -104,6 +104,7 @@ def _judge(pair: Pair, advance: Callable[[int], None] | None) -> Passes[Assessme
         first = yield job
         ruling = yield from _by_limits(pair, rule, job, first)
     else:
+        job = default_ruling.first_pass(job)
         first = yield job
         ruling = yield from default_ruling.ruling(pair, rule, job, first)
     if first.both_nan == pair.old.size and ruling.reason is None:

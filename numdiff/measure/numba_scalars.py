@@ -3,6 +3,7 @@
 
 Numba widens mixed arithmetic to 64 bits, so ``like`` narrows it again. A maximum of floats does not vectorise
 without promises about NaN, so maxima are taken on ``bits``. Only ``plus`` lets the compiler reorder.
+``like`` and the changes between floats and bits also take ``Lanes``.
 """
 
 import numba
@@ -104,6 +105,16 @@ def as_addresses(typing, pointer):
     return kind(pointer), lambda context, builder, _, args: builder.bitcast(
         args[0], context.get_value_type(kind)
     )
+
+
+@intrinsic
+def touch(typing, address):
+    """A processor ignores a prefetch from a page that has not yet been read."""
+
+    def generate(_, builder, __, args):
+        builder.load_atomic(builder.inttoptr(args[0], ir.IntType(8).as_pointer()), "monotonic", 1)
+
+    return types.void(types.int64), generate
 
 
 @intrinsic

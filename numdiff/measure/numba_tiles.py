@@ -14,6 +14,7 @@ from numdiff.measure.numba_scalars import (
     load,
     plus,
     root,
+    touch,
 )
 from numdiff.measure.records import FIELD
 from numdiff.measure.windows import (
@@ -62,6 +63,8 @@ def list_lines(window, tile, lines):
         for row in range(window[HEIGHT]):
             start = side[FIRST_ROW + tile[0] + row] + tile[1] * size
             each, out = ((start & 63) + window[WIDTH] * size + 63) >> 6, after(lines, count)
+            if tile[1] == 0:
+                touch(start)
             for line in range(each):
                 out[line] = start + 64 * line
             count += each

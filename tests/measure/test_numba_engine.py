@@ -22,6 +22,7 @@ from engine_cases import (
 from numdiff.arrays import Array, MemorySource
 from numdiff.dtypes import DTYPES
 from numdiff.errors import DamagedError
+from numdiff.judge import default_ruling, values
 from numdiff.judge.assessment import Pair
 from numdiff.judge.jobs import finish
 from numdiff.judge.values import assess
@@ -150,6 +151,31 @@ def test_a_verdict_does_not_depend_on_the_engine(rule):
         [(a.verdict, a.exceeding, a.region, a.max_abs_error) for a in side] for side in (assess(pairs), true)
     ]
     assert facts[0] == facts[1]
+
+
+@pytest.mark.parametrize("outliers", [0, 1])
+@pytest.mark.parametrize(
+    ("change", "verdict", "passes"),
+    [("all", "values", 1), ("start", "values", 2), ("slight", "close", 1), ("nan", "nonfinite", 2)],
+)
+def test_a_guess_at_the_limit_changes_only_the_number_of_passes(
+    monkeypatch, change, verdict, passes, outliers
+):
+    old = tensors("bfloat16", (300, 700), "plain")[0]
+    old.view(torch.int16).bitwise_or_(0x70)
+    new = (old.view(torch.int16) ^ 1).view(old.dtype) if change == "slight" else old * 1.5
+    if change == "start":  # The limit is then far below the guess, and the errors lie between the two.
+        new = torch.cat([old[:10] * 1.125, old[10:]])
+    if change == "nan":
+        new[200, 5] = torch.nan
+    job, asked = make_job(old, new), []
+    pair = Pair(job.old, job.new, rule=Rule(outliers=outliers))
+    (true,) = assess([pair])
+    monkeypatch.setattr(default_ruling, "_WORTH_A_GUESS", 0)
+    monkeypatch.setattr(values, "measure", lambda jobs, **_: asked.extend(jobs) or engines.measure(jobs))
+    (found,) = assess([pair])
+    assert asked[0].local > 20
+    assert (repr(found), found.verdict, len(asked)) == (repr(true), verdict, passes)
 
 
 def test_the_definition_decides_what_is_within_float32_of_a_limit():
