@@ -212,6 +212,13 @@ def lanes(typing, values, index):
 
 
 @intrinsic
+def lane_numbers(typing, values):
+    """0, 1, 2 and so on, in a register of the type of ``values``."""
+    kind = _register_of(values.dtype)
+    return kind(values), lambda context, *_: context.get_value_type(kind)(list(range(kind.count)))
+
+
+@intrinsic
 def put(typing, values, index, register):
     def generate(_, builder, __, args):
         builder.store(

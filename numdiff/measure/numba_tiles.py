@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from numdiff.measure.numba_lanes import lane_count, lane_numbers, put
 from numdiff.measure.numba_scalars import (
     after,
     from_bits,
@@ -65,8 +66,8 @@ def list_lines(window, tile, lines):
             each, out = ((start & 63) + window[WIDTH] * size + 63) >> 6, after(lines, count)
             if tile[1] == 0:
                 touch(start)
-            for line in range(each):
-                out[line] = start + 64 * line
+            for line in range(0, each, lane_count(lines)):
+                put(out, line, lane_numbers(lines) * 64 + (start + 64 * line))
             count += each
     return count
 

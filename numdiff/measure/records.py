@@ -63,7 +63,7 @@ def _fields(names: str) -> Callable[[list[float]], tuple[float, ...]]:
 
 
 _F = FIELD
-_ERRORS, _Z = [_F.max_abs, _F.new_side_max_abs, _F.old_side_max_abs], [_F.new_side_max_z, _F.old_side_max_z]
+_ERRORS = _F.max_abs, _F.new_side_max_abs, _F.old_side_max_abs
 _COUNTS = _fields(
     "skipped nonfinite both_nan bad_reference nonzero from_zero normal negative beyond "
     "sum_exponents max_abs_at worst_at"
@@ -112,21 +112,31 @@ def settings(jobs: Sequence[Job], *, careful: bool) -> NDArray[np.float64]:
 
 def unsound(records: Records, job: Job, *, careful: bool) -> NDArray[np.bool_]:
     """For each record, whether something in it overflowed or underflowed, or needed more care."""
+    if records.shape == (1, FIELDS):  # As for each window, where plain floats are several times quicker.
+        fields = records[0].tolist()
+        return np.array([not _is_sound(fields, sum(fields[: len(_SUMS)]), job, careful)])
+    with np.errstate(all="ignore"):
+        return np.logical_not(_is_sound(records.T, records[:, : len(_SUMS)].sum(axis=1), job, careful))
+
+
+def _is_sound(fields: Any, total: Any, job: Job, careful: bool) -> Any:
+    """Each field, and the total of the sums, is a float or an array with a value for each record."""
     least = (
         TINY_CAREFUL if careful else TINY_QUICK
-    ) * 2**10  # What underflows beside this is lost in rounding.
-    fields = records.T
-    old, new, errors = fields[_F.old_squares], fields[_F.new_squares], fields[_ERRORS]
-    with np.errstate(all="ignore"):
-        sound = np.isfinite(records[:, : len(_SUMS)].sum(axis=1)) & (fields[_F.tiny] == 0)
-        sound &= old + new + fields[_F.base_squares] < least**-2
-    sound &= ((errors == 0) | (errors >= least)).all(axis=0)
+    ) * 2**10  # What underflows beside it is lost in rounding.
+    old, new = fields[_F.old_squares], fields[_F.new_squares]
+    sound = (
+        (abs(total) < math.inf) & (fields[_F.tiny] == 0) & (old + new + fields[_F.base_squares] < least**-2)
+    )
+    for error in _ERRORS:
+        sound &= (fields[error] == 0) | (fields[error] >= least)
     sound &= (old >= least**2) | (fields[_F.nonzero] == 0)
     if not careful or job.new.dtype.bits == 64:  # Else none of new's squares can underflow.
         sound &= (new >= least**2) | (fields[_F.nonzero] + fields[_F.from_zero] == 0)
     if not careful:
-        sound &= (fields[_Z].max(axis=0) <= Z_CAP) & (fields[_F.max_base] < mask_value(job.dtype))
-    return ~sound
+        sound &= (fields[_F.new_side_max_z] <= Z_CAP) & (fields[_F.old_side_max_z] <= Z_CAP)
+        sound &= fields[_F.max_base] < mask_value(job.dtype)
+    return sound
 
 
 def combined(records: Records) -> Records:
