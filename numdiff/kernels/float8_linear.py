@@ -22,7 +22,8 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 SMALLEST_MAX = 1e-12  # Keeps the scale of an all-zero tensor finite.
 BLOCK = 64
 
-# product(a, b, dtype) is a @ b.T, with a rounded to dtype and b to e4m3.
+# product(a, b, dtype) is a @ b.T, with a rounded to dtype and b to e4m3. It ends in a copy:
+# compiled by torch 2.11, a Function whose last step hands on an intermediate unchanged gets zero gradients.
 Product = Callable[[torch.Tensor, torch.Tensor, torch.dtype], torch.Tensor]
 
 
@@ -89,14 +90,13 @@ def rounding(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.T
 def hardware_product(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     (a8, a_scale), (b8, b_scale) = rounding(a, dtype), rounding(b, E4M3)
     c = torch._scaled_mm(a8, b8.T, 1 / a_scale, 1 / b_scale, out_dtype=a.dtype)
-    # Always a copy: compiled by torch 2.11, a Function that returns a view of an intermediate gets zero gradients.
     return c[: len(a), : len(b)].clone(memory_format=torch.contiguous_format)
 
 
 def emulated_product(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     (a8, a_scale), (b8, b_scale) = rounding(a, dtype), rounding(b, E4M3)
     c = a8.float() @ b8.float().T
-    return (c[: len(a), : len(b)] / (a_scale * b_scale)).to(a.dtype)
+    return (c[: len(a), : len(b)] / (a_scale * b_scale)).to(a.dtype, copy=True)
 
 
 def linear_with(product: Product) -> Callable[..., torch.Tensor]:
