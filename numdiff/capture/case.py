@@ -143,6 +143,11 @@ def _attempt(work: Callable[[], None], stage: Callable[[], Stage], bench: Bench)
     return Run(failure=failure)
 
 
+def _is_stored(name: str, bench: Bench) -> bool:
+    """``--mode bwd`` has to run the forward pass, but keeps none of its outputs."""
+    return bench.request.mode != "bwd" or role(name) != OUTPUT
+
+
 def _pinned(name: str, label: str, pin: Pin, inputs: Inputs, bench: Bench, files: CaseFiles) -> Run:
     return _backend(f"{name}@{label}", inputs.task.kernel.backends[name], inputs, bench, files, Launches(pin))
 
@@ -154,7 +159,7 @@ def _backend(
     run, trials = _passes(name, backend, inputs, bench, launches, recorder)
     for trial in trials:
         for key, entry in trial.run.tensors.items():
-            if bench.request.mode != "bwd" or role(key) != OUTPUT:
+            if _is_stored(key, bench):
                 run.tensors[key] = files.take_result(name, key, entry, trial.store)
     if not trials:
         return run
@@ -235,9 +240,7 @@ def _passes(
 
 def _merged(outcome: Run, trials: list[Trial], launches: Launches, bench: Bench, runs: int) -> Run:
     def stored(leaves: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: leaf for name, leaf in leaves.items() if bench.request.mode != "bwd" or role(name) != OUTPUT
-        }
+        return {name: leaf for name, leaf in leaves.items() if _is_stored(name, bench)}
 
     notes = [note for trial in trials for note in trial.run.notes]
     if outcome.skipped is not None:
@@ -273,7 +276,7 @@ def _reference(inputs: Inputs, backends: dict[str, Run], bench: Bench, files: Ca
     for trial in trials:
         for name, entry in trial.run.tensors.items():
             results = [each.tensors[name] for each in backends.values() if name in each.tensors]
-            if bench.request.mode != "bwd" or role(name) != OUTPUT:
+            if _is_stored(name, bench):
                 bits = max((DTYPES[each.dtype].part.bits for each in results), default=64)
                 run.tensors[name] = files.take_result(
                     REFERENCE, name, _narrowed(entry, trial.store, bits), trial.store

@@ -48,10 +48,9 @@ def place(
         array = store.array(entry)
         values = _contiguous(array, device)
         widens = wide and array.dtype.inexact
-        if (
-            widens and entry.storage is not None and sharers[entry.storage, entry.dtype] > 1
-        ):  # Views of one storage stay so in float64.
-            scale = _widened(values).element_size() // values.element_size()
+        # Views of one storage stay so in float64.
+        if widens and entry.storage is not None and sharers[entry.storage, entry.dtype] > 1:
+            scale = 64 // array.dtype.part.bits
             entry = replace(entry, storage_bytes=entry.storage_bytes and entry.storage_bytes * scale)
             values = _widened(values)
         values = _strided(entry, values, storages.setdefault(values.dtype if widens else None, {}), device)

@@ -136,10 +136,11 @@ def _refuse_captures(folder: Folder, paths: list[str], location: str, refusal: N
     if inner:
         listed = ", ".join(inner[:_LISTED]) + (", ..." if len(inner) > _LISTED else "")
         raise NumdiffError(f"{location} holds {len(inner):,} snapshots: name one of {listed}")
-    for above in Path(folder.root).absolute().parents[:2] if isinstance(folder, LocalFolder) else ():
+    has_results = any(path.endswith(("-fwd.safetensors", "-bwd.safetensors")) for path in paths)
+    parents = Path(folder.root).absolute().parents if has_results and isinstance(folder, LocalFolder) else ()
+    for above in parents[:2]:
         holder = LocalFolder(str(above))
-        is_part = any(path.endswith(("-fwd.safetensors", "-bwd.safetensors")) for path in paths)
-        if is_part and holder.exists(MANIFEST) and _is_our_manifest(holder, MANIFEST):
+        if holder.exists(MANIFEST) and _is_our_manifest(holder, MANIFEST):
             raise NumdiffError(
                 f"{location} is a part of the snapshot {above}: name that, and narrow it with --only"
             )
