@@ -53,10 +53,12 @@ class Entry:
     same_as: str | None = None  # It was the very same object as this other input.
     device: str | None = None
     requires_grad: bool = False
+    parameter: bool = False  # An input that was an ``nn.Parameter``.
     conj: bool = False  # It was a lazily conjugated view. The stored values are resolved.
     neg: bool = False
     layout: str = "strided"  # Or "jagged", "sparse_coo", "sparse_csr", ...: then this is only the values.
     full_shape: list[int] | None = None  # Of a sparse or jagged tensor; -1 is the ragged axis.
+    blocksize: list[int] | None = None  # Of a block-sparse tensor.
     parts: dict[str, "Entry"] = field(default_factory=dict)  # "indices"; or "offsets" and maybe "lengths".
     unwritten: int = 0  # Elements that are, or were computed from, memory that the kernel never wrote.
     repeats: list["Entry"] = field(default_factory=list)  # The runs furthest from this, the first one.
