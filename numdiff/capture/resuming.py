@@ -6,9 +6,9 @@ from numdiff.capture.replaying import request_of, slot
 from numdiff.capture.request import Plan, Request
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import Case
-from numdiff.snapshot.mixing import flat
 from numdiff.snapshot.reading import Snapshot
 from numdiff.snapshot.sealing import is_intact
+from numdiff.snapshot.settings import flattened, value_text
 
 _OPTIONS = {"targets": "the kernels", "backends": "--backend", "axes": "--set", "inherited_axes": "--set"}
 
@@ -28,10 +28,10 @@ def finished_cases(
         if was != now:
             option = _OPTIONS.get(each.name, f"--{each.name.replace('_', '-')}")
             raise NumdiffError(f"{refusal}: {option} changed from {was} to {now}; {advice}")
-    old, new = flat(earlier.manifest.environment), flat(plan.environment)
+    old, new = flattened(earlier.manifest.environment), flattened(plan.environment)
     for path in {**old, **new}:
-        if path != ("git", "dirty") and old.get(path) != new.get(path):
-            change = f"{'.'.join(path)} changed from {old.get(path)} to {new.get(path)}"
+        if path != "git.dirty" and old.get(path) != new.get(path):
+            change = f"{path} changed from {value_text(old.get(path))} to {value_text(new.get(path))}"
             raise NumdiffError(f"{refusal}: {change}; {advice}")
     if earlier.manifest.code_digest != plan.code_digest:
         if earlier.manifest.complete:

@@ -79,7 +79,7 @@ def capture(
     """
     from numdiff.capture import replaying, supervisor
     from numdiff.capture.crew import local_crew
-    from numdiff.capture.request import Launch, Request
+    from numdiff.capture.request import Launch
     from numdiff.capture.sharding import parse_shard
     from numdiff.cli.capture_output import closing_lines, failed_runs, next_steps, show
     from numdiff.cli.capture_progress import shown_progress
@@ -91,15 +91,9 @@ def capture(
         raise NumdiffError("--verify needs a whole snapshot: run 'numdiff verify' after 'numdiff merge'")
     if resume and output is None:
         raise NumdiffError("--resume needs the snapshot to finish: give it with -o")
-    request = Request(
-        targets=targets or [],
-        backends=options.comma_separated(backend),
-        axes=options.axes_of(sets, dtype),
-        size=(size or options.Size.quick).value,
-        num_inputs=num_inputs,
-        layouts=layouts,
+    request = replace(
+        options.chosen_cases(targets, backend, dtype, sets, size, num_inputs, layouts, mode),
         configs=configs,
-        mode=mode.value,
         repeat=repeat,
         broadcast=broadcast,
         reference=reference,
@@ -157,20 +151,12 @@ def list_cases(
       numdiff list jagged_sum --set B=1024 --set sparsity=0.3
     """
     from numdiff.capture.catalogue import built_in_names, plugins
-    from numdiff.capture.request import Launch, Request
+    from numdiff.capture.request import Launch
     from numdiff.capture.sharding import parse_shard
     from numdiff.capture.supervisor import survey
     from numdiff.cli.capture_output import listing_lines, show
 
-    request = Request(
-        targets=targets or [],
-        backends=options.comma_separated(backend),
-        axes=options.axes_of(sets, dtype),
-        size=(size or options.Size.quick).value,
-        num_inputs=num_inputs,
-        layouts=layouts,
-        mode=mode.value,
-    )
+    request = options.chosen_cases(targets, backend, dtype, sets, size, num_inputs, layouts, mode)
     launch = Launch(python, options.comma_separated([device] if device else None))
     plan, estimates = survey(request, launch, shard=None if shard is None else parse_shard(shard))
     others = [] if targets else [name for name in (*built_in_names(), *plugins()) if name not in plan.kernels]

@@ -2,11 +2,14 @@
 
 import math
 from enum import Enum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from numdiff.errors import NumdiffError
+
+if TYPE_CHECKING:
+    from numdiff.capture.request import Request
 
 
 class Size(str, Enum):
@@ -78,6 +81,30 @@ Ray = Annotated[
     typer.Option("--ray", metavar="ADDRESS", help="Spread the cases over a Ray cluster; 'local' starts one."),
 ]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show what the kernels print.")]
+
+
+def chosen_cases(
+    targets: Targets,
+    backends: Backends,
+    dtypes: Dtypes,
+    sets: Sets,
+    size: SizeOption,
+    num_inputs: NumInputs,
+    layouts: Layouts,
+    mode: ModeOption,
+) -> "Request":
+    """The part of a request that ``capture`` and ``list`` share."""
+    from numdiff.capture.request import Request
+
+    return Request(
+        targets=targets or [],
+        backends=comma_separated(backends),
+        axes=axes_of(sets, dtypes),
+        size=(size or Size.quick).value,
+        num_inputs=num_inputs,
+        layouts=layouts,
+        mode=mode.value,
+    )
 
 
 def comma_separated(texts: list[str] | None) -> list[str]:

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from numdiff.dtypes import find_dtype
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.demands import Coverage
-from numdiff.judge.environment import flattened
 from numdiff.judge.finding import Finding
 from numdiff.judge.signoff import Item
 from numdiff.judge.waiving import CaseFinder
 from numdiff.rule import glob_matches
 from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, MUTATED, OUTPUT, join_id, role
 from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.settings import flattened
 
 _PASSES = {OUTPUT: "forward", MUTATED: "forward", GRAD: "backward", GRAD_BROADCAST: "backward"}
 
@@ -72,7 +72,7 @@ def device_item(new: Snapshot, measured: list[Finding], device: str | None) -> I
     title = "New ran on the required device"
     if device is None:
         return Item("device", title, "not required", ("the policy requires none",))
-    settings, cases = dict(flattened(new.manifest.environment)), CaseFinder(new)
+    settings, cases = flattened(new.manifest.environment), CaseFinder(new)
     usual = (
         f"{settings['device.type']} {settings.get('device.name', '')}" if "device.type" in settings else None
     )

@@ -6,10 +6,10 @@ from typing import Any
 from numdiff.gate.coverage import has_words
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.demands import Demands, Upgrade
-from numdiff.judge.environment import flattened
 from numdiff.judge.signoff import Item
 from numdiff.rule import glob_matches
 from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.settings import flattened, value_text
 
 _ALWAYS = ("git",)  # Any upgrade is a commit.
 # Settings that say the same thing again.
@@ -23,7 +23,7 @@ def upgrade_item(old: Snapshot, new: Snapshot, upgrades: Sequence[Upgrade]) -> I
     title = "The expected upgrade happened"
     if not upgrades:
         return Item("upgrade", title, "not required", ("the policy expects none",))
-    was, now = (dict(flattened(side.manifest.environment)) for side in (old, new))
+    was, now = (flattened(side.manifest.environment) for side in (old, new))
     if not was or not now:
         return Item("upgrade", title, "unproven", ("a side records no environment",))
     faults = [fault for each in upgrades if (fault := _fault(each, was.get(each.path), now.get(each.path)))]
@@ -38,19 +38,19 @@ def _fault(upgrade: Upgrade, was: Any, now: Any) -> str | None:
         return f"{upgrade.path} is {was} on both sides"
     for side, value, wanted in (("old", was, upgrade.old), ("new", now, upgrade.new)):
         if not (_names(wanted, value) if upgrade.path == "device.name" else _fits(wanted, value)):
-            return f"{upgrade.path} is {_text(value)} in {side}, where {wanted} is expected"
+            return f"{upgrade.path} is {value_text(value)} in {side}, where {wanted} is expected"
     return None
 
 
 def _fits(wanted: str, value: Any) -> bool:
     """``3.7`` fits 3.7.1 and 3.7+git, but not 3.70."""
-    wanted, text = wanted.lower(), _text(value).lower()
+    wanted, text = wanted.lower(), value_text(value).lower()
     return any(glob_matches(wanted + rest, text) for rest in ("", ".*", "+*"))
 
 
 def _names(wanted: str, value: Any) -> bool:
     """A merged snapshot may record several devices, and all must fit."""
-    return all(has_words(name, wanted) for name in _text(value).split(" and "))
+    return all(has_words(name, wanted) for name in value_text(value).split(" and "))
 
 
 def environment_item(comparison: Comparison, old: Snapshot, demands: Demands) -> Item:
@@ -66,11 +66,7 @@ def environment_item(comparison: Comparison, old: Snapshot, demands: Demands) ->
             (allowed if free else others).append(_change(each.path, each.old, each.new))
     if others:
         return Item("environment", title, "failed", tuple(others))
-    same = sum(
-        1
-        for _ in set(dict(flattened(old.manifest.environment)))
-        - {each.path for each in comparison.environment}
-    )
+    same = len(flattened(old.manifest.environment).keys() - {each.path for each in comparison.environment})
     return Item(
         "environment",
         title,
@@ -84,8 +80,4 @@ def _covers(pattern: str, path: str) -> bool:
 
 
 def _change(path: str, was: Any, now: Any) -> str:
-    return f"{path}: {_text(was)} -> {_text(now)}"
-
-
-def _text(value: Any) -> str:
-    return "unset" if value is None else str(value)
+    return f"{path}: {value_text(was)} -> {value_text(now)}"

@@ -10,6 +10,7 @@ from typing import Any
 
 from numdiff.judge.comparison import Difference
 from numdiff.snapshot.manifest import Code, Launched
+from numdiff.snapshot.settings import value_text
 
 _TITLES = {
     "source": "source",
@@ -146,7 +147,7 @@ def _paired(olds: list[str], news: list[str]) -> list[tuple[str, str]]:
 
 
 def _moved(difference: Difference, path: str | None = None) -> str:
-    return f"{path or difference.path} {_shown(difference.old)} -> {_shown(difference.new)}"
+    return f"{path or difference.path} {value_text(difference.old)} -> {value_text(difference.new)}"
 
 
 def _of_graph(found: list[Difference]) -> str:
@@ -177,10 +178,6 @@ def _differences(old: str, new: str) -> list[Difference]:
     paths = {level.path(output_format="list")[0] for levels in tree.values() for level in levels}
     ordered = sorted(paths, key=lambda path: (path == "grid", path))
     return [Difference(path, was.get(path), now.get(path)) for path in ordered]
-
-
-def _shown(value: Any) -> str:
-    return "unset" if value is None else str(value)
 
 
 def _libraries(changes: Changes, old: Code, new: Code) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from numdiff.judge.comparison import Difference
 from numdiff.snapshot.manifest import Case
 from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.settings import flattened
 
 
 def differences(old: Snapshot, new: Snapshot, cases: Iterable[tuple[Case, Case]]) -> list[Difference]:
@@ -21,7 +22,7 @@ def _recorded(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Difference]:
     from deepdiff import DeepDiff
 
     # Flat, so that a section which only one side has still reads as one setting a line.
-    flat = dict(flattened(old)), dict(flattened(new))
+    flat = flattened(old), flattened(new)
     tree = DeepDiff(
         *flat,
         view="tree",
@@ -33,24 +34,15 @@ def _recorded(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Difference]:
         yield Difference(path, flat[0].get(path), flat[1].get(path))
 
 
-def flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each setting that has a value, by its dotted path."""
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            yield from flattened(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield prefix + key, value
-
-
 def _set_by_runs(
     old: dict[str, Any], new: dict[str, Any], cases: Iterable[tuple[Case, Case]]
 ) -> Iterator[Difference]:
-    defaults = dict(flattened(old)), dict(flattened(new))
+    defaults = flattened(old), flattened(new)
     for first, second in cases:
         for backend, run in first.backends.items():
             other = second.backends.get(backend)
             if other is not None and run.flags != other.flags:
-                was, now = dict(flattened(run.flags, "flags.")), dict(flattened(other.flags, "flags."))
+                was, now = flattened(run.flags, "flags."), flattened(other.flags, "flags.")
                 for path in {**was, **now}:
                     values = was.get(path, defaults[0].get(path)), now.get(path, defaults[1].get(path))
                     if values[0] != values[1]:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from numdiff.dtypes import DTYPES
-from numdiff.judge.environment import flattened
 from numdiff.judge.inventory import Inventory, Item
 from numdiff.judge.layouts import shape_text
 from numdiff.report.overview import headline
 from numdiff.report.terminal import layout
 from numdiff.report.text import counted, figure, shortened, table
 from numdiff.snapshot.manifest import Entry, Summary
+from numdiff.snapshot.settings import flattened
 
 _COLUMNS = (
     *("id", "dtype", "shape", "stride", "layout", "contiguous", "device", "requires_grad"),
@@ -34,7 +34,9 @@ def _header(inventory: Inventory) -> Iterator[str]:
     made = f"captured {manifest.created}" if manifest.created else manifest.kind
     yield "  ".join(filter(None, [snapshot.location, made, ", ".join(headline(snapshot).values())]))
     if inventory.pattern is None:
-        settings = [(path, shortened(str(value), 100)) for path, value in flattened(manifest.environment)]
+        settings = [
+            (path, shortened(str(value), 100)) for path, value in flattened(manifest.environment).items()
+        ]
         yield from (f"  {line}" for line in table(settings))
     if any(run.interpreted for case in manifest.cases for run in case.backends.values()):
         yield "note Triton kernels ran in the interpreter"

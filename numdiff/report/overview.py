@@ -8,12 +8,12 @@ from typing import Any
 
 from numdiff.judge.code import changed_runs
 from numdiff.judge.comparison import Comparison, Difference
-from numdiff.judge.environment import flattened
 from numdiff.judge.finding import FAILING, UNCOVERED, Finding
 from numdiff.report.text import counted, figure, percent, shortened
 from numdiff.rule import stated
 from numdiff.snapshot.keys import join_id
 from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.settings import flattened, value_text
 
 # The settings that head a report, and the word before each one's value.
 _HEADLINE = {
@@ -36,7 +36,7 @@ def settings_line(environment: dict[str, Any]) -> str:
 
 
 def _main_settings(environment: dict[str, Any]) -> dict[str, str]:
-    settings = dict(flattened(environment))
+    settings = flattened(environment)
     return {
         path: shortened(f"{word}{settings[path]}", 60) for path, word in _HEADLINE.items() if path in settings
     }
@@ -75,7 +75,7 @@ def other_differences(comparison: Comparison) -> list[Difference]:
 
 
 def setting_text(value: Any) -> str:
-    return "unset" if value is None else shortened(str(value), 60)
+    return shortened(value_text(value), 60)
 
 
 def general_notes(comparison: Comparison, *, narrowing: bool = True) -> Iterator[str]:

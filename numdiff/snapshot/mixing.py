@@ -8,6 +8,8 @@ from copy import deepcopy
 from functools import reduce
 from typing import Any
 
+from numdiff.snapshot.settings import flattened, leaves, value_text
+
 Environment = dict[str, Any]
 
 _OF_THE_MACHINE = (
@@ -21,24 +23,18 @@ _OF_THE_MACHINE = (
 )
 
 
-def flat(value: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
-    if not isinstance(value, dict):
-        return {path: value}
-    return {name: leaf for key, child in value.items() for name, leaf in flat(child, (*path, key)).items()}
-
-
 def software_differences(first: Environment, second: Environment) -> list[tuple[str, Any, Any]]:
     """Each as its dotted path and the two values. None stands for one that is absent."""
-    one, other = flat(first), flat(second)
-    found = [(".".join(path), one.get(path), other.get(path)) for path in {**one, **other}]
+    one, other = flattened(first), flattened(second)
+    found = [(path, one.get(path), other.get(path)) for path in {**one, **other}]
     return [each for each in found if each[1] != each[2] and not each[0].startswith(_OF_THE_MACHINE)]
 
 
 def joined(environments: Sequence[Environment]) -> tuple[Environment, list[str]]:
     """The first, with all the values wherever the machines differ; and a note on each such setting."""
-    result, notes, settings = deepcopy(environments[0]), [], list(map(flat, environments))
+    result, notes, settings = deepcopy(environments[0]), [], [dict(leaves(each)) for each in environments]
     for path in dict.fromkeys(path for each in settings for path in each):
-        values = sorted({str(each.get(path, "unset")) for each in settings})
+        values = sorted({value_text(each.get(path)) for each in settings})
         if len(values) > 1:
             section = reduce(lambda above, key: above.setdefault(key, {}), path[:-1], result)
             section[path[-1]] = " and ".join(values)
