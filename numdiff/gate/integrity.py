@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from numdiff.errors import DamagedError
 from numdiff.snapshot.digest import digest
-from numdiff.snapshot.manifest import Case, entries_of, texts_of
+from numdiff.snapshot.manifest import Case, entries_of, runs_of, texts_of
 from numdiff.snapshot.reading import Snapshot
 from numdiff.snapshot.records import dumps
 from numdiff.snapshot.texts import read_text
@@ -22,6 +22,7 @@ def faults(snapshot: Snapshot, cases: Iterable[Case]) -> Iterator[str]:
                     yield f"{entry.key!r} in {snapshot.folder.describe(entry.file)} does not match its digest"
             except DamagedError as error:
                 yield str(error)
+        yield from (said for _, run in runs_of(case) for _, said in snapshot.unlisted(case, run))
     for name in sorted(texts):
         try:
             read_text(snapshot.folder, name)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from numdiff.errors import DamagedError
 from numdiff.judge.finding import UNCOVERED, Finding, remarked
-from numdiff.judge.inputs import Inputs, compare_inputs, inputs_finding
+from numdiff.judge.inputs import Inputs, changed_outputs, compare_inputs, inputs_finding
 from numdiff.judge.jobs import Job, together
 from numdiff.judge.leaves import ignored_text, judge_leaf
 from numdiff.judge.policy import Rulebook
@@ -13,6 +13,7 @@ from numdiff.judge.references import damaged_references, reference_of
 from numdiff.judge.remarks import unwritten_text
 from numdiff.judge.runs import STAGES, Place, RunPair, View, failure_text, skipped_backward, stop_text
 from numdiff.judge.selection import leaf_names, selects
+from numdiff.judge.soundness import unlisted_tensors
 from numdiff.snapshot.keys import GRAD, MUTATED, UPSTREAM, role
 from numdiff.snapshot.manifest import Case, Run
 from numdiff.snapshot.reading import Snapshot
@@ -56,12 +57,16 @@ def compare_case(cases: CasePair) -> Job[CaseResult]:
     if old is None or new is None or stop_text("", old.inputs) or stop_text("", new.inputs):
         return CaseResult(list(_whole_case(cases, backends)))
     views = View(cases.snapshots[0], old.inputs, "old"), View(cases.snapshots[1], new.inputs, "new")
-    inputs = yield from compare_inputs(*views)
+    sides = list(zip(cases.snapshots, (old, new), strict=True))
+    added = unlisted_tensors(sides, ["inputs"])  # Each just before its files are read, which then stay open.
+    inputs = yield from compare_inputs(*views, changed_outputs(old, new))
+    added += unlisted_tensors(sides, ["reference", *(runs.place.backend or "" for runs in backends)])
     by_run = yield from together(_compare_run(cases, runs, inputs) for runs in backends)
     findings = [remarked(finding, notes=inputs.notes) for findings, _ in by_run for finding in findings]
     findings[:0] = _about_inputs(cases, inputs, voided=any(voided for _, voided in by_run))
     unused = reference_of((cases.snapshots[1], new), "", given=False)
     findings += damaged_references(cases.case, [*(runs.reference for runs in backends), unused])
+    findings += added
     same = bool(old.inputs.tensors) and not (inputs.forward or inputs.damaged or old.inputs.unread)
     return CaseResult(findings, same and not any(finding.verdict == "inputs" for finding in findings))
 
@@ -184,6 +189,7 @@ def _compare_run(cases: CasePair, runs: RunPair, inputs: Inputs) -> Job[tuple[li
     names = [name for name in _chosen(cases, runs) if _was_reached(runs, name, whole)]
     sound = [name for name in names if not _is_void(runs, name, inputs)]
     findings = yield from together(judge_leaf(runs, name) for name in sound)
+    findings = [remarked(each, notes=_upstream_notes(each, inputs)) for each in findings]
     if findings:
         findings[0] = remarked(findings[0], notes=_run_notes(runs))
     return [whole, *findings] if whole else findings, len(sound) < len(names)
@@ -197,10 +203,16 @@ def _was_reached(runs: RunPair, name: str, whole: Finding | None) -> bool:
     return whole.passed is not False and not lacking.stopped_before(name)
 
 
+def _follows_upstream(name: str) -> bool:
+    return role(name) == GRAD or name.startswith(_MUTATED_UPSTREAM)
+
+
+def _upstream_notes(finding: Finding, inputs: Inputs) -> list[str]:
+    return inputs.consequences if finding.passed is False and _follows_upstream(finding.name or "") else []
+
+
 def _is_void(runs: RunPair, name: str, inputs: Inputs) -> bool:
-    if not (
-        inputs.forward or (inputs.upstream and (role(name) == GRAD or name.startswith(_MUTATED_UPSTREAM)))
-    ):
+    if not (inputs.forward or (inputs.upstream and _follows_upstream(name))):
         return False
     rule = runs.tolerance(name).rule
     # A gradient that was lost is missing, whatever the upstream gradients were.

@@ -23,6 +23,7 @@ from numdiff.judge.leaves import ignored_text, judge_leaf
 from numdiff.judge.references import damaged_references, reference_of
 from numdiff.judge.runs import Place, RunPair, View, failure_text
 from numdiff.judge.selection import leaf_names
+from numdiff.judge.soundness import unlisted_tensors
 from numdiff.rule import has_limits
 from numdiff.snapshot.keys import GRAD, PARAM, UPSTREAM, role
 from numdiff.snapshot.manifest import Case
@@ -90,15 +91,15 @@ def events_of(cases: CasePair) -> Job[list[Event]]:
     assert old is not None and new is not None
     timing.backward = timing.backward or timing_of(new, cases.snapshots[1]).backward
     leaves, upstream = list(_leaves(cases, timing)), upstream_of(old.inputs)
+    sides = list(zip(cases.snapshots, (old, new), strict=True))
+    added = unlisted_tensors(sides, ["inputs", "reference", ""])
     findings = yield from together(_judged(runs, name) for runs, name in leaves)
     events = [
         Event(_KINDS.get(role(name), "result"), finding, timing, runs, upstream)
         for (runs, name), finding in zip(leaves, findings, strict=True)
     ]
-    references = [
-        reference_of(side, "", given=False) for side in zip(cases.snapshots, (old, new), strict=True)
-    ]
-    return events + [Event("call", each, timing) for each in damaged_references(old, references)]
+    references = [reference_of(side, "", given=False) for side in sides]
+    return events + [Event("call", each, timing) for each in (*damaged_references(old, references), *added)]
 
 
 def _whole_call(cases: CasePair) -> Finding | None:

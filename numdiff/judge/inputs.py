@@ -1,5 +1,6 @@
 """Whether two captures of a case had the same inputs."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from numdiff.errors import DamagedError
@@ -7,11 +8,12 @@ from numdiff.judge.assessment import Pair
 from numdiff.judge.finding import Finding
 from numdiff.judge.jobs import Job, together
 from numdiff.judge.layouts import align, shape_mismatch
-from numdiff.judge.remarks import edits, layout_change
+from numdiff.judge.remarks import edits, is_edited, layout_change
 from numdiff.judge.runs import Place, View, side_text
 from numdiff.judge.selection import leaf_names
 from numdiff.rule import Rule
-from numdiff.snapshot.keys import PARAM, UPSTREAM, role
+from numdiff.snapshot.keys import OUTPUT, PARAM, UPSTREAM, role
+from numdiff.snapshot.manifest import Case
 from numdiff.snapshot.reading import Snapshot
 
 _BITWISE = Rule(exact=True)
@@ -25,12 +27,29 @@ class Inputs:
     forward: dict[str, str] = field(default_factory=dict)
     upstream: dict[str, str] = field(default_factory=dict)
     damaged: dict[str, str] = field(default_factory=dict)
+    consequences: list[str] = field(default_factory=list)  # Upstream gradients that changed with an output.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
-def compare_inputs(old: View, new: View) -> Job[Inputs]:
-    """A weight that one side lacks came or went with a module. If it matters, the results show it."""
+def changed_outputs(old: Case, new: Case) -> set[str]:
+    """Those that a backend lost, or now gives in another dtype or shape. Each has a failing finding of its own."""
+    changed = set()
+    for backend in old.backends.keys() & new.backends.keys():
+        run = new.backends[backend]
+        for name, was in old.backends[backend].tensors.items():
+            now = run.tensors.get(name)
+            if role(name) == OUTPUT and (now is None or (was.dtype, was.shape) != (now.dtype, now.shape)):
+                changed.add(name)
+    return changed
+
+
+def compare_inputs(old: View, new: View, changed: Collection[str] = ()) -> Job[Inputs]:
+    """A weight that one side lacks came or went with a module. If it matters, the results show it.
+
+    An upstream gradient is drawn to fit its output, so it changes with one of the ``changed`` outputs. That is no
+    fault of the inputs, and the gradients are judged, as they are in a replay.
+    """
     every = dict.fromkeys(leaf_names(old.run) + leaf_names(new.run))
     names = [name for name in every if role(name) != PARAM or (name in old and name in new)]
     inputs = Inputs(notes=[f"in new: {note}" for note in new.run.notes if note not in old.run.notes])
@@ -39,7 +58,17 @@ def compare_inputs(old: View, new: View) -> Job[Inputs]:
             f"only one side has {min(every.keys() - names)}" + " and more" * (len(every) - len(names) > 1)
         )
     yield from together(_record(inputs, old, new, name) for name in names)
+    for output in sorted(changed):
+        if (name := f"{UPSTREAM}.{output}") in inputs.upstream and _form(old, name) != _form(new, name):
+            inputs.consequences.append(
+                f"{output} changed, and with it {name}, which {inputs.upstream.pop(name)}"
+            )
     return inputs
+
+
+def _form(view: View, name: str) -> object:
+    entry = view.run.tensors.get(name)
+    return entry and (entry.dtype, entry.shape)
 
 
 def _record(inputs: Inputs, old: View, new: View, name: str) -> Job[None]:
@@ -73,9 +102,12 @@ def _difference(old: View, new: View, name: str) -> Job[str | None]:
     (assessment,) = yield [Pair(first.array, second.array, rule=_BITWISE)]
     if assessment.verdict == "corrupt":
         raise DamagedError(assessment.reason)
-    if not assessment.problems:
-        return None
-    return f"differs in {assessment.exceeding:,} of {first.array.size:,} elements"
+    if assessment.problems:
+        return f"differs in {assessment.exceeding:,} of {first.array.size:,} elements"
+    # As after a replay of a damaged file: equal now, but not when each side's results were made.
+    differed = old.run.tensors[name].digest != new.run.tensors[name].digest
+    edited = [view.label for view in (old, new) if differed and is_edited(view, name)]
+    return f"changed after capture in {' and '.join(edited)}" if edited else None
 
 
 def inputs_finding(place: Place, inputs: Inputs, old: Snapshot, new: Snapshot) -> Finding:

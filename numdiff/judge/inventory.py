@@ -55,6 +55,9 @@ def take_inventory(snapshot: Snapshot, pattern: str | None = None, *, check: boo
         raise no_match(pattern, [leaf[0] for leaf in found])
     idle = [name for name in never_called(snapshot) if pattern is None or id_matches(pattern, name)]
     items = [_item(*leaf, check=check) for leaf in chosen]
+    items += [
+        each for each in _unlisted(snapshot, check=check) if pattern is None or id_matches(pattern, each.id)
+    ]
     items += [Item(name, notes=("never called, so not recorded",)) for name in idle]
     return Inventory(snapshot, items, pattern, check)
 
@@ -67,6 +70,14 @@ def _leaves(snapshot: Snapshot, *, settings: bool) -> Iterator[tuple[str, View, 
                 yield join_id(case.id, label), view, None
             names = [name for name in leaf_names(run) if settings or role(name) != SETTING]
             yield from ((join_id(case.id, label, name), view, name) for name in names)
+
+
+def _unlisted(snapshot: Snapshot, *, check: bool) -> Iterator[Item]:
+    for case in snapshot.manifest.cases:
+        for label, run in runs_of(case):
+            for name, said in snapshot.unlisted(case, run):
+                id = join_id(case.id, label, name)
+                yield Item(id, fault=said) if check else Item(id, notes=(said,))
 
 
 def _item(id: str, view: View, name: str | None, *, check: bool) -> Item:

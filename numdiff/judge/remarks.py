@@ -13,9 +13,13 @@ from numdiff.snapshot.manifest import Entry, with_companions
 def edits(name: str, *views: View | None) -> Iterator[str]:
     """A warning for each side whose stored bytes are no longer those that were captured."""
     for view in views:
-        entry = view and view.run.tensors.get(name)
-        if view and entry and any(_edited(view, each) for each in with_companions(entry)):
+        if view and is_edited(view, name):
             yield f"edited after capture in {view.label}: judged on the values that are there now"
+
+
+def is_edited(view: View, name: str) -> bool:
+    entry = view.run.tensors.get(name)
+    return entry is not None and any(_edited(view, each) for each in with_companions(entry))
 
 
 def _edited(view: View, entry: Entry) -> bool:

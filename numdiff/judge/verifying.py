@@ -11,8 +11,10 @@ from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import UNCOVERED, Finding, Outcome
 from numdiff.judge.jobs import Job, Progress, finish, together
 from numdiff.judge.policy import Policy, Rulebook, idle_kernel_rules, idle_rules, rulebook
+from numdiff.judge.references import damaged_references
 from numdiff.judge.runs import Place, View, skipped_backward, stop_text
 from numdiff.judge.selection import ids_below, leaf_names, require_matches, selects
+from numdiff.judge.soundness import damaged_inputs, unlisted_tensors
 from numdiff.judge.yardstick import EAGER, Trial, standing, verify_other, verify_yardstick
 from numdiff.rule import Rule
 from numdiff.snapshot.keys import MUTATED, role
@@ -93,7 +95,10 @@ def verify_case(trial: Trial, only: tuple[str, ...] = ()) -> Job[list[Finding]]:
     if whole or not case.backends:
         findings = [whole or Place.of(case).finding(None, UNCOVERED, "no backend ran")]
     else:
-        findings = yield from _verify_backends(trial, only)
+        added = unlisted_tensors([(trial.snapshot, case)], ["inputs", "reference", *case.backends])
+        findings = [*damaged_inputs(trial.snapshot, case), *damaged_references(case, [trial.reference])]
+        findings += yield from _verify_backends(trial, only)
+        findings += added
     return [replace(each, outcome=each.outcome or _OUTCOMES[each.passed]) for each in findings]
 
 

@@ -1,6 +1,7 @@
 """Opening a snapshot, and the tensors that its manifest lists."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, Protocol
@@ -9,7 +10,18 @@ from numdiff.arrays import Array
 from numdiff.errors import DamagedError, NumdiffError
 from numdiff.snapshot.folder import Folder, read_file
 from numdiff.snapshot.keys import case_identity, is_inside
-from numdiff.snapshot.manifest import FORMAT, JOURNAL, MANIFEST, Case, Entry, Manifest, files_of
+from numdiff.snapshot.manifest import (
+    FORMAT,
+    JOURNAL,
+    MANIFEST,
+    Case,
+    Entry,
+    Manifest,
+    Run,
+    entries_of,
+    files_of,
+    with_companions,
+)
 from numdiff.snapshot.records import RecordError, from_json
 from numdiff.snapshot.tensorfile import as_declared, read_tensors, refuse_lfs_pointer
 
@@ -51,6 +63,16 @@ class Snapshot:
             return f"{self.location} is incomplete: it is only shard {part}; join the shards with 'numdiff merge'"
         return None
 
+    def unlisted(self, case: Case, run: Run) -> Iterator[tuple[str, str]]:
+        """Each tensor that was put into the run's files after capture: its name there, and what to say of it."""
+        if not isinstance(self.store, SafetensorsStore):
+            return
+        own = {(each.file, each.key) for entry in run.tensors.values() for each in with_companions(entry)}
+        held = {(file, key) for file in {file for file, _ in own} for key in self.store.keys(file)}
+        if held - own:  # After an accept, two runs may share a file.
+            for file, key in sorted(held - {(each.file, each.key) for each in entries_of(case)}):
+                yield key, f"{key!r} was added to {self.folder.describe(file)} after capture"
+
 
 class SafetensorsStore:
     def __init__(self, folder: Folder) -> None:
@@ -64,6 +86,11 @@ class SafetensorsStore:
         if entry.key not in arrays:
             raise DamagedError(f"{self.folder.describe(entry.file)} lacks the tensor {entry.key!r}")
         return as_declared(arrays[entry.key], entry.dtype)
+
+    def keys(self, file: str) -> list[str]:
+        """None of a damaged file, which ``array`` reports."""
+        arrays = self._header(file)
+        return [] if isinstance(arrays, str) else list(arrays)
 
 
 def _header_or_damage(folder: Folder, path: str) -> dict[str, Array] | str:

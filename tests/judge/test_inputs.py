@@ -42,6 +42,19 @@ def test_other_upstream_gradients_void_only_the_gradients_from_them(tmp_path, in
     assert "grad.x" not in found
 
 
+@pytest.mark.parametrize(("verdict", "made"), [("dtype", X.astype("float16")), ("shape", X[:4])])
+def test_an_upstream_gradient_that_changed_with_its_output_is_no_fault_of_the_inputs(tmp_path, verdict, made):
+    result = compared(tmp_path, INPUTS | {"upstream.output": made}, RESULTS | {"output": made, "grad.x": -X})
+    assert result.counts == {"identical": 2, verdict: 2, "values": 2}
+    assert "output changed, and with it upstream.output" in result.failures[1].notes[0]
+
+
+def test_an_upstream_gradient_of_another_dtype_alone_is_other_inputs(tmp_path):
+    assert (
+        verdicts(compared(tmp_path, INPUTS | {"upstream.output": X.astype("float16")}))["op/n=1"] == "inputs"
+    )
+
+
 def test_a_backward_pass_that_was_not_run_is_missing_not_other_inputs(tmp_path):
     result = compared(tmp_path, {"x": X, "eps": 1e-5}, {"output": X})
     assert result.counts == {"identical": 2, "missing": 4}
