@@ -37,7 +37,13 @@ def release(
 
 
 def checked(
-    baseline: Snapshot, capture: Location, policy: Policy, *, progress: Progress | None
+    baseline: Snapshot,
+    capture: Location,
+    policy: Policy,
+    *,
+    warnings: Sequence[str],
+    progress: Progress | None,
 ) -> Comparison:
     """The judging half of ``numdiff check``."""
-    return replace(judged(baseline, open_snapshot(capture), policy, progress=progress), command="check")
+    found = judged(baseline, open_snapshot(capture), policy, progress=progress)
+    return replace(found, command="check", warnings=(*warnings, *found.warnings))

@@ -24,6 +24,7 @@ _TRUTH = {
     "0": False,
 }
 _TOP_LEVEL_COMMA = re.compile(r",(?![^(\[]*[)\]])")
+_GROUPED = re.compile(r"\d{1,3}(?:,\d{3})+")  # As a number is written with a comma between its thousands.
 
 
 def value_text(value: Any) -> str:
@@ -72,8 +73,43 @@ def _refuse_ambiguous(axis: str, text: str, pieces: list[str], declared: Sequenc
         raise NumdiffError(f"{given}: write {whole}.{part} for one value, or {two} for two")
     if any(re.fullmatch(r"0\d+", piece) for piece in pieces[1:]):
         raise NumdiffError(f"{given}: a comma separates values, so write a large number as 4096 or 4_096")
-    if all(isinstance(value, tuple | list) for value in declared) and all(map(str.isdigit, pieces)):
-        raise NumdiffError(f"{given}: a comma separates values, so write one shape as {'x'.join(pieces)}")
+    if all(isinstance(value, tuple | list) for value in declared):
+        if all(map(str.isdigit, pieces)):
+            raise NumdiffError(f"{given}: a comma separates values, so write one shape as {'x'.join(pieces)}")
+        if any(map(str.isdigit, pieces)) and all(len(value) > 1 for value in declared):
+            raise NumdiffError(f"{given}: a comma separates shapes, so write their sizes as in 4x16384")
+    wholes = _grouped(text, declared)
+    if wholes and all(whole in declared or _is_round(whole) for whole in wholes):
+        one, several = ",".join(map(str, wholes)), ", ".join(pieces)
+        raise NumdiffError(f"{given}: write {axis}={one}, or '{axis}={several}' for {len(pieces)} values")
+
+
+def reading_note(axis: str, text: str, declared: Sequence[Any]) -> str | None:
+    """How a list was read, if it could also be a larger number, as ``50,257`` could."""
+    if not (wholes := _grouped(text, declared)):
+        return None
+    values, one = text.strip().split(","), ",".join(map(str, wholes))
+    return f"{axis}={text} is read as {len(values)} values, {' and '.join(values)}; if you meant {one}, write that"
+
+
+def _grouped(text: str, declared: Sequence[Any]) -> list[int]:
+    """The numbers in the text, were its commas between thousands. None if it lists sizes that the kernel has."""
+    text = text.strip()
+    groups, sizes = _GROUPED.findall(text), [value for value in declared if value is not None]
+    if (
+        not groups
+        or ",".join(groups) != text
+        or not all(isinstance(each, int | np.integer) for each in sizes)
+    ):
+        return []
+    if all(int(piece) in sizes for piece in text.split(",")):
+        return []
+    return [int(group.replace(",", "")) for group in groups]
+
+
+def _is_round(size: int) -> bool:
+    """A power of two, its neighbour or a small multiple: 16,384, 8,191 or 14,336. No list of usual sizes is."""
+    return any(each.bit_count() == 1 for each in (size - 1, size + 1)) or size < 16 * (size & -size)
 
 
 def _parse(axis: str, text: str, declared: Sequence[Any]) -> Any:

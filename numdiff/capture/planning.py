@@ -1,5 +1,7 @@
 """The cases of a request, in order, each with its backends and its folder. Runs in the worker."""
 
+import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -9,7 +11,7 @@ from numdiff.capture.request import Job, Request
 from numdiff.capture.sweep import MAX_CASES, Point, grids_of, points_of, too_many
 from numdiff.errors import NumdiffError, unknown
 from numdiff.rule import stated
-from numdiff.snapshot.keys import Names, case_identity, case_key
+from numdiff.snapshot.keys import Names, case_identity, case_key, join_id
 from numdiff.snapshot.manifest import RESERVED_NAMES, KernelInfo
 
 
@@ -84,6 +86,17 @@ def _ever_chosen(kernel: Kernel, request: Request) -> Iterator[tuple[Point, str 
             else:
                 yield from _variants(points, chosen)
                 break
+
+
+def unheld_cases(kernels: list[Kernel], request: Request) -> dict[str, str]:
+    """The ids, by slot, of the cases that a baseline's own options would choose now, and that are not to be run."""
+    found = {}
+    for kernel, choice in itertools.product(kernels, request.choices):
+        chosen = Request(axes=choice.axes, num_inputs=choice.num_inputs, layouts=choice.layouts)
+        with contextlib.suppress(NumdiffError):  # A --set value may be gone.
+            for _, _, params in _variants(points_of(kernel, grids_of(kernel, choice.size), chosen), chosen):
+                found[case_identity(kernel.name, case_key(params))] = join_id(kernel.name, case_key(params))
+    return {slot: id for slot, id in found.items() if slot not in request.held}
 
 
 def request_for(job: Job, request: Request) -> Request:

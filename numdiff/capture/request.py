@@ -97,3 +97,4 @@ class Plan:
     jobs: list[Job]
     notes: list[str] = field(default_factory=list)
     code_digest: str | None = None
+    unheld: dict[str, str] = field(default_factory=dict)  # For ``check``: the ids of cases not run, by slot.

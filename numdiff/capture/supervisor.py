@@ -38,6 +38,8 @@ class Destination:
 class Observer:
     """Told of a capture's progress, from any thread. This one ignores it."""
 
+    plan: Plan | None = None  # Once the capture has begun.
+
     def began(self, path: Path | Url, plan: Plan, done: int) -> None:
         """``done`` cases are kept from an earlier attempt."""
 
@@ -149,6 +151,7 @@ class _Capture:
 
     def complete(self, path: Path | Url, crew: Crew, inputs_from: Snapshot | None) -> Manifest:
         self._sink.begin(self._manifest, list(self._cases.values()))
+        self._observer.plan = self._plan
         self._observer.began(path, self._plan, len(self._cases))
         others = crew.run(Work(self.jobs, self._sink, inputs_from, self._added))
         environment, notes = joined([self._manifest.environment, *others])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from numdiff.capture.axes import parse_values, value_text
+from numdiff.capture.axes import parse_values, reading_note, value_text
 from numdiff.capture.failures import summary_of
 from numdiff.capture.kernel import Kernel
 from numdiff.capture.request import Request
@@ -68,10 +68,25 @@ def too_many(subject: str, count: int) -> NumdiffError:
 def _fixed(grids: list[Grid], typed: Mapping[str, list[str]]) -> Grid:
     fixed: Grid = {}
     for axis, texts in typed.items():
-        declared = [value for grid in grids for value in grid.get(axis, ())[:1000]]
-        if declared:
+        if declared := _declared(grids, axis):
             fixed[axis] = [value for text in texts for value in parse_values(axis, text, declared)]
     return fixed
+
+
+def _declared(grids: list[Grid], axis: str) -> list[Any]:
+    return [value for grid in grids for value in grid.get(axis, ())[:1000]]
+
+
+def reading_notes(kernels: Iterable[Kernel], request: Request) -> list[str]:
+    """Of the ``--set`` texts that could have been meant otherwise."""
+    notes = (
+        reading_note(axis, text, declared)
+        for kernel in kernels
+        for axis, texts in request.axes.items()
+        if (declared := _declared(grids_of(kernel, request.size), axis))
+        for text in texts
+    )
+    return list(dict.fromkeys(filter(None, notes)))
 
 
 def _product(grid: Grid) -> Iterator[dict[str, Any]]:

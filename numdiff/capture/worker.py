@@ -23,10 +23,11 @@ from numdiff.capture.environment import describe_environment, set_tf32
 from numdiff.capture.estimating import estimate_all
 from numdiff.capture.inductor_hooks import prepare_inductor
 from numdiff.capture.loading import code_digest, load_kernels
-from numdiff.capture.planning import Task, chosen_backends, describe_kernel, plan_tasks
+from numdiff.capture.planning import Task, chosen_backends, describe_kernel, plan_tasks, unheld_cases
 from numdiff.capture.redacting import without_source
 from numdiff.capture.request import QUICK_SET, Job, Plan, Request
 from numdiff.capture.saving import Saver
+from numdiff.capture.sweep import reading_notes
 from numdiff.capture.triton_hooks import prepare_triton
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import Stage
@@ -113,8 +114,9 @@ def _start(request: Request, device_name: str | None, events: _Events) -> tuple[
             if kernel in planned
         },
         [task.job for task in tasks],
-        [] if request.backends else notes,
+        reading_notes(planned, request) + ([] if request.backends else notes),
         code_digest([".", *(str(Path(file).parent) for file in files)]),
+        unheld_cases(list(kernels), request),
     )
     events.send("plan", plan=plan)
     return Bench(request, device, environment["flags"], events), tasks

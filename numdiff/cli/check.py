@@ -81,8 +81,10 @@ def check(
     destination = supervisor.Destination(folder, force=force or not output)
     with redirect_stdout(sys.stderr), shown_progress() as observer:  # A report may be on standard output.
         supervisor.capture(request, launch, destination, inputs_from=old, observer=observer)
+    assert observer.plan is not None
+    warnings = checking.unchecked(old, observer.plan, settings.only)
     with progress_bar("comparing") as progress:
-        return gating.checked(old, output or str(folder), settings, progress=progress)
+        return gating.checked(old, output or str(folder), settings, warnings=warnings, progress=progress)
 
 
 def _present(location: str | None, targets: list[str]) -> str:

@@ -1,17 +1,18 @@
 """What ``check`` runs: a baseline's cases, backends and passes, in the present environment."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from numdiff.capture.catalogue import is_built_in
 from numdiff.capture.replaying import request_of, slot
-from numdiff.capture.request import Choice, Held, Request
+from numdiff.capture.request import Choice, Held, Plan, Request
 from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_snapshot
 from numdiff.judge.runs import Place
-from numdiff.judge.selection import leaf_names, require_matches
+from numdiff.judge.selection import leaf_names, require_matches, selects
 from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, OUTPUT, Names, role
 from numdiff.snapshot.manifest import MANIFEST, Case, Run
 from numdiff.snapshot.reading import Snapshot
@@ -19,6 +20,8 @@ from numdiff.snapshot.records import RecordError, from_json
 from numdiff.snapshot.urls import Url, locate, shown
 
 HOME = Path(".numdiff")
+
+_LISTED = 3
 
 
 def is_absent(location: str) -> bool:
@@ -77,6 +80,33 @@ def check_request(
         inputs_from=baseline.manifest.id,
         held=held,
         choices=list({repr(each): each for each in _choices(baseline)}.values()),
+    )
+
+
+def unchecked(baseline: Snapshot, plan: Plan, only: Sequence[str]) -> list[str]:
+    """A warning of the cases, and one of the backends, that the code has gained since the baseline was made."""
+    held = set(map(slot, baseline.manifest.cases))
+    cases = [id for each, id in plan.unheld.items() if each not in held and _may_pick(only, id)]
+    backends = [
+        f"{name} of {kernel}"
+        for kernel, info in plan.kernels.items()
+        for name in info.backends
+        if name not in baseline.manifest.kernels.get(kernel, info).backends
+    ]
+    return [_lacking(what, names) for what, names in (("case", cases), ("backend", backends)) if names]
+
+
+def _may_pick(only: Sequence[str], case_id: str) -> bool:
+    """The ids below a case that has not run are not known, so a pattern's start decides."""
+    starts = (re.split(r"[*?]", pattern)[0] for pattern in only)
+    return selects(only, [case_id]) or any(f"{case_id}/".startswith(each) for each in starts)
+
+
+def _lacking(what: str, names: list[str]) -> str:
+    more = f"; and {len(names) - _LISTED:,} more" * (len(names) > _LISTED)
+    return (
+        f"not checked, as the baseline lacks {len(names):,} {what}{'s' * (len(names) > 1)}: "
+        f"{'; '.join(names[:_LISTED])}{more}. Add to it with 'numdiff capture' and 'numdiff accept'"
     )
 
 

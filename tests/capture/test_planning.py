@@ -1,5 +1,7 @@
 """Which cases a request stands for, and how typed values are read."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from numdiff import Kernel, NumdiffError
 from numdiff.capture.axes import parse_values
 from numdiff.capture.planning import plan_tasks
 from numdiff.capture.request import Request
+from numdiff.capture.sweep import reading_notes
 
 SWEEP = {"B": [4, 8], "sparsity": [0.1, 0.5], "dtype": [torch.float32]}
 
@@ -32,6 +35,11 @@ def keys(*kernels, **request):
         ("0.1,0.3", [0.5], [0.1, 0.3]),
         ("4_096,1e3,", [1], [4096, 1000]),
         ("[64, 128]", [1], [64, 128]),
+        *(
+            (text, [1], list(map(int, text.split(","))))
+            for text in ("64,128", "128,256", "512,768", "16, 384")
+        ),
+        ("16,384", [16, 384], [16, 384]),
         ("none,3", [None, 1], [None, 3]),
         ("4x48,(2, 3)", [(1, 1)], [(4, 48), (2, 3)]),
         ("SUM", ["sum", "mean"], ["sum"]),
@@ -49,6 +57,10 @@ def test_values_are_read_as_people_type_them(text, declared, expected):
     [
         ("0,3", [0.5], "write 0.3 for one value, or 0.0,3.0 for two"),
         ("4,096", [1], "ambiguous"),
+        ("16,384", [1], "write axis=16384, or 'axis=16, 384' for 2 values"),
+        *((text, [1], "ambiguous") for text in ("1,024", "65,535", "14,336", "1,048,576", "8,192,16,384")),
+        ("50,257", [50257], "write axis=50257"),
+        ("4x16,384", [(1, 1)], "4x16384"),
         ("1.000", [1], "write 1 or 1000"),
         ("4,48", [(1, 1)], "4x48"),
         ("1.5", [1], "whole number"),
@@ -137,3 +149,19 @@ def test_a_typo_gets_the_nearest_name(request_, words):
 def test_a_wrong_declaration_names_its_fault(options, words):
     with pytest.raises(NumdiffError, match=words):
         kernel(**options)
+
+
+def test_no_list_of_usual_sizes_is_refused():
+    sizes = [16, 32, 48, 64, 96, 100, 127, 128, 129, 192, 256, 384, 512, 768]
+    refused = []
+    for values in itertools.chain(itertools.combinations(sizes, 2), itertools.combinations(sizes, 3)):
+        try:
+            assert parse_values("n", ",".join(map(str, values)), [1]) == list(values)
+        except NumdiffError:
+            refused.append(values)
+    assert refused == [(16, 384), (32, 768)]
+
+
+def test_a_list_that_could_be_one_number_is_read_aloud():
+    notes = reading_notes([kernel()], Request(axes={"B": ["50,257", "4,8", "128,1024"]}))
+    assert notes == ["B=50,257 is read as 2 values, 50 and 257; if you meant 50257, write that"]

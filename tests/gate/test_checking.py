@@ -86,7 +86,8 @@ def check(folder, *arguments, status):
 
 def test_it_runs_exactly_what_the_baseline_holds_in_the_present_environment(project):
     before = contents(project / "v1")
-    write_kernels(project, KERNELS.replace("[2, 3]", "[1, 2, 3]"), "grown.py")
+    grown = KERNELS.replace("[2, 3]", "[1, 2, 3]").replace('"other": scale', '"other": scale, "late": scale')
+    write_kernels(project, grown, "grown.py")
     policy(project, '[check]\nkernels = "grown.py"\nbaseline = "v1"')
     report = check(project, status=0)
     ids = held(project / "v1")
@@ -96,6 +97,17 @@ def test_it_runs_exactly_what_the_baseline_holds_in_the_present_environment(proj
     assert (report["command"], report["counts"]) == ("check", {"identical": len(ids)})
     assert {"path": "flags.cuda.matmul.allow_tf32", "old": True, "new": False} in report["environment"]
     assert contents(project / "v1") == before
+    cases, backends = report["warnings"]
+    assert "the baseline lacks 4 cases: double/n=1,m=5; double/n=1,m=5,layout=transposed;" in cases
+    assert "the baseline lacks 1 backend: late of double." in backends
+
+
+def test_a_new_kernel_is_named_and_what_a_filter_leaves_out_is_not(project):
+    write_kernels(project, KERNELS + 'extra = Kernel("extra", inputs=vector, backends=backends)', "extra.py")
+    arguments = ("extra.py", "--baseline", "v1", "--only")
+    assert check(project, *arguments, "tuned", status=0)["warnings"] == []
+    (warning,) = check(project, *arguments, "*/other", status=0)["warnings"]
+    assert "the baseline lacks 4 cases: extra; extra/layout=transposed;" in warning
 
 
 def test_what_no_longer_exists_is_missing_and_can_be_accepted(project, tmp_path):
