@@ -17,6 +17,10 @@ BUFFER = "buffer"
 SETTING = "setting"  # A plain attribute, such as ``eps``.
 DUMP = "dump"  # Among the results of a dump's case.
 
+# Notes on a call's runs. A replay makes one backward pass from the summed upstream gradients, so it can repeat neither.
+BYPASSED = "a gradient of a gradient entered this call beside its outputs"
+LEFT_OUT = "a backward pass left out "  # And a gradient's name.
+
 
 @dataclass(slots=True)
 class Timing:

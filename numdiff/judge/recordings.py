@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from numdiff.errors import NumdiffError
-from numdiff.judge.calls import RECORDING, never_called, replayed_from
+from numdiff.judge.calls import BYPASSED, RECORDING, never_called, replayed_from, timing_of
 from numdiff.judge.cases import CasePair
 from numdiff.judge.comparison import Comparison
-from numdiff.judge.events import Event, events_of
+from numdiff.judge.events import Code, Event, events_of
 from numdiff.judge.finding import Finding, remarked
 from numdiff.judge.jobs import Progress, finish, together
 from numdiff.judge.selection import selects
-from numdiff.judge.tracing import NARROW_SUM, UNJUDGED, Trace
+from numdiff.judge.tracing import NARROW_SUM, NOT_REPLAYED, UNJUDGED, Trace
 from numdiff.snapshot.reading import Snapshot
 
 _LISTED = 6
@@ -27,7 +27,7 @@ def with_recorded_findings(
     by_case = finish(together(map(events_of, cases)), progress)
     events = sorted((event for found in by_case for event in found), key=lambda event: event.order)
     calls = [event for event in events if event.finding.verdict != "added"]
-    trace = Trace(replay, {event.own: event.finding.kernel for event in calls})
+    trace = Trace(replay, {event.own: event.finding.kernel for event in calls}, _bypassed(old, new))
     findings = _with_settings(events, [trace.judged(event) for event in events])
     findings = _narrowed(findings, comparison.only)
     first = next((each.id for each in findings if each.passed is False), None)
@@ -53,6 +53,16 @@ def _is_replay(old: Snapshot, new: Snapshot) -> bool:
                 "compare it with the one that it was replayed from"
             )
     return bool(replayed_from(old) or replayed_from(new))
+
+
+def _bypassed(old: Snapshot, new: Snapshot) -> set[Code]:
+    """By old's timing, as the events are."""
+    if bool(replayed_from(old)) == bool(replayed_from(new)):
+        return set()
+    cases = (new if replayed_from(old) else old).manifest.cases
+    ids = {case.id for case in cases if any(BYPASSED in run.notes for run in case.backends.values())}
+    timings = (timing_of(case, old) for case in old.manifest.cases if case.id in ids)
+    return {(timing.rank, timing.enter) for timing in timings}
 
 
 def _with_settings(events: list[Event], findings: list[Finding | None]) -> list[Finding]:
@@ -95,6 +105,12 @@ def _advice(findings: list[Finding], old: Snapshot, new: Snapshot, *, replay: bo
         yield (
             "new cannot see the calls inside a compiled module: record both sides "
             "with a depth that ends at that module (depth=0 for the whole model)"
+        )
+    if count := sum(each.reason == NOT_REPLAYED for each in findings):
+        yield (
+            f"{count:,} gradient{'s' * (count > 1)} cannot be judged, as a replay cannot repeat a gradient of a "
+            "gradient, or a backward pass through a part of the model: "
+            "replay old's code too, and compare the two replays"
         )
     count = sum(each.reason in (UNJUDGED, NARROW_SUM) for each in findings)
     if count and not replay:

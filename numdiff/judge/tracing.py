@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from numdiff.judge import drift
-from numdiff.judge.calls import ROOT
+from numdiff.judge.calls import LEFT_OUT, ROOT
 from numdiff.judge.events import Code, Event
 from numdiff.judge.finding import UNCOVERED, Finding, remarked
 from numdiff.judge.runs import side_text
@@ -11,6 +11,7 @@ from numdiff.snapshot.keys import PARAM, role
 
 UNJUDGED = "beyond its limit, but its inputs already differ by rounding, which may be all that this is"
 NARROW_SUM = "beyond its limit, but it may be summed in half precision, in an order that follows the threads"
+NOT_REPLAYED = "it is the sum of backward passes that a replay cannot repeat"
 _NOISE = "its terms cancel, and it differs by no more than their rounding"
 
 
@@ -20,6 +21,7 @@ class Trace:
 
     replay: bool  # Each module had the same inputs on both sides, so nothing is carried to the next.
     names: dict[Code, str]
+    bypassed: set[Code]  # Calls whose gradients have, on one side only, a part that no replay has.
     _faults: dict[Code, str] = field(default_factory=dict)  # The failure that has reached each call's code.
     _drifting: set[Code] = field(default_factory=set)  # Code that was given values which are not identical.
     _drift: float = 0.0  # The largest relative error so far that is no failure.
@@ -79,6 +81,8 @@ class Trace:
             return _as_inputs(finding, "the model's input differs, so what follows says nothing")
         if finding.passed is not False or finding.verdict == "corrupt":
             return finding
+        if finding.problems == ("values",) and self._is_not_replayed(event):
+            return replace(_uncovered(finding, NOT_REPLAYED), assessment=None, notes=())
         if event.maker in self._faults:
             return replace(finding, follows=self._faults[event.maker])
         if drift.is_only_values(finding) and (excuse := self._excuse(event)):
@@ -87,6 +91,12 @@ class Trace:
             what = "the model's input" if event.kind == "input" else "the gradient from the loss"
             return _as_inputs(finding, f"{what} differs, so what follows says nothing")
         return remarked(finding, notes=self._blame(event))
+
+    def _is_not_replayed(self, event: Event) -> bool:
+        if event.kind not in ("gradient", "upstream") or event.runs is None:
+            return False
+        views, note = (event.runs.old, event.runs.new), f"{LEFT_OUT}{event.finding.name}"
+        return event.maker in self.bypassed or (self.replay and any(note in view.run.notes for view in views))
 
     def _excuse(self, event: Event) -> str | None:
         finding, largest = event.finding, max(self._drift, self._updated.get(event.maker, 0.0))

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, replace
 
 from torch import nn
 
-from numdiff.judge.calls import Timing
+from numdiff.judge.calls import LEFT_OUT, Timing
 from numdiff.recording.arguments import Pattern
 from numdiff.recording.state import Generators
+from numdiff.snapshot.keys import UPSTREAM, role
 from numdiff.snapshot.manifest import Case, Run
 
 
@@ -30,12 +31,23 @@ class Call:
     children: list["Call"] = field(default_factory=list)
     below: set[nn.Module] = field(default_factory=set)  # The recorded modules that ran during it.
     returned: Returned | None = None
+    parent: "Call | None" = None
+    passes: dict[str, set[int]] = field(
+        default_factory=dict
+    )  # For each gradient, those that it is the sum of.
 
     @property
     def results(self) -> Run:
         return self.case.backends[""]
 
+    def _most_passes(self) -> int:
+        return max((len(each) for name, each in self.passes.items() if role(name) == UPSTREAM), default=0)
+
     def finished(self) -> Case:
+        for name, passes in self.passes.items():  # ``autograd.grad`` computes only what it is asked for.
+            maker, run = (self.parent, self.case.inputs) if role(name) == UPSTREAM else (self, self.results)
+            if maker is not None and len(passes) < maker._most_passes():
+                run.notes.append(LEFT_OUT + name)
         reference = self.case.reference
         return replace(
             self.case,

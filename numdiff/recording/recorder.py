@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from numdiff.capture.tree import Leaves, flatten
-from numdiff.judge.calls import DUMP, Timing, timing_of
+from numdiff.judge.calls import BYPASSED, DUMP, Timing, timing_of
 from numdiff.recording.arguments import Pattern, distinct, held_tensors, input_leaves, reshapes, torch_tensors
 from numdiff.recording.call import Call, Returned
 from numdiff.recording.choosing import Choice
@@ -116,7 +116,7 @@ class Recorder:
             call.timing.backward = timing_of(call.old, self._old).backward
         stack = self._thread.stack
         if stack:
-            call.timing.parent = stack[-1].timing.enter
+            call.parent, call.timing.parent = stack[-1], stack[-1].timing.enter
             stack[-1].children.append(call)
         for outer in stack if module is not None else ():
             outer.below.add(module)
@@ -222,12 +222,19 @@ class Recorder:
             self._choice.borrowed(call.module, call.below),
             partial(self._keep_gradient, call, call.case.inputs, UPSTREAM),
             partial(self._keep_gradient, call, call.results, GRAD),
+            partial(_note_bypass, call.results),
         )
 
     def _keep_gradient(self, call: Call, run: Run, prefix: str, name: str, gradient: Tensor) -> None:
         call.timing.backward = call.timing.backward or self._clock
         self._returning = call.timing.exit if prefix == UPSTREAM else call.timing.enter
+        call.passes.setdefault(f"{prefix}.{name}", set()).add(torch._C._current_graph_task_id())
         self._shelf.add(call.case, run, f"{prefix}.{name}", gradient)
+
+
+def _note_bypass(run: Run) -> None:
+    if BYPASSED not in run.notes:
+        run.notes.append(BYPASSED)
 
 
 def _state(tensor: Tensor) -> tuple[str | None, int]:
