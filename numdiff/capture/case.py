@@ -97,23 +97,25 @@ def run_case(task: Task, bench: Bench) -> tuple[Case, MemoryStore]:
     stored = replace(inputs.run, tensors=tensors)
     case = Case(job.kernel, key, job.params, device, stored, reference, backends, files.take_trace())
     if bench.verifying is not None:
-        _verify(case, task, files, bench, bench.verifying)
+        case = _verify(case, task, files, bench, bench.verifying)
     return case, files.store
 
 
-def _verify(case: Case, task: Task, files: CaseFiles, bench: Bench, folder: str) -> None:
+def _verify(case: Case, task: Task, files: CaseFiles, bench: Bench, folder: str) -> Case:
     """Where the GPU engine would be used. However this ends, the case can still be verified from its files."""
     arrays = [array for file in files.resident.files.values() for array in file.values()]
     suits = any(device_bytes(array) is not None and array.size >= SMALLEST_ON_GPU for array in arrays)
+    verified: list[Case] = []
     if suits and files.device_room >= 0 and _VERIFYING not in task.job.failures:
         kernel = describe_kernel(task.kernel, "")
         bench.steps.begin(_VERIFYING, "fwd", large=False)
         _attempt(
-            lambda: verify_resident(case, kernel, files.resident, folder, task.job.index),
+            lambda: verified.append(verify_resident(case, kernel, files.resident, folder, task.job.index)),
             lambda: "fwd",
             bench,
         )
         bench.steps.end()
+    return verified[0] if verified else case
 
 
 def _inputs(task: Task, bench: Bench) -> Inputs | Run:
@@ -225,7 +227,9 @@ def _passes(
         run_pass(call)
         if request.broadcast and trials[0].backward_ran:
             trials.append(Trial(stage="bwd_broadcast"))
-            run_pass(replace(call, upstream="broadcast"))
+            run_pass(
+                replace(call, upstream="broadcast", known={*trials[0].run.tensors, *trials[0].run.values})
+            )
 
     call.announce("fwd")
     with watching(launches):

@@ -125,6 +125,12 @@ def _make(inputs: Inputs, leaves: Leaves) -> None:
     tensors = {name: _tensor(name, each) for name, each in leaves.tensors.items()}
     for name, tensor in tensors.items():
         inputs.add(name, tensor)
+        if isinstance(tensor, torch.nn.Parameter) and not tensor.is_nested:
+            run.tensors[name] = replace(run.tensors[name], parameter=True)
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested:
+            run.notes.append(
+                f"the input {name}, a {type_name(tensor)}, reaches the backends without its class"
+            )
     _record_sharing(run, tensors)
     sharers = Counter(entry.storage for entry in run.tensors.values() if entry.same_as is None)
     for name, entry in run.tensors.items():
@@ -175,7 +181,13 @@ def _loaded(entry: Entry, source: Store, target: MemoryStore) -> Entry:
     data = np.array(array.raw(0, array.size))
     target.add(FILE, {entry.key: Array(array.dtype, array.shape, MemorySource(data))})
     parts = {name: _loaded(part, source, target) for name, part in entry.parts.items()}
-    return replace(entry, file=FILE, dtype=array.dtype.name, shape=list(array.shape), parts=parts)
+    found: dict[str, Any] = {
+        "dtype": array.dtype.name,
+        "shape": list(array.shape),
+        "digest": None,
+        "summary": None,
+    }
+    return replace(entry, file=FILE, parts=parts, **found)
 
 
 def _add_weights(inputs: Inputs, module: torch.nn.Module, prefix: str, own_prefix: str) -> None:

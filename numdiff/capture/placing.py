@@ -9,6 +9,7 @@ import torch
 
 from numdiff.arrays import Array
 from numdiff.capture.poison import poison_byte
+from numdiff.capture.sparse import sparse
 from numdiff.capture.tensors import as_bits, flat_bytes
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import Entry
@@ -140,13 +141,9 @@ def _assembled(entry: Entry, values: torch.Tensor, parts: dict[str, torch.Tensor
         values.requires_grad_(entry.requires_grad)
         ragged = (entry.full_shape or []).index(-1)
         return Placed(jagged(values, parts["offsets"], parts.get("lengths"), ragged), values)
-    if entry.layout in ("sparse_bsr", "sparse_bsc"):
-        raise NumdiffError(f"the block-sparse input {entry.key!r} cannot be replayed: pass its dense parts")
     if entry.layout != "strided":
-        values = torch.sparse_coo_tensor(
-            parts["indices"], values, entry.full_shape, check_invariants=True
-        ).coalesce()
-        values = values.to_sparse(layout=getattr(torch, entry.layout)).detach()
+        values = sparse(entry, parts["indices"], values).detach()
+    values = torch.nn.Parameter(values, requires_grad=False) if entry.parameter else values
     values.requires_grad_(entry.requires_grad)
     return Placed(values, values)
 

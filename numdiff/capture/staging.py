@@ -28,7 +28,8 @@ def stage(leaves: Leaves, store: MemoryStore, file_of: Callable[[str], str], *, 
     """Put the tensors into ``store``, on their device. With ``copy``, later changes to them do not reach it."""
     tensors = {}
     unread = {name: f"a {type_name(value)} cannot be stored" for name, value in leaves.objects.items()}
-    for name, tensor in leaves.tensors.items():
+    scalars = {name: np.asarray(value) for name, value in leaves.narrow.items()}  # So they keep their dtype.
+    for name, tensor in (leaves.tensors | scalars).items():
         file = file_of(name)
         if isinstance(tensor, np.ndarray):
             array = from_numpy(tensor.copy() if copy else tensor)
@@ -42,4 +43,5 @@ def stage(leaves: Leaves, store: MemoryStore, file_of: Callable[[str], str], *, 
                 unread[name] = str(error)
                 continue
         store.add(file, arrays)
-    return Run(tensors=tensors, values=dict(leaves.values), unread=unread, tree=leaves.tree)
+    values = {name: value for name, value in leaves.values.items() if name not in scalars}
+    return Run(tensors=tensors, values=values, unread=unread, tree=leaves.tree)

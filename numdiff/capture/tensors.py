@@ -91,11 +91,18 @@ def describe(tensor: torch.Tensor, file: str, key: str, *, copy: bool) -> tuple[
         neg=values.is_neg(),
         layout="jagged" if tensor.is_nested else str(tensor.layout).removeprefix("torch."),
         full_shape=full_shape,
+        blocksize=_blocksize(tensor),
     )
     for part, indices in parts.items():
         array = arrays[f"{key}:{part}"] = to_array(indices, copy=copy)
         entry.parts[part] = _entry(array, file, f"{key}:{part}")
     return entry, arrays
+
+
+def _blocksize(tensor: torch.Tensor) -> list[int] | None:
+    if tensor.layout not in (torch.sparse_bsr, torch.sparse_bsc):
+        return None
+    return list(tensor.values().shape[-2 - tensor.dense_dim() :][:2])
 
 
 def _entry(array: Array, file: str, key: str) -> Entry:

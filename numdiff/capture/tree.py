@@ -24,6 +24,9 @@ class Leaves:
     tensors: dict[str, Any] = field(default_factory=dict)  # torch tensors and NumPy arrays.
     values: dict[str, Any] = field(default_factory=dict)  # As JSON.
     objects: dict[str, Any] = field(default_factory=dict)  # All else.
+    narrow: dict[str, Any] = field(
+        default_factory=dict
+    )  # The values that were NumPy floats of under 64 bits.
     tree: dict[str, Any] = field(default_factory=dict)  # For each root, how its leaves nest.
 
     def __contains__(self, name: str) -> bool:
@@ -66,9 +69,16 @@ def _add(leaves: Leaves, name: str, value: Any, depth: int) -> Any:
         leaves.tensors[name] = value
     elif (encoded := encode_value(value)) is not NotImplemented:
         leaves.values[name] = encoded
+        if _is_narrow(value):
+            leaves.narrow[name] = value
     else:
         leaves.objects[name] = value
     return name
+
+
+def _is_narrow(value: Any) -> bool:
+    dtype = DTYPES.get(value.dtype.name) if isinstance(value, np.generic) else None
+    return dtype is not None and dtype.inexact and dtype.part.bits < 64
 
 
 def _special(container: Any) -> dict[str, str]:

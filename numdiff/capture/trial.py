@@ -1,7 +1,7 @@
 """One call of one backend on fresh inputs, forward and then backward."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -16,7 +16,7 @@ from numdiff.capture.poison import filling
 from numdiff.capture.staging import MemoryStore, stage
 from numdiff.capture.tree import Leaves, decode_value, flatten, rebuild
 from numdiff.capture.watching import Watch
-from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, OUTPUT, PARAM, UPSTREAM
+from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, IN_BROADCAST, OUTPUT, PARAM, UPSTREAM
 from numdiff.snapshot.manifest import Run, Stage
 
 Upstream = Literal["random", "broadcast"]
@@ -32,6 +32,7 @@ class Call:
     upstream: Upstream | None  # None: forward only.
     wide: bool = False  # In float64, as the reference.
     fill: Callable[[str], int] | None = None  # What new memory holds.
+    known: Collection[str] = ()  # The leaves of the pass from the random upstream gradient.
     announce: Callable[[Stage], None] = lambda stage: None
     # Entered for the backend's own work alone, without numdiff's copies.
     around: Callable[[Stage], AbstractContextManager[None]] = lambda stage: nullcontext()
@@ -82,13 +83,22 @@ def run_trial(call: Call, trial: Trial) -> None:
         wanted = {name: each for name, each in used.items() if each.leaf.requires_grad}
         if call.upstream and wanted:
             _backward(call, trial, outputs, wanted, watch)
-        if call.upstream != "broadcast":
-            weights = {
-                f"{prefix}.{name}": tensor
-                for prefix, module in _modules(call).items()
-                for name, tensor in state_of(module).items()
-            }
-            trial.keep(watch.changed(flatten(arguments).tensors | weights))
+        weights = {
+            f"{prefix}.{name}": tensor
+            for prefix, module in _modules(call).items()
+            for name, tensor in state_of(module).items()
+        }
+        changed = watch.changed(flatten(arguments).tensors | weights)
+        trial.keep(_further(changed, call.known) if call.upstream == "broadcast" else changed)
+
+
+def _further(changed: Leaves, known: Collection[str]) -> Leaves:
+    """An input that both passes change is kept from the first alone: the second may leave only rounding noise."""
+    tensors, values = (
+        {name + IN_BROADCAST: leaf for name, leaf in each.items() if name not in known}
+        for each in (changed.tensors, changed.values)
+    )
+    return Leaves(tensors, values)
 
 
 @contextmanager
@@ -185,9 +195,8 @@ def _upstream(call: Call, name: str, output: torch.Tensor, watch: Watch) -> torc
         # Room for every element follows the one, so that a kernel which ignores strides reads poison, not the heap.
         room = torch.full((output.numel() + 1,), torch.nan, dtype=output.dtype, device=output.device)
         room[0] = 1
-        return room[0].expand(output.shape)
-    entry = upstream_entry(call.inputs, name, output)
-    if entry is None:
+        tensor = room[0].expand(output.shape)
+    elif (entry := upstream_entry(call.inputs, name, output)) is None:
         tensor = random_upstream(call.inputs, name, output).to(output.device)
     else:
         tensor = place({name: entry}, call.inputs.store, output.device, wide=call.wide)[name].tensor

@@ -36,7 +36,9 @@ def verified_cases(folder: str) -> dict[str, list[Finding]]:
     return dict(pickle.loads(file.read_bytes()) for file in Path(folder).glob(f"*{_FINDINGS}"))
 
 
-def verify_resident(case: Case, kernel: KernelInfo, store: Store, folder: str, index: int) -> None:
+def verify_resident(case: Case, kernel: KernelInfo, store: Store, folder: str, index: int) -> Case:
+    """Gives the case back with its results' summaries, so that they need not be taken again from the files."""
+
     def summarised(run: Run) -> Run:
         entries = run.tensors.items()
         return replace(
@@ -53,6 +55,7 @@ def verify_resident(case: Case, kernel: KernelInfo, store: Store, folder: str, i
         written = Path(folder, str(index))
         written.write_bytes(pickle.dumps((case.id, findings)))
         written.rename(written.with_suffix(_FINDINGS))
+    return case
 
 
 def forget(folder: str, index: int) -> None:

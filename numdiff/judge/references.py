@@ -6,7 +6,7 @@ from numdiff.errors import DamagedError, NumdiffError
 from numdiff.judge.finding import Finding
 from numdiff.judge.runs import Place, View
 from numdiff.snapshot.keys import case_identity
-from numdiff.snapshot.manifest import Case, Run
+from numdiff.snapshot.manifest import Case, Run, float_of
 from numdiff.snapshot.reading import Snapshot
 
 Source = tuple[Snapshot, Case | None]
@@ -35,6 +35,12 @@ def damaged_references(case: Case, views: Iterable[View | None]) -> Iterator[Fin
     return (Place.of(case, "reference").finding(name, "corrupt", why) for name, why in damage.items())
 
 
+def _shapes(run: Run) -> dict[str, list[int]]:
+    """Of its tensors, and of its Python floats."""
+    shapes = {name: entry.full_shape or entry.shape for name, entry in run.tensors.items()}
+    return shapes | {name: [] for name, value in run.values.items() if float_of(value) is not None}
+
+
 def check_given(reference: Snapshot, old: Snapshot) -> list[str]:
     """A warning if a reference that was given fits only some of old's tensors; an error if it fits none."""
     cases = {case_identity(case.kernel, case.key): case for case in reference.manifest.cases}
@@ -43,13 +49,9 @@ def check_given(reference: Snapshot, old: Snapshot) -> list[str]:
         given = cases.get(case_identity(case.kernel, case.key))
         for backend, run in case.backends.items():
             true = given and _reference_run(given, backend, given=True)
-            entries = true.tensors if true else {}
-            total += len(run.tensors)
-            fitting += sum(
-                name in entries
-                and (entries[name].full_shape or entries[name].shape) == (entry.full_shape or entry.shape)
-                for name, entry in run.tensors.items()
-            )
+            shapes, offered = _shapes(run), _shapes(true or Run())
+            total += len(shapes)
+            fitting += sum(offered.get(name) == shape for name, shape in shapes.items())
     if not fitting:
         raise NumdiffError(
             f"{reference.location}, the reference, has no tensor with the name and shape of one in {old.location}"

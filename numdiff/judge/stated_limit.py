@@ -13,7 +13,7 @@ from numdiff.judge.remarks import edits, proves_nothing
 from numdiff.judge.runs import RunPair, as_tensors, is_empty, is_single
 from numdiff.judge.tensors import assessed
 from numdiff.rule import Rule, has_limits
-from numdiff.snapshot.manifest import float_of
+from numdiff.snapshot.manifest import Summary, float_of
 from numdiff.snapshot.summary import summarise
 
 # Relative RMS error, in steps of the dtype. One rounding gives 0.21. Correct half-precision kernels round a few
@@ -28,8 +28,9 @@ def stated_limit(dtype: DType) -> float:
 
 def is_measurable(runs: RunPair, name: str) -> bool:
     old, new = runs.old, runs.new
-    tensors = name in old.run.tensors and name in new.run.tensors
-    return tensors or (old.number(name) is not None and new.number(name) is not None)
+    if name in new.run.tensors:
+        return name in old.run.tensors or (old.number(name) is not None and not new.run.tensors[name].shape)
+    return old.number(name) is not None and new.number(name) is not None
 
 
 def against_reference(
@@ -43,10 +44,12 @@ def against_reference(
     aligned = align([true, own, *(each for each in repeats if not shape_mismatch(true, each))])
     least = floor(runs.new, runs.old, name) if name in runs.new.run.tensors else 0.0
     pairs = [Pair(aligned[0].array, each.array, rule=tolerance.rule, floor=least) for each in aligned[1:]]
-    rule = tolerance.rule or Rule()
+    rule, edited = tolerance.rule or Rule(), list(edits(name, runs.old))
     if own.array.dtype.inexact and (max_rel_error is not None or not has_limits(rule)):
         source = Tolerance("verify" if max_rel_error is None else "flags")
-        tolerance, assessments = source, (yield from _held(pairs, aligned[0], rule, max_rel_error))
+        taken = true.entry.summary if aligned[0].array is true.array and not edited else None
+        summary = taken or summarise(aligned[0].array)
+        tolerance, assessments = source, (yield from _held(pairs, summary, rule, max_rel_error))
     else:
         assessments = yield pairs
     findings = [
@@ -54,7 +57,7 @@ def against_reference(
         for assessment, pair in zip(assessments, pairs, strict=True)
     ]
     notes = proves_nothing(own, tolerance.rule)
-    return remarked(_worst_run(findings), notes=notes, warnings=edits(name, runs.new, runs.old))
+    return remarked(_worst_run(findings), notes=notes, warnings=[*edits(name, runs.new), *edited])
 
 
 def _operands(runs: RunPair, name: str) -> list[Stored]:
@@ -64,11 +67,14 @@ def _operands(runs: RunPair, name: str) -> list[Stored]:
         return as_tensors(true) + as_tensors(
             *(each for each in runs_made if each is not None), single=is_single(own, true)
         )
-    return [runs.old.tensor(name), runs.new.tensor(name), *runs.new.repeats(name)]
+    exact = runs.old.tensor(name) if true is None else as_tensors(true)[0]
+    return [exact, runs.new.tensor(name), *runs.new.repeats(name)]
 
 
-def _held(pairs: list[Pair], true: Stored, rule: Rule, max_rel_error: float | None) -> Job[list[Assessment]]:
-    dtype, summary = pairs[0].new.dtype, summarise(true.array)
+def _held(
+    pairs: list[Pair], summary: Summary, rule: Rule, max_rel_error: float | None
+) -> Job[list[Assessment]]:
+    dtype = pairs[0].new.dtype
     # Below the smallest normal value, rounding is absolute.
     scale = max(summary.rms, pairs[0].floor, 2.0**dtype.min_exponent)
     limit = stated_limit(dtype) if max_rel_error is None else max_rel_error

@@ -113,8 +113,11 @@ def _aligned(runs: RunPair, name: str, tolerance: Tolerance, old: Stored, new: S
 
 def _reference(runs: RunPair, name: str, old: Stored) -> list[Stored]:
     """The reference, if there is one that fits. A damaged one has a finding of its own."""
-    if runs.reference is None or name not in runs.reference.run.tensors:
+    if runs.reference is None:
         return []
+    if name not in runs.reference.run.tensors:
+        true = runs.reference.number(name)
+        return [] if true is None or old.shape else as_tensors(true)
     try:
         reference = runs.reference.tensor(name)
     except DamagedError:

@@ -11,7 +11,7 @@ from typing import Any
 
 from numdiff.arrays import Array
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, MUTATED, OUTPUT, PARAM, role
+from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, IN_BROADCAST, MUTATED, OUTPUT, PARAM, role
 from numdiff.snapshot.manifest import Case, Entry
 from numdiff.snapshot.reading import Snapshot
 
@@ -24,6 +24,13 @@ def literal(value: Any) -> str:
         return f'float("{value}")'
     text = ascii(value)
     return text if '"' in text or "\\" in text else text.replace("'", '"')
+
+
+def _compressed(text: str, entry: Entry) -> str:
+    if entry.parts["indices"].shape[0] > 2:
+        raise NumdiffError(f"a script cannot make {entry.key!r} again: it is a batch of sparse matrices")
+    layout = f"getattr(torch, {literal(entry.layout)})"
+    return f"{text}.to_sparse(layout={layout}, blocksize={literal(entry.blocksize)})"
 
 
 class Call:
@@ -54,7 +61,7 @@ class Call:
         text = (
             f"torch.sparse_coo_tensor({indices}, {text}, {literal(entry.full_shape)}, check_invariants=True)"
         )
-        return f"{text}.coalesce().to_sparse(layout=getattr(torch, {literal(entry.layout)}))"
+        return f"{text}.coalesce()"
 
     def plain(self, value: Any) -> str:
         if not isinstance(value, dict):
@@ -97,6 +104,8 @@ class Call:
         if entry.same_as and role(name) != _UPSTREAM:
             return ""
         text = self.tensor(name if role(name) == _UPSTREAM else f"input.{name}", entry, self._snapshot)
+        if "indices" in entry.parts and entry.layout != "sparse_coo":
+            text = _compressed(text, entry)
         size = self._memory_size(entry)
         if size is None:
             text += ".clone()"
@@ -105,6 +114,8 @@ class Call:
             self._memories.setdefault(memory, size)
             place = f"{literal(entry.stride)}, {literal(entry.offset)}, memory[{list(self._memories).index(memory)}]"
             text = f"placed({text}, {place}{', conj=True' * entry.conj}{', neg=True' * entry.neg})"
+        if entry.parameter:
+            return f"torch.nn.Parameter({text}, {literal(entry.requires_grad)})"
         return text + ".requires_grad_()" * entry.requires_grad
 
     def _memory_size(self, entry: Entry) -> int | None:
@@ -179,7 +190,7 @@ class Call:
         )
 
     def _result(self, wanted: str) -> Iterator[str]:
-        kind, _, name = wanted.partition(".")
+        kind, _, name = wanted.removesuffix(IN_BROADCAST).partition(".")
         if kind in (GRAD, GRAD_BROADCAST, "bwd", "bwd_broadcast"):
             yield from self._backward(broadcast=kind.endswith("broadcast"))
         if kind == OUTPUT:
@@ -190,7 +201,7 @@ class Call:
             yield "return " + self._dense(f"inputs[{literal(name)}].grad")
         elif kind == MUTATED and name in self._tensors:
             if any(role(each) == _UPSTREAM for each in self._tensors):
-                yield from self._backward(broadcast=False)
+                yield from self._backward(broadcast=wanted.endswith(IN_BROADCAST))
             now = self._dense(f"inputs[{literal(name)}]")
             name = self._tensors[name].same_as or name
             was = self._dense(self.tensor(f"input.{name}", self._tensors[name], self._snapshot))

@@ -13,6 +13,9 @@ MUTATED = "mutated"  # An input or upstream gradient, as a kernel left it after 
 UPSTREAM = "upstream"  # Among the inputs: ``upstream.output``.
 PARAM = "param"  # Among the inputs: a backend module's parameters and buffers.
 
+# Ends the name of a change that only the pass from the broadcast upstream gradient made.
+IN_BROADCAST = " (in the broadcast pass)"
+
 _MAX_NAME_BYTES = 150  # File systems allow 255; this leaves room for a suffix and for Windows' whole path.
 _UNFIT_IN_KEY = re.compile(r"[%/,=\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNFIT_IN_PATH = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f\ud800-\udfff]|[. ]\Z|\A\.')

@@ -15,12 +15,12 @@ Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
 def seal(case: Case, store: Store, *, mapper: Mapper = map) -> Case:
-    """``mapper`` may be a thread pool's ``map``."""
+    """``mapper`` may be a thread pool's ``map``. A summary that a worker took on its device is kept."""
     entries = list(entries_of(case))
 
     def measure(entry: Entry) -> dict[str, Any]:
         array = store.array(entry)
-        return {"digest": digest(array), "summary": summarise(array)}
+        return {"digest": digest(array), "summary": entry.summary or summarise(array)}
 
     found = dict(zip(map(id, entries), mapper(measure, entries), strict=True))
 

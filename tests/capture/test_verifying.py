@@ -1,8 +1,10 @@
 """Verifying a case where it was computed gives what verifying its files gives."""
 
+import numpy as np
 import pytest
 import torch
 from captures import capture, write_kernels
+from snapshots import case, in_memory
 
 import numdiff
 from numdiff.capture.request import Launch, Request
@@ -13,7 +15,9 @@ from numdiff.capture.verifying import exchange, forget, verified_cases, verify_r
 from numdiff.formats.opening import open_snapshot
 from numdiff.judge.policy import Policy
 from numdiff.judge.verifying import verify_snapshot
+from numdiff.snapshot.manifest import entries_of
 from numdiff.snapshot.records import to_json
+from numdiff.snapshot.sealing import seal
 from numdiff.snapshot.summary import summarise, summarise_resident
 
 KERNELS = """
@@ -37,8 +41,8 @@ def test_only_a_case_without_failures_comes_back_and_the_report_is_the_same(tmp_
     assert "FAIL values  softmax/factor=1.01/spelled/output" in captured.said
     snapshot = open_snapshot(captured.path)
     with exchange(Policy()) as folder:
-        for index, case in enumerate(snapshot.manifest.cases):
-            verify_resident(case, snapshot.manifest.kernels["softmax"], snapshot.store, folder, index)
+        for index, each in enumerate(snapshot.manifest.cases):
+            verify_resident(each, snapshot.manifest.kernels["softmax"], snapshot.store, folder, index)
         known = verified_cases(folder)
         forget(folder, 0)
         assert verified_cases(folder) == {}
@@ -46,6 +50,22 @@ def test_only_a_case_without_failures_comes_back_and_the_report_is_the_same(tmp_
     found = verify_snapshot(snapshot, Policy(), known=known).findings
     assert found[0] is known["softmax/factor=1.0"][0]
     assert verdicts(found) == verdicts(numdiff.verify(captured.path).findings)
+
+
+def test_a_summary_from_the_device_is_not_taken_again(tmp_path, monkeypatch):
+    x = np.linspace(-1, 1, 64, dtype="float32")
+    snapshot = in_memory(case({"eager": {"output": x}}, reference={"output": x.astype("float64")}))
+    summarised = []
+    for module in ("capture.verifying", "judge.stated_limit", "snapshot.sealing"):
+        monkeypatch.setattr(
+            f"numdiff.{module}.summarise", lambda array: summarised.append(array) or summarise(array)
+        )
+    with exchange(Policy()) as folder:
+        made = verify_resident(
+            snapshot.manifest.cases[0], snapshot.manifest.kernels["op"], snapshot.store, folder, 0
+        )
+    assert all(entry.summary and entry.digest for entry in entries_of(seal(made, snapshot.store)))
+    assert len(summarised) == 3  # The input, the output and the reference.
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,13 @@ class Square(torch.autograd.Function):
     def backward(ctx, dy):
         return 2 * ctx.x * dy[0, 0]
 
+class Scribble(Square):
+    @staticmethod
+    def backward(ctx, dy):
+        dx = 2 * ctx.x * dy
+        ctx.x.data.mul_(1 if dy.is_contiguous() else 0)
+        return dx
+
 class Linear(torch.nn.Linear):
     def forward(self, x):
         return super().forward(x * getattr(self, "factor", 1))
@@ -90,6 +97,11 @@ kernels = [
     kernel("complex", lambda x: x * 2, lambda x: x.conj() * 2,
            lambda rng: {{"x": torch.complex(rng.normal(20).double(), rng.normal(20).double()).conj()}}),
     kernel("sparse", lambda x: x * 2, lambda x: x * 3, lambda rng: {{"x": rng.normal((6, 6)).relu().to_sparse()}}),
+    kernel("blocks", lambda x: x.values() * 2, lambda x: x.values() * (3 if x.values().dim() == 3 else 2),
+           lambda rng: {{"x": rng.normal((6, 6)).to_sparse_bsr((2, 3))}}),
+    kernel("parameter", lambda x: x * 2, lambda x: x * (2 + isinstance(x, torch.nn.Parameter)),
+           lambda rng: {{"x": torch.nn.Parameter(rng.normal(9))}}),
+    kernel("scribble", lambda x: x * x, lambda x: Scribble.apply(x)),
     kernel("arguments", lambda x, by, **_: x[0] * by["a"], lambda x, by, **_: x[1] * by["a"],
            lambda rng: {{"x": [rng.normal(9), rng.normal(9)], "by": {{"a": 2.5}}, "in": (torch.half, -torch.inf)}}),
     Kernel("tail", inputs=lambda n, rng: {{"x": rng.normal(n)}}, backends={{"fast": launch}},
@@ -123,6 +135,9 @@ FAULTS = {
     "broadcast": "grad_broadcast.x",
     "complex": "output",
     "sparse": "output",
+    "blocks": "output",
+    "parameter": "output",
+    "scribble": "mutated.x (in the broadcast pass)",
     "arguments": "output",
     "tail": "output",
     "bias": "output",
