@@ -32,14 +32,12 @@ def capture(
     layouts: options.Layouts = False,
     configs: options.Configs = False,
     mode: options.ModeOption = options.Mode.both,
-    inputs_from: Annotated[
-        str | None, typer.Option(metavar="OLD", help="Replay this snapshot's inputs, bit for bit.")
-    ] = None,
+    inputs_from: options.InputsFrom = None,
     repeat: Annotated[
         int, typer.Option(metavar="N", min=1, help="Runs of each case, the cold one included.")
     ] = 2,
-    broadcast: Annotated[bool, typer.Option(help="Also run backward as output.sum() would.")] = True,
-    reference: Annotated[bool, typer.Option(help="Store a float64 reference.")] = True,
+    broadcast: options.Broadcast = True,
+    reference: options.Reference = True,
     poison: Annotated[bool, typer.Option(help="Fill torch.empty with NaN while a kernel runs.")] = True,
     code: Annotated[
         bool, typer.Option(help="Store the kernels' source and generated code; --no-code keeps only digests.")
@@ -139,7 +137,11 @@ def list_cases(
     size: options.SizeOption = None,
     num_inputs: options.NumInputs = None,
     layouts: options.Layouts = False,
+    configs: options.Configs = False,
     mode: options.ModeOption = options.Mode.both,
+    inputs_from: options.InputsFrom = None,
+    broadcast: options.Broadcast = True,
+    reference: options.Reference = True,
     device: options.Device = None,
     python: options.Python = None,
     shard: options.ShardOption = None,
@@ -150,6 +152,7 @@ def list_cases(
     Example:
       numdiff list jagged_sum --set B=1024 --set sparsity=0.3
     """
+    from numdiff.capture import replaying
     from numdiff.capture.catalogue import built_in_names, plugins
     from numdiff.capture.request import Launch
     from numdiff.capture.sharding import parse_shard
@@ -157,7 +160,19 @@ def list_cases(
     from numdiff.cli.capture_output import listing_lines, show
 
     request = options.chosen_cases(targets, backend, dtype, sets, size, num_inputs, layouts, mode)
+    request = replace(request, configs=configs, broadcast=broadcast, reference=reference)
+    if inputs_from is not None:
+        request = replaying.inheriting(
+            request, replaying.open_inputs(inputs_from), size_given=size is not None
+        )
     launch = Launch(python, options.comma_separated([device] if device else None))
     plan, estimates = survey(request, launch, shard=None if shard is None else parse_shard(shard))
-    others = [] if targets else [name for name in (*built_in_names(), *plugins()) if name not in plan.kernels]
-    show(listing_lines(plan, estimates, others))
+    others = (
+        []
+        if request.targets
+        else [name for name in (*built_in_names(), *plugins()) if name not in plan.kernels]
+    )
+    uncounted = [
+        "note: --configs adds backends that are found only when the kernels run, and are not counted"
+    ]
+    show(listing_lines(plan, estimates, others) + uncounted * configs)

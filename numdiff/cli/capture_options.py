@@ -50,6 +50,12 @@ Configs = Annotated[
     bool, typer.Option("--configs", help="Also run each configuration of an autotuned Triton kernel alone.")
 ]
 ModeOption = Annotated[Mode, typer.Option("--mode", help="Which passes to store.")]
+InputsFrom = Annotated[
+    str | None,
+    typer.Option("--inputs-from", metavar="OLD", help="Replay this snapshot's inputs, bit for bit."),
+]
+Broadcast = Annotated[bool, typer.Option(help="Also run backward as output.sum() would.")]
+Reference = Annotated[bool, typer.Option(help="Store a float64 reference.")]
 Device = Annotated[
     str | None,
     typer.Option(

@@ -12,7 +12,7 @@ from numdiff.cli.output import say
 from numdiff.dtypes import DTYPES
 from numdiff.report.text import counted, printable, shell_line
 from numdiff.snapshot.keys import join_id
-from numdiff.snapshot.manifest import Failure, Manifest, Run, entries_of
+from numdiff.snapshot.manifest import Failure, Manifest, Run, entries_of, float_of
 from numdiff.snapshot.urls import Url
 
 _LISTED = 8
@@ -62,7 +62,7 @@ def closing_lines(location: str, manifest: Manifest) -> list[str]:
         lines.append(f"... and {len(failures) - _LISTED:,} more: {shell_line(['numdiff', 'show', location])}")
     skips = Counter(run.skipped for run in runs.values() if run.skipped is not None)
     lines += [f"skipped {counted(count, 'run')}: {reason}" for reason, count in skips.most_common(_LISTED)]
-    lines += _warnings(manifest, runs) + _code_notes(manifest, runs)
+    lines += _warnings(manifest, runs) + _code_notes(manifest, runs) + _idle_notes(manifest, runs)
     entries = [entry for case in manifest.cases for entry in entries_of(case)]
     nbytes = sum(DTYPES[entry.dtype].bits * math.prod(entry.shape) for entry in entries) / 8
     stored = (
@@ -97,6 +97,22 @@ def _warnings(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
     }
     more = {what: f" and {len(names) - 1:,} more" if len(names) > 1 else "" for what, names in groups.items()}
     return [f"note: {what} {names[0]}{more[what]}" for what, names in groups.items() if names]
+
+
+def _idle_notes(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
+    """Of what was asked for, and came to nothing."""
+    lines = []
+    if manifest.request.get("configs") and not any(
+        "@" in name for case in manifest.cases for name in case.backends
+    ):
+        lines.append("note: --configs added nothing, as no backend launched an autotuned Triton kernel")
+    if runs and not any(run.tensors or run.failure or _has_floats(run) for run in runs.values()):
+        lines.append("WARNING no backend gave a tensor, so this snapshot holds nothing to compare")
+    return lines
+
+
+def _has_floats(run: Run) -> bool:
+    return any(float_of(value) is not None for value in run.values.values())
 
 
 def _code_notes(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
