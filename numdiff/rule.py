@@ -1,6 +1,7 @@
 """A user's own limits for some tensors, in place of the default rule."""
 
 import math
+import numbers
 import re
 from dataclasses import dataclass, fields
 from functools import cache
@@ -40,6 +41,12 @@ class Rule:
     def __post_init__(self) -> None:
         if self.dtype is not None:
             object.__setattr__(self, "dtype", parse_dtype(str(self.dtype)).name)
+        for name in (*_NUMBERS, "outliers"):  # As from ``np.finfo``. A snapshot stores them as JSON.
+            value = getattr(self, name)
+            if isinstance(value, numbers.Real) and type(value) not in (bool, int, float):
+                object.__setattr__(
+                    self, name, int(value) if isinstance(value, numbers.Integral) else float(value)
+                )
         self._require("match", isinstance(self.match, str), "a glob in quotes")
         self._require("command", self.command in (None, "compare", "verify"), "'compare' or 'verify'")
         self._require("reason", isinstance(self.reason, str | None), "text")

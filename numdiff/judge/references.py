@@ -53,8 +53,9 @@ def check_given(reference: Snapshot, old: Snapshot) -> list[str]:
             total += len(shapes)
             fitting += sum(offered.get(name) == shape for name, shape in shapes.items())
     if not fitting:
-        raise NumdiffError(
-            f"{reference.location}, the reference, has no tensor with the name and shape of one in {old.location}"
+        named = (
+            "the reference" if reference.location == "reference" else f"{reference.location}, the reference,"
         )
+        raise NumdiffError(f"{named} has no tensor with the name and shape of one in {old.location}")
     lacking = f"{total - fitting:,} of {total:,} tensors"
     return [f"{reference.location} has no reference of the right shape for {lacking}"] * (fitting < total)

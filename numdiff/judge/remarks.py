@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from numdiff.errors import DamagedError
 from numdiff.judge.layouts import Stored
 from numdiff.judge.runs import View
-from numdiff.rule import Rule
+from numdiff.rule import Rule, has_limits
 from numdiff.snapshot.digest import digest
 from numdiff.snapshot.manifest import Entry, with_companions
 
@@ -42,6 +42,8 @@ def layout_change(old: Entry, new: Entry) -> Iterator[str]:
 def proves_nothing(tensor: Stored, rule: Rule | None) -> Iterator[str]:
     """From the summary taken at capture, so that equal bytes need no second pass."""
     summary = tensor.entry.summary
+    if rule and 0 < tensor.array.size <= rule.outliers and not rule.min_sqnr and rule.mean_rel_error is None:
+        yield f"proves nothing: the rule allows {rule.outliers:,} outliers, and it has no more elements"
     if summary is None or summary.max is None or summary.nan or summary.inf:
         return
     if summary.max_abs == 0:
@@ -51,10 +53,11 @@ def proves_nothing(tensor: Stored, rule: Rule | None) -> Iterator[str]:
 
 
 def _zeros_pass(largest: float, rule: Rule) -> bool:
-    if (rule.rtol is None and rule.atol is None) or rule.ulps is not None or rule.min_sqnr:
+    if not has_limits(rule) or rule.exact or rule.ulps is not None or rule.min_sqnr:
         return False
+    unbounded = rule.rtol is None and rule.atol is None
     mean_allows = rule.mean_rel_error is None or rule.mean_rel_error >= 1
-    return mean_allows and largest <= (rule.atol or 0) + (rule.rtol or 0) * largest
+    return mean_allows and (unbounded or largest <= (rule.atol or 0) + (rule.rtol or 0) * largest)
 
 
 def unwritten_text(view: View, name: str) -> str | None:

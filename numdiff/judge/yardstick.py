@@ -1,7 +1,9 @@
 """Verifying one result: by the stated limit for the yardstick, and by the yardstick for the other backends."""
 
+import re
 from dataclasses import dataclass, replace
 
+from numdiff.dtypes import DTYPES
 from numdiff.errors import DamagedError
 from numdiff.judge.finding import UNCOVERED, Finding, Tolerance, remarked, with_problem
 from numdiff.judge.jobs import Job
@@ -75,7 +77,7 @@ def standing(trial: Trial, name: str) -> Job[Standing]:
         return Standing(alone)
     first = replace(view.run, tensors=view.run.tensors | {name: replace(entry, repeats=[])} if entry else {})
     runs = trial.runs(replace(view, run=replace(first, varying=[])), trial.yardstick)
-    repeated = yield from judge_leaf(runs, name)
+    repeated = _calling_old((yield from judge_leaf(runs, name)), "its first run")
     unstable = repeated.reason if "nondeterministic" in repeated.problems else None
     return Standing(
         remarked(alone, notes=[note for note in repeated.notes if "run to run" in note]), unstable
@@ -182,7 +184,7 @@ def verify_other(trial: Trial, backend: str, name: str, yardstick: Standing | No
         return _finished(trial, backend, name, finding)
     doubted = trial.source == backend and yardstick is not None and not yardstick.alone.passed
     relative = yield from judge_leaf(replace(runs, reference=None) if doubted else runs, name)
-    finding = replace(relative, against=trial.yardstick)
+    finding = replace(_calling_old(relative, trial.yardstick), against=trial.yardstick)
     if yardstick and is_measurable(runs, name) and relative.assessment and not doubted:
         numeric = yield from _numeric(trial, runs, name, finding, yardstick)
         finding = _with_structure(numeric, finding)
@@ -223,6 +225,22 @@ def _with_structure(numeric: Finding, relative: Finding) -> Finding:
     )
 
 
+def _was_not_widened(trial: Trial, finding: Finding) -> bool:
+    """Whether the result is in float64 already, or no input had fewer bits to be cast up from."""
+    dtypes = filter(None, (DTYPES.get(entry.dtype) for entry in trial.case.inputs.tensors.values()))
+    widened = any(each.inexact and each.name not in _WIDEST for each in dtypes)
+    return not widened or (finding.new is not None and finding.new.dtype in _WIDEST)
+
+
+def _calling_old(finding: Finding, name: str) -> Finding:
+    """The default rule's reasons speak of old, and ``verify`` has none."""
+    if finding.assessment is None or finding.reason is None:
+        return finding
+    return replace(
+        finding, reason=re.sub(r"(?<=from )old\b|(?<=against )old\b", lambda _: name, finding.reason)
+    )
+
+
 def _finished(trial: Trial, backend: str, name: str, finding: Finding) -> Finding:
     is_source = trial.source in (backend, backend.partition("@")[0])  # Or one configuration of it.
     if finding.passed and is_source and not trial.is_plain(backend) and name in trial.reference:
@@ -231,15 +249,9 @@ def _finished(trial: Trial, backend: str, name: str, finding: Finding) -> Findin
             f"{backend} is its own reference and is not plain PyTorch, so a bug would be in both: "
             "declare an 'eager' backend first, or give reference=",
         )
-    if (
-        trial.source == backend
-        and finding.verdict == "identical"
-        and finding.new
-        and finding.new.dtype in _WIDEST
-    ):
-        finding = remarked(
-            finding, notes=["proves little: in this dtype the reference is the same computation"]
-        )
+    if trial.source == backend and finding.verdict == "identical" and _was_not_widened(trial, finding):
+        said = "proves nothing: in these dtypes the reference is the same computation"
+        finding = remarked(replace(finding, assessment=None), notes=[said])
     poison = unwritten_text(trial.view(backend), name)
     if poison and poison not in (finding.reason or ""):
         problem = "nonfinite" if finding.assessment and finding.assessment.nonfinite else "values"

@@ -158,3 +158,20 @@ def test_cancellation_and_underflow_are_within_the_stated_limit(tmp_path):
 def test_plain_files_cannot_be_verified(tmp_path):
     with pytest.raises(NumdiffError, match="is not a capture"):
         numdiff.verify(write_plain(tmp_path / "a.safetensors", y=GOOD))
+
+
+@pytest.mark.parametrize(
+    ("given", "made"), [("float64", "float64"), ("int64", "int64"), ("int64", "float32")]
+)
+def test_eager_against_the_very_same_computation_is_no_evidence(tmp_path, given, made):
+    results = {"output": (TRUE * 9).astype(made)}
+    options = {"inputs": {"x": TRUE.astype(given)}, "reference": results}
+    assert numdiff.verify(write(tmp_path / "alone", case({"eager": results}, **options))).status == 2
+    assert numdiff.verify(
+        write(tmp_path / "two", case({"eager": results, "mine": results}, **options))
+    ).passed
+
+
+def test_a_reason_names_the_yardstick(tmp_path):
+    (finding,) = verified(tmp_path, {"eager": GOOD, "mine": off_by(0.1)}, reference=None).failures
+    assert "steps from eager" in finding.reason
