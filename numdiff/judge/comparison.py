@@ -25,6 +25,10 @@ class Difference:
 class Comparison:
     """The result of ``compare``, ``verify`` or ``release``. It is true only when it passed.
 
+    Public: ``passed``, ``status``, ``counts``, ``findings``, ``failures``, ``command``, ``environment``, ``only``,
+    ``notes``, ``warnings``, ``first_divergence`` and ``checklist``. The constructor and every other attribute are
+    private, and may change in any release.
+
     >>> result = numdiff.compare("snapshots/old", "snapshots/new")
     >>> result.passed, result.counts
     (False, {'identical': 331, 'close': 67, 'dtype': 1, 'values': 1})

@@ -50,6 +50,11 @@ class Tolerance:
 class Finding:
     """The verdict on one tensor. A finding about a whole run or case carries that one's id.
 
+    Public: ``id``, ``kernel``, ``case``, ``backend``, ``name``, ``verdict``, ``passed``, ``problems``, ``reason``,
+    ``old``, ``new``, ``notes``, ``warnings``, ``outcome``, ``against``, ``follows``, and the figures in ``assessment``
+    that the JSON report has under the same names. The constructor and every other attribute are private, and may
+    change in any release.
+
     >>> for finding in numdiff.compare("old", "new").failures:
     ...     print(finding.id, finding.verdict, finding.reason)
     """
