@@ -1,6 +1,7 @@
 """From one opened snapshot to a ``Comparison`` of each backend with the reference."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
@@ -51,6 +52,7 @@ def verify_snapshot(
         snapshot,
         [finding for findings in by_case for finding in findings],
         only=policy.only,
+        notes=tuple(_stand_ins(snapshot, against, policy.only)),
         warnings=(*idle_rules(policy, [snapshot], "verify"), *idle_kernel_rules(snapshot)),
     )
 
@@ -85,6 +87,17 @@ def _yardstick(snapshot: Snapshot, case: Case, against: str | None) -> str:
     info = snapshot.manifest.kernels.get(case.kernel)
     choices = (against, EAGER, *(info.backends if info else ()), *case.backends)
     return next((backend for backend in choices if backend is not None and backend in case.backends), "")
+
+
+def _stand_ins(snapshot: Snapshot, against: str | None, only: tuple[str, ...]) -> Iterator[str]:
+    lacking = (
+        case for case in snapshot.manifest.cases if against and case.backends and against not in case.backends
+    )
+    counts = Counter(
+        _yardstick(snapshot, case, against) for case in lacking if selects(only, ids_below(case))
+    )
+    for backend, count in counts.items():
+        yield f"{backend} is the yardstick in {count:,} case{'s' * (count > 1)} without {against}"
 
 
 def verify_case(trial: Trial, only: tuple[str, ...] = ()) -> Job[list[Finding]]:

@@ -175,3 +175,11 @@ def test_eager_against_the_very_same_computation_is_no_evidence(tmp_path, given,
 def test_a_reason_names_the_yardstick(tmp_path):
     (finding,) = verified(tmp_path, {"eager": GOOD, "mine": off_by(0.1)}, reference=None).failures
     assert "steps from eager" in finding.reason
+
+
+def test_another_yardstick_than_the_one_asked_for_is_named(tmp_path):
+    results, true = {"output": GOOD}, {"output": TRUE}
+    both = case({"eager": results, "mine": results}, reference=true)
+    root = write(tmp_path / "one", both, case({"eager": results}, kernel="other", reference=true))
+    assert numdiff.verify(root, against="mine").notes == ("eager is the yardstick in 1 case without mine",)
+    assert numdiff.verify(root, against="mine", only="op").notes == ()
