@@ -43,7 +43,7 @@ class Rule:
             object.__setattr__(self, "dtype", parse_dtype(str(self.dtype)).name)
         for name in (*_NUMBERS, "outliers"):  # As from ``np.finfo``. A snapshot stores them as JSON.
             value = getattr(self, name)
-            if isinstance(value, numbers.Real) and type(value) not in (bool, int, float):
+            if type(value) not in (bool, int, float) and isinstance(value, numbers.Real):
                 object.__setattr__(
                     self, name, int(value) if isinstance(value, numbers.Integral) else float(value)
                 )
