@@ -55,6 +55,10 @@ REROUNDED = 0.25
 # Where intermediates cancel, flash attention on peaked rows reached 1.5 steps of the tensor's largest value,
 # 1 step of its RMS, and a drift of 2%.
 PEAK, RMS, CANCELLED_DRIFT = 1.75, 1.25, 2.0**-5
+# Less change than this, in values of full size, is no noise. A small value that then moves by over ``ROUGH`` is
+# a stray, unless it is float8's next value, or within a few hundredths of a step of the tensor's RMS, as
+# the tail of another formula for the same function is.
+NOT_ONE_VALUE, STRAY_ULPS, STRAY = 0.25, 3, 2.0**-4
 
 
 class Errors(NamedTuple):
@@ -138,14 +142,18 @@ def worst_of(peers: Sequence[Errors]) -> Errors:
     return Errors._make(map(max, zip(Errors(), *(map(abs, peer) for peer in peers), strict=True)))
 
 
-def tests(side: Errors, peer: Errors, setting: Setting) -> list[Test]:
-    """Each test of the rule; the first is the limit on one element."""
-    if may_cancel(side, setting) and passes(coarse := _at_tensor_scale(side, peer, setting)):
+def tests(side: Errors, peer: Errors, setting: Setting, *, local: float | None = None) -> list[Test]:
+    """Each test of the rule; the first is the limit on one element, which ``local`` sets if noise is no excuse."""
+    if (
+        local is None
+        and may_cancel(side, setting)
+        and passes(coarse := _at_tensor_scale(side, peer, setting))
+    ):
         return coarse
     apart = UNREFERENCED if setting.job.reference is None else 1
     chance = OVERALL * (setting.few - 1)
     found = [
-        Test("local", side.local, max(_local_limit(side, setting), WORSE * peer.local)),
+        Test("local", side.local, local or max(_local_limit(side, setting), WORSE * peer.local)),
         Test("overall", side.overall, _allowed(apart * (OVERALL + chance), peer.overall, setting)),
         Test("mean", side.mean, _allowed(apart * (MEAN + chance), peer.mean, setting)),
     ]
@@ -153,7 +161,8 @@ def tests(side: Errors, peer: Errors, setting: Setting) -> list[Test]:
         return found
     # A rounded intermediate that saturates, as tanh does, loses the values within its noise of zero.
     drift = max(DRIFT, setting.job.step * max(2 * BIAS, _noise(side, setting) / ROUGH))
-    return [*found, _bias(side, peer, setting), *_small_values(side, peer, drift)]
+    found += _bias(side, peer, setting), *_small_values(side, peer, drift)
+    return [*found, _strays(side, peer)] if _only_small_values_changed(setting) else found
 
 
 def passes(found: list[Test]) -> bool:
@@ -220,3 +229,15 @@ def _small_values(side: Errors, peer: Errors, drift: float) -> tuple[Test, Test]
         Test("drift", side.drift, max(drift, CHANCE * side.drift_chance) + WORSE * peer.drift),
         Test("zeroed", side.zeroed, zeros),
     )
+
+
+def _only_small_values_changed(setting: Setting) -> bool:
+    """Noise would have changed some value of full size too."""
+    job, totals = setting.job, setting.totals
+    if totals.changed >= NOT_ONE_VALUE or totals.max_ulp < STRAY_ULPS:
+        return False
+    return totals.max_abs > STRAY * job.step * totals.rms_base
+
+
+def _strays(side: Errors, peer: Errors) -> Test:
+    return Test("strays", side.rough + side.zeroed, peer.rough + peer.zeroed + 0.5)

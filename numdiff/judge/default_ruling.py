@@ -5,7 +5,7 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import TypeVar
 
-from numdiff.judge import default_rule, trust
+from numdiff.judge import default_rule, neighbours, row_offsets, trust
 from numdiff.judge.assessment import Pair
 from numdiff.judge.default_rule import Errors, Setting, Test, errors, tests, worst_of
 from numdiff.judge.evidence import Ruling
@@ -28,6 +28,7 @@ _REASONS = {
     "bias": "bias {value:.3g} steps {direction} zero against {base}, allowed {limit:.3g}",
     "drift": "values moved {direction} zero by {value:.2%} on average against {base}, allowed {limit:.2%}",
     "zeroed": "{value:,.0f} values that are not zero in {base} became zero, allowed {limit:,.0f}",
+    "strays": "small values changed by over 1/8 against {base}, {value:,.0f} in all, and no other value did",
 }
 
 
@@ -65,7 +66,13 @@ def _against_base(pair: Pair, rule: Rule, job: Job, totals: Totals, peers: list[
         noise = yield replace(job, new=run)
         peers = [*peers, errors(noise.new, job, noise)]
     setting, peer = default_rule.setting(job, totals), worst_of(peers) if peers else _NO_PEER
-    found = tests(errors(totals.new, job, totals), peer, setting)
+    side = errors(totals.new, job, totals)
+    found = tests(side, peer, setting)
+    if not default_rule.passes(found):
+        if excused := (yield from _without_offsets(side, peer, setting)):
+            return excused
+    elif not pair.noise and (alone := neighbours.limit(side, setting)):
+        found = tests(side, peer, setting, local=alone)
     job, totals = yield from _located(job, totals, found[0])
     outside = totals.beyond - totals.nonfinite
     if not 0 < outside <= rule.outliers:
@@ -74,6 +81,22 @@ def _against_base(pair: Pair, rule: Rule, job: Job, totals: Totals, peers: list[
     others = tests(errors(rest.new, job, rest), peer, setting)[1:]
     ruled = _ruled(totals, [Test("outliers", outside, rule.outliers), *others], job)
     return replace(ruled, notes=(outliers_note(outside, rule),))
+
+
+def _without_offsets(side: Errors, peer: Errors, setting: Setting) -> Passes[Ruling | None]:
+    """A pass with a note, if new fails only by an offset in each row."""
+    job, totals = setting.job, setting.totals
+    if totals.nonfinite or (offsets := row_offsets.found(side, setting)) is None:
+        return None
+    rest = yield replace(job, new=offsets.rest)
+    found = tests(errors(rest.new, job, rest), peer, setting)
+    if not default_rule.passes(found):
+        return None
+    found.append(Test("row_offset", offsets.steps, row_offsets.MOST))
+    note = (
+        f"each row is shifted, by {offsets.steps:.2g} steps on average, as by a mean kept in {job.dtype.name}"
+    )
+    return replace(_ruled(totals._replace(beyond=0, box=None), found, job), notes=(note,))
 
 
 def _located(job: Job, totals: Totals, element: Test) -> Passes[tuple[Job, Totals]]:

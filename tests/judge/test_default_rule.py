@@ -315,3 +315,77 @@ def test_cross_entropy_from_stored_log_probabilities_passes(dtype, referenced):
     exact, eager = (with_gradients(loss, [normal(32, 2048)], each)[1] for each in (torch.float64, dtype))
     assert verdict(exact, eager, referenced, dtype) == "close"
     assert verdict(exact, eager * torch.where(exact.abs() < 0.01, 1.05, 1), referenced, dtype) == "values"
+
+
+@both_ways
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_one_scaled_row_fails_in_a_noisy_kernel(dtype, referenced):
+    x = normal(300, 200)
+    new = noisy(x, dtype, 2.2)
+    assert verdict(x, new, referenced, dtype) == "close"
+    new[123] *= 1 + 6 * torch.finfo(dtype).eps
+    found = judged(x.to(dtype), new.to(dtype), x if referenced else None)
+    assert (found.verdict, found.region[0]) == ("values", (123, 124))
+
+
+@pytest.mark.parametrize("shape", [(40, 100), (21, 700), (5000,)])
+def test_olds_noise_excuses_no_element_of_a_kernel_that_has_none(shape):
+    x = normal(*shape)
+    x.view(-1)[-1] = 2
+    old, quiet, loud = noisy(x, torch.half, 3).half(), x.clone(), noisy(x, torch.half, 3, seed=2)
+    quiet.view(-1)[-1] = loud.view(-1)[-1] = 2 * (1 + 3 * torch.finfo(torch.half).eps)
+    assert judged(old, loud.half(), x).verdict == "close"
+    found = judged(old, quiet.half(), x)
+    assert (found.verdict, found.exceeding) == ("values", 1)
+    assert found.worst.index == tuple(length - 1 for length in shape)
+
+
+def test_an_element_that_old_cancels_in_too_is_excused():
+    x = normal(40, 100)
+    x[7, 7] = 2
+    old, new = x.clone(), x.clone()
+    old[7, 7], new[7, 7] = 2 - 2**-7, 2 + 2**-7
+    assert judged(old.half(), new.half(), x).verdict == "close"
+
+
+@both_ways
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_a_small_value_may_not_be_the_only_one_that_changed(dtype, referenced):
+    x = normal(30, 100)
+    x[4, 9] = torch.finfo(dtype).eps / 2
+    new = x.clone()
+    new[4, 9] *= 2
+    found = judged(x.to(dtype), new.to(dtype), x if referenced else None)
+    assert (found.verdict, found.max_abs.index) == ("values", (4, 9))
+    assert "no other value did" in found.reason
+    assert verdict(x, noisy(new, dtype, 0.5), referenced, dtype) == "close"
+
+
+def _normalised(x, mean):
+    return (x - mean) / x.std(-1, keepdim=True)
+
+
+@both_ways
+@pytest.mark.parametrize("shape", [(64, 96), (40, 700), (3, 9, 5000)])
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_a_mean_kept_in_half_precision_gets_a_note_and_hides_no_fault(dtype, shape, referenced):
+    x = normal(*shape) + 5 + normal(*shape[:-1], 1, seed=1).clamp(-0.9, 2)
+    mean = x.mean(-1, keepdim=True)
+    exact, new = _normalised(x, mean), _normalised(x, mean.to(dtype))
+    reference = exact if referenced else None
+    found = judged(exact.to(dtype), new.to(dtype), reference)
+    assert (found.verdict, found.exceeding) == ("close", 0)
+    assert "each row is shifted" in found.notes[0]
+    for fault in (slice(-1, None), slice(-shape[-1], None)):
+        wrong = new.clone()
+        wrong.view(-1)[fault] += 0.25
+        assert judged(exact.to(dtype), wrong.to(dtype), reference).verdict == "values"
+
+
+@both_ways
+def test_offsets_that_rounding_does_not_explain_fail(referenced):
+    g = normal(64, 4096)
+    exact = g - g.mean(-1, keepdim=True)
+    assert verdict(exact, g, referenced, torch.bfloat16) == "values"
+    assert verdict(exact, exact + 2**-7, referenced, torch.bfloat16) == "values"
+    assert verdict(exact, exact + 2**-7 * normal(64, 1, seed=1), referenced, torch.bfloat16) == "close"
