@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from . import operators  # noqa: F401
+from . import operators, unseen  # noqa: F401
 from .damage import damaged
 from .recipe import OPERATORS, Operator, draw
 
@@ -108,6 +108,7 @@ def rounded(variants: Results, dtype, seed: int) -> Results:
 def write(name: str, *, folder: Path, device: str, compiled: bool) -> None:
     """Generate one operator's file."""
     torch.set_num_threads(1)
+    torch.compiler.reset()  # Past its limit of recompilations, Dynamo would quietly run eager code.
     torch.backends.cudnn.allow_tf32 = False
     op, tensors = OPERATORS[name], {}
     for dtype in op.dtypes:

@@ -31,7 +31,6 @@ def scatter_mean(variant, x):
     data="normal lognormal",
     grads="x",
     correct="again",
-    held_out=True,
     faults="corners_aligned input_in_bfloat16 gradient_2pct",
 )
 def upsample(variant, x):
@@ -66,7 +65,6 @@ def gated_block(variant, x, up, gate, down):
     data="normal heavy",
     grads="x router",
     correct="looped",
-    held_out=True,
     compiled=True,
     faults="tf32 router_detached temperature_5pct token_dropped",
 )
@@ -86,7 +84,6 @@ def soft_mixture(variant, x, router, experts):
     w=(8, 8, 3, 3),
     data="normal offset",
     grads="w",
-    held_out=True,
     faults="tf32 eps_1e-2 edge_replicated",
 )
 def residual_convolution(variant, x, w):
@@ -120,7 +117,6 @@ def contrastive_loss(variant, x, y):
     data="normal wide tiny",
     grads="x",
     correct="composed",
-    held_out=True,
     compiled=True,
     faults="threshold_2 exp_in_bfloat16 negative_tail_flushed",
 )
@@ -168,6 +164,6 @@ def quantised_gate(variant, x, y):
     return _quantised(variant, F.silu(x) * y, 128)
 
 
-@operator(x=(24, 192), data="normal outlier_columns", held_out=True, **_QUANTISED)
+@operator(x=(24, 192), data="normal outlier_columns", **_QUANTISED)
 def quantised_norm(variant, x):
     return _quantised(variant, F.layer_norm(x, (192,)), 32)

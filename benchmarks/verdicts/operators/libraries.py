@@ -32,7 +32,7 @@ def linear_relu(variant, a, b):
     return _product(variant, a, b / 32).relu()
 
 
-@operator(a=(24, 3076), b=(3076, 48), r=(24, 48), data="heavy offset outlier_rows", held_out=True, **_LINEAR)
+@operator(a=(24, 3076), b=(3076, 48), r=(24, 48), data="heavy offset outlier_rows", **_LINEAR)
 def linear_residual(variant, a, b, r):
     return _product(variant, a, b / 64) + r
 
@@ -43,7 +43,6 @@ def linear_residual(variant, a, b, r):
     data="normal outlier_rows",
     native="scaled_mm",
     dtypes=_HALF,
-    held_out=True,
     faults="scale_2pct wrong_format tail_dropped",
 )
 def scaled_product(variant, a, b):
@@ -70,8 +69,8 @@ def row_dot(variant, x, y):
     return (x * y)[:, : -76 if variant == "tail_dropped" else None].sum(-1)
 
 
-@operator(x=(1, 9000), data="normal heavy", suffix="_1", held_out=True, **_DOTS)
-@operator(x=(48, 1100), data="small outlier_rows", suffix="_48", held_out=True, **_DOTS)
+@operator(x=(1, 9000), data="normal heavy", suffix="_1", **_DOTS)
+@operator(x=(48, 1100), data="small outlier_rows", suffix="_48", **_DOTS)
 def vector_norm(variant, x):
     if variant.startswith("block"):
         return tiled.row_dot(x, x, block=int(variant[5:])).sqrt()
@@ -84,7 +83,6 @@ def vector_norm(variant, x):
     x=(64, 700),
     data="normal wide offset",
     native="block64 block1024",
-    held_out=True,
     faults="zero_padding tail_dropped",
 )
 def log_sum_exp(variant, x):
@@ -136,7 +134,6 @@ def grouped_attention(variant, q, k, v):
 @operator(
     **dict.fromkeys("qkv", (1, 1, 80, 32)),
     data="normal heavy",
-    held_out=True,
     faults="slope_5pct small_flushed weights_in_bfloat16",
     **_BACKENDS,
 )
@@ -184,6 +181,6 @@ def dilated_convolution(variant, x, w):
     return _convolve(variant, F.conv2d, x, w, padding=2, dilation=2)
 
 
-@operator(x=(2, 24, 6, 6), w=(24, 8, 4, 4), data="normal sparse", held_out=True, **_CONVOLUTION)
+@operator(x=(2, 24, 6, 6), w=(24, 8, 4, 4), data="normal sparse", **_CONVOLUTION)
 def transposed_convolution(variant, x, w):
     return _convolve(variant, F.conv_transpose2d, x, w, stride=2, padding=1)

@@ -65,7 +65,6 @@ def affine_layer_norm(variant, x, w, b):
     grads="x w b",
     native="liger",
     correct="composed",
-    held_out=True,
     faults="unbiased eps_1e-3 tail_skipped",
 )
 def instance_norm(variant, x, w, b):
@@ -87,7 +86,6 @@ def instance_norm(variant, x, w, b):
     grads="x w",
     native="liger",
     correct="composed",
-    held_out=True,
     compiled=True,
     faults="mean_removed last_column_skipped gradient_2pct",
 )
@@ -130,7 +128,6 @@ def geglu(variant, a, b):
     grads="x alpha w",
     native="liger",
     correct="by_sigmoid",
-    held_out=True,
     faults="pade clamped gradient_3pct",
 )
 def dynamic_tanh(variant, x, alpha, w, b):
@@ -191,7 +188,6 @@ def token_loss(variant, x):
     data="normal heavy",
     grads="x w",
     native="liger",
-    held_out=True,
     faults="cap_missing tf32 ignored_counted",
 )
 def capped_head_loss(variant, x, w):
@@ -212,7 +208,6 @@ def capped_head_loss(variant, x, w):
     grads="x",
     native="liger",
     correct="by_entropy",
-    held_out=True,
     faults="beta_off small_flushed tail_left_out",
 )
 def jensen_shannon(variant, x, y):
