@@ -1,5 +1,6 @@
 """Judging tensors that are in memory."""
 
+import warnings
 from typing import Any
 
 from numdiff.capture.staging import MemoryStore, stage
@@ -10,7 +11,7 @@ from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import UNCOVERED, Finding
 from numdiff.judge.policy import Policy, flags_rule
 from numdiff.report import overview, terminal
-from numdiff.rule import Rule
+from numdiff.rule import Rule, has_limits
 from numdiff.snapshot.folder import LocalFolder
 from numdiff.snapshot.manifest import FORMAT, Case, Manifest
 from numdiff.snapshot.reading import Snapshot
@@ -51,7 +52,12 @@ def assert_close(
 def own_policy(rule: Rule | None, *, rtol: float | None, atol: float | None, exact: bool) -> Policy:
     if not isinstance(rule, Rule | None):
         raise NumdiffError(f"rule must be a numdiff.Rule, not {rule!r}")
-    return Policy((rule,) if rule else (), flags=flags_rule(rtol=rtol, atol=atol, exact=exact))
+    flags = flags_rule(rtol=rtol, atol=atol, exact=exact)
+    if rule and flags and has_limits(rule):
+        raise NumdiffError("rtol, atol and exact would replace the rule's limits: give them all in the rule")
+    if rule and rule.command == "verify":
+        raise NumdiffError("a rule with command='verify' does not apply here")
+    return Policy((rule,) if rule else (), flags=flags)
 
 
 def complaint(
@@ -59,6 +65,8 @@ def complaint(
 ) -> str | None:
     """None if every leaf was compared and passes."""
     result = compare_snapshots(old, new, policy, reference=reference)
+    for warning in result.warnings:  # A rule that matches nothing, or a reference that lacks a leaf.
+        warnings.warn(warning, stacklevel=3)
     unjudged = [
         f"{each.verdict:<9} {each.id}: {each.reason or 'in new, but not in old'}"
         for each in result.findings
@@ -85,7 +93,8 @@ def _message(result: Comparison, unjudged: list[str]) -> str:
         ending = "FAILED  not every leaf could be compared"
     elif not result.failures:
         unjudged = [
-            f"{each.verdict:<9} {each.id}: {each.reason or 'it holds no numbers'}" for each in result.findings
+            f"{each.verdict:<9} {each.id}: {each.reason or 'it holds no tensor values or floats'}"
+            for each in result.findings
         ]
     failures = terminal.failure_sections(result.failures, terminal.SCREEN_LINES)
     return terminal.layout([*failures, unjudged[:10], [ending]]).rstrip()
