@@ -6,11 +6,12 @@ import numpy as np
 
 from numdiff.diagnosis.places import rows_text
 from numdiff.diagnosis.products import short_products
-from numdiff.diagnosis.sample import Floats, Mask, Pattern, Sample, matrix, quantile
+from numdiff.diagnosis.sample import Floats, Mask, Pattern, Sample, coarser, matrix, quantile
 from numdiff.dtypes import DType
 
 _FEWEST = 32  # Values, for a claim about their statistics.
 _WILD = 2.0**24  # Times larger or smaller than the values around it.
+_TWO_ROUNDINGS = 0.75  # In epsilons: about the most that rounding n, and then 1/n, shifts a value.
 _FORMATS = {23: "float32", 10: "TF32 or float16", 7: "bfloat16", 3: "float8_e4m3", 2: "float8_e5m2"}
 
 
@@ -33,6 +34,7 @@ def value_pattern(sample: Sample, *, placed: bool, tf32: bool) -> Pattern | None
         or _truncation(sample)
         or _short_mantissas(sample)
         or short_products(sample, tf32=tf32)
+        or _rounded_factor(sample)
         or _scale(sample, placed)
     )
 
@@ -94,6 +96,19 @@ def _scale(sample: Sample, placed: bool) -> Pattern | None:
     digits = 3 + max(0, math.ceil(-math.log10(abs(factor - 1))))
     said = f"{'the wrong values' if placed else 'values'} are off by a constant scale factor of {factor:.{digits}g}"
     return Pattern("scale", said, "a wrong or missing multiplier, divisor or normaliser")
+
+
+def _rounded_factor(sample: Sample) -> Pattern | None:
+    """The values cannot tell such a factor from a slightly wrong one, so say what can."""
+    dtype, chosen = coarser(sample.pair), sample.size > 0.25 * sample.scale
+    if dtype.bits != 16 or sample.gross.any() or np.count_nonzero(chosen) < _FEWEST:
+        return None
+    shift = float((sample.new[chosen] / sample.base[chosen]).mean()) - 1
+    if not sample.assessment.limits.get("bias", math.inf) < abs(shift) / dtype.eps <= _TWO_ROUNDINGS:
+        return None
+    said = f"values are {abs(shift):.2%} too {'large' if shift > 0 else 'small'} on average, under 1 ULP"
+    cause = f"a factor such as 1/n rounded to {dtype.name}, or a wrong one if float32 shows it too"
+    return Pattern("scale", said, cause)
 
 
 def _mantissa_bits(values: Floats, dtype: DType) -> int | None:

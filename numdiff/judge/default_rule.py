@@ -36,7 +36,7 @@ FEW = 3.0
 NARROW_LOCAL, LOCAL, WIDE_LOCAL = 1.25, 2.0, 4.0
 # Noise is everywhere and a fault is somewhere. The share of values that changed tells how noisy a kernel is,
 # whatever a fault does to a few, and the largest of n errors with an exponential tail grows as ln(n).
-TAIL = 1.75
+TAIL = 2.0
 # Against a reference, each further share of 0.1 that a side itself changed adds 0.04 steps to its mean error,
 # which is at least 0.12 for correct rounding.
 STEPS_PER_SHARE, LEAST_ROUNDING = 0.4, 0.12
@@ -50,8 +50,8 @@ CHANCE = 4.0
 DRIFT = 2.0**-8
 # Noise that cancels one value to 0 leaves several others roughly wrong; a flush to zero leaves none.
 ZEROS_PER_ROUGH, ZEROS_BY_CHANCE = 8, 3
-# One more rounding of an intermediate changes a third of the values, and another order of float32 sums few.
-REROUNDED = 0.25
+# One more rounding of an intermediate changes a quarter of the values or more, and another order of float32 sums few.
+REROUNDED = 0.2
 # Where intermediates cancel, flash attention on peaked rows reached 1.5 steps of the tensor's largest value,
 # 1 step of its RMS, and a drift of 2%.
 PEAK, RMS, CANCELLED_DRIFT = 1.75, 1.25, 2.0**-5

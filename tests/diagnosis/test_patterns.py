@@ -263,3 +263,11 @@ def test_the_look_reads_a_bounded_part_of_a_large_tensor():
     counted = replace(finding.pair, new=Array(finding.pair.new.dtype, x.shape, Counting()))
     assert [each.kind for each in look_at(replace(finding, pair=counted)).patterns] == ["scale"]
     assert 0 < sum(read) <= 4 << 16
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_factor_within_rounding_says_how_to_tell_it_from_a_wrong_one(dtype):
+    x, eps = normal(60, 200), torch.finfo(dtype).eps
+    said = seen(x.to(dtype), (x * (1 + 0.4 * eps)).to(dtype), x)["scale"]
+    assert f"{0.4 * eps:.2%} too large" in said and "if float32 shows it too" in said
+    assert "rounded" not in seen(x.to(dtype), (x * (1 + 3 * eps)).to(dtype), x)["scale"]
