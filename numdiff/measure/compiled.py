@@ -66,6 +66,12 @@ def register_bits() -> int:
     return 512 if "+avx512f" in _host()[2].split(",") else 256
 
 
+def converts_float16() -> bool:
+    """Whether the processor widens float16 itself. LLVM would otherwise call a library that may be missing."""
+    llvm, _, features = _host()
+    return "+f16c" in features.split(",") or llvm.get_process_triple().startswith(("aarch64", "arm64"))
+
+
 def _machine() -> Any:
     llvm, processor, features = _host()
     target = llvm.Target.from_triple(llvm.get_process_triple())
@@ -117,11 +123,23 @@ def _link(name: str, code: bytes) -> tuple[Kernel, Any]:
     return partial(_SIGNATURE(engine.get_function_address(name)), _UNUSED, _UNUSED), engine
 
 
-def _compile(careful: bool) -> tuple[str, bytes]:
-    from numdiff.measure.numba_kernel import compile_kernel
+def _optimise(module: Any, entry: str) -> None:
+    llvm, machine = _host()[0], _machine()
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    for function in module.functions:
+        if not function.is_declaration and function.name != entry:
+            function.linkage = "internal"
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.loop_unrolling = True
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
 
-    name, assembly = compile_kernel(careful=careful)
-    module = _host()[0].parse_assembly(assembly)
+
+def _compile(careful: bool) -> tuple[str, bytes]:
+    from numdiff.measure.numba_kernel import drafted
+
+    name, module = drafted(careful=careful)
+    _optimise(module, name)
     needed = [
         each.name for each in module.functions if each.is_declaration and not each.name.startswith("llvm.")
     ]

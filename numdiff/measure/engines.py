@@ -21,7 +21,7 @@ _Alike = Callable[[Sequence[Job], Callable[[int], None]], list[Totals]]
 # In elements. Below these, NumPy has finished before a kernel is found and its record read.
 SMALLEST_CALL, SMALLEST_ON_GPU = 1 << 17, 1 << 18
 # NumPy measures so many in the time that loading the CPU kernel takes, and that compiling it takes.
-REPAYS_LOADING, REPAYS_COMPILING = 1 << 20, 1 << 27
+REPAYS_LOADING, REPAYS_COMPILING = 1 << 20, 1 << 26
 _KERNEL_BATCH = 1 << 18
 
 _asked = {False: 0, True: 0}  # Elements that this process could have given to the quick and careful kernels.

@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from numdiff.measure import compiled, numpy_engine, records
 from numdiff.measure.pieces import Piece
 from numdiff.measure.threads import in_parallel
 from numdiff.measure.totals import Job, Totals, merge
-from numdiff.measure.windows import BUFFER, BUFFERS, described, windows
+from numdiff.measure.windows import BUFFER, BUFFERS, address, described, described_alike, windows
 
 Kernels = Callable[[bool, int], compiled.Kernel | None]  # The careful or quick one, for so many elements.
 _Part = records.Records | Totals  # Of one window: the record of a kernel, or else the definition's totals.
@@ -27,10 +27,12 @@ def measure_large(
 ) -> list[Totals | DamagedError]:
     """Each supported job's totals, or the error that kept its bytes from being read. Windows run in parallel."""
 
+    settings = cache(lambda place, careful: records.settings([jobs[place]], careful=careful))
+
     def work(task: tuple[int, Piece]) -> tuple[int, int, _Part | DamagedError]:
         place, window = task
         try:
-            return place, window.size, _measure_window([jobs[place]], window, kernels)[0]
+            return place, window.size, _measure_window(jobs[place], window, kernels, partial(settings, place))
         except DamagedError as error:
             return place, window.size, error
 
@@ -48,35 +50,45 @@ def measure_large(
 def measure_alike(jobs: Sequence[Job], kernels: Kernels) -> list[Totals]:
     """Small jobs that differ only in their data, ``floor`` and ``local``."""
     (window,) = windows(jobs[0])
-    return [
-        part if isinstance(part, Totals) else records.totals(job, part, window.size)
-        for job, part in zip(jobs, _measure_window(jobs, window, kernels), strict=True)
-    ]
-
-
-def _measure_window(jobs: Sequence[Job], window: Piece, kernels: Kernels) -> list[_Part]:
-    descriptions, _held = described(jobs, window)
+    descriptions, _held = described_alike(jobs, window)
     found, left = np.empty((len(jobs), records.FIELDS)), np.arange(len(jobs))
-    for careful in (False, True) if all(map(records.suits_float32, jobs)) else (True,):
+    for careful in _precisions(jobs):
         if left.size and (kernel := kernels(careful, window.size * left.size)):
             settings = records.settings(jobs, careful=careful)
             found[left] = written = _run(kernel, descriptions[left], settings[left])
             left = left[records.unsound(written, jobs[0], careful=careful)]
-    parts: list[_Part] = list(found)
-    if left.size:
-        defined = numpy_engine.measure_part([jobs[place] for place in left.tolist()], window)
-        for place, totals in zip(left, defined, strict=True):
-            parts[place] = totals
-    return parts
+    unsound = left.tolist()
+    defined = numpy_engine.measure_part([jobs[place] for place in unsound], window) if unsound else []
+    by_place = dict(zip(unsound, defined, strict=True))
+    return [
+        by_place.get(place) or records.totals(job, found[place], window.size)
+        for place, job in enumerate(jobs)
+    ]
+
+
+def _precisions(jobs: Sequence[Job]) -> tuple[bool, ...]:
+    """Whether each kernel to try is the careful one."""
+    return (False, True) if all(map(records.suits_float32, jobs)) else (True,)
+
+
+def _measure_window(
+    job: Job, window: Piece, kernels: Kernels, settings: Callable[[bool], NDArray[np.float64]]
+) -> _Part:
+    description, _held = described(job, window)
+    for careful in _precisions([job]):
+        if kernel := kernels(careful, window.size):
+            record, limits = np.zeros((1, records.FIELDS)), settings(careful)
+            kernel(description.buffer_info()[0], address(limits), address(record), _scratch())
+            if not records.unsound(record, job, careful=careful)[0]:
+                return record[0]
+    return numpy_engine.measure_part([job], window)[0]
 
 
 def _run(
     kernel: compiled.Kernel, descriptions: NDArray[np.int64], settings: NDArray[np.float64]
 ) -> records.Records:
     found, scratch = np.zeros((len(settings), records.FIELDS)), _scratch()
-    rows = (
-        range(a.ctypes.data, a.ctypes.data + a.nbytes, a[0].nbytes) for a in (descriptions, settings, found)
-    )
+    rows = (range(address(a), address(a) + a.nbytes, a[0].nbytes) for a in (descriptions, settings, found))
     for addresses in zip(*rows, strict=True):
         kernel(*addresses, scratch)
     return found
@@ -86,7 +98,7 @@ def _scratch() -> int:
     """The address of this thread's buffers, on a cache line."""
     if not hasattr(_own, "address"):
         _own.space = np.zeros(BUFFER * BUFFERS + 8)
-        _own.address = -(-_own.space.ctypes.data // 64) * 64
+        _own.address = -(-address(_own.space) // 64) * 64
     return _own.address
 
 

@@ -30,7 +30,7 @@ class _Model(models.PrimitiveModel):
         super().__init__(manager, kind, ir.VectorType(manager[kind.item].get_value_type(), kind.count))
 
 
-def _register_of(item):
+def register_of(item):
     return Lanes(item, register_bits() // item.bitwidth)
 
 
@@ -111,7 +111,11 @@ for _function, _names in {
     operator.rshift: (None, "ashr", "lshr"),
 }.items():
     _define(_function, _instruction(*_names))
-for _function, _sign in {operator.lt: "<", operator.gt: ">", operator.ge: ">=", operator.ne: "!="}.items():
+for _function, _sign in zip(
+    (operator.lt, operator.gt, operator.ge, operator.eq, operator.ne),
+    ("<", ">", ">=", "==", "!="),
+    strict=True,
+):
     _define(_function, _comparison(_sign), lambda kind: Lanes(types.boolean, kind.count))
 
 
@@ -159,7 +163,8 @@ def _reduction(*names):
     return reduce
 
 
-# The first two also take scalars. The last two take only integers, such as a float's ``bits``.
+# The first two also take scalars, and ignore a second value that is NaN.
+# The last two take only integers, such as a float's ``bits``.
 larger, smaller = _choice(">"), _choice("<")
 total, highest, lowest = (
     _reduction("fadd", "add", "add"),
@@ -182,47 +187,43 @@ def where(typing, condition, chosen, other):
     return kind(condition, chosen, other), generate
 
 
+def _word(builder, condition):
+    return builder.zext(builder.bitcast(condition, ir.IntType(condition.type.count)), ir.IntType(64))
+
+
+@intrinsic
+def as_word(typing, condition):
+    """A bit for each lane in which it holds."""
+    return types.int64(condition), lambda _, builder, __, args: _word(builder, args[0])
+
+
 @intrinsic
 def how_many(typing, condition):
     """The lanes in which it holds. Counting outside the vector registers leaves them to the sums."""
+    return types.int64(condition), lambda _, builder, __, args: builder.ctpop(_word(builder, args[0]))
+
+
+@intrinsic
+def fused(typing, kind, factor, term):
+    """``kind * factor + term``, in one instruction even if the product is needed elsewhere."""
+    return kind(kind, kind, kind), lambda _, builder, __, args: _call(
+        builder, "fmuladd", kind, args[0].type, args
+    )
+
+
+@intrinsic
+def root(typing, kind):
+    return kind(kind), lambda _, builder, __, args: _call(builder, "sqrt", kind, args[0].type, args)
+
+
+@intrinsic
+def paired(typing, kind, factor):
+    """The products of 16-bit lanes in 32 bits, with each two neighbours added: one instruction on x86."""
+    half = ir.VectorType(ir.IntType(32), kind.count // 2)
 
     def generate(_, builder, __, args):
-        return builder.ctpop(
-            builder.zext(builder.bitcast(args[0], ir.IntType(condition.count)), ir.IntType(64))
-        )
+        products = builder.mul(*(builder.sext(arg, ir.VectorType(half.element, kind.count)) for arg in args))
+        even, odd = (half(list(range(first, kind.count, 2))) for first in (0, 1))
+        return builder.add(*(builder.shuffle_vector(products, products, places) for places in (even, odd)))
 
-    return types.int64(condition), generate
-
-
-@intrinsic
-def lane_count(typing, values):
-    return types.int64(values), lambda *_: ir.IntType(64)(_register_of(values.dtype).count)
-
-
-@intrinsic
-def lanes(typing, values, index):
-    """A register of ``values``, from ``index`` on."""
-    kind = _register_of(values.dtype)
-
-    def generate(context, builder, _, args):
-        pointer = builder.bitcast(builder.gep(args[0], [args[1]]), context.get_value_type(kind).as_pointer())
-        return builder.load(pointer, align=1)
-
-    return kind(values, types.int64), generate
-
-
-@intrinsic
-def lane_numbers(typing, values):
-    """0, 1, 2 and so on, in a register of the type of ``values``."""
-    kind = _register_of(values.dtype)
-    return kind(values), lambda context, *_: context.get_value_type(kind)(list(range(kind.count)))
-
-
-@intrinsic
-def put(typing, values, index, register):
-    def generate(_, builder, __, args):
-        builder.store(
-            args[2], builder.bitcast(builder.gep(args[0], [args[1]]), args[2].type.as_pointer()), align=1
-        )
-
-    return types.void(values, types.int64, register), generate
+    return Lanes(types.int32, half.count)(kind, kind), generate

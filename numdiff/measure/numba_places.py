@@ -1,15 +1,27 @@
 # mypy: ignore-errors
-"""Where things are in a decoded tile: the largest error, the worst element, and those beyond their limits.
-
-``tile`` is its first row and column in the window, and how many of each it shares with earlier tiles.
-"""
+"""Where things are in a decoded tile: the largest errors, the worst element, and those beyond their limits."""
 
 import math
 
-from numdiff.measure.numba_scalars import after, bits, from_bits, is_wide, kernel, like, plus, unsigned
+from numdiff.measure.numba_build import kernel
+from numdiff.measure.numba_lanes import as_word, larger, smaller, where
+from numdiff.measure.numba_memory import lane_count, lanes, put
+from numdiff.measure.numba_scalars import bit_count, bits, from_bits, is_wide, like, unsigned
 from numdiff.measure.numba_terms import steps, ulp_distance
+from numdiff.measure.numba_tiles import (
+    BEYOND,
+    MARKS,
+    NEW,
+    OF_SEGMENT,
+    OLD,
+    RESTS,
+    SCALES,
+    USED,
+    own_scale,
+    words,
+)
 from numdiff.measure.records import FIELD, ROW_LENGTHS, ROW_STOPS, SETTING
-from numdiff.measure.windows import HEIGHT, LEFT, STRIDE, TOP, WIDTH
+from numdiff.measure.windows import BASE, HEIGHT, LEFT, PITCH, RUN, SEGMENTS, STRIDE, TOP, WIDTH
 
 _F, _S = FIELD, SETTING
 
@@ -17,12 +29,8 @@ _F, _S = FIELD, SETTING
 @kernel
 def _place(window, tile, i):
     """The index in the tensor of element ``i`` of a tile."""
-    return (
-        (window[TOP] + tile[0] + i // window[WIDTH]) * window[STRIDE]
-        + window[LEFT]
-        + tile[1]
-        + i % window[WIDTH]
-    )
+    row, column = divmod(i, window[PITCH])
+    return (window[TOP] + tile[0] + row) * window[STRIDE] + window[LEFT] + tile[1] + column
 
 
 @kernel
@@ -36,90 +44,116 @@ def _allowed(rtol, atol, old):
 
 
 @kernel
-def find_largest(window, tile, old, new, record):
+def may_be_largest(window, tile, error, least, settings, record):
+    """``error`` is the tile's largest. It is exact if it has few enough of the least value's spacings."""
+    if is_wide(error) or error < least * (1 << int(settings[_S.shift])):
+        return _leads(
+            like(0.0, error),
+            _place(window, tile, like(tile[0], 0)),
+            record[_F.max_abs],
+            record[_F.max_abs_at],
+        )
+    return error >= like(error, record[_F.max_abs])
+
+
+@kernel
+def find_largest(window, tile, record, scratch):
     """The exact largest error, and its first place."""
-    count, top = window[HEIGHT] * window[WIDTH], 0
+    count, top = window[HEIGHT] * window[PITCH], bits(0.0)
     for i in range(count):
-        top = max(top, bits(abs(like(0.0, new[i]) - like(0.0, old[i]))))
+        top = larger(top, bits(abs(like(0.0, scratch[NEW + i]) - scratch[OLD + i])))
     error, most, most_at = from_bits(top), record[_F.max_abs], record[_F.max_abs_at]
-    for i in range(count if _leads(error, _place(window, tile, 0), most, most_at) else 0):
-        if abs(like(0.0, new[i]) - like(0.0, old[i])) == error:
+    for i in range(count if _leads(error, _place(window, tile, like(count, 0)), most, most_at) else 0):
+        if abs(like(0.0, scratch[NEW + i]) - scratch[OLD + i]) == error:
             if _leads(error, _place(window, tile, i), most, most_at):
                 record[_F.max_abs], record[_F.max_abs_at] = error, _place(window, tile, i)
             return
 
 
 @kernel
-def find_worst(window, tile, old, scales, used, settings, record):
-    count, top = window[HEIGHT] * window[WIDTH], bits(like(used[0], 0))
+def find_largest_relative(window, record, scratch):
+    top = bits(record[_F.max_rel])
+    for i in range(window[HEIGHT] * window[PITCH]):
+        a, b = like(0.0, scratch[OLD + i]), like(0.0, scratch[NEW + i])
+        top = larger(top, bits(where(a != 0, abs((b - a) / a), 0)))
+    record[_F.max_rel] = from_bits(top)
+
+
+@kernel
+def _find_worst(window, tile, settings, record, scratch):
+    count, top = window[HEIGHT] * window[PITCH], bits(like(scratch[0], 0))
     for i in range(count):
-        top = max(top, bits(used[i]))
+        top = larger(top, bits(scratch[USED + i]))
     worst, most, most_at = like(0.0, from_bits(top)), record[_F.worst], record[_F.worst_at]
-    for i in range(count if _leads(worst, _place(window, tile, 0), most, most_at) else 0):
-        if used[i] == worst:
+    for i in range(count if _leads(worst, _place(window, tile, like(count, 0)), most, most_at) else 0):
+        if scratch[USED + i] == worst:
             if _leads(worst, _place(window, tile, i), most, most_at):
                 record[_F.worst], record[_F.worst_at] = worst, _place(window, tile, i)
-                given = _allowed(settings[_S.rtol], settings[_S.atol], old[i])
-                local = scales[i] * (settings[_S.local] * settings[_S.step])
+                given = _allowed(settings[_S.rtol], settings[_S.atol], scratch[OLD + i])
+                local = scratch[SCALES + i] * (settings[_S.local] * settings[_S.step])
                 record[_F.worst_allowed] = given if settings[_S.atol] < math.inf else local
             return
 
 
 @kernel
-def share_of_local(z, settings):
-    return z * (like(z, 1) / like(z, settings[_S.local]))
-
-
-@kernel
 def may_be_worst(window, tile, z, settings, record):
-    share = like(0.0, share_of_local(z, settings))
-    return _leads(share, _place(window, tile, 0), record[_F.worst], record[_F.worst_at])
+    share = like(0.0, z * (like(z, 1) / like(z, settings[_S.local])))
+    return _leads(share, _place(window, tile, like(tile[0], 0)), record[_F.worst], record[_F.worst_at])
 
 
 @kernel
-def hold_to_local(new, base, rests, scales, count, settings, used, beyond):
-    """Fills ``used`` with each element's share of the limit, and ``beyond`` with 1 or 0."""
-    zero, one = like(new[0], 0), like(new[0], 1)
-    local, inverse_step, each = (
-        like(zero, settings[_S.local]),
-        like(zero, 1 / settings[_S.step]),
-        share_of_local(one, settings),
-    )
-    for i in range(count):
-        z = abs(steps(new[i] - base[i] - rests[i], scales[i], inverse_step))
-        used[i], beyond[i] = z * each, one if z > local else zero
+def _hold_to_local(window, settings, scratch):
+    zero, run, base = like(lanes(scratch, 0), 0), window[RUN], window[BASE]
+    local, floor, inverse_step = like(zero, settings[_S.local]), settings[_S.floor], 1 / settings[_S.step]
+    for segment in range(window[SEGMENTS]):
+        for column in range(0, run, lane_count(scratch)):
+            i = segment * run + column
+            x = lanes(scratch, base + i)
+            scale = larger(own_scale(x, scratch[OF_SEGMENT + segment], column, scratch), floor)
+            z = abs(steps(lanes(scratch, NEW + i) - x - lanes(scratch, RESTS + i), scale, inverse_step))
+            put(scratch, SCALES + i, scale)
+            put(scratch, USED + i, z * (1 / local))
+            put(scratch, BEYOND + i, where(z > local, 1, zero))
 
 
 @kernel
-def hold_to_explicit(old, new, count, settings, used, beyond):
+def _hold_to_explicit(count, settings, scratch):
     """Adds a user's limits, which are decided exactly as the definition decides them."""
-    zero, one = like(old[0], 0), like(old[0], 1)
+    zero, one = like(scratch[0], 0), like(scratch[0], 1)
     aligner, shift = like(zero, settings[_S.aligner]), int(settings[_S.shift])
     rtol, atol, most = settings[_S.rtol], settings[_S.atol], settings[_S.ulps]
     for i in range(count if atol < math.inf else 0):
-        error, allowed = abs(like(atol, new[i]) - like(atol, old[i])), _allowed(rtol, atol, old[i])
-        used[i] = max(used[i], like(zero, error / allowed) if error > 0 else zero)
-        beyond[i] = one if error > allowed else beyond[i]
-    whole = like(unsigned(shift), min(most, 2.0**64 - 2048))
+        error = abs(like(atol, scratch[NEW + i]) - scratch[OLD + i])
+        allowed = _allowed(rtol, atol, scratch[OLD + i])
+        scratch[USED + i] = larger(scratch[USED + i], error / allowed)  # Which ignores 0 / 0.
+        scratch[BEYOND + i] = where(error > allowed, one, scratch[BEYOND + i])
+    whole = like(unsigned(shift), smaller(most, 2.0**64 - 2048))
     for i in range(count if most < math.inf else 0):
-        ulps = like(whole, ulp_distance(old[i], new[i], aligner, shift)) >> like(
-            whole, 0 if is_wide(zero) else shift
-        )
-        used[i] = max(used[i], like(zero, ulps / most) if ulps else zero)
-        beyond[i] = one if ulps > whole else beyond[i]
+        ulps = like(whole, ulp_distance(scratch[OLD + i], scratch[NEW + i], aligner, shift))
+        ulps >>= like(whole, 0 if is_wide(zero) else shift)
+        scratch[USED + i] = larger(scratch[USED + i], ulps / most)
+        scratch[BEYOND + i] = where(ulps > whole, one, scratch[BEYOND + i])
 
 
 @kernel
-def _index(row, axis, settings):
-    return row // int(settings[_S.row_strides + axis]) % int(settings[ROW_LENGTHS + axis])
+def hold(window, tile, settings, record, scratch):
+    """Hold each element to the limits: its share of them goes to ``USED``, its verdict to ``BEYOND`` and ``words``."""
+    count, each = window[HEIGHT] * window[PITCH], lane_count(scratch)
+    _hold_to_local(window, settings, scratch)
+    _hold_to_explicit(count, settings, scratch)
+    for i in range(0, count if is_wide(scratch[0]) or settings[_S.bitwise] else 0, each):
+        marked = lanes(scratch, MARKS + i) != 0
+        put(scratch, USED + i, where(marked, math.inf, lanes(scratch, USED + i)))
+        put(scratch, BEYOND + i, where(marked, 1, lanes(scratch, BEYOND + i)))
+    for i in range(0, count, each):
+        words(scratch)[i // each] = as_word(lanes(scratch, BEYOND + i) != 0)
+    _find_worst(window, tile, settings, record, scratch)
 
 
 @kernel
 def _grow(record, start_field, stop_field, index):
-    record[start_field], record[stop_field] = (
-        max(record[start_field], -index),
-        max(record[stop_field], index + 1),
-    )
+    record[start_field] = larger(record[start_field], -index)
+    record[stop_field] = larger(record[stop_field], index + 1)
 
 
 @kernel
@@ -129,37 +163,39 @@ def _has_columns(left, width, settings, record):
 
 
 @kernel
-def is_in_box(window, tile, settings, record):
-    for axis in range(int(settings[_S.axes])):
-        for row in range(window[HEIGHT]):
-            index = _index(window[TOP] + tile[0] + row, axis, settings)
-            if not -record[_F.row_starts + axis] <= index < record[ROW_STOPS + axis]:
-                return False
-    return _has_columns(window[LEFT] + tile[1], window[WIDTH], settings, record)
-
-
-@kernel
-def _grow_columns(marks, left, width, settings, record):
-    first, last, inner = width, 0, int(settings[_S.inner])
-    for i in range(width):
-        first, last = min(first, i if marks[i] else width), max(last, i if marks[i] else 0)
-    _grow(record, _F.column_start, _F.column_stop, left + first)
-    _grow(record, _F.column_start, _F.column_stop, left + last)
-    while first <= last and record[_F.inner_columns] != (1 << inner) - 1:
-        record[_F.inner_columns] = int(record[_F.inner_columns]) | int(marks[first]) << (left + first) % inner
-        first += 1
-
-
-@kernel
-def add_beyond(window, tile, beyond, settings, record):
-    """Count the elements beyond, and grow the box around them."""
-    top, left, width = window[TOP] + tile[0], window[LEFT] + tile[1], window[WIDTH]
+def add_beyond(window, tile, settings, record, scratch):
+    """Count the elements in ``words``, and grow the box around their columns. Returns a bit for each row hit."""
+    beyond, each, left, rows = words(scratch), lane_count(scratch), window[LEFT] + tile[1], 0
+    across, inner = window[PITCH] // each, int(settings[_S.inner])
     for row in range(window[HEIGHT]):
-        marks, count = after(beyond, row * width), like(beyond[0], 0)
-        for i in range(width):
-            count = plus(count, marks[i])
+        count = 0
+        for word in range(row * across, (row + 1) * across):
+            count += bit_count(like(count, beyond[word]))
         record[_F.beyond] += count
-        for axis in range(int(settings[_S.axes]) if count else 0):
-            _grow(record, _F.row_starts + axis, ROW_STOPS + axis, _index(top + row, axis, settings))
-        if count and not _has_columns(left, width, settings, record):
-            _grow_columns(marks, left, width, settings, record)
+        rows |= (count > 0) << row
+    for word in range(0 if _has_columns(left, window[WIDTH], settings, record) else across):
+        hit, first = 0, left + word * each
+        for row in range(window[HEIGHT]):
+            hit |= like(hit, beyond[row * across + word])
+        for column in range(
+            first, first if not hit or _has_columns(first, each, settings, record) else first + each
+        ):
+            if hit >> (column - first) & 1:
+                _grow(record, like(first, _F.column_start), like(first, _F.column_stop), column)
+                record[_F.inner_columns] = int(record[_F.inner_columns]) | 1 << column % inner
+    return rows
+
+
+@kernel
+def grow_rows(window, top, rows, settings, record):
+    """Grow the box around those rows from ``top`` on that have a bit in ``rows``."""
+    for axis in range(int(settings[_S.axes]) if rows else 0):
+        stride, length = int(settings[_S.row_strides + axis]), int(settings[ROW_LENGTHS + axis])
+        index, within = divmod(window[TOP] + top, stride)
+        index %= length
+        for row in range(window[HEIGHT]):
+            if rows >> row & 1:
+                _grow(record, _F.row_starts + axis, ROW_STOPS + axis, index)
+            within += 1
+            if within == stride:
+                index, within = index + 1 if index + 1 < length else 0, 0

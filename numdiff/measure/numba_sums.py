@@ -1,155 +1,118 @@
 # mypy: ignore-errors
-"""The vectorised loops over one decoded tile. Each sums in the buffers' precision, and adds to the record.
+"""The second loop over a tile: the totals that need its scales. It sums in the buffers' precision."""
 
-They count as if no value were 0 or subnormal. ``add_small`` corrects that, and most tiles skip it.
-Those on whole registers run on into padding that adds nothing, and fetch the next tile as they go.
-"""
+import math
 
-from numdiff.measure.numba_lanes import highest, how_many, lane_count, lanes, larger, put, total
-from numdiff.measure.numba_scalars import after, bits, from_bits, kernel, like, plus, prefetch
+from numdiff.measure import tiles
+from numdiff.measure.numba_build import in_registers, kernel
+from numdiff.measure.numba_lanes import as_word, highest, larger, lowest, total
+from numdiff.measure.numba_memory import after, lane_count, lanes, prefetch
+from numdiff.measure.numba_scalars import bits, from_bits, is_wide, like
 from numdiff.measure.numba_terms import (
-    exponent,
-    no_totals,
+    is_visible,
+    outward,
     record_base,
-    record_gap,
     record_side,
     steps,
-    tiny,
-    with_base,
-    with_gap,
+    with_reference,
+    with_relative,
+    with_scales,
     with_side,
 )
+from numdiff.measure.numba_tiles import NEW, OF_SEGMENT, OLD, RESTS, own_scale, side_of, words
 from numdiff.measure.records import FIELD, SETTING
 from numdiff.measure.totals import VISIBLE
+from numdiff.measure.windows import BASE, ITEM, RUN, SEGMENTS, SIDES
 
 _F, _S = FIELD, SETTING
-_ROUGH_FIELD = _F.new_side_rough - _F.new_side_squares
+# Which totals a loop takes. With a reference, those of both sides would not fit in the registers together.
+# ``CLEAR`` says that every scale is so far above the floor and the subnormals that neither matters.
+AGAINST_OLD, OLD_SIDE, PLACES_ONLY, CLEAR = 1, 2, 4, 8
+
+
+@in_registers
+def _add_side(window, ahead, values, mode, settings, record, scratch):
+    """Returns the largest relative error, the side's largest ``|z|``, and the base's least magnitude.
+
+    Marks in ``words`` what exceeds the local limit. The side's values are in the buffer ``values``.
+    Callers give ``mode`` as a constant, so each gets a loop without the work that it does not record.
+    """
+    zero, count, run = like(lanes(scratch, 0), 0), lane_count(scratch), window[RUN]
+    none, nothing = bits(zero), like(run, 0)
+    against_old, of_old = mode & AGAINST_OLD != 0, mode & OLD_SIDE != 0
+    relative, scales = (zero, none), (zero, zero, none)
+    reference = zero, bits(zero + math.inf), none, nothing, nothing
+    side = zero, zero, zero, zero, zero, zero, nothing, none, none
+    # The step is a power of 2, so without a cap it can as well divide the sums.
+    each, unit = (1 / settings[_S.step], 1.0) if is_wide(zero) else (1.0, 1 / settings[_S.step])
+    floor, local, smallest = settings[_S.floor], settings[_S.local] / unit, settings[_S.smallest]
+    beyond, start, last = words(scratch), OLD if against_old else window[BASE], window[SIDES] - 1
+    new_size, last_size = side_of(window, nothing + 1)[ITEM], side_of(window, last)[ITEM]
+    for segment in range(window[SEGMENTS]):
+        next_new, next_last = ahead[tiles.SEGMENTS + segment], ahead[last * tiles.SEGMENTS + segment]
+        factor = scratch[OF_SEGMENT + segment]
+        for column in range(0, run, count):
+            if not of_old:
+                prefetch(next_new + column * new_size)
+            if not against_old:  # The two loops each fetch half of the reference.
+                prefetch(next_last + (column + (0 if of_old else run)) * last_size // 2)
+            if mode == PLACES_ONLY:
+                prefetch(next_last + column * last_size // 2)
+            i = segment * run + column
+            a, b, x = lanes(scratch, OLD + i), lanes(scratch, NEW + i), lanes(scratch, start + i)
+            own = own_scale(x, factor, column, scratch)
+            scale, weight = own if mode & CLEAR else larger(own, floor), abs(x) / own
+            visible = weight >= VISIBLE if mode & CLEAR else is_visible(abs(x), scale, smallest)
+            relative, reference = with_relative(relative, a, b), with_reference(reference, a, x)
+            scales = with_scales(scales, x, scale, weight, a != b)
+            error = lanes(scratch, values + i) - x - lanes(scratch, RESTS + i)
+            error = outward(b, a) - abs(a) if against_old else outward(error, x)
+            z = steps(error, scale, each)
+            side = with_side(side, error, z, x, weight, visible)
+            if not of_old:
+                beyond[0], beyond = as_word(abs(z) > local), after(beyond, 1)
+    least, max_base = from_bits(lowest(reference[1])), from_bits(highest(reference[2]))
+    max_rel, max_z = like(least, 0), like(least, from_bits(highest(side[8])) * unit)
+    sums = after(record, _F.old_side_squares if of_old else _F.new_side_squares)
+    maxima = after(record, _F.old_side_max_abs if of_old else _F.new_side_max_abs)
+    maxima[1] = larger(maxima[1], max_z)
+    if mode & PLACES_ONLY:  # The rest is only what ``unsound`` needs.
+        record[_F.base_squares] += total(reference[0])
+        record[_F.max_base] = larger(record[_F.max_base], max_base)
+        return max_rel, max_z, least
+    record_side(side, unit, sums, maxima, against_old)
+    if of_old:
+        record[_F.base_squares] += total(reference[0])
+        record_base(record, max_base, reference[3], reference[4])
+        return max_rel, max_z, least
+    record[_F.sum_rel] += total(relative[0])
+    record[_F.weight] += total(scales[0])
+    record[_F.changed] += total(scales[1])
+    record[_F.sum_exponents] += total(scales[2])
+    return from_bits(highest(relative[1])), max_z, like(least, math.inf)
+
+
+@in_registers
+def _add_side_by_scale(window, ahead, values, mode, clear, settings, record, scratch):
+    if clear and not is_wide(scratch[0]):
+        return _add_side(window, ahead, values, mode | CLEAR, settings, record, scratch)
+    return _add_side(window, ahead, values, mode, settings, record, scratch)
 
 
 @kernel
-def _fetch(ahead, i):
-    """``ahead`` is a list of cache lines, how many are due for every 65,536 elements, and a third of a register."""
-    lines, pace, third = ahead
-    for k in range(3):
-        prefetch(lines[(i + k * third) * pace >> 16])
-
-
-@kernel
-def _limits(settings):
-    return 1 / settings[_S.step], settings[_S.smallest], settings[_S.local]
-
-
-@kernel
-def add_gap(old, new, count, ahead, settings, record):
-    gap = no_totals(lanes(old, 0))[0]
-    aligner, shift = settings[_S.aligner], int(settings[_S.shift])
-    for i in range(0, count, lane_count(old)):
-        _fetch(ahead, i)
-        gap = with_gap(gap, lanes(old, i), lanes(new, i), aligner, shift)
-    return record_gap(gap, old, new, count, settings, record)
-
-
-@kernel
-def add_base(old, new, base, scales, weights, count, ahead, settings, record):
-    """Turns the tile's scales into each element's, and fills ``weights``."""
-    totals, floor = no_totals(lanes(old, 0))[1], settings[_S.floor]
-    for i in range(0, count, lane_count(old)):
-        _fetch(ahead, i)
-        differs = lanes(new, i) != lanes(old, i)
-        totals, scale, weight = with_base(totals, lanes(base, i), lanes(scales, i), differs, floor)
-        put(scales, i, scale)
-        put(weights, i, weight)
-    return record_base(totals, scales, count, -count % lane_count(old), record)
-
-
-@kernel
-def add_side(side, base, rests, scales, weights, count, ahead, settings, sums, maxima):
-    totals, limits = no_totals(lanes(side, 0))[2], _limits(settings)
-    for i in range(0, count, lane_count(side)):
-        _fetch(ahead, i)
-        x = lanes(base, i)
-        error = lanes(side, i) - x - lanes(rests, i)
-        totals = with_side(totals, error, x, lanes(scales, i), lanes(weights, i), limits)
-    return record_side(totals, sums, maxima)
-
-
-@kernel
-def add_against_old(old, new, scales, count, ahead, settings, record):
-    """The three above in one loop, where old is the base and they have many terms in common."""
-    gap, base, side = no_totals(lanes(old, 0))
-    aligner, floor, limits = settings[_S.aligner], settings[_S.floor], _limits(settings)
-    for i in range(0, count, lane_count(old)):
-        _fetch(ahead, i)
-        a, b = lanes(old, i), lanes(new, i)
-        gap = with_gap(gap, a, b, aligner, 0)
-        base, scale, weight = with_base(base, a, lanes(scales, i), a != b, floor)
-        side = with_side(side, b - a, a, scale, weight, limits)
-        put(scales, i, scale)
-    # Where the gap has the same total, taking that one drops the other from the loop.
-    (_, _, old_squares, _, error_squares, _), (max_abs, _, _, least) = gap
-    base = (old_squares,) + base[0][1:], (base[1][0], least)  # noqa: RUF005
-    side = (error_squares,) + side[0][1:], (max_abs, side[1][1])  # noqa: RUF005
-    record_base(base, scales, count, -count % lane_count(old), record)
-    found = record_side(side, after(record, _F.new_side_squares), after(record, _F.new_side_max_abs))
-    return record_gap(gap, old, new, count, settings, record), found
-
-
-@kernel
-def add_places(old, new, base, rests, scales, count, ahead, settings, record):
-    """Stands in for all of those where only places are wanted, and takes only what ``unsound`` needs."""
-    zero, floor, local = like(lanes(old, 0), 0), settings[_S.floor], settings[_S.local]
-    squares, tinies, beyond = zero, 0, 0
-    inverse_step, max_base, max_z = like(zero, 1 / settings[_S.step]), bits(zero), bits(zero)
-    for i in range(0, count, lane_count(old)):
-        _fetch(ahead, i)
-        a, b, x = lanes(old, i), lanes(new, i), lanes(base, i)
-        scale = larger(larger(abs(x), lanes(scales, i)), floor)
-        size = abs(steps(b - x - lanes(rests, i), scale, inverse_step))
-        squares += a * a + b * b + x * x
-        tinies += how_many((x != 0) & (abs(x) < tiny(old[0])))
-        beyond += how_many(size > local)
-        max_base, max_z = larger(max_base, bits(abs(x))), larger(max_z, bits(size))
-        put(scales, i, scale)
-    largest = from_bits(highest(max_z))
-    record[_F.base_squares] += total(squares)
-    record[_F.tiny] += tinies
-    record[_F.max_abs] = 0
-    record[_F.max_base] = max(record[_F.max_base], from_bits(highest(max_base)))
-    record[_F.new_side_max_z] = max(record[_F.new_side_max_z], largest)
-    return largest, beyond
-
-
-@kernel
-def add_small(old, new, base, scales, count, settings, record):
-    zero, one = like(old[0], 0), like(old[0], 1)
-    smallest, zeros, from_zero, abnormal, tinies, exponents = (
-        like(zero, settings[_S.smallest]),
-        zero,
-        zero,
-        zero,
-        zero,
-        zero,
-    )
-    for i in range(count):
-        size, is_zero = abs(base[i]), one if old[i] == zero else zero
-        zeros, from_zero = plus(zeros, is_zero), plus(from_zero, is_zero if new[i] != zero else zero)
-        small, power = one if size < smallest else zero, exponent(scales[i])
-        abnormal, exponents = plus(abnormal, small), plus(exponents, small * like(zero, power))
-        tinies = plus(tinies, one if (size != zero) & (size < tiny(zero)) else zero)
-    record[_F.nonzero] -= zeros
-    record[_F.from_zero] += from_zero
-    record[_F.normal] -= abnormal
-    record[_F.sum_exponents] += abnormal * like(zero, exponent(one)) - exponents
-    record[_F.tiny] += tinies
-
-
-@kernel
-def add_zeroed(side, base, scales, count, settings, sums):
-    zero, one = like(side[0], 0), like(side[0], 1)
-    smallest, zeroed, visible = like(zero, settings[_S.smallest]), zero, zero
-    for i in range(count):
-        lost = one if (side[i] == zero) & (abs(base[i]) >= smallest) else zero
-        zeroed = plus(zeroed, lost)
-        visible = plus(visible, lost if abs(base[i]) >= like(zero, VISIBLE) * scales[i] else zero)
-    for index, value in enumerate((-visible, zeroed, visible)):
-        sums[_ROUGH_FIELD + index] += value
+def add_sides(window, ahead, kept, places_only, clear, settings, record, scratch):
+    """Returns what ``_add_side`` does. New's values for its ``Deviation`` are in the buffer ``kept``."""
+    against_old, none = window[SIDES] == 2 and kept == NEW, like(kept, 0)
+    if places_only and not is_wide(scratch[0]):
+        if against_old:
+            return _add_side(window, ahead, kept, none + PLACES_ONLY + AGAINST_OLD, settings, record, scratch)
+        return _add_side(window, ahead, kept, none + PLACES_ONLY, settings, record, scratch)
+    if against_old:
+        return _add_side_by_scale(window, ahead, kept, none + AGAINST_OLD, clear, settings, record, scratch)
+    least = like(scratch[0], math.inf)
+    if window[SIDES] == 3:
+        least = _add_side_by_scale(
+            window, ahead, none + OLD, none + OLD_SIDE, clear, settings, record, scratch
+        )[2]
+    max_rel, max_z, _ = _add_side_by_scale(window, ahead, kept, none, clear, settings, record, scratch)
+    return max_rel, max_z, least

@@ -1,39 +1,32 @@
 # mypy: ignore-errors
 """What one register of elements adds to the running totals, and how those go into the record.
 
-There are three groups of totals: new against old (the *gap*), the base alone, and one side against the base.
-Each is a pair of tuples, its sums and its extremes.
+The totals come in groups, each a tuple. An element that is 0 on every side adds to none of them.
 """
 
-from numdiff.measure.numba_lanes import highest, how_many, larger, lowest, smaller, total, where
-from numdiff.measure.numba_scalars import (
-    after,
-    bits,
-    from_bits,
-    in_registers,
-    is_wide,
-    kernel,
-    like,
-    unsigned,
-)
-from numdiff.measure.records import FIELD, SETTING, TINY_CAREFUL, TINY_QUICK
+from numdiff.measure.numba_build import in_registers
+from numdiff.measure.numba_lanes import fused, highest, how_many, larger, paired, smaller, total, where
+from numdiff.measure.numba_scalars import bits, from_bits, is_wide, like, unsigned
+from numdiff.measure.records import FIELD
 from numdiff.measure.totals import ROUGH, VISIBLE, Z_CAP
 
-_F, _S = FIELD, SETTING
+_F = FIELD
 
 
-@kernel
+@in_registers
 def exponent(scale):
+    """With its bias."""
     pattern = bits(scale)
     return like(pattern, pattern >> (52 if is_wide(scale) else 23))
 
 
-@kernel
-def tiny(model):
-    return like(model, TINY_CAREFUL if is_wide(model) else TINY_QUICK)
+@in_registers
+def outward(value, model):
+    """``value``, negated where ``model`` is negative. What then divides or weights an error needs no sign."""
+    return from_bits(like(bits(value), bits(value) ^ bits(model) & bits(like(model, -0.0))))
 
 
-@kernel
+@in_registers
 def ulp_distance(old, new, aligner, shift):
     """In float32 the result is still to be shifted: both sides have one type, so no bit is lost."""
     first, second = bits(abs(old) * aligner), bits(abs(new) * aligner)
@@ -46,127 +39,130 @@ def ulp_distance(old, new, aligner, shift):
     return unsigned(where(opposite, like(first, first + second), abs(like(first, first - second))))
 
 
-@kernel
+@in_registers
 def steps(error, scale, inverse_step):
     z = error / scale * inverse_step
     return smaller(larger(z, -Z_CAP), Z_CAP) if is_wide(error) else z  # Else unsound, if it mattered.
 
 
-@kernel
-def no_totals(values):
-    """The three groups before the first register, which is ``values``."""
-    zero, least = like(values, 0), bits(abs(like(values, 1) / 0))
-    none, count = bits(zero), how_many(zero != 0)
-    gap = (zero, zero, zero, zero, zero, zero), (none, none, unsigned(none), least)
-    base = (zero, zero, zero, count, none), (none, least)
-    return gap, base, ((zero, zero, zero, zero, zero, zero, count, count), (none, none))
+@in_registers
+def is_visible(size, scale, smallest):
+    return size >= larger(scale * VISIBLE, smallest)
 
 
 @in_registers
-def with_gap(totals, a, b, aligner, shift):
-    (sum_rel, sum_ulps, old_squares, new_squares, error_squares, product), extremes = totals
-    max_abs, max_rel, max_ulp, least = extremes
-    error, ulps = b - a, ulp_distance(a, b, aligner, shift)
-    relative = where(a != 0, abs(error / a), 0)
-    signed = from_bits(bits(like(a, ulps)) | (bits(error) ^ bits(a)) & bits(like(a, -0.0)))
+def with_least(least, first, second):
+    """The least of the bits of two magnitudes, where they are not both 0."""
+    return where(first | second != 0, smaller(least, smaller(first, second)), least)
+
+
+@in_registers
+def with_errors(totals, a, b):
+    new_squares, error_squares, product, max_abs = totals
+    error = b - a
     return (
-        sum_rel + relative,
-        sum_ulps + where(a != 0, signed, 0),
-        old_squares + a * a,
         new_squares + b * b,
         error_squares + error * error,
         product + a * b,
-    ), (
         larger(max_abs, bits(abs(error))),
-        larger(max_rel, bits(relative)),
+    )
+
+
+@in_registers
+def with_patterns(totals, a, b, aligner, shift):
+    """What can be read from the values' bits."""
+    sum_ulps, max_ulp, least, max_old, nonzero, negative = totals
+    ulps = ulp_distance(a, b, aligner, shift)
+    signed = outward(like(a, ulps), outward(b - a, a))
+    return (
+        where(a != 0, sum_ulps + signed, sum_ulps),
         larger(max_ulp, ulps),
-        smaller(least, smaller(bits(abs(a)), bits(abs(b)))),
+        with_least(least, bits(abs(a)), bits(abs(b))),
+        larger(max_old, bits(abs(a))),
+        nonzero + how_many(a != 0),
+        negative + how_many(a < 0),
     )
 
 
 @in_registers
-def with_base(totals, x, around, differs, floor):
-    """Also returns each element's scale and weight."""
-    (squares, weight, changed, negative, exponents), (max_base, least) = totals
-    own = larger(abs(x), around)
-    share, scale = x / own, larger(own, floor)
-    sums = (
+def with_short_patterns(totals, a, b):
+    """The same from 16-bit values as they are stored, of which a register holds twice as many."""
+    sum_ulps, max_ulp, least, max_old, nonzero, negative = totals
+    first, second = a & 0x7FFF, b & 0x7FFF
+    beside, counted = where(a ^ b < 0, 0 - second, second), where(first != 0, like(a, 1), 0)
+    return (
+        sum_ulps + paired(beside, counted) - paired(first, counted),
+        larger(max_ulp, unsigned(larger(first, beside) - smaller(first, beside))),
+        with_least(least, first, second),
+        larger(max_old, first),
+        nonzero + how_many(first != 0),
+        negative + how_many(unsigned(a) > 0x8000),
+    )
+
+
+@in_registers
+def with_relative(totals, a, b):
+    """Shares its division with a side against old."""
+    (sum_rel, max_rel), relative = totals, abs((outward(b, a) - abs(a)) / abs(a))
+    return where(a != 0, sum_rel + relative, sum_rel), where(a != 0, larger(max_rel, bits(relative)), max_rel)
+
+
+@in_registers
+def with_scales(totals, x, scale, weight, differs):
+    weights, changed, exponents = totals
+    return (
+        fused(weight, weight, weights),
+        where(differs, fused(weight, weight, changed), changed),
+        where(x != 0, exponents + exponent(scale), exponents),
+    )
+
+
+@in_registers
+def with_reference(totals, a, x):
+    """What the loop over old and new takes where old is the base."""
+    squares, least, max_base, nonzero, negative = totals
+    return (
         squares + x * x,
-        weight + share * share,
-        changed + share * where(differs, share, 0),
+        with_least(least, bits(abs(a)), bits(abs(x))),
+        larger(max_base, bits(abs(x))),
+        nonzero + how_many(x != 0),
         negative + how_many(x < 0),
-        exponents + exponent(scale),
     )
-    return (sums, (larger(max_base, bits(abs(x))), smaller(least, bits(abs(x))))), scale, share
 
 
 @in_registers
-def with_side(totals, error, x, scale, weight, limits):
-    (squares, abs_z, abs_weighted, weighted, drift, drift_squared, rough, beyond), (max_abs, max_z) = totals
-    inverse_step, smallest, local = limits
-    z = steps(error, scale, inverse_step)
-    change = where(abs(x) >= larger(scale * VISIBLE, smallest), error / x, 0)
-    clipped = smaller(larger(change, -ROUGH), ROUGH)
+def with_side(totals, error, z, x, weight, visible):
+    """``error`` is ``outward``."""
+    squares, abs_z, abs_weighted, weighted, drift, drift_squared, rough, max_abs, max_z = totals
+    change = error / abs(x)
+    clipped = where(visible, smaller(larger(change, -ROUGH), ROUGH), 0)
     return (
         squares + error * error,
         abs_z + abs(z),
-        abs_weighted + abs(z * weight),
+        abs_weighted + abs(z) * weight,
         weighted + z * weight,
         drift + clipped,
         drift_squared + clipped * clipped,
-        rough + how_many(clipped != change),
-        beyond + how_many(abs(z) > local),
-    ), (larger(max_abs, bits(abs(error))), larger(max_z, bits(abs(z))))
-
-
-@kernel
-def _exact_max_rel(old, new, count):
-    most = 0
-    for i in range(count):
-        a, b = like(0.0, old[i]), like(0.0, new[i])
-        most = max(most, bits(abs((b - a) / a) if a != 0 else 0.0))
-    return from_bits(most)
-
-
-@kernel
-def _add(fields, sums):
-    for index, values in enumerate(sums):
-        fields[index] += total(values)
+        rough + how_many(visible & (abs(change) > ROUGH)),
+        larger(max_abs, bits(abs(error))),
+        larger(max_z, bits(abs(z))),
+    )
 
 
 @in_registers
-def record_gap(totals, old, new, count, settings, record):
-    """Returns the largest error, rounded to the buffers' precision, and the least value."""
-    sums, (max_abs, max_rel, max_ulp, least) = totals
-    unshifted = 0 if is_wide(old[0]) else int(settings[_S.shift])
-    _add(record, (sums[0], sums[1] / (1 << unshifted), sums[2], sums[3], sums[4], sums[5]))
-    record[_F.nonzero] += count
-    most = unsigned(bits(record[_F.max_ulp]))
-    record[_F.max_ulp] = from_bits(max(most, like(most, highest(max_ulp)) >> like(most, unshifted)))
-    if from_bits(highest(max_rel)) > like(old[0], record[_F.max_rel]):
-        record[_F.max_rel] = max(record[_F.max_rel], _exact_max_rel(old, new, count))
-    return from_bits(highest(max_abs)), from_bits(lowest(least))
-
-
-@in_registers
-def record_base(totals, scales, count, padding, record):
-    """Returns the least value."""
-    (squares, weight, changed, negative, exponents), (max_base, least) = totals
-    _add(after(record, _F.base_squares), (squares, weight, changed))
-    record[_F.normal] += count
+def record_base(record, max_base, nonzero, negative):
+    record[_F.max_base] = larger(record[_F.max_base], max_base)
+    record[_F.normal] += nonzero
     record[_F.negative] += negative
-    bias = count * exponent(like(scales[0], 1)) + padding * exponent(scales[count])
-    record[_F.sum_exponents] += total(exponents) - bias
-    record[_F.max_base] = max(record[_F.max_base], from_bits(highest(max_base)))
-    return from_bits(lowest(least))
+    record[_F.sum_exponents] -= nonzero * (1023 if is_wide(max_base) else 127)
 
 
 @in_registers
-def record_side(totals, fields, maxima):
-    """Returns the largest ``|z|``, and how many exceed the local limit."""
-    sums, (max_abs, max_z) = totals
-    _add(fields, sums[:6])
-    fields[6] += sums[6]
-    largest = from_bits(highest(max_z))
-    maxima[0], maxima[1] = max(maxima[0], from_bits(highest(max_abs))), max(maxima[1], largest)
-    return largest, sums[7]
+def record_side(totals, unit, sums, maxima, against_old):
+    """``unit`` is what each ``z`` is still to be multiplied by."""
+    for index in range(1, 6):
+        sums[index] += total(totals[:6][index]) * (unit if index < 4 else 1)
+    sums[6] += totals[6]
+    if not against_old:  # Else the loop over old and new has them, and this one need not.
+        sums[0] += total(totals[0])
+        maxima[0] = larger(maxima[0], from_bits(highest(totals[7])))

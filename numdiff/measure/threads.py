@@ -9,7 +9,7 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MOST = 16  # Each holds a window in memory, and more would only wait for it.
+_MOST = 12  # Each holds a window in memory, and more would only wait for it.
 
 
 def thread_count() -> int:

@@ -4,6 +4,7 @@ import mmap
 import os
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Protocol
@@ -14,9 +15,8 @@ from numdiff.arrays import Bytes, Source
 from numdiff.errors import DamagedError
 
 _MAP_FROM = 256 << 10  # Below this, copying is quicker than mapping.
-_HUGE_PAGE = (
-    2 << 20
-)  # Where the page cache has such pages, a mapping that holds them whole takes one fault each.
+# Where the page cache has such pages, a mapping that holds them whole takes one fault each.
+_HUGE_PAGE = 2 << 20
 _joined = lru_cache(maxsize=256)(os.path.join)  # Asked again for each of a file's tensors.
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
@@ -73,6 +73,9 @@ def _read(descriptor: int, position: int, count: int) -> Bytes:
     page = _HUGE_PAGE if count >= 2 * _HUGE_PAGE else mmap.ALLOCATIONGRANULARITY
     start, stop = position // page * page, min(-(-(position + count) // page) * page, size)
     mapped = mmap.mmap(descriptor, stop - start, access=mmap.ACCESS_READ, offset=start)
+    if page == _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # What must come from the disk is then read into such pages.
+            mapped.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(mapped, np.uint8, count, position - start)
 
 

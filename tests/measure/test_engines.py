@@ -80,6 +80,31 @@ def test_a_cache_folder_that_cannot_be_made_is_no_error(cache, tmp_path, monkeyp
     assert compiled._stored(False) is None
 
 
+PLAIN_PROCESSOR = """
+from engine_cases import FLOATS, differences, seeded_job
+from numdiff.measure import compiled, engines
+llvm = compiled._host()[0]
+compiled._host = lambda: (llvm, "generic", "")
+assert compiled.register_bits() == 256 and compiled.kernel(careful=False)
+engines.SMALLEST_CALL = engines.REPAYS_LOADING = 0
+jobs = [seeded_job(number, dtype=FLOATS[number % 3]) for number in range(90)]
+print([wrong for job, found in zip(jobs, engines.measure(jobs)) if (wrong := differences(found, job))])
+"""
+
+
+def test_the_kernel_is_right_without_the_processors_extensions():
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert (
+        subprocess.check_output([sys.executable, "-c", PLAIN_PROCESSOR], env=env, text=True).strip() == "[]"
+    )
+
+
+def test_numba_leaves_optimising_until_the_kernel_is_whole():
+    from numdiff.measure import numba_build
+
+    assert numba_build._PIPELINE is numba_build._Drafting
+
+
 def pretending(job, **device):
     """The job with its bytes on the host, but marked as being on a device."""
     tensor = SimpleNamespace(**device)

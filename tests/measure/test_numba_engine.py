@@ -1,5 +1,6 @@
 """The CPU kernels against the definition, on seeded data of every dtype, shape and kind."""
 
+import itertools
 import random
 from dataclasses import replace
 
@@ -56,6 +57,25 @@ def test_totals_are_the_definitions(dtype):
     jobs = [seeded_job(number, dtype=dtype) for number in range(start, start + 8 * len(KINDS))]
     found = engines.measure([moved(job, unaligned) if place % 3 else job for place, job in enumerate(jobs)])
     assert {place: wrong for place, job in enumerate(jobs) if (wrong := differences(found[place], job))} == {}
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:3])
+@pytest.mark.parametrize("columns", [16, 48, 64, 100, 1056])
+def test_rows_that_fill_whole_registers_and_rows_that_do_not(dtype, columns):
+    jobs = [seeded_job(number, dtype=dtype, shape=(3, 13, columns)) for number in range(3 * len(KINDS))]
+    found = engines.measure(jobs)
+    assert {place: wrong for place, job in enumerate(jobs) if (wrong := differences(found[place], job))} == {}
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:3])
+@pytest.mark.parametrize("referenced", [False, True])
+def test_zeros_on_some_sides_alone_are_counted(dtype, referenced):
+    for zeroed in itertools.product([0, 1], repeat=3):
+        sides = tensors(dtype, (32, 512), "plain")
+        for side in itertools.compress(sides, zeroed):
+            side[20, 300], side[3, 7] = 0.0, -0.0
+        job = make_job(*sides[: 2 + referenced])
+        assert differences(engines.measure([job])[0], job) == {}, zeroed
 
 
 def test_sides_and_references_of_other_dtypes():
