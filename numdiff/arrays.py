@@ -1,7 +1,7 @@
 """A tensor as numdiff measures it: a dtype, a shape, and bytes that are read a range at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -58,6 +58,20 @@ class Array:
         stop = self.size if stop is None else min(stop, self.size)
         values = decode(self.raw(start, stop), self.dtype)
         return values[start % 2 :][: stop - start] if self.dtype.bits == 4 else values
+
+    def gathered(self, spans: Sequence[tuple[int, int]]) -> Bytes:
+        """Several ranges of elements of whole bytes, joined. They come from an accelerator in one copy."""
+        gather, size = getattr(self.source, "gather", None), self.dtype.bits // 8
+        if gather is None or len(spans) == 1:
+            return np.concatenate([self.raw(*span) for span in spans])
+        found: Bytes = gather([(start * size, stop * size) for start, stop in spans])
+        return found
+
+    def values_in(self, spans: Sequence[tuple[int, int]]) -> NDArray[Any]:
+        """The elements of several ranges, joined."""
+        if self.dtype.bits == 4:
+            return np.concatenate([self.values(*span) for span in spans])
+        return decode(self.gathered(spans), self.dtype)
 
     def blocks(self) -> Iterator[Bytes]:
         """All the bytes, in pieces of bounded size."""

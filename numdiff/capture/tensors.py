@@ -27,6 +27,14 @@ class DeviceSource:
     def read(self, start: int, stop: int) -> Bytes:
         return self.tensor[start:stop].cpu().numpy()
 
+    def gather(self, spans: list[tuple[int, int]]) -> Bytes:
+        """Several ranges, joined. Those of a tile are evenly spaced, and then need no slice each."""
+        (first, stop), stride = spans[0], spans[1][0] - spans[0][0]
+        if stride > 0 and spans == [(first + at * stride, stop + at * stride) for at in range(len(spans))]:
+            rows = self.tensor[first:].as_strided((len(spans), stop - first), (stride, 1))
+            return rows.contiguous().cpu().numpy().reshape(-1)
+        return torch.cat([self.tensor[start:stop] for start, stop in spans]).cpu().numpy()
+
 
 def dtype_of(tensor: torch.Tensor) -> DType:
     name = str(tensor.dtype).removeprefix("torch.")

@@ -158,7 +158,7 @@ def take(pair: Pair, assessment: Assessment, region: Region | None, elements: in
         ranges = [(row * width + s.start, row * width + s.stop) for row in rows.tolist() for s in spans]
 
     def read(array: Array) -> NDArray[Any]:
-        values = np.concatenate([array.values(*each) for each in ranges]).reshape(len(rows), -1)
+        values = array.values_in(ranges).reshape(len(rows), -1)
         return widened(values if values.shape[1] == len(columns) else values[:, columns])
 
     reference = read(pair.reference) if pair.reference and assessment.reference_used else None

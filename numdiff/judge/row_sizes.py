@@ -27,7 +27,8 @@ def _is_graded(array: Array) -> bool:
     rows = np.arange(count) if count == tiles.rows else np.arange(count) * 0.6180339887 % 1 * tiles.rows
     starts = [int(row) * tiles.columns for row in rows]
     with np.errstate(all="ignore"):
-        values = np.abs([array.values(start, start + tiles.segment) for start in starts]).astype(np.float64)
+        values = array.values_in([(start, start + tiles.segment) for start in starts]).reshape(count, -1)
+        values = np.abs(values).astype(np.float64)
         sizes = rms(np.where(np.isfinite(values), values, 0), tiles.segment)
     ordered = np.sort(sizes[sizes > 0]).tolist()
     return bool(ordered) and ordered[(len(ordered) - 1) // 2] > _GRADED * ordered[len(ordered) // 10]

@@ -59,7 +59,10 @@ def read(arrays: Sequence[Array], piece: Piece, *, bits: bool = False) -> NDArra
     if dtype.bits == 4:
         values = np.concatenate([array.values(*span) for array in arrays for span in ranges])
         return (values.view(np.uint32) if bits else values).reshape(len(arrays), -1)
-    raw = np.concatenate([array.raw(*span) for array in arrays for span in ranges])
+    if len(arrays) == 1:
+        raw = arrays[0].gathered(ranges)
+    else:
+        raw = np.concatenate([array.raw(*span) for array in arrays for span in ranges])
     return (raw.view(f"V{dtype.bits // 8}") if bits else decode(raw, dtype)).reshape(len(arrays), -1)
 
 
