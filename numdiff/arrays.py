@@ -33,7 +33,7 @@ class MemorySource:
         return self.data[start:stop]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True, init=False)
 class Array:
     """A dense tensor. ``shape`` counts values, so packed float4 has twice torch's last dimension."""
 
@@ -41,13 +41,15 @@ class Array:
     shape: tuple[int, ...]
     source: Source
     size: int = field(init=False, repr=False)
+    nbytes: int = field(init=False, repr=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "size", math.prod(self.shape))
-
-    @property
-    def nbytes(self) -> int:
-        return (self.size * self.dtype.bits + 7) // 8
+    def __init__(self, dtype: DType, shape: tuple[int, ...], source: Source) -> None:
+        size, put = math.prod(shape), object.__setattr__
+        put(self, "dtype", dtype)
+        put(self, "shape", shape)
+        put(self, "source", source)
+        put(self, "size", size)
+        put(self, "nbytes", (size * dtype.bits + 7) // 8)
 
     def raw(self, start: int, stop: int) -> Bytes:
         """The bytes that hold the elements from ``start`` to ``stop``, in flat order."""
@@ -78,11 +80,6 @@ class Array:
         nbytes = self.nbytes
         for start in range(0, nbytes, BLOCK_BYTES):
             yield self.source.read(start, min(start + BLOCK_BYTES, nbytes))
-
-
-def in_memory(array: Array) -> Array:
-    """The same tensor, read once and held on the host."""
-    return Array(array.dtype, array.shape, MemorySource(array.source.read(0, array.nbytes)))
 
 
 def device_bytes(array: Array) -> Any:

@@ -131,3 +131,5 @@ def main() -> None:
     except Exception as error:
         _complain(error)
         sys.exit(COULD_NOT)
+    finally:
+        gc.freeze()  # On its way out, Python would search all of them for cycles several times.

@@ -96,6 +96,8 @@ class ArrayStore:
             self._arrays[path, key] = tensor
             return Entry(path, key, "uint8", [])
         array = self._arrays[path, key] = tensor.array
+        if not tensor.parts and not tensor.details:
+            return Entry(path, key, array.dtype.name, list(array.shape))
         parts = {
             part: self._entry(path, f"{key}:{part}", Tensor(each)) for part, each in tensor.parts.items()
         }

@@ -21,6 +21,10 @@ class Pair:
     floor: float = 0.0  # A lower bound on the scale, where the values are what a cancellation left.
     always_measure: bool = False  # Measure against the reference even when old's and new's bytes are equal.
 
+    def of(self, old: Array, new: Array) -> "Pair":
+        """The same of other arrays, in a quarter of the time that ``replace`` takes."""
+        return Pair(old, new, self.reference, self.rule, self.noise, self.floor, self.always_measure)
+
 
 @dataclass(frozen=True, slots=True)
 class Worst:

@@ -31,15 +31,18 @@ class Ruling:
 def assessment(pair: Pair, ruling: Ruling, first: Totals) -> Assessment:
     """``first`` is of the first pass, which took in the reference even if the ruling then did not."""
     totals = ruling.totals
-    problems = ("nonfinite",) * bool(totals.nonfinite) + ("values",) * bool(ruling.reason)
+    problems: tuple[str, ...] = ("values",) if ruling.reason else ()
+    reason = ruling.reason or None
+    if totals.nonfinite:
+        problems = ("nonfinite", *problems)
+        reason = "; ".join(filter(None, (_nonfinite_reason(totals.nonfinite), reason)))
     verdict: Any = problems[0] if problems else "improved" if ruling.improved else "close"
-    reasons = [_nonfinite_reason(totals.nonfinite)] * bool(totals.nonfinite) + [ruling.reason or ""]
     located = bool(problems and totals.beyond)
     old_accuracy, new_accuracy = accuracies(first)
     return Assessment(
         verdict,
         problems,
-        "; ".join(filter(None, reasons)) or None,
+        reason,
         ruling.notes,
         ruling.limits,
         ruling.used if math.isfinite(ruling.used) else None,

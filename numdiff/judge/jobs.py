@@ -4,17 +4,15 @@ A job is a generator. It yields the pairs that it needs assessed, is sent their 
 result. ``together`` makes one job of many, so thousands of small tensors reach the engine in one call.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Generator, Iterable
 from itertools import islice
 from typing import Any, TypeVar
 
-from numdiff.arrays import in_memory
-from numdiff.errors import DamagedError
+from numdiff.arrays import Array
 from numdiff.judge.assessment import Assessment, Pair
 from numdiff.judge.values import assess
 from numdiff.measure.engines import by_definition
+from numdiff.snapshot.preloading import preloaded
 
 T = TypeVar("T")
 Job = Generator[list[Pair], list[Assessment], T]
@@ -62,7 +60,7 @@ def finish(job: Job[T], progress: Progress | None = None) -> T:
 
 def _assessed(pairs: list[Pair], progress: Progress | None) -> list[Assessment]:
     """The compiled engines sum in float32, so the definition decides whatever is within their error of a limit."""
-    found = assess(list(_preloaded(pairs)), progress=progress)
+    found = assess(_preloaded(pairs), progress=progress)
     near = [place for place, each in enumerate(found) if _is_near_limit(each)]
     with by_definition():
         for place, exact in zip(near, assess([pairs[place] for place in near]), strict=True):
@@ -74,13 +72,14 @@ def _is_near_limit(found: Assessment) -> bool:
     return 0 < abs((found.limit_used or 0) - 1) < _NEAR and not found.limits.keys() <= _DECIDED_EXACTLY
 
 
-def _preloaded(pairs: list[Pair]) -> Iterator[Pair]:
+def _preloaded(pairs: list[Pair]) -> list[Pair]:
     """A small tensor is read several times, and opening its file each time would cost more than measuring it."""
+    small: list[Array] = []
     room = _PRELOADED_BYTES
     for pair in pairs:
         nbytes = pair.old.nbytes + pair.new.nbytes
-        if nbytes <= min(_SMALL_BYTES, room):
+        if nbytes <= _SMALL_BYTES and nbytes <= room:
             room -= nbytes
-            with suppress(DamagedError):  # It will be met again, and reported.
-                pair = replace(pair, old=in_memory(pair.old), new=in_memory(pair.new))
-        yield pair
+            small += pair.old, pair.new
+    held = preloaded(small)
+    return [pair.of(held.get(pair.old, pair.old), held.get(pair.new, pair.new)) for pair in pairs]

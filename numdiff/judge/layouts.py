@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from numdiff.snapshot.reading import Store
 
 Indices = NDArray[np.int64]
 Region = tuple[tuple[int, int], ...]
+_side = lru_cache(maxsize=256)(Side)  # Thousands of findings share a few.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -31,7 +33,7 @@ class Stored:
 
     @property
     def side(self) -> Side:
-        return Side(self.array.dtype.name, self.shape, self.entry.layout)
+        return _side(self.array.dtype.name, self.shape, self.entry.layout)
 
 
 def load(store: Store, entry: Entry) -> Stored:

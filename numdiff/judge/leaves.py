@@ -83,6 +83,8 @@ def _unlike(runs: RunPair, name: str) -> Finding:
 
 def _with_poison(finding: Finding, runs: RunPair, name: str) -> Finding:
     was, now = unwritten_text(runs.old, name), unwritten_text(runs.new, name)
+    if not was and not now:
+        return finding
     if now and not was and name in runs.old:
         return with_problem(finding, "nonfinite" if "nonfinite" in finding.problems else "values", now)
     return remarked(finding, warnings=filter(None, (was, now)))

@@ -19,7 +19,9 @@ def edits(name: str, *views: View | None) -> Iterator[str]:
 
 def is_edited(view: View, name: str) -> bool:
     entry = view.run.tensors.get(name)
-    return entry is not None and any(_edited(view, each) for each in with_companions(entry))
+    if entry is None or not (entry.digest or entry.parts or entry.repeats):
+        return False
+    return any(_edited(view, each) for each in with_companions(entry))
 
 
 def _edited(view: View, entry: Entry) -> bool:
@@ -62,7 +64,9 @@ def _zeros_pass(largest: float, rule: Rule) -> bool:
 
 def unwritten_text(view: View, name: str) -> str | None:
     entry = view.run.tensors.get(name)
-    count = max(each.unwritten for each in (entry, *entry.repeats)) if entry else 0
+    if entry is None or not (entry.unwritten or entry.repeats):
+        return None
+    count = max(each.unwritten for each in (entry, *entry.repeats))
     if not count:
         return None
     return f"{count:,} element{'s' * (count > 1)} in {view.label} came from memory that was never written"

@@ -49,7 +49,7 @@ def described(job: Job, window: Piece) -> tuple["array[int]", list[list[Bytes]]]
 def described_alike(jobs: Sequence[Job], window: Piece) -> tuple[NDArray[np.int64], list[list[Bytes]]]:
     """The same for each of some like jobs, of which the window covers every element."""
     sides = zip(*map(_sides, jobs), strict=True)
-    held = [[np.concatenate([each.raw(0, window.size) for each in side])] for side in sides]
+    held = [[np.concatenate([each.source.read(0, each.nbytes) for each in side])] for side in sides]
     found = np.tile(_description(jobs[0], window, held), (len(jobs), 1))
     for number, (data,) in enumerate(held):
         found[:, FIRST_SIDE + number * (FIRST_ROW + 1) + FIRST_ROW] += np.arange(

@@ -14,7 +14,7 @@ import numpy as np
 from numdiff.arrays import Bytes, Source
 from numdiff.errors import DamagedError
 
-_MAP_FROM = 256 << 10  # Below this, copying is quicker than mapping.
+MAP_FROM = 256 << 10  # Below this, copying is quicker than mapping.
 # Where the page cache has such pages, a mapping that holds them whole takes one fault each.
 _HUGE_PAGE = 2 << 20
 _joined = lru_cache(maxsize=256)(os.path.join)  # Asked again for each of a file's tensors.
@@ -67,9 +67,9 @@ class FileSource:
 
 
 def _read(descriptor: int, position: int, count: int) -> Bytes:
-    if count < _MAP_FROM or position + count > (size := os.fstat(descriptor).st_size):
+    if count < MAP_FROM or position + count > (size := os.fstat(descriptor).st_size):
         os.lseek(descriptor, position, os.SEEK_SET)
-        return np.frombuffer(os.read(descriptor, min(count, _MAP_FROM)), np.uint8)
+        return np.frombuffer(os.read(descriptor, min(count, MAP_FROM)), np.uint8)
     page = _HUGE_PAGE if count >= 2 * _HUGE_PAGE else mmap.ALLOCATIONGRANULARITY
     start, stop = position // page * page, min(-(-(position + count) // page) * page, size)
     mapped = mmap.mmap(descriptor, stop - start, access=mmap.ACCESS_READ, offset=start)

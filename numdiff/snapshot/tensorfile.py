@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from numdiff.arrays import Array, Bytes
-from numdiff.dtypes import BY_CODE, DTYPES
+from numdiff.dtypes import BY_CODE, DTYPES, DType
 from numdiff.errors import DamagedError
 from numdiff.snapshot.folder import Folder
 
@@ -32,14 +32,12 @@ def read_tensors(folder: Folder, path: str) -> dict[str, Array]:
     where, size = folder.describe(path), folder.size(path)
     header, data_start = _read_header(folder, path, size)
     header.pop("__metadata__", None)
-    spans = sorted((_span(name, record, where), name) for name, record in header.items())
+    spans = sorted([_span(name, record, where) for name, record in header.items()])
     arrays, position = {}, 0
-    for (start, stop), name in spans:
+    for start, stop, name, dtype, shape in spans:
         if start != position:
             raise DamagedError(f"{where} has a false header: {name!r} overlaps its neighbour or leaves a gap")
-        record, position = header[name], stop
-        source = folder.source(path, data_start + start)
-        arrays[name] = Array(BY_CODE[record["dtype"]], tuple(record["shape"]), source)
+        arrays[name], position = Array(dtype, shape, folder.source(path, data_start + start)), stop
     if data_start + position != size:
         fault = "is truncated" if data_start + position > size else "has bytes after its last tensor"
         raise DamagedError(
@@ -68,15 +66,12 @@ def _read_header(folder: Folder, path: str, size: int) -> tuple[dict[str, Any], 
         raise DamagedError(f"{where} has a header that is not valid JSON") from None
 
 
-def _span(name: str, record: Any, where: str) -> tuple[int, int]:
+def _span(name: str, record: Any, where: str) -> tuple[int, int, str, DType, tuple[int, ...]]:
     try:
         code, shape, (start, stop) = record["dtype"], record["shape"], record["data_offsets"]
-        counts = [start, stop, *shape]
-        sound = (
-            type(shape) is list
-            and set(map(type, counts)) == {int}
-            and 0 <= min(counts) <= max(counts) < 2**63
-        )
+        sound = type(shape) is list
+        for count in (start, stop, *shape):
+            sound = sound and type(count) is int and 0 <= count < 2**63
         dtype = BY_CODE.get(code)
     except (KeyError, TypeError, ValueError):
         sound = False
@@ -87,7 +82,7 @@ def _span(name: str, record: Any, where: str) -> tuple[int, int]:
     if math.prod(shape) * dtype.bits != (stop - start) * 8:
         claim = f"{dtype.name} of shape {shape} in {stop - start:,} bytes"
         raise DamagedError(f"{where} has a false header: {name!r} cannot be {claim}")
-    return start, stop
+    return start, stop, name, dtype, tuple(shape)
 
 
 def as_stored(array: Array) -> Array:
