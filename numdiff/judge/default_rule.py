@@ -162,7 +162,8 @@ def tests(side: Errors, peer: Errors, setting: Setting, *, local: float | None =
     # A rounded intermediate that saturates, as tanh does, loses the values within its noise of zero.
     drift = max(DRIFT, setting.job.step * max(2 * BIAS, _noise(side, setting) / ROUGH))
     found += _bias(side, peer, setting), *_small_values(side, peer, drift)
-    return [*found, _strays(side, peer)] if _only_small_values_changed(setting) else found
+    unseen = found[0].share <= 1 and _only_small_values_changed(setting)
+    return [*found, _strays(side, peer)] if unseen else found
 
 
 def passes(found: list[Test]) -> bool:
@@ -240,4 +241,4 @@ def _only_small_values_changed(setting: Setting) -> bool:
 
 
 def _strays(side: Errors, peer: Errors) -> Test:
-    return Test("strays", side.rough + side.zeroed, peer.rough + peer.zeroed + 0.5)
+    return Test("strays", max(side.rough + side.zeroed - peer.rough - peer.zeroed, 0), 0.5)

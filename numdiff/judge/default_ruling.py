@@ -28,7 +28,7 @@ _REASONS = {
     "bias": "bias {value:.3g} steps {direction} zero against {base}, allowed {limit:.3g}",
     "drift": "values moved {direction} zero by {value:.2%} on average against {base}, allowed {limit:.2%}",
     "zeroed": "{value:,.0f} values that are not zero in {base} became zero, allowed {limit:,.0f}",
-    "strays": "small values changed by over 1/8 against {base}, {value:,.0f} in all, and no other value did",
+    "strays": "small values changed by over 1/8 against {base}, {value:,.0f} in all, and no large value changed",
 }
 
 
@@ -68,35 +68,61 @@ def _against_base(pair: Pair, rule: Rule, job: Job, totals: Totals, peers: list[
     setting, peer = default_rule.setting(job, totals), worst_of(peers) if peers else _NO_PEER
     side = errors(totals.new, job, totals)
     found = tests(side, peer, setting)
-    if not default_rule.passes(found):
-        if excused := (yield from _without_offsets(side, peer, setting)):
-            return excused
-    elif not pair.noise and (alone := neighbours.limit(side, setting)):
+    if not default_rule.passes(found) and (
+        rest := (yield from _without_offsets(pair, rule, side, peer, setting))
+    ):
+        return rest
+    return (yield from _by_elements(pair, rule, side, peer, setting, found))
+
+
+def _by_elements(
+    pair: Pair, rule: Rule, side: Errors, peer: Errors, setting: Setting, found: list[Test]
+) -> Passes[Ruling]:
+    """Take a second look at the worst element, locate those beyond the limit, and forgive the rule's outliers."""
+    if default_rule.passes(found) and not pair.noise and (alone := neighbours.limit(side, peer, setting)):
         found = tests(side, peer, setting, local=alone)
-    job, totals = yield from _located(job, totals, found[0])
+    job, totals = yield from _located(setting.job, setting.totals, found[0])
     outside = totals.beyond - totals.nonfinite
-    if not 0 < outside <= rule.outliers:
+    if not rule.outliers or outside > rule.outliers:
         return _ruled(totals, found, job)
-    rest = yield replace(job, forgive=True)
-    others = tests(errors(rest.new, job, rest), peer, setting)[1:]
+    others = found[1:]
+    if outside:
+        rest = yield replace(job, forgive=True)
+        others = tests(errors(rest.new, job, rest), peer, setting)[1:]
+    outside += int(sum(test.value for test in others if test.name == "strays"))
+    if not outside:
+        return _ruled(totals, found, job)
+    if outside > rule.outliers:
+        return _ruled(totals, [found[0], *others], job)
+    others = [test for test in others if test.name != "strays"]
     ruled = _ruled(totals, [Test("outliers", outside, rule.outliers), *others], job)
     return replace(ruled, notes=(outliers_note(outside, rule),))
 
 
-def _without_offsets(side: Errors, peer: Errors, setting: Setting) -> Passes[Ruling | None]:
-    """A pass with a note, if new fails only by an offset in each row."""
-    job, totals = setting.job, setting.totals
-    if totals.nonfinite or (offsets := row_offsets.found(side, setting)) is None:
+def _without_offsets(
+    pair: Pair, rule: Rule, side: Errors, peer: Errors, setting: Setting
+) -> Passes[Ruling | None]:
+    """The ruling on what is left, if an offset in each row explains all but single elements."""
+    if (offsets := row_offsets.found(side, setting)) is None:
         return None
-    rest = yield replace(job, new=offsets.rest)
-    found = tests(errors(rest.new, job, rest), peer, setting)
-    if not default_rule.passes(found):
+    job = replace(setting.job, new=offsets.rest)
+    rest = setting._replace(job=job, totals=(yield job))
+    side = errors(rest.totals.new, job, rest.totals)
+    found = tests(side, peer, rest)
+    if not default_rule.passes(found[1:]):
         return None
-    found.append(Test("row_offset", offsets.steps, row_offsets.MOST))
+    ruled = yield from _by_elements(pair, rule, side, peer, rest, found)
     note = (
         f"each row is shifted, by {offsets.steps:.2g} steps on average, as by a mean kept in {job.dtype.name}"
     )
-    return replace(_ruled(totals._replace(beyond=0, box=None), found, job), notes=(note,))
+    return replace(
+        ruled,
+        totals=_with_places(setting.totals, ruled.totals),
+        limits=ruled.limits | {"row_offset": row_offsets.MOST},
+        used=max(ruled.used, offsets.steps / row_offsets.MOST),
+        reason=ruled.reason and f"apart from the rows' offsets, {ruled.reason}",
+        notes=(note, *ruled.notes),
+    )
 
 
 def _located(job: Job, totals: Totals, element: Test) -> Passes[tuple[Job, Totals]]:
@@ -109,8 +135,11 @@ def _located(job: Job, totals: Totals, element: Test) -> Passes[tuple[Job, Total
     elif not totals.nonfinite:
         return job, totals._replace(beyond=0, box=None)
     job = replace(job, local=element.limit if element.share > 1 else Z_CAP)
-    again = yield replace(job, places_only=True)
-    return job, totals._replace(**{name: getattr(again, name) for name in PLACES})
+    return job, _with_places(totals, (yield replace(job, places_only=True)))
+
+
+def _with_places(totals: Totals, other: Totals) -> Totals:
+    return totals._replace(**{name: getattr(other, name) for name in PLACES})
 
 
 def _ruled(totals: Totals, found: list[Test], job: Job) -> Ruling:

@@ -12,7 +12,7 @@ import numpy as np
 from numdiff.arrays import Array, Bytes
 from numdiff.dtypes import DTYPES
 from numdiff.judge import excerpts
-from numdiff.judge.default_rule import CHANCE, REROUNDED, Errors, Setting
+from numdiff.judge.default_rule import CHANCE, MEAN, REROUNDED, Errors, Setting
 from numdiff.measure.tiles import mask_value, tiling
 from numdiff.measure.totals import Job
 
@@ -20,7 +20,9 @@ from numdiff.measure.totals import Job
 # norm's gradient that lacks its mean term looks the same, and is 2 steps off in bfloat16 rows of 4,096.
 MOST = 1.25
 _LARGEST = 4  # One row's offset may be so many times the RMS.
-_LEFT = 1 / 3  # The offsets must be most of the error.
+# The share of the error that may be left without them. Offsets that would pass alone explain a failure only if
+# they are nearly all of it: truncation also shifts each row a little.
+_LEFT, _LEFT_BY_SMALL = 2 / 3, 1 / 3
 _FEWEST_ROWS = 8
 
 
@@ -34,15 +36,16 @@ def found(side: Errors, setting: Setting) -> Offsets | None:
     job = setting.job
     if job.dtype.bits != 16 or setting.changed <= REROUNDED or side.mean > 2 * MOST:
         return None
-    if setting.rows < _FEWEST_ROWS or not excerpts.can_read(job):
+    if setting.rows < _FEWEST_ROWS or setting.totals.nonfinite or not excerpts.can_read(job):
         return None
     _, new, base, scale = excerpts.spread(job)
     error = new - base
     shift = error.mean(axis=1, keepdims=True)
-    if np.abs((error - shift) / scale).sum() >= _LEFT * np.abs(error / scale).sum():
-        return None
     steps = shift[:, 0] / np.sqrt((scale * scale).mean(axis=1)) / job.step
     size, rows = math.sqrt((steps * steps).mean()), min(len(steps), setting.rows)
+    left = _LEFT if size > MEAN else _LEFT_BY_SMALL
+    if np.abs((error - shift) / scale).sum() >= left * np.abs(error / scale).sum():
+        return None
     if size > MOST or np.median(np.abs(steps)) < size / _LARGEST:
         return None
     if abs(steps.mean()) > size * min(CHANCE / math.sqrt(rows), 2 / 3):
@@ -68,7 +71,9 @@ class _Centred:
             count = np.maximum(np.add.reduceat(usable, starts), 1)
             shift = np.add.reduceat(np.where(usable, new - base, 0), starts) / count
             most = self.most * np.sqrt(np.add.reduceat(np.where(usable, base * base, 0), starts) / count)
-        centred = np.where(new == 0, new, new - np.clip(shift, -most, most).repeat(lengths))
+            centred = new - np.clip(shift, -most, most).repeat(lengths)
+            # A value equal to the rounded mean became 0. Any other 0 is a mask or a flush, and was not shifted.
+            centred[(new == 0) & (np.abs(centred - base) >= np.abs(base))] = 0
         return centred.view(np.uint8)[start - 8 * first : stop - 8 * first]
 
     def _edges(self, start: int, stop: int) -> np.ndarray[tuple[int], np.dtype[np.int64]]:

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from sides import judged, normal
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from numdiff import Rule
+
 HALVES = [torch.float16, torch.bfloat16]
 USUAL = [torch.float32, *HALVES]
 both_ways = pytest.mark.parametrize("referenced", [True, False])
@@ -318,14 +320,15 @@ def test_cross_entropy_from_stored_log_probabilities_passes(dtype, referenced):
 
 
 @both_ways
+@pytest.mark.parametrize("rows", [1, 2, 8, 16])
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_one_scaled_row_fails_in_a_noisy_kernel(dtype, referenced):
-    x = normal(300, 200)
+def test_scaled_rows_fail_in_a_noisy_kernel(dtype, rows, referenced):
+    x = normal(1500, 200)
     new = noisy(x, dtype, 2.2)
     assert verdict(x, new, referenced, dtype) == "close"
-    new[123] *= 1 + 6 * torch.finfo(dtype).eps
+    new[128 : 128 + rows] *= 1 + 6 * torch.finfo(dtype).eps
     found = judged(x.to(dtype), new.to(dtype), x if referenced else None)
-    assert (found.verdict, found.region[0]) == ("values", (123, 124))
+    assert (found.verdict, found.region[0]) == ("values", (128, 128 + rows))
 
 
 @pytest.mark.parametrize("shape", [(40, 100), (21, 700), (5000,)])
@@ -338,6 +341,46 @@ def test_olds_noise_excuses_no_element_of_a_kernel_that_has_none(shape):
     found = judged(old, quiet.half(), x)
     assert (found.verdict, found.exceeding) == ("values", 1)
     assert found.worst.index == tuple(length - 1 for length in shape)
+
+
+def _scattered(rows, index, values):
+    total = torch.zeros(rows, values.shape[1], dtype=values.dtype)
+    for row, value in zip(index.tolist(), values, strict=True):
+        total[row] += value
+    return total
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_a_scatter_may_be_noisy_only_in_the_row_where_its_terms_meet(dtype, seed):
+    index, values = torch.arange(400), normal(400, 256, seed=seed).to(dtype)
+    index[::8] = 77
+    old, new = _scattered(400, index, values), _scattered(400, index.flip(0), values.flip(0))
+    exact = _scattered(400, index, values.double())
+    assert judged(old, new, exact).problems == judged(new, old, exact).problems == ()
+    new[77] -= values[0]
+    assert judged(old, new, exact).verdict == "values"
+
+
+def test_a_row_with_a_few_more_roundings_keeps_the_plain_limit():
+    x = normal(40, 256)
+    x[7, 7] = 2
+    alone, among_noise = x.clone(), x.clone()
+    among_noise[7] = noisy(x, torch.half, 1.5)[7]
+    alone[7, 7] = among_noise[7, 7] = 2 + 2**-9
+    x[7, 7] -= 2**-10
+    assert verdict(x, alone, True, torch.half) == "values"
+    assert verdict(x, among_noise, True, torch.half) == "close"
+
+
+def test_broadcast_values_are_too_few_to_show_that_a_kernel_has_no_noise():
+    x = normal(64, 1)
+    x[7] = 2 - 2**-10
+    new = noisy(x, torch.half, 2)
+    new[:16], new[7] = x[:16], 2 + 2**-9
+    x, new = x.expand(64, 100), new.expand(64, 100)
+    assert verdict(x, new, True, torch.half) == "close"
+    assert verdict(x, new.index_fill(0, torch.tensor(7), 2.05), True, torch.half) == "values"
 
 
 def test_an_element_that_old_cancels_in_too_is_excused():
@@ -357,8 +400,46 @@ def test_a_small_value_may_not_be_the_only_one_that_changed(dtype, referenced):
     new[4, 9] *= 2
     found = judged(x.to(dtype), new.to(dtype), x if referenced else None)
     assert (found.verdict, found.max_abs.index) == ("values", (4, 9))
-    assert "no other value did" in found.reason
+    assert "no large value changed" in found.reason
     assert verdict(x, noisy(new, dtype, 0.5), referenced, dtype) == "close"
+
+
+@both_ways
+def test_strays_count_as_outliers(referenced):
+    x = normal(30, 100)
+    x[4, :3] = 2**-8
+    new = x.clone()
+    new[4, :3] = torch.tensor([2**-7, 2**-7, 5])
+    for wrong, count in ((new, 3), (torch.where(new == 5, x, new), 2)):
+        enough, short = (
+            judged(x.bfloat16(), wrong.bfloat16(), x if referenced else None, rule=Rule(outliers=outliers))
+            for outliers in (count, count - 1)
+        )
+        assert (enough.verdict, short.verdict) == ("close", "values")
+        assert f"{count} of the {count} outliers" in enough.notes[0]
+
+
+def test_small_values_that_old_has_wrong_too_are_no_strays():
+    x = normal(30, 100)
+    x[4, :50] = 2**-9
+    x[9, 9] = 2**-5
+    old = x.clone()
+    old[4, :50] *= 1.5
+    old[4, :50:2] /= 3
+    near, stray = old.clone(), old.clone()
+    near[9, 9] *= 1.05
+    stray[9, 9] *= 1.2
+    found = judged(old.bfloat16(), near.bfloat16(), x)
+    assert "strays" in found.limits
+    assert found.limit_used < 0.5
+    assert ", 1 in all" in judged(old.bfloat16(), stray.bfloat16(), x).reason
+
+
+def test_small_values_that_are_far_off_are_reported_as_such():
+    x = normal(30, 100)
+    x[:, :20] *= 1e-3
+    found = judged(x.bfloat16(), x.index_fill(1, torch.arange(20), 0.3).bfloat16())
+    assert found.reason.startswith("an element is")
 
 
 def _normalised(x, mean):
@@ -389,3 +470,35 @@ def test_offsets_that_rounding_does_not_explain_fail(referenced):
     assert verdict(exact, g, referenced, torch.bfloat16) == "values"
     assert verdict(exact, exact + 2**-7, referenced, torch.bfloat16) == "values"
     assert verdict(exact, exact + 2**-7 * normal(64, 1, seed=1), referenced, torch.bfloat16) == "close"
+
+
+@both_ways
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_a_norm_computed_step_by_step_passes_at_every_mean_up_to_six_deviations(dtype, referenced):
+    for mean in range(7):
+        x = (normal(256, 256) + mean).to(dtype)
+        exact, eager = (_normalised(each, each.mean(-1, keepdim=True)) for each in (x.double(), x))
+        assert verdict(exact, eager, referenced, dtype) == "close"
+        assert verdict(exact, eager * (exact.abs() > 0.3), referenced, dtype) == "values"
+
+
+@both_ways
+def test_offsets_among_noise_pass_at_every_size_below_the_limit(referenced):
+    x, offsets = normal(128, 256), 2**-7 * normal(128, 1, seed=3)
+    for steps in range(2, 12):
+        new = noisy(x, torch.bfloat16, 1.5) + steps / 10 * offsets
+        assert verdict(x, new, referenced, torch.bfloat16) == "close"
+
+
+@both_ways
+def test_a_fault_among_offsets_is_located_and_may_be_an_outlier(referenced):
+    x = normal(128, 256)
+    reference = x if referenced else None
+    scaled, spike = (x + 2**-7 * normal(128, 1, seed=3) for _ in range(2))
+    scaled[70] *= 1 + 6 * 2**-7
+    found = judged(x.bfloat16(), scaled.bfloat16(), reference)
+    assert (found.verdict, found.region[0]) == ("values", (70, 71))
+    assert found.reason.startswith("apart from the rows' offsets, an element is")
+    spike[5, 5] += 0.5
+    assert judged(x.bfloat16(), spike.bfloat16(), reference).region == ((5, 6), (5, 6))
+    assert judged(x.bfloat16(), spike.bfloat16(), reference, rule=Rule(outliers=1)).verdict == "close"
