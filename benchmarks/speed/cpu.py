@@ -43,6 +43,33 @@ def rows(folder: Path, shrink: int) -> Iterator[str]:
                     f"{rival / took:.0f}x `assert_close`, {limit / took:.0%} of `memcmp`",
                     *(() if base else goals),
                 )
+        yield from _noisy(folder, old) if dtype == torch.bfloat16 else ()
+
+
+def _noisy(folder: Path, like: torch.Tensor) -> Iterator[str]:
+    """Nearer to a real kernel: a tenth of the values are masked to 0, and noise changes some of the others."""
+    generator = torch.Generator().manual_seed(1)
+
+    def normal() -> torch.Tensor:
+        return torch.randn(like.shape, generator=generator, dtype=like.dtype)
+
+    old = normal()
+    kept = normal() > -1.28
+    new = (old + normal() / 512).mul_(kept)
+    old_file, share = stored(folder / "old", old.mul_(kept)), (old != new).sum() / old.numel()
+    for fault, rows in (
+        ("", None),
+        (", a fault in one row", slice(100, 101)),
+        (", a fault in each row", slice(None)),
+    ):
+        if rows:
+            new[rows, -1] += 1
+        pair = Pair(old_file, stored(folder / "new", new))
+        took = best(partial(judged, pair, "values" if rows else "close"), 5)
+        yield row(
+            f"CPU engine, bfloat16 with zeros, {share:.0%} changed by noise{fault}",
+            rate(2 * old.nbytes, took),
+        )
 
 
 def judged(pair: Pair, verdict: str) -> None:

@@ -34,7 +34,7 @@ _REASONS = {
 
 def first_pass(job: Job) -> Job:
     """Where every 16-bit value changed, the limit on one element is known beforehand, which can save a pass."""
-    if job.dtype.bits != 16 or job.reference is not None or job.old.size < _WORTH_A_GUESS:
+    if job.dtype.bits != 16 or job.old.size < _WORTH_A_GUESS:
         return job
     old, new = job.old.values(0, _SAMPLE), job.new.values(0, _SAMPLE)
     if not ((old != new) | (old == 0)).all():

@@ -13,6 +13,7 @@ from numdiff.judge.evidence import Ruling, accuracies, assessment
 from numdiff.judge.ordering import sorted_rows
 from numdiff.measure.engines import measure
 from numdiff.measure.equality import all_nan, same_bytes
+from numdiff.measure.peaks import Peaks
 from numdiff.measure.totals import Job, Totals
 from numdiff.rule import Rule, has_limits
 
@@ -38,6 +39,7 @@ def assess(pairs: Sequence[Pair], *, progress: Callable[[int], None] | None = No
     judges = [_judge(pair, advance and partial(advance, place)) for place, pair in enumerate(pairs)]
     results: dict[int, Assessment] = {}
     answers: dict[int, Totals | DamagedError | None] = dict.fromkeys(range(len(pairs)))
+    peaks: Peaks = {}
     while answers:
         jobs = {}
         for place, answer in answers.items():
@@ -48,7 +50,7 @@ def assess(pairs: Sequence[Pair], *, progress: Callable[[int], None] | None = No
             results[place] = outcome
             if advance:
                 advance(place, pairs[place].old.size)
-        answers = _measured(jobs, advance)
+        answers = _measured(jobs, advance, peaks)
     return [results[place] for place in range(len(pairs))]
 
 
@@ -66,11 +68,11 @@ def _meter(pairs: Sequence[Pair], progress: Callable[[int], None]) -> Callable[[
 
 
 def _measured(
-    jobs: dict[int, Job], advance: Callable[[int, int], None] | None
+    jobs: dict[int, Job], advance: Callable[[int, int], None] | None, peaks: Peaks
 ) -> dict[int, Totals | DamagedError | None]:
     places = list(jobs)
     totals = measure(
-        list(jobs.values()), advance=advance and (lambda job, count: advance(places[job], count))
+        list(jobs.values()), advance=advance and (lambda job, count: advance(places[job], count)), peaks=peaks
     )
     return dict(zip(places, totals, strict=True))
 

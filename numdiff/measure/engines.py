@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 
 from numdiff.arrays import device_bytes
 from numdiff.errors import DamagedError
 from numdiff.measure import numpy_engine
+from numdiff.measure.peaks import Peaks
 from numdiff.measure.pieces import PIECE
 from numdiff.measure.totals import Job, Totals
 
@@ -29,11 +31,17 @@ _gpu_failures: list[str] = []
 _by_definition_only = ContextVar("by_definition_only", default=False)
 
 
-def measure(jobs: Sequence[Job], *, advance: Advance | None = None) -> list[Totals | DamagedError]:
-    """Each job's totals, or the error that kept its bytes from being read."""
+def measure(
+    jobs: Sequence[Job], *, advance: Advance | None = None, peaks: Peaks | None = None
+) -> list[Totals | DamagedError]:
+    """Each job's totals, or the error that kept its bytes from being read.
+
+    Passes over the same tensors can share ``peaks``, which starts empty.
+    """
+    on_cpu = partial(_on_cpu, peaks={} if peaks is None else peaks)
     tell = advance or (lambda place, elements: None)
     found: Found = {}
-    for engine in (_by_definition,) if _by_definition_only.get() else (_on_gpu, _on_cpu, _by_definition):
+    for engine in (_by_definition,) if _by_definition_only.get() else (_on_gpu, on_cpu, _by_definition):
         found |= engine(jobs, [place for place in range(len(jobs)) if place not in found], tell)
     return [found[place] for place in range(len(jobs))]
 
@@ -83,7 +91,7 @@ def _by_triton(job: Job) -> Totals | None:
         return None
 
 
-def _on_cpu(jobs: Sequence[Job], places: list[int], advance: Advance) -> Found:
+def _on_cpu(jobs: Sequence[Job], places: list[int], advance: Advance, peaks: Peaks) -> Found:
     if not (places := _worth_a_kernel(jobs, places)):
         return {}
     from numdiff.measure import numba_engine
@@ -96,7 +104,7 @@ def _on_cpu(jobs: Sequence[Job], places: list[int], advance: Advance) -> Found:
     large = [place for place in places if jobs[place].old.size > PIECE]
     small = [place for place in places if jobs[place].old.size <= PIECE]
     totals = numba_engine.measure_large(
-        [jobs[at] for at in large], _kernel, lambda at, done: advance(large[at], done)
+        [jobs[at] for at in large], _kernel, lambda at, done: advance(large[at], done), peaks
     )
     return dict(zip(large, totals, strict=True)) | _in_batches(
         jobs, small, advance, measure_alike, _KERNEL_BATCH

@@ -1,5 +1,6 @@
 """The engine for tensors in files or in host memory. How a job is cut depends on it alone, not on the threads."""
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from numdiff.arrays import device_bytes
 from numdiff.errors import DamagedError
 from numdiff.measure import compiled, numpy_engine, records
+from numdiff.measure.peaks import Peaks, needed, remember
 from numdiff.measure.pieces import Piece
 from numdiff.measure.threads import in_parallel
 from numdiff.measure.totals import Job, Totals, merge
@@ -23,10 +25,9 @@ _own = threading.local()
 
 
 def measure_large(
-    jobs: Sequence[Job], kernels: Kernels, advance: Callable[[int, int], None]
+    jobs: Sequence[Job], kernels: Kernels, advance: Callable[[int, int], None], peaks: Peaks
 ) -> list[Totals | DamagedError]:
     """Each supported job's totals, or the error that kept its bytes from being read. Windows run in parallel."""
-
     settings = cache(lambda place, careful: records.settings([jobs[place]], careful=careful))
 
     def work(task: tuple[int, Piece]) -> tuple[int, int, _Part | DamagedError]:
@@ -40,10 +41,12 @@ def measure_large(
         if device_bytes(array) is not None:
             array.raw(0, 1)  # Waits for the caller's stream, which other threads know nothing of.
     parts = defaultdict(list)
-    tasks = ((place, window) for place, job in enumerate(jobs) for window in windows(job))
+    tasks = ((place, window) for place, job in enumerate(jobs) for window in needed(peaks, job, windows(job)))
     for place, size, part in in_parallel(work, tasks):
         parts[place].append((size, part))
         advance(place, size)
+    for place, job in enumerate(jobs):
+        remember(peaks, job, [_peak(part) for _, part in parts[place]])
     return [_joined(job, parts[place]) for place, job in enumerate(jobs)]
 
 
@@ -100,6 +103,12 @@ def _scratch() -> int:
         _own.space = np.zeros(BUFFER * BUFFERS + 8)
         _own.address = -(-address(_own.space) // 64) * 64
     return _own.address
+
+
+def _peak(part: _Part | DamagedError) -> float:
+    if isinstance(part, np.ndarray):
+        return math.inf if part[records.FIELD.nonfinite] else float(part[records.FIELD.new_side_max_z])
+    return part.new.max_z if isinstance(part, Totals) and not part.nonfinite else math.inf
 
 
 def _joined(job: Job, parts: list[tuple[int, _Part | DamagedError]]) -> Totals | DamagedError:

@@ -120,7 +120,7 @@ def test_ordinary_values_need_only_the_quick_kernel(kernels, no_numpy, places_on
         job = make_job(old, new, true, floor=torch.finfo(old.dtype).smallest_normal)
         job = replace(job, places_only=places_only)
         quick = lambda careful, _: None if careful else kernels[False]  # noqa: E731
-        assert numba_engine.measure_large([job], quick, lambda *_: None)[0].measured == old.numel()
+        assert numba_engine.measure_large([job], quick, lambda *_: None, {})[0].measured == old.numel()
 
 
 @pytest.mark.parametrize("name", [name for name in DTYPES if name not in FLOATS])
@@ -196,6 +196,46 @@ def test_a_guess_at_the_limit_changes_only_the_number_of_passes(
     (found,) = assess([pair])
     assert asked[0].local > 20
     assert (repr(found), found.verdict, len(asked)) == (repr(true), verdict, passes)
+
+
+@pytest.mark.parametrize("verdict", ["close", "values"])
+def test_the_guess_serves_with_a_reference_too(monkeypatch, verdict):
+    old = tensors("bfloat16", (300, 700), "plain")[0]
+    old.view(torch.int16).bitwise_or_(0x70)
+    near = (old.view(torch.int16) ^ 1).view(old.dtype)
+    job, asked = make_job(old, near if verdict == "close" else old * 1.5, (old.double() + near) / 2), []
+    pair = Pair(job.old, job.new, job.reference)
+    (true,) = assess([pair])
+    monkeypatch.setattr(default_ruling, "_WORTH_A_GUESS", 0)
+    monkeypatch.setattr(values, "measure", lambda jobs, **_: asked.extend(jobs) or engines.measure(jobs))
+    (found,) = assess([pair])
+    assert (repr(found), found.verdict, len(asked)) == (repr(true), verdict, 1)
+
+
+@pytest.mark.parametrize("referenced", [False, True])
+@pytest.mark.parametrize(("local", "nan", "read"), [(9.0, False, 2), (9.0, True, 3), (1e6, False, 1)])
+def test_a_pass_for_places_reads_only_the_windows_that_have_some(referenced, local, nan, read):
+    old, new, true = tensors("bfloat16", (320, 256), "plain")
+    new[5, 7] += 3
+    new[300, 200] -= 5
+    new[150, 9] = torch.nan if nan else new[150, 9]
+    job, peaks, heard = make_job(old, new, true if referenced else None), {}, []
+    engines.measure([job], peaks=peaks)
+    job = replace(job, local=local, places_only=True)
+    (found,) = engines.measure([job], peaks=peaks, advance=lambda _, done: heard.append(done))
+    (whole,) = engines.measure([job])
+    assert [getattr(found, name) for name in PLACES] == [getattr(whole, name) for name in PLACES]
+    assert (len(heard), found.beyond) == (read, 2 + nan if local < 10 else 0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:4])
+def test_windows_that_are_left_out_change_no_place(dtype):
+    for number in range(4 * len(KINDS)):
+        job, peaks = seeded_job(number, dtype=dtype, shape=(100, 700), limits={}), {}
+        (first,) = engines.measure([job], peaks=peaks)
+        job = replace(job, local=max(first.new.max_z, 1) * [0.5, 0.95, 2][number % 3], places_only=True)
+        found, whole = (engines.measure([job], peaks=known)[0] for known in (peaks, {}))
+        assert [getattr(found, name) for name in PLACES] == [getattr(whole, name) for name in PLACES], number
 
 
 def test_the_definition_decides_what_is_within_float32_of_a_limit():

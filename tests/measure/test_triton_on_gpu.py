@@ -70,7 +70,7 @@ def test_a_fault_beyond_two_to_the_31_is_found_in_little_memory(shape, monkeypat
     if torch.cuda.mem_get_info()[0] < 10 << 30:
         pytest.skip("needs 10 GiB on the GPU")
     monkeypatch.setattr(engines, "_by_definition", lambda jobs, places, _: pytest.fail() if places else {})
-    monkeypatch.setattr(engines, "_on_cpu", lambda jobs, places, _: pytest.fail() if places else {})
+    monkeypatch.setattr(engines, "_on_cpu", lambda jobs, places, _, peaks: pytest.fail() if places else {})
     old = torch.ones(shape, dtype=torch.bfloat16, device="cuda")
     new, at = old.clone(), old.numel() - 7
     torch.cuda.reset_peak_memory_stats()
