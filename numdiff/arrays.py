@@ -87,6 +87,11 @@ def device_bytes(array: Array) -> Any:
     return getattr(array.source, "tensor", None)
 
 
+def remember(array: Array, name: str, start: int, data: bytes) -> None:
+    """Tell an array on an accelerator of a few of its bytes that have just come to the host, to save a copy."""
+    array.source.seen[name] = start, data  # type: ignore[attr-defined]
+
+
 def from_numpy(values: NDArray[Any]) -> Array:
     """An ``Array`` of a NumPy array's values, whatever its order and endianness."""
     flat = np.ascontiguousarray(values, dtype=values.dtype.newbyteorder("<")).reshape(-1)

@@ -13,6 +13,7 @@ from benchmarks.speed.data import OUTCOMES, changed, sides
 from benchmarks.speed.table import GIB, best, goal, rate, row, size
 from numdiff.capture.tensors import to_array
 from numdiff.judge.assessment import Pair
+from numdiff.judge.values import assess
 
 
 def rows(folder: Path, shrink: int) -> Iterator[str]:
@@ -46,6 +47,19 @@ def rows(folder: Path, shrink: int) -> Iterator[str]:
             took, _ = _timed(partial(_whole_call, new, old))
             beside = f"{rival / took:.1f}x `assert_close`"
             yield row(f"whole `numdiff.assert_close`, {name}, {outcome}", rate(2 * nbytes, took), beside)
+        yield from _noisy_rows(old, limit, rival)
+
+
+def _noisy_rows(like: torch.Tensor, limit: float, rival: float) -> Iterator[str]:
+    """As real results differ: signs change near zero, and some values do not change."""
+    true, name = torch.randn_like(like, dtype=torch.float32), str(like.dtype).removeprefix("torch.")
+    old, new = true.to(like.dtype), torch.normal(true, torch.finfo(like.dtype).eps / 4).to(like.dtype)
+    for kind, pair in (("noise", (old, new)), ("noise and half zeros", (old.relu(), new.relu()))):
+        took, extra = _timed(partial(assess, [Pair(*map(to_array, pair))]))
+        beside = f"{limit / took:.0%} of a copy, {rival / took:.1f}x `assert_close`"
+        yield row(
+            f"GPU engine, {name}, {kind}", f"{rate(2 * like.nbytes, took)}, {extra:.1f} MiB extra", beside
+        )
 
 
 def _whole_call(new: torch.Tensor, old: torch.Tensor) -> None:

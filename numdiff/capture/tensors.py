@@ -1,8 +1,9 @@
 """torch tensors as bytes and entries, in every dtype and layout."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from numdiff.arrays import Array, Bytes, MemorySource
@@ -23,8 +24,13 @@ class DeviceSource:
     """Bytes that are still on an accelerator. Reading copies a range to the host."""
 
     tensor: torch.Tensor  # Flat, contiguous, uint8.
+    # A few small ranges, each with its start, that the latest comparison brought along. Any copy takes 20 us.
+    seen: dict[str, tuple[int, bytes]] = field(default_factory=dict)
 
     def read(self, start: int, stop: int) -> Bytes:
+        for first, data in tuple(self.seen.values()):
+            if first <= start and stop <= first + len(data):
+                return np.frombuffer(data, np.uint8, stop - start, start - first)
         return self.tensor[start:stop].cpu().numpy()
 
     def gather(self, spans: list[tuple[int, int]]) -> Bytes:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -24,9 +24,11 @@ _Alike = Callable[[Sequence[Job], Callable[[int], None]], list[Totals]]
 SMALLEST_CALL, SMALLEST_ON_GPU = 1 << 17, 1 << 18
 # NumPy measures so many in the time that loading the CPU kernel takes, and that compiling it takes.
 REPAYS_LOADING, REPAYS_COMPILING = 1 << 20, 1 << 26
+REPAYS_TRITON = 1 << 25  # And in the time that one variant of the GPU kernel takes to compile.
 _KERNEL_BATCH = 1 << 18
 
 _asked = {False: 0, True: 0}  # Elements that this process could have given to the quick and careful kernels.
+_asked_on_gpu: Counter[Hashable] = Counter()  # The same for each variant of the GPU kernel.
 _gpu_failures: list[str] = []
 _by_definition_only = ContextVar("by_definition_only", default=False)
 
@@ -42,7 +44,8 @@ def measure(
     tell = advance or (lambda place, elements: None)
     found: Found = {}
     for engine in (_by_definition,) if _by_definition_only.get() else (_on_gpu, on_cpu, _by_definition):
-        found |= engine(jobs, [place for place in range(len(jobs)) if place not in found], tell)
+        if len(found) < len(jobs):
+            found |= engine(jobs, [place for place in range(len(jobs)) if place not in found], tell)
     return [found[place] for place in range(len(jobs))]
 
 
@@ -59,7 +62,7 @@ def by_definition() -> Iterator[None]:
 def _on_gpu(jobs: Sequence[Job], places: list[int], advance: Advance) -> Found:
     found: Found = {}
     for place in places:
-        if _suits_gpu(jobs[place]) and (totals := _by_triton(jobs[place])):
+        if _suits_gpu(jobs[place]) and _repays_triton(jobs[place]) and (totals := _by_triton(jobs[place])):
             found[place] = totals
             advance(place, jobs[place].old.size)
     return found
@@ -74,13 +77,21 @@ def _suits_gpu(job: Job) -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("", "0", "false", "off", "no", "n")
 
 
-def _by_triton(job: Job) -> Totals | None:
-    from numdiff.measure.records import is_supported
+def _repays_triton(job: Job) -> bool:
+    """Whether the kernel can take the job, and this process has had enough like it to repay compiling."""
+    from numdiff.measure.triton_variants import kind_of
 
+    if (kind := kind_of(job)) is None:
+        return False
+    _asked_on_gpu[kind] += job.old.size
+    return _asked_on_gpu[kind] >= REPAYS_TRITON
+
+
+def _by_triton(job: Job) -> Totals | None:
     try:
         from numdiff.measure import triton_engine
 
-        return triton_engine.measure(job) if is_supported(job) else None
+        return triton_engine.measure(job)
     except Exception as error:  # Triton is itself under test, and may be missing, too old or broken.
         _gpu_failures.append(type(error).__name__)
         if not isinstance(error, ModuleNotFoundError):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numdiff.arrays import BLOCK_BYTES, Array, device_bytes
+from numdiff.arrays import BLOCK_BYTES, Array, device_bytes, remember
 from numdiff.measure.threads import in_parallel
 
 # Tensors that differ mostly do so at once, so the first block is small.
@@ -27,6 +27,8 @@ def same_bytes(old: Array, new: Array, *, advance: Callable[[int], None] | None 
             advance(old.size)
         return equal
     on_device = a is not None and b is not None and a.device == b.device
+    if on_device and a.is_cuda and nbytes > _FIRST_BLOCK and not _equal_heads(old, new):
+        return False
     compare = partial(_equal_on_device, a, b) if on_device else partial(_equal, old, new)
     block = _DEVICE_BLOCK if on_device else BLOCK_BYTES
     starts = [0, *range(_FIRST_BLOCK, nbytes, block)]
@@ -47,6 +49,16 @@ def _equal(old: Array, new: Array, span: tuple[int, int]) -> bool:
     words = a.size // 8 * 8
     tails = a[words:].tobytes() == b[words:].tobytes()
     return tails and bool((a[:words].view(np.uint64) == b[:words].view(np.uint64)).all())
+
+
+def _equal_heads(old: Array, new: Array) -> bool:
+    """Each side keeps its own, since the rule may look there too."""
+    from numdiff.measure.device_heads import heads
+
+    first, second = heads(device_bytes(old), device_bytes(new))
+    remember(old, "head", 0, first)
+    remember(new, "head", 0, second)
+    return first == second
 
 
 def _equal_on_device(old: Any, new: Any, span: tuple[int, int]) -> bool:

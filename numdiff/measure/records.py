@@ -102,7 +102,7 @@ def settings(jobs: Sequence[Job], *, careful: bool) -> NDArray[np.float64]:
     strides, lengths = zip(*axes, *[(1, 1)] * (ROW_AXES - len(axes)), strict=True)
     limits = *(job.tolerance or (0.0, math.inf)), math.inf if job.ulps is None else job.ulps
     values = mask_value(job.dtype), 2.0 ** (exponent - job.dtype.min_exponent), mantissa - job.dtype.mantissa
-    modes = _inner(job.old.shape), len(axes), job.bitwise, job.forgive, is_explicit(job), job.places_only
+    modes = inner(job.old.shape), len(axes), job.bitwise, job.forgive, is_explicit(job), job.places_only
     found = np.empty((len(jobs), ROW_LENGTHS + ROW_AXES))
     found[:] = job.step, job.smallest, 0, 0, *limits, *values, *modes, *strides, *lengths
     found[:, SETTING.floor] = [max(job.floor, job.smallest) for job in jobs]
@@ -113,10 +113,15 @@ def settings(jobs: Sequence[Job], *, careful: bool) -> NDArray[np.float64]:
 def unsound(records: Records, job: Job, *, careful: bool) -> NDArray[np.bool_]:
     """For each record, whether something in it overflowed or underflowed, or needed more care."""
     if records.shape == (1, FIELDS):  # As for each window, where plain floats are several times quicker.
-        fields = records[0].tolist()
-        return np.array([not _is_sound(fields, sum(fields[: len(_SUMS)]), job, careful)])
+        return np.array([not is_sound(records[0], job, careful=careful)])
     with np.errstate(all="ignore"):
         return np.logical_not(_is_sound(records.T, records[:, : len(_SUMS)].sum(axis=1), job, careful))
+
+
+def is_sound(record: Records, job: Job, *, careful: bool) -> bool:
+    """The opposite, for one record."""
+    fields = record.tolist()
+    return bool(_is_sound(fields, sum(fields[: len(_SUMS)]), job, careful))
 
 
 def _is_sound(fields: Any, total: Any, job: Job, careful: bool) -> Any:
@@ -203,18 +208,18 @@ def _deviation(values: list[float], sums: int, maxima: int, size: int) -> Deviat
 
 
 def _box(shape: tuple[int, ...], values: list[float]) -> tuple[tuple[int, int], ...] | None:
-    """``inner_columns`` has a bit for each column that was hit, counted modulo ``_inner``."""
-    columns, inner, bits = tiling(shape).columns, _inner(shape), int(values[_F.inner_columns])
+    """``inner_columns`` has a bit for each column that was hit, counted modulo ``inner``."""
+    columns, period, bits = tiling(shape).columns, inner(shape), int(values[_F.inner_columns])
     box, stride, axis = [], 1, 0
     for length in reversed(shape):
         if length == 1:
             box.append((0, 1))
-        elif stride < inner:
-            hit = [column // stride % length for column in range(inner) if bits >> column & 1]
+        elif stride < period:
+            hit = [column // stride % length for column in range(period) if bits >> column & 1]
             box.append((min(hit), max(hit) + 1))
         elif stride < columns:
             first, last = int(-values[_F.column_start]), int(values[_F.column_stop]) - 1
-            box.append((first // inner, last // inner + 1))
+            box.append((first // period, last // period + 1))
         else:
             box.append((int(-values[_F.row_starts + axis]), int(values[ROW_STOPS + axis])))
             axis += 1
@@ -236,6 +241,6 @@ def _row_axes(shape: tuple[int, ...]) -> list[tuple[int, int]]:
 
 
 @lru_cache(maxsize=1024)
-def _inner(shape: tuple[int, ...]) -> int:
+def inner(shape: tuple[int, ...]) -> int:
     """The stride of the outermost axis among the columns: under 16, since only short rows are joined."""
     return max((stride for stride, _ in _axes(shape) if stride < tiling(shape).columns), default=1)

@@ -1,18 +1,21 @@
 # mypy: ignore-errors
-# ruff: noqa: RUF005
-"""The arithmetic of a tile on a GPU. Accumulators are tuples with a value for each column.
+# ruff: noqa: RUF005, SIM108
+"""The arithmetic of one element in each thread of a GPU. Accumulators are tuples, and those unused cost nothing.
 
-The kernel is bound by instructions, not by memory, so whatever concerns only zeros and subnormal values is
-left to ``small_counts``, which most tiles skip. ``inverse`` is 1 over the scale. A *share* is ``z * step``.
+Every instruction here counts, so whatever concerns only zeros and subnormal values is compiled only with
+``SMALL``, which most strips can do without. A *share* is ``z * step``.
 """
 
 import triton
 import triton.language as tl
 
 from numdiff.measure import records, totals
-from numdiff.measure.triton_tiles import bits, inverse_root, load_fresh, real, some_segments
+from numdiff.measure.triton_ptx import minus, opaque, over
+from numdiff.measure.triton_tiles import INF, bits, real
+from numdiff.measure.triton_ulps import distance, with_steps
 
-_VISIBLE, _ROUGH = tl.constexpr(totals.VISIBLE), tl.constexpr(totals.ROUGH)
+_TIE = tl.constexpr(2.0**-21)  # Twice the error of a quotient in float32.
+_VISIBLE, _ROUGH, _Z_CAP = map(tl.constexpr, (totals.VISIBLE, totals.ROUGH, totals.Z_CAP))
 _TINY_QUICK, _TINY_CAREFUL = tl.constexpr(records.TINY_QUICK), tl.constexpr(records.TINY_CAREFUL)
 
 
@@ -20,112 +23,172 @@ _TINY_QUICK, _TINY_CAREFUL = tl.constexpr(records.TINY_QUICK), tl.constexpr(reco
 def added(totals, terms):
     found = ()
     for index in tl.static_range(len(terms)):
-        found = found + (totals[index] + tl.sum(terms[index].to(totals[index].dtype), 0),)
+        found += (totals[index] + terms[index],)
     return found
 
 
 @triton.jit
-def raised(maxima, values):
-    found = ()
-    for index in tl.static_range(len(values)):
-        found = found + (tl.maximum(maxima[index], tl.max(values[index], 0)),)
-    return found
+def _raised(maxima, first, second):
+    return tl.maximum(maxima[0], tl.abs(first)), tl.maximum(maxima[1], tl.abs(second))
 
 
 @triton.jit
-def tiny(x):
-    return tl.full((), _TINY_CAREFUL if x.dtype == tl.float64 else _TINY_QUICK, x.dtype)
+def one_if(condition, K: tl.constexpr):
+    """Counting in floats takes no more instructions, and holds none of a thread's seven predicates."""
+    return real(opaque(tl.where(condition, 1.0, 0.0), K), K)
 
 
 @triton.jit
-def _reciprocal(x):
-    """``1 / |x|``."""
-    return 1.0 / tl.abs(x) if x.dtype == tl.float64 else inverse_root(x * x)
+def nothing(K: tl.constexpr):
+    """-0, the one value whose addition the compiler may leave out."""
+    return real(tl.full((K.threads,), -(1 << 31), tl.int32).to(tl.float32, bitcast=True), K)
 
 
 @triton.jit
-def oriented(value, by):
-    """``value``, negated where ``by`` is negative."""
-    sign = bits(by) ^ bits(tl.abs(by)) if by.dtype == tl.float64 else bits(by) & -(1 << 31)
-    return (bits(value) ^ sign).to(value.dtype, bitcast=True)
+def tiny(K: tl.constexpr):
+    return tl.full((), _TINY_CAREFUL, tl.float64) if K.careful else tl.full((), _TINY_QUICK, tl.float32)
 
 
 @triton.jit
-def inverse_scale(x, around, inverse_floor):
-    return tl.minimum(tl.minimum(_reciprocal(x), around), inverse_floor)
+def no_sums(K: tl.constexpr):
+    """Of new against old, of the base, and of each side. A strip's are kept apart from the run's, for precision."""
+    zero = nothing(K)
+    side = (zero, zero, zero, zero, zero, zero, zero)
+    return side[:4], side[:4], side, side
 
 
 @triton.jit
-def is_visible(x, inverse, smallest):
-    return (tl.abs(x) * inverse >= _VISIBLE) & (tl.abs(x) >= smallest)
+def no_counts(K: tl.constexpr):
+    """What a long run does not round: three pairs of maxima, ULPs, signs and exponents, small and tiny values."""
+    none = tl.zeros((K.threads,), tl.int32)
+    zero = real(none, K)
+    two, four = (zero, zero), (zero, zero, zero, zero)
+    return two, two, two, zero if K.careful else none.to(tl.int64), (none, none), four[1:] + four + four, zero
 
 
 @triton.jit
-def exponents(inverse):
-    """1022 in float64, or 126 in float32, less ``floor(log2(scale))``."""
-    return ((bits(inverse) - 1) >> (52 if inverse.dtype == tl.float64 else 23)).to(tl.int32)
+def with_tiny(counts, condition, K: tl.constexpr):
+    """Only whether there are any matters: they make a record unsound."""
+    return counts[:6] + (counts[6] + one_if(condition, K),)
 
 
 @triton.jit
-def ulp_distance(old, new, aligner, K: tl.constexpr):
-    """In float32 the result is still to be shifted: both sides have one type, so no bit is lost."""
-    first, second = bits(tl.abs(old) * aligner), bits(tl.abs(new) * aligner)
+def _share(error, scale, step, K: tl.constexpr):
+    """The quick kernel leaves it unclipped, and its record is unsound if that mattered."""
+    share = over(error, scale, K)
+    return tl.minimum(tl.maximum(share, -step * _Z_CAP), step * _Z_CAP) if K.careful else share
+
+
+@triton.jit
+def _change(error, x, SMALL: tl.constexpr, K: tl.constexpr):
+    """In units of ``ROUGH``, which is a factor that a multiplication takes for free."""
+    change = over(error, x, K) * (1 / _ROUGH)
+    return tl.where(x != 0, change, 0.0) if SMALL else change
+
+
+@triton.jit
+def _add_side(side, error, share, x, weight, visible, SMALL: tl.constexpr, K: tl.constexpr):
+    """From ``squares`` to ``rough``, which also counts values that became 0. ``visible`` is 1 or 0."""
+    change = _change(error, x, SMALL, K)
     if K.careful:
-        first, second = (first + (1 << K.shift >> 1)) >> K.shift, (second + (1 << K.shift >> 1)) >> K.shift
-    ulps = tl.where((bits(old) ^ bits(new)) < 0, first + second, tl.abs(first - second))
-    return ulps.to(tl.uint64 if K.careful else tl.uint32, bitcast=True)
+        drift = tl.minimum(tl.maximum(change, -visible), visible)
+    else:
+        drift = tl.clamp(change, -visible, visible)
+    if K.careful or K.reference or not K.shift:
+        rough = tl.abs(error) > tl.abs(x) * _ROUGH
+    else:  # Short values have no quotient that is this near without being equal.
+        rough = tl.abs(change) > 1 + _TIE
+    sizes = error * error, tl.abs(share), tl.abs(share) * tl.abs(weight), share * weight
+    return added(side, sizes + (drift, drift * drift, one_if(rough, K) * visible))
 
 
 @triton.jit
-def gap_terms(old, new, ulps):
-    """From ``sum_rel`` to ``product``."""
-    error = oriented(new - old, old)
-    relative = tl.where(old != 0, tl.abs(error) * _reciprocal(old), 0.0)
-    outward = tl.where(old != 0, oriented(ulps.to(old.dtype), error), 0.0)
-    return relative, outward, old * old, new * new, error * error, old * new
+def _add_bits(totals, x, scale, K: tl.constexpr):
+    """The sums of the sign bit of ``x``, and of the exponent bits of ``scale``."""
+    sign = opaque(bits(x), K).to(tl.uint64 if K.careful else tl.uint32) >> (63 if K.careful else 31)
+    exponent = opaque(bits(scale), K) >> (52 if K.careful else 23)
+    return opaque(totals[0] + sign.to(tl.int32), K), opaque(totals[1] + exponent.to(tl.int32), K)
 
 
 @triton.jit
-def side_terms(error, share, x, weight, visible):
-    """From ``squares`` to ``rough``, which also counts values that became 0. ``error`` is oriented by ``x``."""
-    most, shown = tl.full((), _ROUGH, x.dtype), tl.where(visible, error, 0.0)
-    drift = tl.minimum(tl.maximum(shown * tl.minimum(_reciprocal(x), 1 / tiny(x)), -most), most)
-    rough = tl.where(tl.abs(shown) > most * tl.abs(x), 1.0, 0.0)
-    return error * error, tl.abs(share), tl.abs(share) * weight, share * weight, drift, drift * drift, rough
+def _add_small(small, element, wiped, normal, visible, K: tl.constexpr):
+    """Three counts of zeros and abnormal bases, four of values that became 0, and four of marks."""
+    old, new, _base, marks = element
+    zero, wiped, normal = one_if(old == 0, K), one_if(wiped, K), one_if(normal, K)
+    terms = (
+        zero,
+        zero * one_if(new == 0, K),
+        1 - normal,
+        wiped * normal if K.floored or K.reference else wiped,
+    )
+    terms += (wiped * visible, zero * normal, zero * visible)
+    for mark in tl.static_range(1, 5):
+        terms += (one_if(marks & (1 << mark) != 0, K),)
+    return added(small, terms)
 
 
 @triton.jit
-def _two(first, second):
-    """Two counts for the price of one."""
-    return first.to(tl.int32) + (second.to(tl.int32) << 16)
+def _explicit(old, new, ulps, limits):
+    """Which elements break a user's limits, decided in float64, and how much of them each uses."""
+    rtol, atol, most = limits
+    error = tl.abs(new.to(tl.float64) - old.to(tl.float64))
+    allowed = atol + rtol * tl.abs(old.to(tl.float64))
+    beyond = (error > allowed) | (ulps.to(tl.uint64) > tl.minimum(most, 2.0**64 - 2.0**40).to(tl.uint64))
+    used = tl.where(error > 0, error.to(old.dtype) / allowed.to(old.dtype), 0.0)
+    return beyond, tl.maximum(used, tl.where(ulps > 0, ulps.to(old.dtype) / most.to(old.dtype), 0.0))
 
 
 @triton.jit
-def small_counts(counts, sides, tile, grid, scales, bounds, K: tl.constexpr):
-    """Adds the abnormal bases' ``exponents``, then the counts named below, in that order."""
-    smallest, inverse_floor, forgiving = bounds
-    none = tl.zeros((K.width,), tl.int32)
-    sums = (none, none, none, none, none, none, none)
-    for first in range(0, 16, K.together):
-        place = some_segments(first, K)
-        old, new, base, _broken, marks = load_fresh(sides, tile, place, grid, K)
-        x, wiped = real(base, K), new == 0
-        inverse = inverse_scale(x, tl.load(scales[0] + place) * scales[1], inverse_floor)
-        normal, visible = tl.abs(x) >= smallest, is_visible(x, inverse, smallest)
-        if K.careful:
-            wiped = tl.where(tl.abs(new - x) * inverse > forgiving, x == 0, wiped)
-        terms = (
-            tl.where(normal, 0, exponents(inverse)),
-            _two(old == 0, (old == 0) & (new != 0)),
-            _two(~normal, (base != 0) & (tl.abs(x) < tiny(x))),
-            _two(wiped & normal, wiped & visible),
-            _two((old == 0) & normal, (old == 0) & visible) if K.reference else 0 * _two(normal, normal),
-            _two(marks[0], marks[1]) if K.careful else 0 * _two(normal, normal),
-            _two(marks[2], marks[3]) if K.careful else 0 * _two(normal, normal),
-        )
-        sums = added(sums, terms)
-    found = (counts[0] + tl.sum(sums[0]),)
-    for index in tl.static_range(1, 7):
-        both = tl.sum(sums[index])
-        found = found + (counts[2 * index - 1] + (both & 0xFFFF), counts[2 * index] + (both >> 16))
-    return found
+def _judged(element, share, steps, local, limits, K: tl.constexpr):
+    """Whether an element is beyond, and how much of its limits it uses; or just its share, if that will do."""
+    old, new, _base, marks = element
+    beyond, used = tl.abs(share) > local * (1 if K.careful else 1 + _TIE), share
+    if K.careful or K.explicit:
+        beyond, used = beyond | (marks & 1 != 0), tl.where(marks & 1 != 0, INF, tl.abs(share) / local)
+    if K.explicit:
+        outside, of_limits = _explicit(old, new, distance(steps, K), limits)
+        beyond, used = beyond | outside, tl.maximum(used, of_limits)
+    return beyond, used
+
+
+@triton.jit
+def add_element(sums, counts, element, around, rules, SMALL: tl.constexpr, K: tl.constexpr):
+    """The accumulators with one more element; its steps (see ``triton_ulps``); and what ``_judged`` says."""
+    gap, of_base, new_side, old_side = sums
+    maxima, new_maxima, old_maxima, ulps, of_bits, small, tinies = counts
+    old, new, base, _marks = element
+    smallest, floor, local, forgiving, step, aligner = rules[0]
+    ulps, steps = with_steps(ulps, old, new, aligner, SMALL, K)
+    error, x = minus(new, old, K), real(base, K)
+    relative = _change(error, old, SMALL, K)
+    gap, maxima = (
+        added(gap, (tl.abs(relative), new * new, error * error, old * new)),
+        _raised(maxima, relative, x),
+    )
+
+    own = tl.maximum(tl.abs(x), around)
+    scale, weight = tl.maximum(own, floor) if K.floored else own, over(x, own, K)
+    normal = tl.abs(x) >= smallest if K.floored else x != 0
+    visible = tl.abs(x) >= scale * _VISIBLE if K.floored else tl.abs(weight) >= _VISIBLE
+    visible = one_if(visible & normal if SMALL and K.floored else visible, K)
+    of_bits = _add_bits(of_bits, x + 0.0 if SMALL else x, tl.where(normal, scale, 0.0) if SMALL else scale, K)
+    # The last two are rounded alike, so they are equal if every element changed.
+    weights = tl.fma(weight, weight, of_base[2]), tl.fma(one_if(new != old, K) * weight, weight, of_base[3])
+    of_base = added(of_base, (old * old, x * x)) + weights
+
+    if K.reference:
+        error = real(old - base, K)
+        share = _share(error, scale, step, K)
+        old_side = _add_side(old_side, error, share, x, weight, visible, SMALL, K)
+        old_maxima = _raised(old_maxima, error, share)
+        error = real(new - base, K)
+    wiped, share = new == 0, _share(error, scale, step, K)
+    beyond, used = _judged(element, share, steps, local, rules[1], K)
+    if K.careful:
+        kept = tl.abs(share) <= forgiving
+        error, share, wiped = tl.where(kept, error, 0.0), tl.where(kept, share, 0.0), wiped & kept
+    new_side = _add_side(new_side, error, share, x, weight, visible, SMALL, K)
+    if SMALL:
+        small = _add_small(small, element, wiped, normal, visible, K)
+    counts = maxima, _raised(new_maxima, error, share), old_maxima, ulps, of_bits, small, tinies
+    return (gap, of_base, new_side, old_side), counts, steps, beyond, used

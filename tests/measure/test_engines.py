@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +17,7 @@ from numdiff.measure.equality import same_bytes
 
 PROGRAM = """
 import sys
+from collections import Counter
 {setup}
 import numpy as np
 from numdiff.arrays import from_numpy
@@ -118,15 +120,30 @@ def test_triton_is_asked_only_for_a_real_gpu(monkeypatch, interpret, is_cuda, as
     job, calls = make_job(*tensors("float32", (8, 40), "plain")), []
     monkeypatch.setenv("TRITON_INTERPRET", interpret)
     monkeypatch.setattr(engines, "SMALLEST_ON_GPU", 0)
+    monkeypatch.setattr(engines, "REPAYS_TRITON", 0)
     monkeypatch.setattr(engines, "_by_triton", calls.append)
     assert engines.measure([pretending(job, is_cuda=is_cuda, device="somewhere")]) == [defined(job)]
     assert bool(calls) == asked
+
+
+def test_each_variant_of_the_gpu_kernel_waits_until_it_repays_compiling(monkeypatch):
+    tall, taller, short = (make_job(*tensors("float32", (rows, 256), "plain")[:2]) for rows in (16, 32, 17))
+    calls = []
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(engines, "SMALLEST_ON_GPU", 0)
+    monkeypatch.setattr(engines, "REPAYS_TRITON", 48 * 256)
+    monkeypatch.setattr(engines, "_asked_on_gpu", Counter())
+    monkeypatch.setattr(engines, "_by_triton", lambda job: calls.append(job.old.shape[0]))
+    for job in (tall, short, taller, short, tall):
+        engines.measure([pretending(job, is_cuda=True, device="cuda:0")])
+    assert calls == [32, 16]
 
 
 def test_a_gpu_kernel_that_fails_is_mentioned_once_and_the_cpu_takes_over(monkeypatch):
     job = make_job(*tensors("float32", (8, 40), "plain"))
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(engines, "SMALLEST_ON_GPU", 0)
+    monkeypatch.setattr(engines, "REPAYS_TRITON", 0)
     monkeypatch.setattr(engines, "_gpu_failures", [])
     broken = SimpleNamespace(measure=lambda job: 1 / 0)
     monkeypatch.setattr("numdiff.measure.triton_engine", broken, raising=False)

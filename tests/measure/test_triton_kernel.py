@@ -1,4 +1,4 @@
-"""The GPU kernel without a GPU: in Triton's interpreter, which needs a process of its own."""
+"""The GPU kernel without a GPU: interpreted, and compiled but not run. Each needs a process of its own."""
 
 import json
 import os
@@ -25,21 +25,57 @@ CASES = [
     (8, "float8_e5m2", (16, 32), {"local": None, "bitwise": True}, False),
     (10, "float64", (3, 50), {}, True),
 ]
+TIED_CASES = [
+    ("filled", "float32", (32, 64)),
+    ("last_bit", "bfloat16", (16, 512)),
+    ("rectified", "float16", (16, 64)),
+]
 
 
 def interpreted():
     from dataclasses import replace
 
     from engine_cases import differences, on_device, seeded_job
+    from tied_cases import tied_job
 
-    from numdiff.measure import triton_engine
+    from numdiff.measure import triton_engine, triton_plans
 
-    variant = triton_engine.variant
-    triton_engine.variant = lambda job, careful: replace(variant(job, careful=careful), together=8)
-    triton_engine._programs = lambda device: 1
+    variant = triton_plans.variant
+
+    def in_one_strip(job, **options):  # Which is several times quicker here.
+        chosen = variant(job, **options)
+        return replace(chosen, threads=chosen.words)
+
+    triton_plans.variant, triton_engine._programs = in_one_strip, lambda *_: 1
     for number, dtype, shape, limits, referenced in CASES:
         job = seeded_job(number, dtype=dtype, shape=shape, limits=limits, referenced=referenced)
         yield differences(triton_engine.measure(on_device(job, "cpu", skew=number % 2)), job)
+    for case in TIED_CASES:
+        job = tied_job(*case)
+        yield differences(triton_engine.measure(on_device(job, "cpu")), job)
+
+
+def compiled():
+    """Each launch compiles for sm_90 instead, and leaves records that the engine finds unsound."""
+    from compile_for_hopper import compile_in_place_of_launching
+    from engine_cases import on_device, seeded_job
+
+    from numdiff.measure import triton_engine, triton_plans
+
+    kernels = {}
+    compile_in_place_of_launching(kernels, configs=None)
+    triton_plans._has_ptx, triton_engine._programs = lambda device: True, lambda *_: 1
+    triton_engine.records.is_sound = lambda *_, **__: False
+    triton_engine.records.unsound = lambda found, *_, **__: np.ones(len(found), bool)
+    job = seeded_job(0, dtype="bfloat16", shape=(32, 512), limits={}, referenced=False)
+    assert triton_engine.measure(on_device(job, "cpu")) is None
+    return sorted(kernels)
+
+
+def printed_by(function, interpret):
+    folders = [str(Path(__file__).parents[1] / name) for name in ("support", "kernels")]
+    env = os.environ | {"TRITON_INTERPRET": interpret, "PYTHONPATH": os.pathsep.join([*folders, *sys.path])}
+    return json.loads(subprocess.check_output([sys.executable, "-W", "ignore", __file__, function], env=env))
 
 
 @pytest.mark.skipif(
@@ -47,11 +83,12 @@ def interpreted():
     reason="with NumPy 2.4 or later, the interpreter of Triton before 3.7 cannot run loops with run-time bounds",
 )
 def test_totals_are_the_definitions():
-    paths = os.pathsep.join([str(Path(__file__).parents[1] / "support"), *sys.path])
-    env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": paths}
-    printed = subprocess.check_output([sys.executable, "-W", "ignore", __file__], env=env)
-    assert json.loads(printed) == [{}] * len(CASES)
+    assert printed_by("interpreted", "1") == [{}] * len(CASES + TIED_CASES)
+
+
+def test_the_kernels_compile_with_nvidias_own_instructions():
+    assert printed_by("compiled", "0") == ["combine", "measure_runs"]
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(interpreted())))
+    print(json.dumps(list(globals()[sys.argv[1]]())))

@@ -1,5 +1,9 @@
 """The GPU engine on a GPU. Each variant of the kernel takes seconds to compile, so each test keeps to one."""
 
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
+from itertools import product
+
 import pytest
 import torch
 from engine_cases import (
@@ -7,6 +11,7 @@ from engine_cases import (
     KINDS,
     LIMITS,
     SHAPES,
+    defined,
     differences,
     job_at_the_limit,
     make_job,
@@ -14,6 +19,7 @@ from engine_cases import (
     seeded_job,
     tensors,
 )
+from tied_cases import TIED, tied_job
 
 import numdiff
 from numdiff.capture.tensors import to_array
@@ -29,6 +35,11 @@ VARIANTS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def _compile_at_once(monkeypatch):
+    monkeypatch.setattr(engines, "REPAYS_TRITON", 0)
+
+
 @pytest.fixture
 def triton_engine():
     from numdiff.measure import triton_engine
@@ -38,7 +49,7 @@ def triton_engine():
 
 @pytest.mark.parametrize(("dtype", "shape", "limits", "referenced", "skew"), VARIANTS, ids=str)
 def test_totals_are_the_definitions(triton_engine, monkeypatch, dtype, shape, limits, referenced, skew):
-    monkeypatch.setattr(triton_engine, "_programs", lambda device: 2)
+    monkeypatch.setattr(triton_engine, "_programs", lambda *_: 2)
     wrong, declined = {}, set()
     for number in range(3 * len(KINDS)):
         job = seeded_job(number, dtype=dtype, shape=shape, limits=limits, referenced=referenced)
@@ -51,6 +62,25 @@ def test_totals_are_the_definitions(triton_engine, monkeypatch, dtype, shape, li
     assert declined <= ({"subnormal", "huge", "masked", "patterns", "wiped"} if dtype == "float64" else set())
 
 
+@pytest.mark.parametrize("dtype", FLOATS[:3])
+@pytest.mark.parametrize("shape", [(256, 2048), (3, 700, 128), (300_001,), (100, 1002)], ids=str)
+def test_the_first_of_equal_errors_is_named(triton_engine, monkeypatch, dtype, shape):
+    for kind, programs in product(TIED, (1, 7, 5000)):
+        monkeypatch.setattr(triton_engine, "_programs", lambda *_, programs=programs: programs)
+        job = tied_job(kind, dtype, shape)
+        found = triton_engine.measure(on_device(job, "cuda"))
+        assert (kind, programs, differences(found, job)) == (kind, programs, {})
+        assert kind != "constant" or found.worst_at == defined(job).worst_at
+
+
+def test_only_the_runs_that_need_care_are_measured_again(triton_engine, monkeypatch):
+    monkeypatch.setattr(triton_engine, "_programs", lambda *_: 9)
+    old, new, _ = tensors("float32", (256, 2048), "far")
+    old[3, 4] = new[3, 4] = new[250, 2000] = float("nan")
+    job = make_job(old, new)
+    assert differences(triton_engine.measure(on_device(job, "cuda")), job) == {}
+
+
 @pytest.mark.parametrize("kind", ["plain", "far", "rows", "nonfinite"])
 def test_a_verdict_is_the_same_on_the_gpu_and_on_the_host(kind):
     from numdiff.judge.assessment import Pair
@@ -61,6 +91,7 @@ def test_a_verdict_is_the_same_on_the_gpu_and_on_the_host(kind):
         assess([Pair(*(to_array(side.to(place)) for side in sides))])[0] for place in ("cpu", "cuda")
     )
     assert (device.verdict, device.max_abs, device.region) == (host.verdict, host.max_abs, host.region)
+    assert device.worst is host.worst is None or astuple(device.worst)[:3] == astuple(host.worst)[:3]
     assert device.limit_used == pytest.approx(host.limit_used, rel=1e-5)
     assert not engines._gpu_failures
 
@@ -70,7 +101,7 @@ def test_a_fault_beyond_two_to_the_31_is_found_in_little_memory(shape, monkeypat
     if torch.cuda.mem_get_info()[0] < 10 << 30:
         pytest.skip("needs 10 GiB on the GPU")
     monkeypatch.setattr(engines, "_by_definition", lambda jobs, places, _: pytest.fail() if places else {})
-    monkeypatch.setattr(engines, "_on_cpu", lambda jobs, places, _, peaks: pytest.fail() if places else {})
+    monkeypatch.setattr(engines, "_on_cpu", lambda jobs, places, *_: pytest.fail() if places else {})
     old = torch.ones(shape, dtype=torch.bfloat16, device="cuda")
     new, at = old.clone(), old.numel() - 7
     torch.cuda.reset_peak_memory_stats()
@@ -92,6 +123,35 @@ def test_a_fault_beyond_two_to_the_31_is_found_in_little_memory(shape, monkeypat
 def test_an_element_exactly_at_the_limit_is_within_it(triton_engine, power):
     found = triton_engine.measure(on_device(job_at_the_limit(2.0**power), "cuda"))
     assert (found.new.max_z, found.beyond) == (2, 0)
+
+
+def test_each_comparison_reads_the_values_that_it_shows_afresh():
+    from numdiff.judge.assessment import Pair
+    from numdiff.judge.values import assess
+
+    old = torch.randn(1024, 1024, device="cuda")
+    new = old.clone()
+    pair = Pair(to_array(old), to_array(new))
+    assert assess([pair])[0].verdict == "identical"
+    for row, value in ((0, 50.0), (0, 60.0), (700, 70.0)):
+        new.copy_(old)[row, 3] = value
+        worst = assess([pair])[0].worst
+        assert (worst.index, worst.old, worst.new) == ((row, 3), old[row, 3].item(), value)
+
+
+def test_equal_bytes_are_told_after_the_work_on_the_callers_stream_and_in_any_thread():
+    old = torch.randn(1 << 20, device="cuda")
+    new = old.clone()
+    pair = to_array(old), to_array(new)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        new[5] = 7
+        assert not same_bytes(*pair)
+        assert pair[1].values(5, 6) == [7]
+    with ThreadPoolExecutor(1) as other:
+        assert not other.submit(same_bytes, *pair).result()
+        assert other.submit(same_bytes, pair[0], pair[0]).result()
 
 
 def test_what_the_kernel_does_not_take_is_measured_on_the_host():
