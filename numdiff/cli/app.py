@@ -125,7 +125,7 @@ for _name, _command in COMMANDS.items():
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # Manifests and findings are many small objects, and all stay alive.
+    gc.set_threshold(1_000_000)  # Manifests and findings are many small objects, and all stay alive.
     try:
         app(prog_name="numdiff")
     except Exception as error:

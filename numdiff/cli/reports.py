@@ -54,7 +54,9 @@ def judging(command: Callable[..., "Comparison"]) -> Callable[..., None]:
         chosen = {name: arguments.pop(f"{name}_file") for name in FORMATS}
         files = {name: path for name, path in chosen.items() if path is not None}
         _check_destinations(files)
-        raise typer.Exit(report(command(**arguments), files, everything=everything))
+        kept: list[Any] = [command(**arguments)]
+        kept.append(kept)  # In a cycle, the findings are not freed one by one just before the process ends.
+        raise typer.Exit(report(kept[0], files, everything=everything))
 
     parameters = [*inspect.signature(command).parameters.values(), *_report_parameters()]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -68,18 +68,17 @@ def _against_base(pair: Pair, rule: Rule, job: Job, totals: Totals, peers: list[
     setting, peer = default_rule.setting(job, totals), worst_of(peers) if peers else _NO_PEER
     side = errors(totals.new, job, totals)
     found = tests(side, peer, setting)
-    if not default_rule.passes(found) and (
-        rest := (yield from _without_offsets(pair, rule, side, peer, setting))
-    ):
+    passed = default_rule.passes(found)
+    if not passed and (rest := (yield from _without_offsets(pair, rule, side, peer, setting))):
         return rest
-    return (yield from _by_elements(pair, rule, side, peer, setting, found))
+    return (yield from _by_elements(pair, rule, side, peer, setting, found, passed))
 
 
 def _by_elements(
-    pair: Pair, rule: Rule, side: Errors, peer: Errors, setting: Setting, found: list[Test]
+    pair: Pair, rule: Rule, side: Errors, peer: Errors, setting: Setting, found: list[Test], passed: bool
 ) -> Passes[Ruling]:
     """Take a second look at the worst element, locate those beyond the limit, and forgive the rule's outliers."""
-    if default_rule.passes(found) and not pair.noise and (alone := neighbours.limit(side, peer, setting)):
+    if passed and not pair.noise and (alone := neighbours.limit(side, peer, setting)):
         found = tests(side, peer, setting, local=alone)
     job, totals = yield from _located(setting.job, setting.totals, found[0])
     outside = totals.beyond - totals.nonfinite
@@ -111,7 +110,7 @@ def _without_offsets(
     found = tests(side, peer, rest)
     if not default_rule.passes(found[1:]):
         return None
-    ruled = yield from _by_elements(pair, rule, side, peer, rest, found)
+    ruled = yield from _by_elements(pair, rule, side, peer, rest, found, found[0].share <= 1)
     note = (
         f"each row is shifted, by {offsets.steps:.2g} steps on average, as by a mean kept in {job.dtype.name}"
     )

@@ -9,7 +9,7 @@ from numdiff.judge.floors import floor
 from numdiff.judge.jobs import Job
 from numdiff.judge.layouts import Stored, align, located, shape_mismatch
 from numdiff.judge.remarks import edits, layout_change, proves_nothing
-from numdiff.judge.runs import RunPair, as_tensors, is_empty, is_single
+from numdiff.judge.runs import RunPair, View, as_tensors, is_empty, is_single
 from numdiff.snapshot.manifest import float_of
 
 
@@ -95,20 +95,21 @@ def _measured(runs: RunPair, name: str, tolerance: Tolerance, old: Stored, new: 
 
 def _aligned(runs: RunPair, name: str, tolerance: Tolerance, old: Stored, new: Stored) -> _Aligned:
     references = _reference(runs, name, old)
-    noise = [each for each in runs.old.repeats(name) if not shape_mismatch(old, each)]
-    repeats = [each for each in runs.new.repeats(name) if not shape_mismatch(old, each)]
+    least = floor(runs.old, runs.reference, name)
+    noise, repeats = _repeats(runs.old, name, old), _repeats(runs.new, name, old)
     tensors = align([old, new, *references, *noise, *repeats])
-    arrays = iter([tensor.array for tensor in tensors])
+    first, second, *others = [tensor.array for tensor in tensors]
+    reference = others.pop(0) if references else None
     pair = Pair(
-        next(arrays),
-        next(arrays),
-        reference=next(arrays) if references else None,
-        rule=tolerance.rule,
-        noise=tuple(next(arrays) for _ in noise),
-        floor=floor(runs.old, runs.reference, name),
-        always_measure=runs.always_measure,
+        first, second, reference, tolerance.rule, tuple(others[: len(noise)]), least, runs.always_measure
     )
-    return _Aligned(pair, [replace(pair, new=array) for array in arrays], tensors[0])
+    return _Aligned(pair, [pair.of(first, array) for array in others[len(noise) :]], tensors[0])
+
+
+def _repeats(view: View, name: str, old: Stored) -> list[Stored]:
+    if not view.run.tensors[name].repeats:
+        return []
+    return [each for each in view.repeats(name) if not shape_mismatch(old, each)]
 
 
 def _reference(runs: RunPair, name: str, old: Stored) -> list[Stored]:

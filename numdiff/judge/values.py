@@ -101,7 +101,7 @@ def _judge(pair: Pair, advance: Callable[[int], None] | None) -> Passes[Assessme
     # A type that is only an exponent has no steps to count: its neighbours are a factor of 2 apart.
     if job.dtype.inexact and job.dtype.mantissa == 0 and not has_limits(rule):
         rule = replace(rule, ulps=1)
-    if has_limits(rule) or not job.dtype.inexact:
+    if (rule is not _NO_RULE and has_limits(rule)) or not job.dtype.inexact:
         job = explicit_rule.limited(replace(job, local=None), rule)
         first = yield job
         ruling = yield from _by_limits(pair, rule, job, first)
