@@ -52,6 +52,7 @@ def rows(folder: Path, shrink: int) -> Iterator[str]:
 
 def _noisy_rows(like: torch.Tensor, limit: float, rival: float) -> Iterator[str]:
     """As real results differ: signs change near zero, and some values do not change."""
+    torch.manual_seed(0)
     true, name = torch.randn_like(like, dtype=torch.float32), str(like.dtype).removeprefix("torch.")
     old, new = true.to(like.dtype), torch.normal(true, torch.finfo(like.dtype).eps / 4).to(like.dtype)
     for kind, pair in (("noise", (old, new)), ("noise and half zeros", (old.relu(), new.relu()))):
