@@ -16,6 +16,7 @@ _LOAD_64 = tl.constexpr("mov.b64 $0, 0; @$2 ld.global.nc.b64 $0, [$1];")
 _LAST_32 = tl.constexpr("mov.b32 $0, 0; @$2 ld.global.cs.nc.b32 $0, [$1];")
 _LAST_64 = tl.constexpr("mov.b64 $0, 0; @$2 ld.global.cs.nc.b64 $0, [$1];")
 _LEAST = tl.constexpr("{ .reg .b32 a, b; abs.f16x2 a, $1; abs.f16x2 b, $2; min.f16x2 $0, a, b; }")
+_LARGEST = tl.constexpr("{ .reg .b32 t; max.s32 t, $2, $3; max.s32 $0, $1, t; }")
 _INWARD = tl.constexpr("""{
     .reg .pred crossed; .reg .b32 t;
     lop3.b32 t, $1, $2, 0x80000000, 0x28; setp.ne.b32 crossed, t, 0;
@@ -93,19 +94,13 @@ def minus(first, second, K: tl.constexpr):
 
 
 @triton.jit
-def error_bound(olds, news, K: tl.constexpr):
-    """The largest ``|new - old|`` in two tuples of float32, or just above it if that has to be rounded."""
-    bound = tl.zeros(olds[0].shape, tl.int32 if K.ptx else tl.float64)
-    for index in tl.static_range(len(olds)):
-        old, new = olds[index], news[index]
-        if K.ptx:  # As signed integers, the one that is not negative wins.
-            operands = bound, minus(new, old, K), minus(old, new, K)
-            bound = _ptx(
-                "{ .reg .b32 t; max.s32 t, $2, $3; max.s32 $0, $1, t; }", "=r,r,r,r", operands, bound
-            )
-        else:
-            bound = tl.maximum(bound, tl.abs(new.to(tl.float64) - old.to(tl.float64)))
-    return bound.to(tl.float32, bitcast=True) if K.ptx else bound
+def error_bound(bound, old, new, K: tl.constexpr):
+    """The larger of ``bound`` and ``|new - old|``: exact in float64, or rounded upwards in float32."""
+    if K.ptx:  # As signed integers, the difference that is not negative wins.
+        bound = _ptx(_LARGEST, "=r,r,r,r", (bound, minus(old, new, K), minus(new, old, K)), bound)
+    else:
+        bound = tl.maximum(bound, tl.abs(new.to(tl.float64) - old.to(tl.float64)))
+    return bound
 
 
 @triton.jit

@@ -70,7 +70,7 @@ def _key(uses, unsigned, K: tl.constexpr):
 def _add_column(found, strip, part, words, sizes, walk, SMALL: tl.constexpr, K: tl.constexpr):
     sums, counts, extremes, hits, keys, error = found
     sides, tile, grid, rules = walk
-    squares, hit, least, olds, news, steps, uses = nothing(K), nothing(K), nothing(K) + INF, (), (), (), ()
+    squares, hit, least, steps, uses = nothing(K), nothing(K), nothing(K) + INF, (), ()
     for place in tl.static_range(16):
         share = real(values(strip[place], sides, part, K)[2], K) * sizes[16 + place]
         squares += share * share
@@ -84,10 +84,13 @@ def _add_column(found, strip, part, words, sizes, walk, SMALL: tl.constexpr, K: 
             sums, counts, element, sizes[place] * column, rules, SMALL, K
         )
         hit += _hit(beyond, place, K)
-        olds, news, steps, uses = olds + (element[0],), news + (element[1],), steps + (step,), uses + (used,)
+        error, steps, uses = (
+            ptx.error_bound(error, element[0], element[1], K),
+            steps + (step,),
+            uses + (used,),
+        )
     extremes = ptx.largest(steps + extremes[:1], K), ptx.least(steps + extremes[1:], K)
     hits, keys = (hits[1], hit.to(tl.int32)), (keys[1], _key(uses, words + tile[1], K))
-    error = tl.maximum(error, ptx.error_bound(olds, news, K))
     return sums, with_tiny(counts, least < tiny(K), K) if SMALL else counts, extremes, hits, keys, error
 
 
