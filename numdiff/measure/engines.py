@@ -91,7 +91,7 @@ def _by_triton(job: Job) -> Totals | None:
     try:
         from numdiff.measure import triton_engine
 
-        return triton_engine.measure(job)
+        return triton_engine.measure(job, with_trial=True)
     except Exception as error:  # Triton is itself under test, and may be missing, too old or broken.
         _gpu_failures.append(type(error).__name__)
         if not isinstance(error, ModuleNotFoundError):

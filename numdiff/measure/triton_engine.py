@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from numdiff.arrays import device_bytes, remember
-from numdiff.measure import records
+from numdiff.measure import records, triton_trial
 from numdiff.measure.records import FIELD, FIELDS, Records
 from numdiff.measure.totals import Job, Totals
 from numdiff.measure.triton_plans import RESIDENT, Plan, plan_for
@@ -14,16 +14,16 @@ from numdiff.measure.triton_plans import RESIDENT, Plan, plan_for
 _LONGEST_RUN = 128  # Tiles. A longer sum would lose float32's precision.
 
 
-def measure(job: Job) -> Totals | None:
+def measure(job: Job, *, with_trial: bool = False) -> Totals | None:
     """The totals of a supported job on one device, or None if its values are too extreme for the kernel."""
     device = device_bytes(job.old).device
     if device.index is not None and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return measure(job)
+            return measure(job, with_trial=with_trial)
     quick = records.suits_float32(job)
-    plan = plan_for(job, device, careful=not quick)
+    plan = _plan(job, device, careful=not quick, with_trial=with_trial)
     if not quick:
-        return _carefully(job, device, [(0, plan.tiles)], np.empty((0, FIELDS)))
+        return _carefully(job, plan, device, [(0, plan.tiles)], np.empty((0, FIELDS)))
     run = _run(plan, device, plan.tiles)
     runs = -(-plan.tiles // run)
     found = torch.empty((runs, FIELDS), dtype=torch.float64, device=device)
@@ -34,14 +34,23 @@ def measure(job: Job) -> Totals | None:
     each = found.cpu().numpy()
     unsound = records.unsound(each, job, careful=False)
     starts = (np.flatnonzero(unsound) * run).tolist()
-    return _carefully(
-        job, device, [(start, min(start + run, plan.tiles)) for start in starts], each[~unsound]
-    )
+    spans = [(start, min(start + run, plan.tiles)) for start in starts]
+    plan = _plan(job, device, careful=True, with_trial=with_trial)
+    return _carefully(job, plan, device, spans, each[~unsound])
 
 
-def _carefully(job: Job, device: torch.device, spans: list[tuple[int, int]], kept: Records) -> Totals | None:
+def _plan(job: Job, device: torch.device, *, careful: bool, with_trial: bool) -> Plan:
+    plan = plan_for(job, device, careful=careful)
+    if with_trial and not plan.tried:
+        triton_trial.hold(measure, job, careful)
+        plan.tried = True
+    return plan
+
+
+def _carefully(
+    job: Job, plan: Plan, device: torch.device, spans: list[tuple[int, int]], kept: Records
+) -> Totals | None:
     """Measure some ``spans`` of tiles, cut up so that even one keeps the GPU busy. The rest have their records."""
-    plan = plan_for(job, device, careful=True)
     run = _run(plan, device, sum(stop - start for start, stop in spans) or 1)
     spans = [(at, min(at + run, stop)) for start, stop in spans for at in range(start, stop, run)]
     found = torch.empty((len(spans) + len(kept), FIELDS), dtype=torch.float64, device=device)

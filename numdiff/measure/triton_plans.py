@@ -55,11 +55,12 @@ class Launcher:
         self.compiled = compiled if _COMPILED else None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     measure: Launcher
     combine: Launcher
     tiles: int
+    tried: bool = False
 
 
 _plans: dict[Hashable, Plan] = {}

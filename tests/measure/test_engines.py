@@ -145,7 +145,7 @@ def test_a_gpu_kernel_that_fails_is_mentioned_once_and_the_cpu_takes_over(monkey
     monkeypatch.setattr(engines, "SMALLEST_ON_GPU", 0)
     monkeypatch.setattr(engines, "REPAYS_TRITON", 0)
     monkeypatch.setattr(engines, "_gpu_failures", [])
-    broken = SimpleNamespace(measure=lambda job: 1 / 0)
+    broken = SimpleNamespace(measure=lambda job, with_trial: 1 / 0)
     monkeypatch.setattr("numdiff.measure.triton_engine", broken, raising=False)
     with pytest.warns(UserWarning, match="measures on the CPU.*ZeroDivisionError") as heard:
         assert engines.measure([pretending(job, is_cuda=True, device="cuda:0")] * 2) == [defined(job)] * 2

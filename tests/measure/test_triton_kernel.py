@@ -52,7 +52,7 @@ def interpreted():
         yield differences(triton_engine.measure(on_device(job, "cpu", skew=number % 2)), job)
     for case in TIED_CASES:
         job = tied_job(*case)
-        yield differences(triton_engine.measure(on_device(job, "cpu")), job)
+        yield differences(triton_engine.measure(on_device(job, "cpu"), with_trial=True), job)
 
 
 def compiled():

@@ -53,7 +53,7 @@ def test_totals_are_the_definitions(triton_engine, monkeypatch, dtype, shape, li
     wrong, declined = {}, set()
     for number in range(3 * len(KINDS)):
         job = seeded_job(number, dtype=dtype, shape=shape, limits=limits, referenced=referenced)
-        found = triton_engine.measure(on_device(job, "cuda", skew=skew))
+        found = triton_engine.measure(on_device(job, "cuda", skew=skew), with_trial=True)
         if found is None:
             declined.add(KINDS[number % len(KINDS)])
         elif unequal := differences(found, job):
@@ -161,3 +161,25 @@ def test_what_the_kernel_does_not_take_is_measured_on_the_host():
     huge = counts.double() * 1e300
     numdiff.assert_close(huge * (1 + 2.0**-52), huge)
     numdiff.assert_close(counts.float() * (1 + 2.0**-23), counts.float().cpu())
+
+
+def test_a_kernel_that_sees_no_fault_is_dropped_and_the_fault_is_found(triton_engine, monkeypatch):
+    from dataclasses import replace
+
+    from numdiff.measure import triton_plans, triton_trial
+
+    launch = triton_plans.Launcher.__call__
+
+    def blind(self, programs, job, *rest):
+        launch(self, programs, replace(job, new=job.old), *rest)
+
+    monkeypatch.setattr(triton_plans.Launcher, "__call__", blind)
+    monkeypatch.setattr(triton_plans, "_plans", {})
+    monkeypatch.setattr(triton_trial, "_passed", set())
+    monkeypatch.setattr(engines, "_gpu_failures", [])
+    old = torch.randn(1024, 1024, device="cuda")
+    with (
+        pytest.warns(UserWarning, match="as this Triton compiles it"),
+        pytest.raises(AssertionError, match="values"),
+    ):
+        numdiff.assert_close(old * 1.01, old)
