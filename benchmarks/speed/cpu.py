@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.speed.data import OUTCOMES, changed, sides, stored
-from benchmarks.speed.table import GIB, best, goal, rate, row, size
+from benchmarks.speed.table import GIB, best, best_in_turns, goal, rate, row, size
 from numdiff.judge.assessment import Pair
 from numdiff.judge.values import assess
 from numdiff.measure import compiled
@@ -28,14 +28,15 @@ def rows(folder: Path, shrink: int) -> Iterator[str]:
         name, (old, true) = str(dtype).removeprefix("torch."), sides(nbytes, dtype)
         old_file, reference = stored(folder / "old", old), stored(folder / "reference", true)
         del true
-        limit, rival = _memcmp(old), best(partial(failing_assert_close, changed(old, "values"), old), 1)
-        yield row(f"`memcmp` on all cores, {name}, {size(nbytes)} a side", rate(2 * nbytes, limit))
+        memcmp, rival = _memcmp(old), best(partial(failing_assert_close, changed(old, "values"), old), 1)
+        yield row(f"`memcmp` on all cores, {name}, {size(nbytes)} a side", rate(2 * nbytes, best(memcmp, 5)))
         yield row(f"failing `assert_close`, {name}", rate(2 * nbytes, rival))
         yield from _others(old[: len(old) // _SAMPLE]) if dtype == torch.float32 else ()
         for outcome, verdict in OUTCOMES.items():
             new_file = stored(folder / "new", changed(old, verdict))
             for base in (None, reference):
-                took = best(partial(judged, Pair(old_file, new_file, base), verdict), 5)
+                work = partial(judged, Pair(old_file, new_file, base), verdict)
+                took, limit = best_in_turns(work, memcmp, repeats=7)
                 goals = goal("50x", rival / took >= 50), goal(f"{wanted:.0%}", limit / took >= wanted)
                 yield row(
                     f"CPU engine, {name}, {outcome}{', float64 reference' if base else ''}",
@@ -84,7 +85,7 @@ def failing_assert_close(new: torch.Tensor, old: torch.Tensor) -> None:
         raise RuntimeError("assert_close was meant to fail")
 
 
-def _memcmp(old: torch.Tensor) -> float:
+def _memcmp(old: torch.Tensor) -> Callable[[], object]:
     """Of equal bytes that are already resident: the limit for anything that reads both sides."""
     copy, threads, memcmp = old.clone(), thread_count(), ctypes.CDLL(None).memcmp
     memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
@@ -93,8 +94,8 @@ def _memcmp(old: torch.Tensor) -> float:
     def compare(number: int) -> int:
         return memcmp(old.data_ptr() + number * part, copy.data_ptr() + number * part, part)
 
-    with ThreadPoolExecutor(threads) as pool:
-        return best(lambda: list(pool.map(compare, range(threads))), 5)
+    pool = ThreadPoolExecutor(threads)
+    return lambda: list(pool.map(compare, range(threads)))
 
 
 def _others(sample: torch.Tensor) -> Iterator[str]:

@@ -41,7 +41,7 @@ def rows(folder: Path, shrink: int) -> Iterator[str]:
                 yield row(
                     f"GPU engine, {name}, {outcome}{', float64 reference' if base else ''}",
                     f"{rate(2 * nbytes, took)}, {extra:.1f} MiB extra",
-                    f"{limit / took:.0%} of a copy, {rival / took:.1f}x `assert_close`",
+                    f"{limit / took:.1%} of a copy, {rival / took:.1f}x `assert_close`",
                     *(() if base else goals),
                 )
             took, _ = _timed(partial(_whole_call, new, old))
@@ -57,7 +57,7 @@ def _noisy_rows(like: torch.Tensor, limit: float, rival: float) -> Iterator[str]
     old, new = true.to(like.dtype), torch.normal(true, torch.finfo(like.dtype).eps / 4).to(like.dtype)
     for kind, pair in (("noise", (old, new)), ("noise and half zeros", (old.relu(), new.relu()))):
         took, extra = _timed(partial(assess, [Pair(*map(to_array, pair))]))
-        beside = f"{limit / took:.0%} of a copy, {rival / took:.1f}x `assert_close`"
+        beside = f"{limit / took:.1%} of a copy, {rival / took:.1f}x `assert_close`"
         yield row(
             f"GPU engine, {name}, {kind}", f"{rate(2 * like.nbytes, took)}, {extra:.1f} MiB extra", beside
         )

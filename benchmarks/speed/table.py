@@ -37,6 +37,13 @@ def best(work: Callable[[], object], repeats: int = 3) -> float:
     return min(times)
 
 
+def best_in_turns(*works: Callable[[], object], repeats: int) -> list[float]:
+    """The same for each of several, taking turns: a shared machine's memory speed drifts by a third."""
+    return [
+        min(times) for times in zip(*([best(work, 1) for work in works] for _ in range(repeats)), strict=True)
+    ]
+
+
 def command(*words: object, status: int = 0, repeats: int = 3) -> float:
     def run() -> None:
         done = subprocess.run(list(map(str, words)), capture_output=True, text=True)
