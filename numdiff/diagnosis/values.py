@@ -8,6 +8,7 @@ from numdiff.diagnosis.places import rows_text
 from numdiff.diagnosis.products import short_products
 from numdiff.diagnosis.sample import Floats, Mask, Pattern, Sample, coarser, matrix, quantile
 from numdiff.dtypes import DType
+from numdiff.judge.default_rule import BIAS
 
 _FEWEST = 32  # Values, for a claim about their statistics.
 _WILD = 2.0**24  # Times larger or smaller than the values around it.
@@ -93,9 +94,19 @@ def _scale(sample: Sample, placed: bool) -> Pattern | None:
     if not spread < min(abs(factor - 1) * (0.55 if base.size >= _FEWEST else 0.1), 0.1 * abs(factor)):
         return None
     factor = float(ratios[np.abs(ratios - factor) <= spread].mean())
+    if abs(factor - 1) < _harmless_shift(sample):
+        return None
     digits = 3 + max(0, math.ceil(-math.log10(abs(factor - 1))))
     said = f"{'the wrong values' if placed else 'values'} are off by a constant scale factor of {factor:.{digits}g}"
     return Pattern("scale", said, "a wrong or missing multiplier, divisor or normaliser")
+
+
+def _harmless_shift(sample: Sample) -> float:
+    """A relative change of every value that the limits allow, and that so cannot be why they failed."""
+    limits = sample.assessment.limits
+    if "step" in limits:
+        return BIAS * limits["step"]
+    return limits.get("rtol", 0.0) if limits.keys() <= {"rtol", "atol", "outliers"} else 0.0
 
 
 def _rounded_factor(sample: Sample) -> Pattern | None:

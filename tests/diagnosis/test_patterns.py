@@ -271,3 +271,13 @@ def test_a_factor_within_rounding_says_how_to_tell_it_from_a_wrong_one(dtype):
     said = seen(x.to(dtype), (x * (1 + 0.4 * eps)).to(dtype), x)["scale"]
     assert f"{0.4 * eps:.2%} too large" in said and "if float32 shows it too" in said
     assert "rounded" not in seen(x.to(dtype), (x * (1 + 3 * eps)).to(dtype), x)["scale"]
+
+
+@pytest.mark.parametrize("fault", [9.0, torch.nan])
+@pytest.mark.parametrize(("rule", "harmless"), [(None, 3e-7), (Rule(rtol=1e-2), 1e-3)])
+def test_a_factor_within_the_limits_is_not_blamed_for_other_faults(rule, harmless, fault):
+    x = normal(60, 200).float()
+    new = x * (1 + harmless)
+    new[7, 30] = new[41, 113] = fault
+    assert "scale" not in seen(x, new, rule=rule)
+    assert "factor of 1.05;" in seen(x, new / (1 + harmless) * 1.05, rule=rule)["scale"]
