@@ -24,9 +24,7 @@ class Leaves:
     tensors: dict[str, Any] = field(default_factory=dict)  # torch tensors and NumPy arrays.
     values: dict[str, Any] = field(default_factory=dict)  # As JSON.
     objects: dict[str, Any] = field(default_factory=dict)  # All else.
-    narrow: dict[str, Any] = field(
-        default_factory=dict
-    )  # The values that were NumPy floats of under 64 bits.
+    narrow: dict[str, Any] = field(default_factory=dict)  # The values that were NumPy floats under 64 bits.
     tree: dict[str, Any] = field(default_factory=dict)  # For each root, how its leaves nest.
 
     def __contains__(self, name: str) -> bool:
