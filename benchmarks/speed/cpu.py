@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.speed.data import OUTCOMES, changed, sides, stored
-from benchmarks.speed.table import GIB, best, best_in_turns, goal, rate, row, size
+from benchmarks.speed.table import GIB, best, goal, median_in_turns, rate, row, size
 from numdiff.judge.assessment import Pair
 from numdiff.judge.values import assess
 from numdiff.measure import compiled
@@ -29,14 +29,17 @@ def rows(folder: Path, shrink: int) -> Iterator[str]:
         old_file, reference = stored(folder / "old", old), stored(folder / "reference", true)
         del true
         memcmp, rival = _memcmp(old), best(partial(failing_assert_close, changed(old, "values"), old), 1)
-        yield row(f"`memcmp` on all cores, {name}, {size(nbytes)} a side", rate(2 * nbytes, best(memcmp, 5)))
+        yield row(
+            f"`memcmp` on all cores, {name}, {size(nbytes)} a side",
+            rate(2 * nbytes, *median_in_turns(memcmp, repeats=11)),
+        )
         yield row(f"failing `assert_close`, {name}", rate(2 * nbytes, rival))
         yield from _others(old[: len(old) // _SAMPLE]) if dtype == torch.float32 else ()
         for outcome, verdict in OUTCOMES.items():
             new_file = stored(folder / "new", changed(old, verdict))
             for base in (None, reference):
                 work = partial(judged, Pair(old_file, new_file, base), verdict)
-                took, limit = best_in_turns(work, memcmp, repeats=7)
+                took, limit = median_in_turns(work, memcmp, repeats=11)
                 goals = goal("50x", rival / took >= 50), goal(f"{wanted:.0%}", limit / took >= wanted)
                 yield row(
                     f"CPU engine, {name}, {outcome}{', float64 reference' if base else ''}",

@@ -1,6 +1,7 @@
 """Peak resident memory of the whole command, and how its time grows with bytes and with tensors."""
 
 import json
+import os
 import struct
 import subprocess
 import sys
@@ -59,8 +60,10 @@ def _large(files: tuple[Path, Path], old: torch.Tensor, verdict: str, copies: in
         with path.open("wb") as file:
             file.write(struct.pack("<Q", 248) + json.dumps({"x": entry}).encode().ljust(248))
             file.writelines([block.numpy().data] * copies)
+            file.flush()
+            os.fsync(file.fileno())  # Or writing it back competes with the command.
     words = [sys.executable, "-c", _MEASURE, *NUMDIFF, "compare", *map(str, files)]
-    runs = [subprocess.check_output(words, text=True).split() for _ in range(2)]
+    runs = [subprocess.check_output(words, text=True).split() for _ in range(3)]
     if any(int(status) != (verdict != "close") for status, _, _ in runs):
         raise RuntimeError(f"expected {verdict}, but found {runs}")
     return min(float(run[1]) for run in runs), max(int(run[2]) for run in runs)

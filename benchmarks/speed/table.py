@@ -2,6 +2,7 @@
 
 import platform
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -37,11 +38,10 @@ def best(work: Callable[[], object], repeats: int = 3) -> float:
     return min(times)
 
 
-def best_in_turns(*works: Callable[[], object], repeats: int) -> list[float]:
-    """The same for each of several, taking turns: a shared machine's memory speed drifts by a third."""
-    return [
-        min(times) for times in zip(*([best(work, 1) for work in works] for _ in range(repeats)), strict=True)
-    ]
+def median_in_turns(*works: Callable[[], object], repeats: int) -> list[float]:
+    """Each one's median, taking turns. On a shared machine, memory is twice as fast now and then."""
+    turns = [[best(work, 1) for work in works] for _ in range(repeats)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def command(*words: object, status: int = 0, repeats: int = 3) -> float:

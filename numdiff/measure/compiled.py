@@ -35,9 +35,8 @@ def kernel(*, careful: bool, may_compile: bool = True) -> Kernel | None:
                 if stored is None and not may_compile:
                     return None
                 _loaded[careful] = _link(*(stored or _compile(careful)))
-            except (
-                Exception
-            ):  # NumPy gives the same verdicts, so no fault of the toolchain is the user's problem.
+            except Exception:
+                # NumPy gives the same verdicts, so no fault of the toolchain is the user's problem.
                 _loaded[careful] = None, None
         return _loaded[careful][0]
 
