@@ -10,7 +10,7 @@ from numdiff.measure.tiles import Floats, Tiling, mask_value, scales, tiling
 from numdiff.measure.totals import Job
 
 _SPREAD_TILES = 8
-_GOLDEN = 0.6180339887  # A stride that does not fall in step with heads or sequences.
+_GOLDEN = 0.6180339887
 
 
 class Excerpt(NamedTuple):
@@ -40,14 +40,15 @@ def spread(job: Job) -> Excerpt:
     """Whole tiles from all over the tensor."""
     tiles = tiling(job.old.shape)
     down, across = tiles.rows // tiles.height, tiles.columns // tiles.width
-    count = down * across
-    numbers = range(count)
-    chosen = (
-        numbers if count <= _SPREAD_TILES else {int(n * _GOLDEN % 1 * count) for n in range(_SPREAD_TILES)}
-    )
+    chosen = set(evenly(down * across, _SPREAD_TILES))
     corners = [(number // across * tiles.height, number % across * tiles.width) for number in sorted(chosen)]
     parts = [_read(job, _tile(tiles, *corner)) for corner in corners]
     return Excerpt._make(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def evenly(count: int, most: int) -> list[int]:
+    """Some of ``range(count)``. A stride of the golden ratio does not fall in step with heads or sequences."""
+    return list(range(count)) if count <= most else [int(n * _GOLDEN % 1 * count) for n in range(most)]
 
 
 def _tile(tiles: Tiling, row: int, column: int) -> Piece:

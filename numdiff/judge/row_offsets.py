@@ -24,6 +24,9 @@ _LARGEST = 4  # One row's offset may be so many times the RMS.
 # they are nearly all of it: truncation also shifts each row a little.
 _LEFT, _LEFT_BY_SMALL = 2 / 3, 1 / 3
 _FEWEST_ROWS = 8
+# A typical row's deviation, as a share of its size. A row that varies less is mostly one value, such as a sum
+# that was broadcast, and an offset is then that value's own error.
+_CENTRED = 1 / 4
 
 
 class Offsets(NamedTuple):
@@ -39,9 +42,12 @@ def found(side: Errors, setting: Setting) -> Offsets | None:
     if setting.rows < _FEWEST_ROWS or setting.totals.nonfinite or not excerpts.can_read(job):
         return None
     _, new, base, scale = excerpts.spread(job)
+    sizes = np.sqrt((scale * scale).mean(axis=1))
+    if np.median(base.std(axis=1) / sizes) < _CENTRED:
+        return None
     error = new - base
     shift = error.mean(axis=1, keepdims=True)
-    steps = shift[:, 0] / np.sqrt((scale * scale).mean(axis=1)) / job.step
+    steps = shift[:, 0] / sizes / job.step
     size, rows = math.sqrt((steps * steps).mean()), min(len(steps), setting.rows)
     left = _LEFT if size > MEAN else _LEFT_BY_SMALL
     if np.abs((error - shift) / scale).sum() >= left * np.abs(error / scale).sum():

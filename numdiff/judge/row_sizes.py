@@ -3,6 +3,7 @@
 import numpy as np
 
 from numdiff.arrays import Array
+from numdiff.judge.excerpts import evenly
 from numdiff.measure.tiles import rms, tiling
 from numdiff.measure.totals import Totals
 
@@ -22,12 +23,11 @@ def has_outliers(array: Array, totals: Totals) -> bool:
 def _is_graded(array: Array) -> bool:
     """Whether the smaller half of the rows are themselves of very different sizes, by an even sample."""
     tiles = tiling(array.shape)
-    count = min(tiles.rows, _SAMPLES)
-    # A stride of the golden ratio does not fall in step with heads or sequences.
-    rows = np.arange(count) if count == tiles.rows else np.arange(count) * 0.6180339887 % 1 * tiles.rows
-    starts = [int(row) * tiles.columns for row in rows]
+    starts = [row * tiles.columns for row in evenly(tiles.rows, _SAMPLES)]
     with np.errstate(all="ignore"):
-        values = array.values_in([(start, start + tiles.segment) for start in starts]).reshape(count, -1)
+        values = array.values_in([(start, start + tiles.segment) for start in starts]).reshape(
+            len(starts), -1
+        )
         values = np.abs(values).astype(np.float64)
         sizes = rms(np.where(np.isfinite(values), values, 0), tiles.segment)
     ordered = np.sort(sizes[sizes > 0]).tolist()

@@ -502,3 +502,11 @@ def test_a_fault_among_offsets_is_located_and_may_be_an_outlier(referenced):
     spike[5, 5] += 0.5
     assert judged(x.bfloat16(), spike.bfloat16(), reference).region == ((5, 6), (5, 6))
     assert judged(x.bfloat16(), spike.bfloat16(), reference, rule=Rule(outliers=1)).verdict == "close"
+
+
+@both_ways
+def test_a_narrow_accumulator_is_no_row_offset_for_being_broadcast(referenced):
+    x = normal(64, 64).bfloat16()
+    exact = x.double() + x.double().sum(-1, keepdim=True)
+    assert verdict(exact, x + sum(x.unbind(-1))[:, None], referenced, torch.bfloat16) == "values"
+    assert verdict(exact, x + x.sum(-1, keepdim=True), referenced, torch.bfloat16) == "close"
