@@ -29,8 +29,9 @@ def hold(engine: Callable[[Job], Totals | None], job: Job, careful: bool) -> Non
         return
     trial = _like(job, careful)
     (true,) = numpy_engine.measure_alike([trial], lambda elements: None)
-    found = engine(trial)
-    if found and (wrong := next(_disagreements(found, true), None)):
+    if (found := engine(trial)) is None:
+        raise RuntimeError("as this Triton compiles it, it declines ordinary values")
+    if wrong := next(_disagreements(found, true), None):
         raise RuntimeError(f"as this Triton compiles it, its {wrong} is wrong")
     _passed.add(kind)
 

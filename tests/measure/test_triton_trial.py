@@ -45,7 +45,7 @@ def test_the_trial_runs_the_jobs_own_variant(shape, skew):
         return variant(job, careful=False, ptx=True, aligned=job.old.source.tensor.data_ptr() % 4 == 0)
 
     job, seen = job_of("bfloat16", shape, skew=skew), []
-    triton_trial.hold(lambda trial: seen.append(chosen(trial)), job, False)
+    triton_trial.hold(lambda trial: seen.append(chosen(trial)) or defined(trial), job, False)
     assert seen == [chosen(job)]
 
 
@@ -63,3 +63,8 @@ def test_a_miscompiled_engine_is_refused_every_time(fault, name):
     for _ in range(2):
         with pytest.raises(RuntimeError, match=f"its {name} is wrong"):
             triton_trial.hold(fault, job_of(), False)
+
+
+def test_an_engine_that_declines_the_trial_has_not_passed_it():
+    with pytest.raises(RuntimeError, match="declines ordinary values"):
+        triton_trial.hold(lambda trial: None, job_of(), False)
