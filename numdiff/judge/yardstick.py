@@ -237,7 +237,8 @@ def _calling_old(finding: Finding, name: str) -> Finding:
     if finding.assessment is None or finding.reason is None:
         return finding
     return replace(
-        finding, reason=re.sub(r"(?<=from )old\b|(?<=against )old\b", lambda _: name, finding.reason)
+        finding,
+        reason=re.sub(r"(?:(?<=from )|(?<=against )|(?<=zero in ))old\b", lambda _: name, finding.reason),
     )
 
 

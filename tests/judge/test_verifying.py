@@ -183,3 +183,17 @@ def test_another_yardstick_than_the_one_asked_for_is_named(tmp_path):
     root = write(tmp_path / "one", both, case({"eager": results}, kernel="other", reference=true))
     assert numdiff.verify(root, against="mine").notes == ("eager is the yardstick in 1 case without mine",)
     assert numdiff.verify(root, against="mine", only="op").notes == ()
+
+
+def test_no_reason_of_the_default_rule_speaks_of_old():
+    from numdiff.judge.assessment import Assessment
+    from numdiff.judge.default_ruling import _REASONS
+    from numdiff.judge.finding import Finding
+    from numdiff.judge.yardstick import _calling_old
+
+    for template in _REASONS.values():
+        was, now = (
+            template.format(value=9, limit=3, base=base, direction="towards") for base in ("old", "eager")
+        )
+        finding = Finding("t", "values", reason=was, assessment=Assessment("values"))
+        assert _calling_old(finding, "eager").reason == now
