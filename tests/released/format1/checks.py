@@ -1,0 +1,18 @@
+"""A user's tests, whose baselines are stored. pytest collects this file only when it is named."""
+
+import os
+
+import numpy as np
+import pytest
+
+VALUES = np.arange(1, 13, dtype=np.float32).reshape(3, 4) * np.float32(os.environ.get("FACTOR", 1))
+
+
+def test_plain(numdiff):
+    numdiff.check("result", {"output": VALUES, "more": (VALUES.astype(np.int64), 0.5, "text")})
+
+
+class TestNames:
+    @pytest.mark.parametrize("label", ["A/b"])
+    def test_hashed(self, numdiff, label):
+        numdiff.check("Two Words", VALUES)
