@@ -240,7 +240,8 @@ def test_the_history_of_accepts_is_reported():
 def test_capture_replays_the_stored_inputs(copied):
     """``views`` returns the strides, offsets and aliases that it saw, and ``redrawn`` would draw other inputs."""
     folder = copied("kernels.py")
-    arguments = ("kernels.py", "--inputs-from", STORED / "old", "-o", "today", "--device", "cpu")
+    shutil.copytree(STORED / "baseline", folder / "today")
+    arguments = ("kernels.py", "--inputs-from", STORED / "old", "-o", "today", "--force", "--device", "cpu")
     command("capture", *arguments, cwd=folder, status=1)  # Two backends raise.
     result = numdiff.compare(STORED / "old", folder / "today")
     assert verdicts_of(result) == VERDICTS["compare old old"]["findings"]
@@ -281,20 +282,59 @@ def test_a_replay_of_a_stored_recording_names_the_faulty_module(tmp_path):
     assert {each.id for each in failures} == {"square/call=1/output", "square/call=1/grad.input.0"}
 
 
-def test_the_fixture_finds_its_stored_baselines_and_holds_values_to_them(copied):
+FIXTURE_ARGUMENTS = """
+import numpy as np
+import pytest
+from checks import VALUES
+
+from numdiff import Rule
+
+EXACT = {"output": VALUES, "more": (VALUES.astype(np.int64), 0.5, "text")}
+NEAR = EXACT | {"output": np.nextafter(VALUES, 99)}
+OFF = EXACT | {"output": VALUES * 1.01}
+
+
+@pytest.mark.parametrize(
+    ("label", "value", "options", "passes"),
+    [
+        ("near", NEAR, {}, True),
+        ("exact", NEAR, {"exact": True}, False),
+        ("off", OFF, {}, False),
+        ("rtol", OFF, {"rtol": 0.02}, True),
+        ("atol", OFF, {"atol": 0.2}, True),
+        ("rule", OFF, {"rule": Rule(min_sqnr=30)}, True),
+        ("reference", OFF, {"reference": OFF | {"output": OFF["output"].astype(float)}}, True),
+        ("absent", EXACT, {}, False),
+    ],
+    ids=["near", "exact", "off", "rtol", "atol", "rule", "reference", "absent"],
+)
+def test_it(numdiff, label, value, options, passes):
+    if passes:
+        numdiff.check(name="result", value=value, **options)
+    else:
+        with pytest.raises(AssertionError):
+            numdiff.check("result", value, **options)
+"""
+
+
+def run_pytest(folder, *arguments):
+    line = [sys.executable, "-m", "pytest", *arguments]
+    return subprocess.run(line, cwd=folder, env=environment(), capture_output=True, text=True).stdout
+
+
+def test_the_fixture_finds_its_stored_baselines_and_takes_each_argument(copied):
     folder = copied("checks.py", "baselines")
+    (folder / "limits.py").write_text(FIXTURE_ARGUMENTS)
+    for label in ("near", "exact", "off", "rtol", "atol", "rule", "reference"):
+        shutil.copytree(STORED / "baselines/checks/test_plain", folder / f"baselines/limits/test_it[{label}]")
+    said = run_pytest(folder, "checks.py", "limits.py")
+    assert " 10 passed" in said, said
 
-    def run(*options, **variables):
-        line = [sys.executable, "-m", "pytest"]
-        env = environment(**variables)
-        return subprocess.run(
-            [*line, "checks.py", *options], cwd=folder, env=env, capture_output=True, text=True
-        )
 
-    def files(root):
-        return {file.relative_to(root): file.read_bytes() for file in root.rglob("*") if file.is_file()}
-
-    assert "2 passed" in run().stdout
-    assert "2 failed" in run(FACTOR="1.5").stdout
-    assert "2 passed" in run("--numdiff-update").stdout
-    assert files(folder / "baselines") == files(STORED / "baselines")
+def test_an_update_leaves_a_stored_baseline_alone_and_writes_one_that_is_absent(copied):
+    folder, kept = copied("checks.py"), "checks/test_plain/result"
+    shutil.copytree(STORED / "baselines" / kept, folder / "other" / kept)
+    assert " 2 passed" in run_pytest(folder, "checks.py", "--numdiff-update", "-o", "numdiff_baselines=other")
+    assert manifest_of(folder / "other" / kept) == manifest_of(STORED / "baselines" / kept)
+    for name in (name for name in SNAPSHOTS if name.startswith("baselines/")):
+        assert numdiff.compare(STORED / name, folder / name.replace("baselines", "other"), exact=True).passed

@@ -1,11 +1,9 @@
 """A user's tests, whose baselines are stored. pytest collects this file only when it is named."""
 
-import os
-
 import numpy as np
 import pytest
 
-VALUES = np.arange(1, 13, dtype=np.float32).reshape(3, 4) * np.float32(os.environ.get("FACTOR", 1))
+VALUES = np.arange(1, 13, dtype=np.float32).reshape(3, 4)
 
 
 def test_plain(numdiff):
