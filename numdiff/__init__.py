@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from numdiff.api.models import dump, record
     from numdiff.api.snapshots import compare, render, verify
     from numdiff.api.tensors import assert_close
-    from numdiff.capture.compiling import compiled
-    from numdiff.capture.kernel import Kernel, Skip
+    from numdiff.capture.kernel import Kernel, Skip, compiled
     from numdiff.capture.rng import Rng
     from numdiff.errors import NumdiffError
     from numdiff.judge.comparison import Comparison
@@ -50,7 +49,7 @@ _HOMES = {
     "Skip": "capture.kernel",
     "assert_close": "api.tensors",
     "compare": "api.snapshots",
-    "compiled": "capture.compiling",
+    "compiled": "capture.kernel",
     "dump": "api.models",
     "record": "api.models",
     "release": "api.gating",

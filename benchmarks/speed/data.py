@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import save_file
 
 from numdiff.arrays import Array
-from numdiff.snapshot.folder import LocalFolder
-from numdiff.snapshot.tensorfile import read_tensors
+from numdiff.snapshot.storage.folder import LocalFolder
+from numdiff.snapshot.storage.safetensors_io import read_tensors
 
 COLUMNS = 4096
 OUTCOMES = {"within the limit": "close", "beyond the limit": "values"}

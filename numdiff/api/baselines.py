@@ -9,16 +9,15 @@ from typing import Any
 
 from numdiff.api.tensors import complaint, in_memory, own_policy
 from numdiff.errors import NumdiffError
-from numdiff.gate.integrity import first_fault
 from numdiff.judge.policy import Policy
 from numdiff.rule import Rule
-from numdiff.snapshot.folder import LocalFolder
-from numdiff.snapshot.keys import Names
+from numdiff.snapshot.ids import FileNames
+from numdiff.snapshot.integrity import add_digests, first_fault
 from numdiff.snapshot.manifest import MANIFEST, entries_of
-from numdiff.snapshot.reading import Snapshot, read_snapshot
-from numdiff.snapshot.sealing import seal
-from numdiff.snapshot.tensorfile import write_tensors
-from numdiff.snapshot.writing import new_manifest, open_writer
+from numdiff.snapshot.reader import Snapshot, read_snapshot
+from numdiff.snapshot.storage.folder import LocalFolder
+from numdiff.snapshot.storage.safetensors_io import write_tensors
+from numdiff.snapshot.writing.local import new_manifest, open_folder_writer
 
 _FILE = "value.safetensors"
 _PLAIN = re.compile(r"[a-z0-9][a-z0-9_.,=+\[\]-]{0,79}")
@@ -27,7 +26,7 @@ _BITWISE = Policy(flags=Rule(exact=True))
 
 def folder_name(text: str) -> str:
     """Distinct for distinct texts, also where case is ignored, with no knowledge of the other texts."""
-    if _PLAIN.fullmatch(text) and Names()[text] == text:
+    if _PLAIN.fullmatch(text) and FileNames()[text] == text:
         return text
     readable = re.sub(r"[^A-Za-z0-9_,=+\[\]-]+", "_", text)[:60]
     return f"{readable}~{hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()[:10]}"
@@ -88,9 +87,9 @@ class Baselines:
         """An equal baseline is left alone, so that version control sees no change."""
         if _holds(path, new):
             return
-        case = seal(new.manifest.cases[0], new.store)
+        case = add_digests(new.manifest.cases[0], new.store)
         manifest = new_manifest(kind="value", planned=1)
-        with open_writer(path, force=True) as writer:
+        with open_folder_writer(path, force=True) as writer:
             writer.begin(manifest, [])
             write_tensors(
                 writer.root / _FILE, {entry.key: new.store.array(entry) for entry in entries_of(case)}

@@ -8,7 +8,7 @@ from numdiff.formats.opening import open_pair, open_snapshot
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.policy import Policy, flags_rule
 from numdiff.rule import Rule
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
 
 
 def release(

@@ -55,18 +55,18 @@ def _folder(path: str | os.PathLike[str], old: str | None, *, force: bool) -> Ab
     """For a URL, a temporary one that is uploaded afterwards."""
     from torch import distributed
 
-    from numdiff.snapshot.urls import locate, shown
+    from numdiff.snapshot.storage.urls import display_location, parse_location
 
-    place = locate(path)
+    place = parse_location(path)
     if isinstance(place, Path):
         return nullcontext(place.expanduser())
     if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
         raise NumdiffError(f"the ranks of a job record into a folder that they share, not into {place}")
-    if old is not None and shown(old).rstrip("/") == str(place).rstrip("/"):
+    if old is not None and display_location(old).rstrip("/") == str(place).rstrip("/"):
         raise NumdiffError(f"a replay cannot replace {place}, which it is to be compared with")
-    from numdiff.snapshot.uploading import uploaded_after
+    from numdiff.snapshot.writing.upload import upload_afterwards
 
-    return uploaded_after(place, force=force)
+    return upload_afterwards(place, force=force)
 
 
 def dump(name: str, tensor: Any) -> None:

@@ -14,7 +14,7 @@ from numdiff.judge.policy import Policy, flags_rule
 from numdiff.judge.policy_file import load_policy
 from numdiff.judge.waiving import with_waivers
 from numdiff.rule import Rule
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
 
 Location = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
@@ -138,7 +138,7 @@ def policy_of(
 def _judge(ray: str | None) -> Judge:
     if ray is None:
         return judge_here
-    from numdiff.cluster.comparing import judge_on_ray
+    from numdiff.cluster.compare import judge_on_ray
 
     return partial(judge_on_ray, ray)
 

@@ -3,8 +3,7 @@
 import warnings
 from typing import Any
 
-from numdiff.capture.staging import MemoryStore, stage
-from numdiff.capture.tree import flatten
+from numdiff.capture.leaves import MemoryStore, flatten, leaves_to_run
 from numdiff.errors import NumdiffError
 from numdiff.judge.comparing import compare_snapshots
 from numdiff.judge.comparison import Comparison
@@ -12,9 +11,9 @@ from numdiff.judge.finding import UNCOVERED, Finding
 from numdiff.judge.policy import Policy, flags_rule
 from numdiff.report import overview, terminal
 from numdiff.rule import Rule, has_limits
-from numdiff.snapshot.folder import LocalFolder
 from numdiff.snapshot.manifest import FORMAT, Case, Manifest
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.storage.folder import LocalFolder
 
 _ROOT = "value"
 
@@ -82,7 +81,7 @@ def _is_ignored(finding: Finding) -> bool:
 
 def in_memory(value: Any, location: str) -> Snapshot:
     store = MemoryStore()
-    run = stage(flatten({_ROOT: value}), store, lambda name: location, copy=False)
+    run = leaves_to_run(flatten({_ROOT: value}), store, lambda name: location, copy=False)
     manifest = Manifest(FORMAT, True, "memory", cases=[Case("", "", backends={"": run})])
     return Snapshot(location, manifest, store, LocalFolder(""))
 

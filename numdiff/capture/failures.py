@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.manifest import Failure, FailureKind, Stage
+from numdiff.snapshot.manifest import Case, Failure, FailureKind, Run, Stage
 
 _MAX_MESSAGE = 2000
 _FRAMES = 8
@@ -66,3 +66,29 @@ def at_large_size(failure: Failure) -> Failure:
         return failure
     message = f"likely int32 overflow, as an input has offsets past 2^31: {failure.message}"
     return replace(failure, kind="int32_overflow", message=message)
+
+
+# ``--no-code``: failures without the lines of source that tracebacks and compilers quote.
+
+_FRAME = re.compile(r'^(?:[^\s:,][^:,\n]*, line \d+(?=: )|\s*File "[^"\n]*", line \d+)', re.MULTILINE)
+
+
+def without_source(case: Case) -> Case:
+    def redacted(run: Run) -> Run:
+        return replace(run, failure=run.failure and _redacted(run.failure))
+
+    return replace(
+        case,
+        inputs=redacted(case.inputs),
+        reference=case.reference and redacted(case.reference),
+        backends={name: redacted(run) for name, run in case.backends.items()},
+    )
+
+
+def _redacted(failure: Failure) -> Failure:
+    """A message's later lines may quote anything. Triton's reason is the line after its last caret."""
+    lines = re.split(r"\n|\\n", failure.message)[:1]  # An error inside another has its line ends escaped.
+    if "CompilationError" in lines[0]:
+        lines += re.findall(r"^ *\^\n(?!at \d+:\d+)(\S.*)", failure.message, re.MULTILINE)[-1:]
+    frames = _FRAME.findall(failure.traceback or "")
+    return replace(failure, message=" ".join(lines), traceback="\n".join(frames) or None)

@@ -1,8 +1,12 @@
 """How a kernel is declared."""
 
+import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
+
+import torch
 
 from numdiff.errors import NumdiffError
 from numdiff.rule import Rule
@@ -109,3 +113,39 @@ def _sweep_faults(what: str, sweep: Sweep | None) -> Iterable[str]:
     for axis in {axis for grid in grids for axis in grid}:
         if not isinstance(axis, str) or not axis.isidentifier() or axis in _RESERVED_AXES:
             yield f"{axis!r} cannot name an axis of {what}"
+
+
+# ``torch.compile`` as a backend that cannot turn into eager unnoticed.
+
+
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """``torch.compile(function, fullgraph=True, dynamic=False)``, raising where torch would run eager.
+
+    Nothing is compiled, nor the compiler imported, before the first call. ``options`` go to
+    ``torch.compile``. A module's parameters are still captured.
+
+    >>> backends = {"eager": rms_norm, "compile": numdiff.compiled(rms_norm)}
+    """
+
+    @functools.cache
+    def build() -> Any:
+        return torch.compile(function, **{"fullgraph": True, "dynamic": False, **options})
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if build() is function or torch._dynamo.config.disable:
+            raise NumdiffError(
+                "torch.compile is switched off: unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE"
+            )
+        with torch._dynamo.config.patch(suppress_errors=False):
+            return build()(*args, **kwargs)
+
+    return functools.update_wrapper(call, function, updated=())
+
+
+def reset_compiler() -> None:
+    """Forget compiled graphs, so that no case depends on those before it.
+
+    Otherwise the second shape compiles a dynamic graph, and the ninth runs eager with only a log line.
+    """
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.reset()

@@ -36,7 +36,7 @@ def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 @contextmanager
-def holding(module: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> Iterator[None]:
+def with_weights(module: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> Iterator[None]:
     """The module with other tensors in place of its own, which stay as they are whatever it does."""
     tables = [table for owner in module.modules() for table in (owner._parameters, owner._buffers)]
     originals = [(table, dict(table.items())) for table in tables]

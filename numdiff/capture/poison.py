@@ -38,7 +38,7 @@ def zero_byte(dtype_name: str) -> int:
 
 
 @contextmanager
-def filling(byte_for: Callable[[str], int]) -> Iterator[None]:
+def fill_new_memory(byte_for: Callable[[str], int]) -> Iterator[None]:
     """Fill each new tensor, on every thread, with the byte for its dtype."""
     _wrap_inductor_allocators()
     library = torch.library.Library("aten", "IMPL")
@@ -95,7 +95,7 @@ def _allocate_for_inductor(allocate: Callable[..., torch.Tensor], *args: Any) ->
     return _filled(allocate(*args))
 
 
-def suspects(array: Array) -> torch.Tensor:
+def may_be_poison(array: Array) -> torch.Tensor:
     """For each element, whether it could be poison. Arithmetic on poison gives NaN with other bits."""
     elements = _elements(array)
     if array.dtype.inexact and array.dtype.bits >= 16:
@@ -110,9 +110,9 @@ def count_unwritten(poisoned: list[Array], zeroed: Array) -> int:
     """The elements that could be poison in every poisoned run, and are something else when memory is zeroed."""
     found = (_elements(poisoned[0]) != _elements(zeroed)).any(-1)
     if zeroed.dtype.inexact:
-        found &= ~suspects(zeroed)
+        found &= ~may_be_poison(zeroed)
     for array in poisoned:
-        found &= suspects(array)
+        found &= may_be_poison(array)
     return int(torch.count_nonzero(found))
 
 

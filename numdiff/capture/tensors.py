@@ -90,9 +90,11 @@ def on_host(array: Array) -> Array:
     return replace(array, source=MemorySource(host.copy_(data).numpy()))
 
 
-def describe(tensor: torch.Tensor, file: str, key: str, *, copy: bool) -> tuple[Entry, dict[str, Array]]:
+def describe_tensor(
+    tensor: torch.Tensor, file: str, key: str, *, copy: bool
+) -> tuple[Entry, dict[str, Array]]:
     """The tensor's entry, and the arrays to store for it by key. Raises ``UnstorableError``."""
-    requires_grad, tensor = tensor.requires_grad, _unwrapped(tensor.detach())
+    requires_grad, tensor = tensor.requires_grad, _unwrap(tensor.detach())
     values, parts, full_shape = _components(tensor)
     arrays = {key: to_array(values, copy=copy)}
     entry = replace(
@@ -123,7 +125,7 @@ def _entry(array: Array, file: str, key: str) -> Entry:
     return Entry(file, key, array.dtype.name, list(array.shape))
 
 
-def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+def _unwrap(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_meta:
         raise UnstorableError("it is on the meta device, so it has no values")
     if tensor.is_mkldnn:
@@ -131,7 +133,7 @@ def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     if tensor._is_zerotensor():
         return torch.zeros_like(tensor)
     if hasattr(tensor, "to_local"):  # A DTensor: each rank stores its own part.
-        return _unwrapped(tensor.to_local())
+        return _unwrap(tensor.to_local())
     if (
         tensor.layout != torch.jagged
         and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

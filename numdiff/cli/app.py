@@ -20,7 +20,7 @@ from numdiff.cli.release import release
 from numdiff.cli.show import show
 from numdiff.cli.verify import verify
 from numdiff.errors import NumdiffError
-from numdiff.report.text import printable
+from numdiff.text import printable
 
 COULD_NOT = 2
 UNTESTABLE = 125  # 'git bisect run' skips the commit.

@@ -75,14 +75,15 @@ def capture(
       numdiff capture -o snapshots/old
       numdiff capture my_kernels.py --dtype bf16 --inputs-from snapshots/old -o snapshots/new
     """
-    from numdiff.capture import replaying, supervisor
-    from numdiff.capture.crew import local_crew
-    from numdiff.capture.request import Launch
-    from numdiff.capture.sharding import parse_shard
+    from numdiff.capture.driver import supervisor
+    from numdiff.capture.driver.executor import local_executor
+    from numdiff.capture.plan import replay
+    from numdiff.capture.plan.sharding import parse_shard
+    from numdiff.capture.protocol import WorkerOptions
     from numdiff.cli.capture_output import closing_lines, failed_runs, next_steps, show
     from numdiff.cli.capture_progress import shown_progress
     from numdiff.cli.capture_verify import verifier
-    from numdiff.snapshot.urls import Url, locate
+    from numdiff.snapshot.storage.urls import Url, parse_location
 
     part = None if shard is None else parse_shard(shard)
     if verify and part and part.count > 1:
@@ -100,24 +101,32 @@ def capture(
         trace=trace,
         tf32=tf32,
     )
-    old = None if inputs_from is None else replaying.open_inputs(inputs_from)
+    old = None if inputs_from is None else replay.open_inputs(inputs_from)
     if old is not None:
-        request = replaying.inheriting(request, old, size_given=size is not None)
+        request = replay.inheriting(request, old, size_given=size is not None)
     devices = options.comma_separated([device] if device else None)
-    launch = Launch(python, devices, options.checked_timeout(timeout), compile_cache, verbose)
-    destination = supervisor.Destination(locate(output) if output else None, force, resume, space_check)
-    hire: supervisor.Hire = local_crew
+    worker_options = WorkerOptions(python, devices, options.checked_timeout(timeout), compile_cache, verbose)
+    destination = supervisor.OutputOptions(
+        parse_location(output) if output else None, force, resume, space_check
+    )
+    make_executor: supervisor.ExecutorFactory = local_executor
     if ray is not None:
-        from numdiff.cluster.capturing import ray_crew
+        from numdiff.cluster.capture import ray_executor
 
-        uses_urls = any(isinstance(locate(each), Url) for each in (output, inputs_from) if each)
-        hire = partial(ray_crew, ray, uses_urls=uses_urls)
+        uses_urls = any(isinstance(parse_location(each), Url) for each in (output, inputs_from) if each)
+        make_executor = partial(ray_executor, ray, uses_urls=uses_urls)
     with verifier() if verify else nullcontext() as verifying:
         if verifying and ray is None:  # Other machines cannot see its folder.
-            launch = replace(launch, verifying=verifying.folder)
+            worker_options = replace(worker_options, verifying=verifying.folder)
         with shown_progress() as observer:
             path, manifest = supervisor.capture(
-                request, launch, destination, inputs_from=old, observer=observer, shard=part, hire=hire
+                request,
+                worker_options,
+                destination,
+                inputs_from=old,
+                observer=observer,
+                shard=part,
+                make_executor=make_executor,
             )
         show(closing_lines(str(path), manifest))
         verdict = verifying.report(output or str(path)) if verifying else 0
@@ -152,21 +161,21 @@ def list_cases(
     Example:
       numdiff list jagged_sum --set B=1024 --set sparsity=0.3
     """
-    from numdiff.capture import replaying
-    from numdiff.capture.catalogue import built_in_names, plugins
-    from numdiff.capture.request import Launch
-    from numdiff.capture.sharding import parse_shard
-    from numdiff.capture.supervisor import survey
+    from numdiff.capture.driver.supervisor import plan_capture
+    from numdiff.capture.plan import replay
+    from numdiff.capture.plan.catalogue import built_in_names, plugins
+    from numdiff.capture.plan.sharding import parse_shard
+    from numdiff.capture.protocol import WorkerOptions
     from numdiff.cli.capture_output import listing_lines, show
 
     request = options.chosen_cases(targets, backend, dtype, sets, size, num_inputs, layouts, mode)
     request = replace(request, configs=configs, broadcast=broadcast, reference=reference)
     if inputs_from is not None:
-        request = replaying.inheriting(
-            request, replaying.open_inputs(inputs_from), size_given=size is not None
-        )
-    launch = Launch(python, options.comma_separated([device] if device else None))
-    plan, estimates = survey(request, launch, shard=None if shard is None else parse_shard(shard))
+        request = replay.inheriting(request, replay.open_inputs(inputs_from), size_given=size is not None)
+    worker_options = WorkerOptions(python, options.comma_separated([device] if device else None))
+    plan, estimates = plan_capture(
+        request, worker_options, shard=None if shard is None else parse_shard(shard)
+    )
     others = (
         []
         if request.targets

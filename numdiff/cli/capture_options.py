@@ -9,7 +9,7 @@ import typer
 from numdiff.errors import NumdiffError
 
 if TYPE_CHECKING:
-    from numdiff.capture.request import Request
+    from numdiff.capture.protocol import CaptureOptions
 
 
 class Size(str, Enum):
@@ -98,11 +98,11 @@ def chosen_cases(
     num_inputs: NumInputs,
     layouts: Layouts,
     mode: ModeOption,
-) -> "Request":
+) -> "CaptureOptions":
     """The part of a request that ``capture`` and ``list`` share."""
-    from numdiff.capture.request import Request
+    from numdiff.capture.protocol import CaptureOptions
 
-    return Request(
+    return CaptureOptions(
         targets=targets or [],
         backends=comma_separated(backends),
         axes=axes_of(sets, dtypes),

@@ -5,15 +5,14 @@ import math
 from collections import Counter
 from pathlib import Path
 
-from numdiff.capture.naming import latest_like
-from numdiff.capture.request import Estimate, Plan, Request
-from numdiff.capture.space import size_text
+from numdiff.capture.driver.output_folder import latest_sibling
+from numdiff.capture.protocol import CaptureOptions, CapturePlan, SizeEstimate
 from numdiff.cli.output import say
 from numdiff.dtypes import DTYPES
-from numdiff.report.text import counted, printable, shell_line
-from numdiff.snapshot.keys import join_id
+from numdiff.snapshot.ids import join_id
 from numdiff.snapshot.manifest import Failure, Manifest, Run, entries_of, float_of
-from numdiff.snapshot.urls import Url
+from numdiff.snapshot.storage.urls import Url
+from numdiff.text import counted, printable, shell_line, size_text
 
 _LISTED = 8
 _STAGES = {
@@ -28,7 +27,7 @@ def show(lines: list[str]) -> None:
     say("".join(f"{printable(line)}\n" for line in lines))
 
 
-def opening_lines(location: str, plan: Plan, done: int) -> list[str]:
+def opening_lines(location: str, plan: CapturePlan, done: int) -> list[str]:
     environment = plan.environment
     versions = [
         f"{name} {environment[name]['version']}" for name in ("torch", "triton") if name in environment
@@ -127,8 +126,8 @@ def _code_notes(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
     return lines
 
 
-def next_steps(path: Path | Url, request: Request, inputs_from: str | None) -> list[str]:
-    old = inputs_from or (latest_like(path, request.targets) if isinstance(path, Path) else None)
+def next_steps(path: Path | Url, request: CaptureOptions, inputs_from: str | None) -> list[str]:
+    old = inputs_from or (latest_sibling(path, request.targets) if isinstance(path, Path) else None)
     if old is not None and Path(old).resolve() != Path(str(path)).resolve():
         return [f"next: {shell_line(['numdiff', 'compare', str(old), str(path)])}"]
     new = (
@@ -146,7 +145,7 @@ def next_steps(path: Path | Url, request: Request, inputs_from: str | None) -> l
     ]
 
 
-def listing_lines(plan: Plan, estimates: dict[int, Estimate], others: list[str]) -> list[str]:
+def listing_lines(plan: CapturePlan, estimates: dict[int, SizeEstimate], others: list[str]) -> list[str]:
     lines = []
     for kernel, group in itertools.groupby(plan.jobs, lambda job: job.kernel):
         jobs = list(group)

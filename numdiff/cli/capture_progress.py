@@ -8,21 +8,21 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from numdiff.capture.request import Plan
-from numdiff.capture.supervisor import Observer
+from numdiff.capture.driver.supervisor import CaptureObserver
+from numdiff.capture.protocol import CapturePlan
 from numdiff.cli.capture_output import opening_lines, show
 from numdiff.cli.output import is_terminal
-from numdiff.report.text import printable
 from numdiff.snapshot.manifest import Case
-from numdiff.snapshot.urls import Url
+from numdiff.snapshot.storage.urls import Url
+from numdiff.text import printable
 
 
-class _Bar(Observer):
+class _Bar(CaptureObserver):
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._task = progress.add_task("importing the kernels", total=None)
 
-    def began(self, path: Path | Url, plan: Plan, done: int) -> None:
+    def began(self, path: Path | Url, plan: CapturePlan, done: int) -> None:
         self._progress.stop()
         show(opening_lines(str(path), plan, done))
         self._progress.update(self._task, total=len(plan.jobs), completed=done, description="")
@@ -37,7 +37,7 @@ class _Bar(Observer):
 
 
 @contextmanager
-def shown_progress() -> Iterator[Observer]:
+def shown_progress() -> Iterator[CaptureObserver]:
     columns = (
         BarColumn(),
         MofNCompleteColumn(),

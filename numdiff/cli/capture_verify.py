@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from numdiff.capture.verifying import exchange, verified_cases
+from numdiff.capture.worker.verify import verified_cases, verify_folder
 from numdiff.cli.output import progress_bar
 from numdiff.cli.reports import report
 from numdiff.formats.opening import open_snapshot
@@ -32,5 +32,5 @@ class Verifier:
 @contextmanager
 def verifier() -> Iterator[Verifier]:
     policy = load_policy(None)
-    with exchange(policy) as folder:
+    with verify_folder(policy) as folder:
         yield Verifier(policy, folder)

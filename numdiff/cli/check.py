@@ -62,25 +62,25 @@ def check(
     """
     from numdiff.api import gating
     from numdiff.api.snapshots import policy_of
-    from numdiff.capture import supervisor
-    from numdiff.capture.request import Launch
+    from numdiff.capture.driver import supervisor
+    from numdiff.capture.protocol import WorkerOptions
     from numdiff.cli.capture_progress import shown_progress
     from numdiff.gate import checking
     from numdiff.judge.policy import flags_rule
-    from numdiff.snapshot.urls import locate
+    from numdiff.snapshot.storage.urls import parse_location
 
     settings = policy_of(policy, flags_rule(rtol=rtol, atol=atol, exact=exact), only or ())
     named = targets or list(settings.check.kernels)
     location = _present(settings.check.baseline if baseline is None else baseline, named)
     old = checking.open_baseline(location)
     request = checking.check_request(old, named, only=settings.only, tf32=tf32)
-    folder = locate(output) if output else checking.kept_folder(old.location)
+    folder = parse_location(output) if output else checking.kept_folder(old.location)
     checking.require_apart(folder, location)
     devices = options.comma_separated([device] if device else None)
-    launch = Launch(python, devices, options.checked_timeout(timeout), verbose=verbose)
-    destination = supervisor.Destination(folder, force=force or not output)
+    worker_options = WorkerOptions(python, devices, options.checked_timeout(timeout), verbose=verbose)
+    destination = supervisor.OutputOptions(folder, force=force or not output)
     with redirect_stdout(sys.stderr), shown_progress() as observer:  # A report may be on standard output.
-        supervisor.capture(request, launch, destination, inputs_from=old, observer=observer)
+        supervisor.capture(request, worker_options, destination, inputs_from=old, observer=observer)
     assert observer.plan is not None
     warnings = checking.unchecked(old, observer.plan, settings.only)
     with progress_bar("comparing") as progress:
@@ -89,15 +89,15 @@ def check(
 
 def _present(location: str | None, targets: list[str]) -> str:
     from numdiff.gate.checking import is_absent
-    from numdiff.report.text import shell_line
-    from numdiff.snapshot.urls import shown
+    from numdiff.snapshot.storage.urls import display_location
+    from numdiff.text import shell_line
 
     if location is None:
         raise NumdiffError(
             "name the baseline with --baseline DIR, or as baseline under [check] in numdiff.toml"
         )
     if is_absent(location):
-        location = shown(location)
+        location = display_location(location)
         command = shell_line(["numdiff", "capture", *targets, "-o", location])
         raise NumdiffError(
             f"there is no baseline at {location}. Make one from code that you trust: {command}"

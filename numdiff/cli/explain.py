@@ -46,7 +46,7 @@ def explain(
     """
     from numdiff.diagnosis.subject import pick
     from numdiff.report import explanation
-    from numdiff.report.text import printable
+    from numdiff.text import printable
 
     limits: dict[str, Any] = {"rtol": rtol, "atol": atol, "policy": policy}
     if id is not None and (against is not None or max_rel_error is not None):

@@ -24,13 +24,13 @@ def merge(
     from numdiff.cli.capture_output import closing_lines, show
     from numdiff.errors import NumdiffError
     from numdiff.formats.opening import open_snapshot
-    from numdiff.report.text import counted
-    from numdiff.snapshot import merging
-    from numdiff.snapshot.urls import locate
+    from numdiff.snapshot import shards
+    from numdiff.snapshot.storage.urls import parse_location
+    from numdiff.text import counted
 
     if not output:
         raise NumdiffError("-o needs a folder or a URL")
-    place = locate(output)
-    manifest, notes = merging.merge(list(map(open_snapshot, parts)), place, force=force, resume=resume)
+    place = parse_location(output)
+    manifest, notes = shards.merge_shards(list(map(open_snapshot, parts)), place, force=force, resume=resume)
     show([f"merged {counted(len(parts), 'shard')}", *(f"note: {note}" for note in notes)])
     show(closing_lines(str(place), manifest))

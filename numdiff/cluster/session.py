@@ -5,14 +5,16 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 from urllib.parse import urlsplit
 
+from numdiff.cluster.files import Unreachable
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.urls import Url
+from numdiff.snapshot.storage.urls import Url
 
 LOCAL = "local"
 RETRIES = 3  # Of a task whose process or node is lost.
@@ -142,3 +144,54 @@ def losses() -> tuple[type[Exception], ...]:
 
     names = ("WorkerCrashedError", "NodeDiedError", "OutOfMemoryError", "LocalRayletDiedError")
     return tuple(getattr(exceptions, name) for name in names)
+
+
+# Handing tasks to Ray, which places and retries them, and taking their results as they come.
+
+T = TypeVar("T")
+
+# Tasks handed over for each that can run. Ray keeps a process on its GPU only while tasks wait for it;
+# with all of them handed over, results and files could pile up without bound.
+_DEPTH = 3
+
+
+def as_task(function: Callable[..., Any], needs: dict[str, float]) -> Any:
+    import ray
+
+    # By default Ray ends a process after each task that used a GPU.
+    options = {"num_cpus": needs.get("CPU", 0), "num_gpus": needs.get("GPU", 0), "max_calls": 0}
+    return ray.remote(max_retries=RETRIES, **options)(function)
+
+
+def spread(
+    items: Sequence[T], submit: Callable[[T, set[str]], Any], needs: dict[str, float]
+) -> Iterator[tuple[T, Any]]:
+    """Each item with its task's result, or with Ray's exception if every attempt was lost.
+
+    ``submit`` starts an item's task. It is told the places that a node could not read, and sends their files along.
+    """
+    import ray
+
+    waiting = deque(items)
+    running: dict[Any, T] = {}
+    lacking: set[str] = set()
+    try:
+        while waiting or running:
+            bound = _DEPTH * max(capacity(needs), 1) if waiting else 0
+            while waiting and len(running) < bound:
+                item = waiting.popleft()
+                running[submit(item, lacking)] = item
+            task = first_done(list(running), needs)
+            item = running.pop(task)
+            try:
+                result = result_of(task)
+            except Unreachable as error:
+                waiting.appendleft(item)
+                lacking.add(str(error))
+                continue
+            except losses() as error:
+                result = error
+            yield item, result
+    finally:
+        for task in running if ray.is_initialized() else ():  # Else the call would start a cluster.
+            ray.cancel(task)

@@ -9,9 +9,9 @@ from numdiff.diagnosis.origins import Origins
 from numdiff.diagnosis.patterns import Look, look_at
 from numdiff.diagnosis.sample import ELEMENTS
 from numdiff.diagnosis.traits import Facts, Traits, facts_of, shared_traits
-from numdiff.judge.calls import RECORDING
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import Finding
+from numdiff.snapshot.recordings import RECORDING
 
 # The failures whose values are looked at: for one screen, and for a report in a file.
 GLANCE, THOROUGH = 64, 1000

@@ -4,10 +4,10 @@ from functools import cached_property
 from typing import Any
 
 from numdiff.judge.finding import Finding
-from numdiff.snapshot.keys import case_identity
+from numdiff.snapshot.ids import case_identity
 from numdiff.snapshot.manifest import Case, Run, runs_of
-from numdiff.snapshot.reading import Snapshot
-from numdiff.snapshot.settings import flattened
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.settings import flatten_settings
 
 _TF32_SETTINGS = {
     "flags.cuda.matmul.allow_tf32": (True,),
@@ -34,7 +34,7 @@ class Origins:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        return flattened(self.snapshot.manifest.environment)
+        return flatten_settings(self.snapshot.manifest.environment)
 
     def case(self, finding: Finding) -> Case | None:
         return self._cases.get(case_identity(finding.kernel, key_of(finding)))
@@ -52,10 +52,10 @@ class Origins:
         """The values in the launch configurations of the finding's run."""
         run = self.run(finding)
         kernels = run.code.kernels if run and run.code else ()
-        return [value for kernel in kernels for value in flattened(kernel.config).values()]
+        return [value for kernel in kernels for value in flatten_settings(kernel.config).values()]
 
     def allows_tf32(self, finding: Finding) -> bool:
         run = self.run(finding)
-        settings = self.settings | flattened(run.flags if run else {}, "flags.")
+        settings = self.settings | flatten_settings(run.flags if run else {}, "flags.")
         allowed = any(settings.get(path) in values for path, values in _TF32_SETTINGS.items())
         return allowed or "tf32" in self.constants(finding)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from numdiff.diagnosis.sample import Floats, coarser, errors, matrix, widened
 from numdiff.dtypes import DType
 from numdiff.judge.assessment import Pair, Worst
-from numdiff.measure.distances import integer_distance, ulp_distance
+from numdiff.measure.numpy_engine import integer_distance, ulp_distance
 
 LEVELS = 4  # Of finite error in a map, each a tenth of the one above. 0 is no error.
 NONFINITE = LEVELS + 1

@@ -7,16 +7,16 @@ from difflib import get_close_matches
 from numdiff.diagnosis.origins import Origins
 from numdiff.errors import DamagedError, NumdiffError
 from numdiff.judge.assessment import Pair
-from numdiff.judge.calls import RECORDING
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import Finding
 from numdiff.judge.layouts import Stored, align, shape_mismatch
 from numdiff.judge.ordering import sorted_rows
 from numdiff.judge.runs import View, is_empty
 from numdiff.judge.selection import id_matches, ids_below, leaf_names
-from numdiff.snapshot.keys import case_identity, join_id
+from numdiff.snapshot.ids import case_identity, join_id
 from numdiff.snapshot.manifest import runs_of
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.recordings import RECORDING
 
 _LISTED = 5
 _SEARCHED = 300  # Ids that difflib sees: those with the most parts in common.

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from numdiff.diagnosis.origins import key_of
 from numdiff.judge.finding import Finding
-from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, OUTPUT, role
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, OUTPUT, role
 
 _TILES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 _USUAL_TILE = 128  # Of several that fit the cases equally well, unless a launch constant is among them.

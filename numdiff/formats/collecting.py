@@ -4,14 +4,14 @@ import re
 from dataclasses import replace
 
 from numdiff.errors import DamagedError, NumdiffError
-from numdiff.formats import shards
+from numdiff.formats import checkpoints
 from numdiff.formats.contents import ArrayStore, claim
-from numdiff.formats.files import READABLE, UNSUPPORTED, kind_of, read_contents, stem
-from numdiff.snapshot.folder import Folder
-from numdiff.snapshot.keys import join_id
+from numdiff.formats.registry import READABLE, UNSUPPORTED, kind_of, read_contents, stem
+from numdiff.snapshot.ids import join_id
 from numdiff.snapshot.manifest import FORMAT, Case, Manifest, Run, runs_of
-from numdiff.snapshot.reading import Snapshot, Store
-from numdiff.snapshot.tensorfile import refuse_lfs_pointer
+from numdiff.snapshot.reader import Snapshot, Store
+from numdiff.snapshot.storage.folder import Folder
+from numdiff.snapshot.storage.safetensors_io import refuse_lfs_pointer
 
 BARE = "tensor"  # The id of a lone file's only tensor, where the file gives it no name.
 
@@ -20,7 +20,7 @@ _Cases = list[tuple[Case, str]]  # Each with a file that it came from.
 
 def read_lone_file(folder: Folder, path: str, location: str) -> Snapshot:
     size = folder.size(path)
-    kind, store = "sharded" if shards.is_index(path) else kind_of(folder, path), ArrayStore()
+    kind, store = "sharded" if checkpoints.is_index(path) else kind_of(folder, path), ArrayStore()
     if kind is None or kind == UNSUPPORTED:
         start = folder.source(path).read(0, min(size, 64)).tobytes()
         refuse_lfs_pointer(start, location)
@@ -28,7 +28,7 @@ def read_lone_file(folder: Folder, path: str, location: str) -> Snapshot:
             raise NumdiffError(f"{location} is empty")
         raise NumdiffError(f"{location} is not a kind of file that numdiff reads: it reads {READABLE}")
     if kind == "sharded":
-        run = shards.read_checkpoint(folder, shards.read_index(folder, path), store)
+        run = checkpoints.read_checkpoint(folder, checkpoints.read_index(folder, path), store)
     else:
         run = store.add(Run(), path, read_contents(folder, path, kind))
     case = as_lone_case(_plain_case("", run), store)
@@ -54,11 +54,13 @@ def as_lone_case(case: Case, store: Store) -> Case:
 def read_files(folder: Folder, paths: list[str], location: str) -> Snapshot:
     """Files that belong together are read as one case. Each other file is a case of its own."""
     store = ArrayStore()
-    kinds = {path: kind for path in paths if not shards.is_index(path) and (kind := kind_of(folder, path))}
+    kinds = {
+        path: kind for path in paths if not checkpoints.is_index(path) and (kind := kind_of(folder, path))
+    }
     readable = {path: kind for path, kind in kinds.items() if kind != UNSUPPORTED}
     names, cases = set(readable.values()), []
-    for checkpoint in shards.find_checkpoints(folder, paths, readable):
-        run = shards.read_checkpoint(folder, checkpoint, store)
+    for checkpoint in checkpoints.find_checkpoints(folder, paths, readable):
+        run = checkpoints.read_checkpoint(folder, checkpoint, store)
         cases.append((_plain_case(checkpoint.name, run), checkpoint.path))
         for path in checkpoint.shards:
             kinds.pop(path, None)

@@ -6,8 +6,8 @@ from typing import Any
 
 from numdiff.arrays import Array
 from numdiff.errors import DamagedError, NumdiffError
-from numdiff.snapshot.folder import Folder
 from numdiff.snapshot.manifest import Entry, Run
+from numdiff.snapshot.storage.folder import Folder
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -15,11 +15,11 @@ from typing import cast
 
 from numdiff.errors import DamagedError
 from numdiff.formats.contents import ArrayStore, claim, dotted
-from numdiff.formats.files import read_contents
-from numdiff.snapshot.digest import digest
-from numdiff.snapshot.folder import Folder
+from numdiff.formats.registry import read_contents
+from numdiff.snapshot.integrity import digest
 from numdiff.snapshot.manifest import Case, Entry, Run
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.storage.folder import Folder
 
 BEFORE, AFTER = "before_launch", "after_launch"
 

@@ -1,54 +1,22 @@
 """NumPy's .npy and .npz files."""
 
 import ast
-import math
 import re
 import warnings
 from functools import lru_cache
 from typing import Any
 
-from numdiff.dtypes import DTYPES, DType
 from numdiff.errors import DamagedError
-from numdiff.formats.contents import Contents, Damaged, NotUnderstoodError, Tensor
+from numdiff.formats.contents import Contents, Damaged, NotUnderstoodError
 from numdiff.formats.spans import Span, file_span
-from numdiff.formats.views import checked_counts, dense_strides, item_bytes, view
-from numdiff.snapshot.folder import Folder
-from numdiff.snapshot.tensorfile import refuse_lfs_pointer
+from numdiff.formats.views import numpy_tensor
+from numdiff.snapshot.storage.folder import Folder
+from numdiff.snapshot.storage.safetensors_io import refuse_lfs_pointer
 
 MAX_HEADER_BYTES = 1 << 16  # NumPy's own default is 10,000.
 
 _MAGIC = b"\x93NUMPY"
 _USUAL_HEADER = 128
-_DTYPES = {
-    f"{dtype.kind[0]}{dtype.bits // 8}": dtype
-    for dtype in DTYPES.values()
-    if re.fullmatch(r"bool|u?int\d+|float\d+|complex(64|128)", dtype.name)
-}
-
-
-def numpy_dtype(description: Any) -> tuple[DType, bool]:
-    """The dtype that a text such as ``>f4`` means, and whether it is big-endian."""
-    if type(description) is not str:
-        raise NotUnderstoodError("it is a NumPy array of records")
-    dtype = _DTYPES.get(description.lstrip("<>|="))
-    if dtype is None:
-        raise NotUnderstoodError(
-            f"it is a NumPy array of dtype {description[:40]!r}, which numdiff cannot measure"
-        )
-    return dtype, description.startswith(">")
-
-
-def numpy_tensor(data: Span, description: Any, shape: Any, *, fortran: bool) -> Tensor:
-    """The array that fills ``data``."""
-    dtype, big_endian = numpy_dtype(description)
-    shape = checked_counts(shape, "shape", data.where)
-    strides = dense_strides(shape, fortran=fortran)
-    array = view(data, dtype, shape, strides, big_endian=big_endian)
-    if math.prod(shape) * item_bytes(dtype) < data.size:
-        raise DamagedError(
-            f"{data.where} has bytes after its array: its header is false, or it holds several"
-        )
-    return Tensor(array, {"stride": list(strides)})
 
 
 def read_npy(folder: Folder, path: str) -> Contents:
@@ -58,7 +26,7 @@ def read_npy(folder: Folder, path: str) -> Contents:
 def npy_contents(span: Span) -> Contents:
     header, data = _header(span)
     if header["descr"] == "|O":  # A pickle follows: ``numpy.save`` was given a dict or a ragged list.
-        from numdiff.formats.torchfiles import pickle_contents
+        from numdiff.formats.torch_pickle.reader import pickle_contents
 
         return pickle_contents(data)
     try:

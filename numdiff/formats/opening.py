@@ -8,11 +8,11 @@ from pathlib import Path
 
 from numdiff.errors import NumdiffError
 from numdiff.formats.collecting import as_lone_case, is_lone_file, read_files, read_lone_file
-from numdiff.formats.files import READABLE
-from numdiff.snapshot.folder import Folder, LocalFolder, read_file
+from numdiff.formats.registry import READABLE
 from numdiff.snapshot.manifest import MANIFEST
-from numdiff.snapshot.reading import MAX_MANIFEST_BYTES, Snapshot, read_snapshot
-from numdiff.snapshot.urls import Url, locate, shown
+from numdiff.snapshot.reader import MAX_MANIFEST_BYTES, Snapshot, read_snapshot
+from numdiff.snapshot.storage.folder import Folder, LocalFolder, read_file
+from numdiff.snapshot.storage.urls import Url, display_location, parse_location
 
 # Copies and by-products that version control, Python, Jupyter and macOS leave in a folder.
 _LITTER = re.compile(r"(\A|/)((\.git|\.hg|\.svn|__pycache__|\.ipynb_checkpoints|__MACOSX)/|\._[^/]*\Z)")
@@ -23,15 +23,15 @@ _LISTED = 5
 
 def open_snapshot(location: str | os.PathLike[str]) -> Snapshot:
     """A capture, a tensor file, or a folder of such files. Only headers are read. It may be at a URL."""
-    text, place = shown(location), locate(location)
+    text, place = display_location(location), parse_location(location)
     if isinstance(place, Url):
         return _open_url(place)
     return _open(*_locate(str(place) if "://" in text and place != Path(text) else text), text)
 
 
 def _open_url(url: Url) -> Snapshot:
-    from numdiff.snapshot.remote import RemoteFolder
-    from numdiff.snapshot.unfinished import read_unfinished
+    from numdiff.snapshot.storage.remote import RemoteFolder
+    from numdiff.snapshot.writing.unfinished import read_unfinished
 
     folder = RemoteFolder(url)
     if folder.exists(MANIFEST):

@@ -15,8 +15,8 @@ from numdiff.errors import DamagedError
 from numdiff.formats.contents import Contents, Damaged
 from numdiff.formats.numpyfiles import npy_contents
 from numdiff.formats.spans import Span, file_span
-from numdiff.snapshot.folder import Folder
-from numdiff.snapshot.keys import join_id
+from numdiff.snapshot.ids import join_id
+from numdiff.snapshot.storage.folder import Folder
 
 MAX_OUTLINE_BYTES = 256 << 20  # The JSON without its arrays.
 
@@ -78,7 +78,7 @@ def _array(value: Any, payloads: list[Span]) -> Contents:
         data = _decoded(payloads[int(place)])
         if "array" in value:
             return npy_contents(data)
-        from numdiff.formats.torchfiles import torch_contents
+        from numdiff.formats.torch_pickle.reader import torch_contents
 
         return torch_contents(data)
     except DamagedError as error:

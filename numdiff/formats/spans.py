@@ -6,7 +6,7 @@ import numpy as np
 
 from numdiff.arrays import Bytes, MemorySource, Source
 from numdiff.errors import DamagedError
-from numdiff.snapshot.folder import Folder
+from numdiff.snapshot.storage.folder import Folder
 
 _BUFFER = 1 << 16
 

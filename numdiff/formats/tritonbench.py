@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from numdiff.formats.contents import ArrayStore, claim, dotted
-from numdiff.formats.files import read_contents, stem
-from numdiff.snapshot.folder import Folder
-from numdiff.snapshot.keys import GRAD, OUTPUT
+from numdiff.formats.registry import read_contents, stem
+from numdiff.snapshot.ids import GRAD, OUTPUT
 from numdiff.snapshot.manifest import Case, Run
+from numdiff.snapshot.storage.folder import Folder
 
 # A backend is named after its method, so it has no hyphen; ``x_val`` may have any.
 _NAME = re.compile(

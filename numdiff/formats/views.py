@@ -1,6 +1,7 @@
 """Tensors that are not stored in row-major, little-endian order, put in that order a block at a time."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numdiff.arrays import Array, Bytes, Source
-from numdiff.dtypes import DType
+from numdiff.dtypes import DTYPES, DType
 from numdiff.errors import DamagedError
+from numdiff.formats.contents import NotUnderstoodError, Tensor
 from numdiff.formats.spans import Span
-from numdiff.snapshot.tensorfile import MAX_DIMENSIONS
+from numdiff.snapshot.storage.safetensors_io import MAX_DIMENSIONS
 
 _WINDOW_BYTES = 16 << 20  # Of a storage, mapped at one time.
 _Axes = list[tuple[int, int]]  # Lengths and strides, in elements.
@@ -161,3 +163,35 @@ class _Resolved:
         elif self.neg:
             np.negative(parts, out=parts)
         return parts.view(np.uint8)[wanted]
+
+
+_DTYPES = {
+    f"{dtype.kind[0]}{dtype.bits // 8}": dtype
+    for dtype in DTYPES.values()
+    if re.fullmatch(r"bool|u?int\d+|float\d+|complex(64|128)", dtype.name)
+}
+
+
+def numpy_dtype(description: Any) -> tuple[DType, bool]:
+    """The dtype that a text such as ``>f4`` means, and whether it is big-endian."""
+    if type(description) is not str:
+        raise NotUnderstoodError("it is a NumPy array of records")
+    dtype = _DTYPES.get(description.lstrip("<>|="))
+    if dtype is None:
+        raise NotUnderstoodError(
+            f"it is a NumPy array of dtype {description[:40]!r}, which numdiff cannot measure"
+        )
+    return dtype, description.startswith(">")
+
+
+def numpy_tensor(data: Span, description: Any, shape: Any, *, fortran: bool) -> Tensor:
+    """The array that fills ``data``."""
+    dtype, big_endian = numpy_dtype(description)
+    shape = checked_counts(shape, "shape", data.where)
+    strides = dense_strides(shape, fortran=fortran)
+    array = view(data, dtype, shape, strides, big_endian=big_endian)
+    if math.prod(shape) * item_bytes(dtype) < data.size:
+        raise DamagedError(
+            f"{data.where} has bytes after its array: its header is false, or it holds several"
+        )
+    return Tensor(array, {"stride": list(strides)})

@@ -7,21 +7,21 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import Any
 
-from numdiff.capture.replaying import request_of, slot
-from numdiff.capture.request import Request
+from numdiff.capture.plan.replay import case_slot, options_of
+from numdiff.capture.protocol import CaptureOptions
 from numdiff.errors import NumdiffError
+from numdiff.gate.case_merge import Merged, merge_case
 from numdiff.gate.checking import requests_of
 from numdiff.gate.history import Source, changes_of
-from numdiff.gate.integrity import first_fault
-from numdiff.gate.merging import Merged, merge_case
-from numdiff.gate.rewriting import rewrite
 from numdiff.judge.environment import differences
 from numdiff.judge.jobs import finish, together
 from numdiff.judge.runs import Place
 from numdiff.judge.selection import require_matches, selects
-from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, OUTPUT, case_identity, role
-from numdiff.snapshot.manifest import Accepted, Case, Change, KernelInfo, Manifest
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, OUTPUT, case_identity, role
+from numdiff.snapshot.integrity import first_fault
+from numdiff.snapshot.manifest import AcceptedChange, AcceptRecord, Case, KernelInfo, Manifest
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.writing.revision import revise_snapshot
 
 _CHOOSING = ("targets", "backends", "size", "num_inputs", "layouts", "configs")
 
@@ -29,7 +29,7 @@ _CHOOSING = ("targets", "backends", "size", "num_inputs", "layouts", "configs")
 @dataclass(frozen=True)
 class Acceptance:
     manifest: Manifest  # The baseline's, afterwards.
-    accepted: Accepted | None  # None: there was nothing to accept.
+    accepted: AcceptRecord | None  # None: there was nothing to accept.
     kept: list[str]  # The ids that were chosen and that new lacks, but was not asked for.
 
 
@@ -47,7 +47,10 @@ def accept(
     require_matches(only, [old, new])
     pairs = _case_pairs(old, new)
     removable = partial(
-        _was_asked, request_of(new), _same_choice(old, new), {slot(case): case for case in new.manifest.cases}
+        _was_asked,
+        options_of(new),
+        _same_choice(old, new),
+        {case_slot(case): case for case in new.manifest.cases},
     )
     merges = [merge_case(was, now, only, (lambda *_: True) if remove else removable) for was, now in pairs]
     cases = [merged.case for merged in merges if merged.case]
@@ -66,7 +69,7 @@ def accept(
     if not changes:
         return Acceptance(old.manifest, None, kept)
     time = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    record = Accepted(
+    record = AcceptRecord(
         time,
         reason,
         new.manifest.id,
@@ -84,7 +87,7 @@ def accept(
         cases=cases,
         accepts=[*old.manifest.accepts, record],
     )
-    return Acceptance(manifest if dry_run else rewrite(old, new, manifest), record, kept)
+    return Acceptance(manifest if dry_run else revise_snapshot(old, new, manifest), record, kept)
 
 
 def _check_sides(old: Snapshot, new: Snapshot, reason: str | None) -> None:
@@ -110,18 +113,23 @@ def _case_pairs(old: Snapshot, new: Snapshot) -> list[tuple[Case | None, Case | 
 def _same_choice(old: Snapshot, new: Snapshot) -> bool:
     """Whether new's options chose all that the baseline's did."""
 
-    def choice(request: Request) -> Any:
+    def choice(request: CaptureOptions) -> Any:
         return [getattr(request, name) for name in _CHOOSING], request.inherited_axes | request.axes
 
-    now, (first, *later) = choice(request_of(new)), requests_of(old)
+    now, (first, *later) = choice(options_of(new)), requests_of(old)
     return all(choice(each) == now for each in (first, *(each for each in later if not each.choices)))
 
 
 def _was_asked(
-    request: Request, same_choice: bool, captured: dict[str, Case], case: Case, backend: str, name: str | None
+    request: CaptureOptions,
+    same_choice: bool,
+    captured: dict[str, Case],
+    case: Case,
+    backend: str,
+    name: str | None,
 ) -> bool:
     """A narrower capture lacks much that still exists, and must not empty the baseline."""
-    held, there = request.held.get(slot(case)), captured.get(slot(case))
+    held, there = request.held.get(case_slot(case)), captured.get(case_slot(case))
     if request.held:
         asked = held is not None and not {backend, backend.partition("@")[0]}.isdisjoint(held.backends)
     else:
@@ -168,13 +176,13 @@ def _kernels(old: Snapshot, new: Snapshot, cases: list[Case], only: Sequence[str
 
 def _other_changes(
     old: Snapshot, new: Snapshot, kernels: dict[str, KernelInfo], *, whole: bool
-) -> Iterator[Change]:
+) -> Iterator[AcceptedChange]:
     for kernel, info in kernels.items():
         if info.rules != old.manifest.kernels.get(kernel, info).rules:
-            yield Change(kernel, "rules")
+            yield AcceptedChange(kernel, "rules")
     for each in differences(old, new, ()) if whole else ():
         if not each.path.startswith("git."):
-            yield Change(each.path, "environment")
+            yield AcceptedChange(each.path, "environment")
 
 
 def _brief(request: dict[str, Any]) -> dict[str, Any]:

@@ -6,18 +6,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-from numdiff.capture.catalogue import is_built_in
-from numdiff.capture.replaying import request_of, slot
-from numdiff.capture.request import Choice, Held, Plan, Request
+from numdiff.capture.plan.catalogue import is_built_in
+from numdiff.capture.plan.replay import case_slot, options_of
+from numdiff.capture.protocol import CaptureOptions, CapturePlan, Choice, Held
 from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_snapshot
 from numdiff.judge.runs import Place
 from numdiff.judge.selection import leaf_names, require_matches, selects
-from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, OUTPUT, Names, role
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, OUTPUT, FileNames, role
 from numdiff.snapshot.manifest import MANIFEST, Case, Run
-from numdiff.snapshot.reading import Snapshot
-from numdiff.snapshot.records import RecordError, from_json
-from numdiff.snapshot.urls import Url, locate, shown
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.serde import RecordError, from_json
+from numdiff.snapshot.storage.urls import Url, display_location, parse_location
 
 HOME = Path(".numdiff")
 
@@ -26,7 +26,7 @@ _LISTED = 3
 
 def is_absent(location: str) -> bool:
     """Whether no baseline was ever made there."""
-    place = locate(location)
+    place = parse_location(location)
     if isinstance(place, Url):
         return _is_empty(place)
     if not location:
@@ -36,7 +36,7 @@ def is_absent(location: str) -> bool:
 
 
 def _is_empty(url: Url) -> bool:
-    from numdiff.snapshot.remote import RemoteFolder
+    from numdiff.snapshot.storage.remote import RemoteFolder
 
     folder = RemoteFolder(url)
     return not (folder.exists(MANIFEST) or folder.exists("") or any(folder.files()))
@@ -55,14 +55,14 @@ def open_baseline(location: str) -> Snapshot:
 
 def check_request(
     baseline: Snapshot, targets: Sequence[str], *, only: Sequence[str] = (), tf32: bool | None = None
-) -> Request:
+) -> CaptureOptions:
     """``targets`` are the user's. The baseline adds only built-in kernels, and never a precision flag."""
     require_matches(only, [baseline])
-    before = request_of(baseline)
+    before = options_of(baseline)
     cases = [case for case in baseline.manifest.cases if _chosen(case, only)]
-    held = {slot(case): _held(baseline, case, only, before) for case in cases}
+    held = {case_slot(case): _held(baseline, case, only, before) for case in cases}
     modes = {each.mode for each in held.values()}
-    return Request(
+    return CaptureOptions(
         targets=_targets(baseline, cases, targets),
         backends=list(dict.fromkeys(name for each in held.values() for name in each.backends)),
         inherited_axes={**before.inherited_axes, **before.axes},
@@ -83,9 +83,9 @@ def check_request(
     )
 
 
-def unchecked(baseline: Snapshot, plan: Plan, only: Sequence[str]) -> list[str]:
+def unchecked(baseline: Snapshot, plan: CapturePlan, only: Sequence[str]) -> list[str]:
     """A warning of the cases, and one of the backends, that the code has gained since the baseline was made."""
-    held = set(map(slot, baseline.manifest.cases))
+    held = set(map(case_slot, baseline.manifest.cases))
     cases = [id for each, id in plan.unheld.items() if each not in held and _may_pick(only, id)]
     backends = [
         f"{name} of {kernel}"
@@ -110,15 +110,15 @@ def _lacking(what: str, names: list[str]) -> str:
     )
 
 
-def requests_of(baseline: Snapshot) -> list[Request]:
+def requests_of(baseline: Snapshot) -> list[CaptureOptions]:
     """Of the first capture, and of each that was accepted from."""
     try:
-        later = [from_json(Request, accept.request) for accept in baseline.manifest.accepts]
+        later = [from_json(CaptureOptions, accept.request) for accept in baseline.manifest.accepts]
     except RecordError as error:
         raise NumdiffError(
             f"the manifest of {baseline.location} is damaged: an accept's request.{error}"
         ) from None
-    return [request_of(baseline), *later]
+    return [options_of(baseline), *later]
 
 
 def _choices(baseline: Snapshot) -> Iterator[Choice]:
@@ -136,7 +136,7 @@ def _chosen(case: Case, only: Sequence[str]) -> dict[str, Run]:
     }
 
 
-def _held(baseline: Snapshot, case: Case, only: Sequence[str], before: Request) -> Held:
+def _held(baseline: Snapshot, case: Case, only: Sequence[str], before: CaptureOptions) -> Held:
     runs = _chosen(case, only)
     info = baseline.manifest.kernels.get(case.kernel)
     declared = {name: name if info and name in info.backends else name.partition("@")[0] for name in runs}
@@ -175,16 +175,16 @@ def kept_folder(baseline: str) -> Path:
         raise NumdiffError(
             f"cannot keep the capture in {HOME}: {error.strerror}; choose a folder with -o"
         ) from None
-    return HOME / Names()[os.path.basename(os.path.abspath(baseline))]
+    return HOME / FileNames()[os.path.basename(os.path.abspath(baseline))]
 
 
 def require_apart(output: Path | Url, baseline: str) -> None:
     one, other = (
         each.expanduser().resolve() if isinstance(each, Path) else PurePosixPath(str(each))
-        for each in (output, locate(baseline))
+        for each in (output, parse_location(baseline))
     )
     if one.is_relative_to(other) or other.is_relative_to(one):
         raise NumdiffError(
-            f"the capture in {output} would change the baseline {shown(baseline)}, which only 'numdiff accept' does: "
-            "choose another folder with -o"
+            f"the capture in {output} would change the baseline {display_location(baseline)}, "
+            "which only 'numdiff accept' does: choose another folder with -o"
         )

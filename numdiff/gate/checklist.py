@@ -5,18 +5,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from numdiff.gate.coverage import coverage_item, device_item
-from numdiff.gate.integrity import faults, identity
+from numdiff.gate.requirements import coverage_item, device_item, environment_item, upgrade_item
 from numdiff.gate.unmatched import Unmatched, unmatched
-from numdiff.gate.upgrades import environment_item, upgrade_item
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import Finding
 from numdiff.judge.policy import Policy
-from numdiff.judge.signoff import Checklist, Item
+from numdiff.judge.signoff import Checklist, ChecklistItem
 from numdiff.judge.waiving import CaseFinder
 from numdiff.rule import Rule, limits_text
-from numdiff.snapshot.keys import join_id
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.ids import join_id
+from numdiff.snapshot.integrity import integrity_faults, manifest_digest
+from numdiff.snapshot.reader import Snapshot
 
 _NOTHING = "no numbers were compared"
 
@@ -39,7 +38,9 @@ def fill_in(comparison: Comparison, policy: Policy) -> Checklist:
         upgrade_item(old, new, demands.upgrades),
         environment_item(comparison, old, demands),
     )
-    return Checklist(items, {name: identity(side) for name, side in comparison.sides.items()}, policy.path)
+    return Checklist(
+        items, {name: manifest_digest(side) for name, side in comparison.sides.items()}, policy.path
+    )
 
 
 def _unjudged(comparison: Comparison, old: Snapshot, policy: Policy) -> list[Unmatched]:
@@ -48,36 +49,40 @@ def _unjudged(comparison: Comparison, old: Snapshot, policy: Policy) -> list[Unm
     return [each for each in unmatched(old, comparison.new, policy) if each.id not in judged]
 
 
-def _complete(comparison: Comparison) -> Item:
+def _complete(comparison: Comparison) -> ChecklistItem:
     title = "Both snapshots are complete"
     if comparison.incomplete:
-        return Item("complete", title, "unproven", tuple(comparison.incomplete))
+        return ChecklistItem("complete", title, "unproven", tuple(comparison.incomplete))
     counts = (f"{len(side.manifest.cases):,} in {name}" for name, side in comparison.sides.items())
-    return Item("complete", title, "ticked", (f"cases: {', '.join(counts)}",))
+    return ChecklistItem("complete", title, "ticked", (f"cases: {', '.join(counts)}",))
 
 
-def _intact(comparison: Comparison) -> Item:
+def _intact(comparison: Comparison) -> ChecklistItem:
     title = "Both snapshots are intact"
     sides = comparison.sides.values()
     if plain := [side for side in sides if side.manifest.id is None]:
-        return Item("intact", title, "unproven", tuple(f"{side.location} has no digests" for side in plain))
-    damage = [fault for side in sides for fault in faults(side, side.manifest.cases)]
+        return ChecklistItem(
+            "intact", title, "unproven", tuple(f"{side.location} has no digests" for side in plain)
+        )
+    damage = [fault for side in sides for fault in integrity_faults(side, side.manifest.cases)]
     damage += [each.reason or each.id for each in comparison.findings if "corrupt" in each.problems]
     if damage:
-        return Item("intact", title, "failed", tuple(dict.fromkeys(damage)))
-    return Item("intact", title, "ticked", ("every stored tensor matches its digest",))
+        return ChecklistItem("intact", title, "failed", tuple(dict.fromkeys(damage)))
+    return ChecklistItem("intact", title, "ticked", ("every stored tensor matches its digest",))
 
 
-def _separate(old: Snapshot, new: Snapshot) -> Item:
+def _separate(old: Snapshot, new: Snapshot) -> ChecklistItem:
     title = "They are two separate captures"
     if old.manifest.id is None or new.manifest.id is None:
-        return Item("separate", title, "unproven", ("plain files do not say where they came from",))
+        return ChecklistItem("separate", title, "unproven", ("plain files do not say where they came from",))
     if old.manifest.id == new.manifest.id:
-        return Item("separate", title, "failed", ("they are copies of one capture",))
+        return ChecklistItem("separate", title, "failed", ("they are copies of one capture",))
     if not _origins(old).isdisjoint(_origins(new)):
         said = "results in both come from one capture, through 'numdiff accept': capture again"
-        return Item("separate", title, "failed", (said,))
-    return Item("separate", title, "ticked", (f"made {old.manifest.created} and {new.manifest.created}",))
+        return ChecklistItem("separate", title, "failed", (said,))
+    return ChecklistItem(
+        "separate", title, "ticked", (f"made {old.manifest.created} and {new.manifest.created}",)
+    )
 
 
 def _origins(snapshot: Snapshot) -> set[str | None]:
@@ -86,7 +91,7 @@ def _origins(snapshot: Snapshot) -> set[str | None]:
     return {snapshot.manifest.id, *(id for each in accepts for id in (each.source, each.into))} - {None}
 
 
-def _inputs(comparison: Comparison, old: Snapshot) -> Item:
+def _inputs(comparison: Comparison, old: Snapshot) -> ChecklistItem:
     compared = {finding.case for finding in comparison.findings if finding.assessment}
     cases = [case for case in old.manifest.cases if case.id in compared]
     unproven = [
@@ -111,7 +116,7 @@ def _uncaptured(comparison: Comparison) -> list[str]:
 
 def _about_results(
     comparison: Comparison, measured: list[Finding], unjudged: list[Unmatched]
-) -> Iterator[Item]:
+) -> Iterator[ChecklistItem]:
     nothing = [] if measured else [_NOTHING]
     unwatched = nothing or _uncaptured(comparison)
     runs = _runs(comparison.new, measured)
@@ -134,7 +139,7 @@ def _about_results(
     yield replace(tolerance, evidence=(*tolerance.evidence, *_own_limits(measured)))
 
 
-def _with_unjudged_nonfinite(item: Item, unjudged: list[Unmatched]) -> Item:
+def _with_unjudged_nonfinite(item: ChecklistItem, unjudged: list[Unmatched]) -> ChecklistItem:
     found = [
         f"{each.id}: {each.nonfinite:,} in a result that old lacks" for each in unjudged if each.nonfinite
     ]
@@ -143,7 +148,7 @@ def _with_unjudged_nonfinite(item: Item, unjudged: list[Unmatched]) -> Item:
     return replace(item, state="failed", evidence=(*item.evidence * (item.state == "failed"), *found))
 
 
-def _with_unjudged(item: Item, unjudged: list[Unmatched], what: str) -> Item:
+def _with_unjudged(item: ChecklistItem, unjudged: list[Unmatched], what: str) -> ChecklistItem:
     """A new kernel may work in place or add in any order, so this fails nothing. Whoever signs must see it."""
     facts = (f"not judged, as old lacks it: {each.id} {what}" for each in unjudged)
     return replace(item, evidence=(*item.evidence, *facts))
@@ -174,23 +179,23 @@ def _own_limits(measured: list[Finding]) -> Iterator[str]:
 
 def _without(
     comparison: Comparison, key: str, title: str, problems: list[str], said: str, unproven: list[str]
-) -> Item:
+) -> ChecklistItem:
     """An item that holds when no finding has one of these problems."""
     having = [finding for finding in comparison.findings if not set(problems).isdisjoint(finding.problems)]
     if failing := [finding.id for finding in having if finding.passed is False]:
-        return Item(key, title, "failed", tuple(failing))
+        return ChecklistItem(key, title, "failed", tuple(failing))
     if unproven:
-        return Item(key, title, "unproven", tuple(unproven))
-    return Item(key, title, "ticked", (f"but for {len(having):,} waived" if having else said,))
+        return ChecklistItem(key, title, "unproven", tuple(unproven))
+    return ChecklistItem(key, title, "ticked", (f"but for {len(having):,} waived" if having else said,))
 
 
-def _waivers(comparison: Comparison) -> Item:
+def _waivers(comparison: Comparison) -> ChecklistItem:
     title = "No waiver has expired or is exceeded"
     if not comparison.waivers:
-        return Item("waivers", title, "not required", ("there are none",))
+        return ChecklistItem("waivers", title, "not required", ("there are none",))
     if broken := [use for use in comparison.waivers if use.state in ("expired", "exceeded")]:
-        return Item("waivers", title, "failed", tuple(f"{use.name}: {use.state}" for use in broken))
+        return ChecklistItem("waivers", title, "failed", tuple(f"{use.name}: {use.state}" for use in broken))
     first = min(use.waiver.expires for use in comparison.waivers)
-    return Item(
+    return ChecklistItem(
         "waivers", title, "ticked", (f"{len(comparison.waivers):,} in force; the first ends on {first}",)
     )

@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from numdiff.gate.merging import Merged, state
+from numdiff.gate.case_merge import Merged, state
 from numdiff.judge.assessment import Accuracy, Assessment
 from numdiff.judge.finding import Finding
 from numdiff.judge.jobs import Job, together
 from numdiff.judge.leaves import judge_leaf
 from numdiff.judge.references import reference_of
 from numdiff.judge.runs import Place, RunPair, View
-from numdiff.snapshot.manifest import Case, Change
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.manifest import AcceptedChange, Case
+from numdiff.snapshot.reader import Snapshot
 
 _NEGLIGIBLE = 0.01  # Of a tensor's own error. A float64 reference moves by far less from version to version.
 
@@ -29,7 +29,7 @@ class Source:
         return View(self.snapshot, run, "it") if run and state(run, name) is not None else None
 
 
-def changes_of(merged: Merged, old: Source, new: Source) -> Job[list[Change]]:
+def changes_of(merged: Merged, old: Source, new: Source) -> Job[list[AcceptedChange]]:
     case = old.case or new.case
     assert case is not None
     with_leaves = {backend for backend, name in merged.changed if name is not None}
@@ -41,16 +41,18 @@ def changes_of(merged: Merged, old: Source, new: Source) -> Job[list[Change]]:
     return [*(yield from together(jobs)), *_of_runs(merged, case, with_leaves, old, new)]
 
 
-def _of_runs(merged: Merged, case: Case, with_leaves: set[str], old: Source, new: Source) -> Iterator[Change]:
+def _of_runs(
+    merged: Merged, case: Case, with_leaves: set[str], old: Source, new: Source
+) -> Iterator[AcceptedChange]:
     for backend, _ in merged.changed:
         if backend not in with_leaves:
             was, now = (side.case is not None and backend in side.case.backends for side in (old, new))
-            yield Change(
+            yield AcceptedChange(
                 Place.of(case, backend).id(), "uncovered" if was and now else "added" if now else "missing"
             )
 
 
-def _change(merged: Merged, place: Place, name: str, old: Source, new: Source) -> Job[Change]:
+def _change(merged: Merged, place: Place, name: str, old: Source, new: Source) -> Job[AcceptedChange]:
     change = yield from _measured(merged, place, name, old, new)
     was, now = (reference_of((side.snapshot, side.case), "", given=False) for side in (old, new))
     if name not in merged.new_references or merged.new_inputs or not was or not now or name not in now:
@@ -60,7 +62,7 @@ def _change(merged: Merged, place: Place, name: str, old: Source, new: Source) -
     return replace(change, new_reference=moved is None or moved > _NEGLIGIBLE * (change.before or 0))
 
 
-def _measured(merged: Merged, place: Place, name: str, old: Source, new: Source) -> Job[Change]:
+def _measured(merged: Merged, place: Place, name: str, old: Source, new: Source) -> Job[AcceptedChange]:
     backend, id = place.backend or "", place.id(name)
     was, now = old.view(backend, name), new.view(backend, name)
     if was and now and not merged.new_inputs:
@@ -68,14 +70,14 @@ def _measured(merged: Merged, place: Place, name: str, old: Source, new: Source)
         figures = finding.assessment
         if figures is not None and not figures.nonfinite:
             before, after = _error(figures.old_accuracy), _error(figures.new_accuracy)
-            return Change(id, finding.verdict, before, after, _moved(figures))
+            return AcceptedChange(id, finding.verdict, before, after, _moved(figures))
         if figures is not None:
-            return Change(id, finding.verdict, (yield from _own_error(place, name, was, old)))
+            return AcceptedChange(id, finding.verdict, (yield from _own_error(place, name, was, old)))
         verdict = finding.verdict
     else:
         verdict = "inputs" if was and now else "added" if now else "missing"
     before = yield from _own_error(place, name, was, old)
-    return Change(id, verdict, before, (yield from _own_error(place, name, now, new)))
+    return AcceptedChange(id, verdict, before, (yield from _own_error(place, name, now, new)))
 
 
 def _judged(place: Place, name: str, was: View, now: View, true: Source) -> Job[Finding]:

@@ -6,9 +6,9 @@ from functools import cache, partial
 
 from numdiff.judge.policy import Policy, rulebook
 from numdiff.judge.runs import Place
-from numdiff.snapshot.keys import MUTATED, case_identity, role
+from numdiff.snapshot.ids import MUTATED, case_identity, role
 from numdiff.snapshot.manifest import Entry
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from numdiff.judge.remarks import unwritten_text
 from numdiff.judge.runs import STAGES, Place, RunPair, View, failure_text, skipped_backward, stop_text
 from numdiff.judge.selection import leaf_names, selects
 from numdiff.judge.soundness import unlisted_tensors
-from numdiff.snapshot.keys import GRAD, MUTATED, UPSTREAM, role
+from numdiff.snapshot.ids import GRAD, MUTATED, UPSTREAM, role
 from numdiff.snapshot.manifest import Case, Run
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
 
 _ABSENT = Run()
 _MUTATED_UPSTREAM = f"{MUTATED}.{UPSTREAM}."

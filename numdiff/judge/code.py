@@ -8,9 +8,9 @@ from numdiff.judge.code_changes import Changes, TextChange, changes_between, sen
 from numdiff.judge.code_diffs import text_diffs
 from numdiff.judge.comparison import Comparison, Difference
 from numdiff.judge.finding import Finding
-from numdiff.snapshot.keys import case_identity, join_id
-from numdiff.snapshot.manifest import Code
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.ids import case_identity, join_id
+from numdiff.snapshot.manifest import LaunchedCode
+from numdiff.snapshot.reader import Snapshot
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +77,7 @@ def _runs_of(comparison: Comparison) -> _Runs | None:
     return _runs[comparison]
 
 
-def _recorded(old: Snapshot, new: Snapshot) -> Iterator[tuple[str, tuple[Code, Code]]]:
+def _recorded(old: Snapshot, new: Snapshot) -> Iterator[tuple[str, tuple[LaunchedCode, LaunchedCode]]]:
     """By old's ids, which are the findings'."""
     news = {case_identity(case.kernel, case.key): case for case in new.manifest.cases}
     for case in old.manifest.cases:

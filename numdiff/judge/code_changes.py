@@ -9,7 +9,7 @@ from itertools import zip_longest
 from typing import Any
 
 from numdiff.judge.comparison import Difference
-from numdiff.snapshot.manifest import Code, Launched
+from numdiff.snapshot.manifest import KernelLaunch, LaunchedCode
 from numdiff.snapshot.settings import value_text
 
 _TITLES = {
@@ -48,7 +48,7 @@ class Changes:
         self.phrases.setdefault(kind, []).append(phrase)
 
 
-def changes_between(old: Code, new: Code) -> Changes:
+def changes_between(old: LaunchedCode, new: LaunchedCode) -> Changes:
     """A kernel is new or gone only if the other side finished that stage, and could record its kind."""
     changes = Changes()
     olds, news = _by_name(old, new), _by_name(new, old)
@@ -67,10 +67,10 @@ def changes_between(old: Code, new: Code) -> Changes:
     return changes
 
 
-def _by_name(code: Code, other: Code) -> dict[tuple[str, str], list[Launched]]:
+def _by_name(code: LaunchedCode, other: LaunchedCode) -> dict[tuple[str, str], list[KernelLaunch]]:
     """Without the stages that the other side never came to. The first that it did not finish, it may have begun."""
     reached = {*other.stages, *(each.stage for each in other.kernels)}
-    groups: dict[tuple[str, str], list[Launched]] = {}
+    groups: dict[tuple[str, str], list[KernelLaunch]] = {}
     for each in code.kernels:
         if each.stage in reached:
             groups.setdefault((each.kind, each.name), []).append(each)
@@ -78,7 +78,9 @@ def _by_name(code: Code, other: Code) -> dict[tuple[str, str], list[Launched]]:
 
 
 def _match_renamed(
-    changes: Changes, olds: dict[tuple[str, str], list[Launched]], news: dict[tuple[str, str], list[Launched]]
+    changes: Changes,
+    olds: dict[tuple[str, str], list[KernelLaunch]],
+    news: dict[tuple[str, str], list[KernelLaunch]],
 ) -> None:
     """Where one Triton kernel took another's place, takes both out and compares them."""
     gone, added = (
@@ -93,14 +95,14 @@ def _match_renamed(
         _configs(changes, now[0].name, was, now)
 
 
-def _one_side(changes: Changes, kernel: Launched, *, gone: bool) -> None:
+def _one_side(changes: Changes, kernel: KernelLaunch, *, gone: bool) -> None:
     kind, text = ("source", kernel.source) if kernel.kind == "triton" else ("generated", kernel.generated)
     changes.say(kind, f"{kernel.name} ({'no longer launched' if gone else 'newly launched'})")
     sides = (text, None) if gone else (None, text)
     changes.texts.append(TextChange(kind, f"{_TITLES[kind]} of {kernel.name}", *sides))
 
 
-def _both(changes: Changes, was: list[Launched], now: list[Launched]) -> None:
+def _both(changes: Changes, was: list[KernelLaunch], now: list[KernelLaunch]) -> None:
     name, triton = was[0].name, was[0].kind == "triton"
     edited = _texts(changes, "source", name, [each.source for each in was], [each.source for each in now])
     moved = _configs(changes, name, was, now)
@@ -125,7 +127,7 @@ def _only(these: Iterable[str], others: Iterable[str | None]) -> list[str]:
     return [each for each in dict.fromkeys(these) if each not in known]
 
 
-def _configs(changes: Changes, name: str, was: list[Launched], now: list[Launched]) -> bool:
+def _configs(changes: Changes, name: str, was: list[KernelLaunch], now: list[KernelLaunch]) -> bool:
     olds, news = _settings(was, now), _settings(now, was)
     # A configuration that was added or dropped is shown against the other side's first.
     distinct = {repr(each): each for pair in _paired(olds, news) for each in _differences(*pair)}
@@ -158,7 +160,7 @@ def _of_graph(found: list[Difference]) -> str:
     return f"{_listed(moves, _LISTED)} in {len(kernels):,} kernel{'s' * (len(kernels) > 1)}"
 
 
-def _settings(these: list[Launched], others: list[Launched]) -> list[str]:
+def _settings(these: list[KernelLaunch], others: list[KernelLaunch]) -> list[str]:
     """Only a compiled kernel knows its default options: against one that was not, the shared settings count."""
     if any(each.generated for each in these) == any(each.generated for each in others):
         return [json.dumps(each.config, sort_keys=True) for each in these]
@@ -180,7 +182,7 @@ def _differences(old: str, new: str) -> list[Difference]:
     return [Difference(path, was.get(path), now.get(path)) for path in ordered]
 
 
-def _libraries(changes: Changes, old: Code, new: Code) -> None:
+def _libraries(changes: Changes, old: LaunchedCode, new: LaunchedCode) -> None:
     stages = set(old.stages) & set(new.stages)
     was, now = (
         sorted({each.name for each in code.kernels if each.kind == "library" and each.stage in stages})
@@ -203,7 +205,7 @@ def _listed(items: list[str], limit: int, separator: str = ", ") -> str:
     return separator.join(items[:limit]) + more
 
 
-def sentence_of(changes: Changes, old: Code, new: Code) -> str:
+def sentence_of(changes: Changes, old: LaunchedCode, new: LaunchedCode) -> str:
     if not changes.kinds:
         return _unchanged(old, new)
     parts = []
@@ -213,7 +215,7 @@ def sentence_of(changes: Changes, old: Code, new: Code) -> str:
     return "; ".join(parts)
 
 
-def _unchanged(old: Code, new: Code) -> str:
+def _unchanged(old: LaunchedCode, new: LaunchedCode) -> str:
     """Names only what both sides recorded."""
     sides = [[each for each in code.kernels if each.kind != "library"] for code in (old, new)]
     seen = {

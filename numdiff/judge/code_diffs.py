@@ -5,8 +5,8 @@ import re
 
 from numdiff.errors import DamagedError
 from numdiff.judge.code_changes import TextChange
-from numdiff.snapshot.reading import Snapshot
-from numdiff.snapshot.texts import read_text
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.storage.code_texts import read_text
 
 _MAX_DIFFS = 20
 _MAX_LINES = 400  # Of one diff.

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cache, partial
 
 from numdiff.judge.batches import Judge, judge_here
-from numdiff.judge.calls import RECORDING
 from numdiff.judge.cases import CasePair
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.environment import differences
@@ -15,9 +14,10 @@ from numdiff.judge.policy import Policy, changed_kernel_rules, idle_kernel_rules
 from numdiff.judge.recordings import with_recorded_findings
 from numdiff.judge.references import check_given
 from numdiff.judge.selection import require_matches
-from numdiff.snapshot.keys import case_identity
+from numdiff.snapshot.ids import case_identity
 from numdiff.snapshot.manifest import Case
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.recordings import RECORDING
 
 
 def compare_snapshots(

@@ -9,7 +9,7 @@ from numdiff.judge.finding import VERDICTS, Finding
 from numdiff.judge.ratchet import Drift, drifts
 from numdiff.judge.signoff import Checklist
 from numdiff.judge.waivers import WaiverUse
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
 
 
 @dataclass(frozen=True, slots=True)

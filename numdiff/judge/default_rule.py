@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from numdiff.dtypes import DType
 from numdiff.judge.row_sizes import has_outliers
+from numdiff.measure.stats import ROUGH, ErrorStats, SideStats, StatsRequest
 from numdiff.measure.tiles import tiling
-from numdiff.measure.totals import ROUGH, Deviation, Job, Totals
 
 # float32 and float64 accumulate in their own precision, so a correct result is many roundings off: up to 10
 # in measured long sums, more where terms cancel. TF32 and a stay in float16 cost 1,500 and more. 128 is the
@@ -94,8 +94,8 @@ class Test(NamedTuple):
 class Setting(NamedTuple):
     """What the limits depend on, besides the peers."""
 
-    job: Job
-    totals: Totals
+    job: StatsRequest
+    totals: ErrorStats
     rows: int
     root: float  # Of about the number of elements that carry the tensor.
     few: float  # How much an error may exceed its expectation for being taken from few values.
@@ -113,14 +113,14 @@ def plain_local_limit(dtype: DType) -> float:
     return WIDE_LOCAL if dtype.bits >= 32 else LOCAL if dtype.bits > 8 else NARROW_LOCAL
 
 
-def setting(job: Job, totals: Totals) -> Setting:
+def setting(job: StatsRequest, totals: ErrorStats) -> Setting:
     weight = max(totals.weight, 1)
     root, rows = math.sqrt(weight), tiling(job.old.shape).rows
     residue = job.floor > max(totals.rms_base, 2.0**job.dtype.min_exponent)
     return Setting(job, totals, rows, root, 1 + FEW / root, totals.changed / weight, residue)
 
 
-def errors(side: Deviation, job: Job, totals: Totals) -> Errors:
+def errors(side: SideStats, job: StatsRequest, totals: ErrorStats) -> Errors:
     count, weight, least = totals.measured or 1, totals.weight or 1, max(job.floor, job.smallest)
     return Errors(
         side.abs_weighted / weight,

@@ -10,11 +10,11 @@ from numdiff.judge.assessment import Pair
 from numdiff.judge.default_rule import Errors, Setting, Test, errors, tests, worst_of
 from numdiff.judge.evidence import Ruling
 from numdiff.judge.explicit_rule import outliers_note
-from numdiff.measure.totals import PLACES, Z_CAP, Job, Totals
+from numdiff.measure.stats import LOCATION_FIELDS, Z_CAP, ErrorStats, StatsRequest
 from numdiff.rule import Rule
 
 T = TypeVar("T")
-Passes = Generator[Job, Totals, T]  # Yields each pass that it needs, and is sent the totals.
+Passes = Generator[StatsRequest, ErrorStats, T]  # Yields each pass that it needs, and is sent the totals.
 
 _NO_PEER = Errors()
 # Twice the error is worth a word, even when chance flatters it a little.
@@ -32,7 +32,7 @@ _REASONS = {
 }
 
 
-def first_pass(job: Job) -> Job:
+def first_pass(job: StatsRequest) -> StatsRequest:
     """Where every 16-bit value changed, the limit on one element is known beforehand, which can save a pass."""
     if job.dtype.bits != 16 or job.old.size < _WORTH_A_GUESS:
         return job
@@ -42,7 +42,7 @@ def first_pass(job: Job) -> Job:
     return replace(job, local=default_rule.TAIL * math.log(job.old.size))
 
 
-def ruling(pair: Pair, rule: Rule, job: Job, first: Totals) -> Passes[Ruling]:
+def ruling(pair: Pair, rule: Rule, job: StatsRequest, first: ErrorStats) -> Passes[Ruling]:
     """Judge from ``first``, the totals of ``job``, making more passes only where they are needed."""
     if first.old is None:
         return (yield from _against_base(pair, rule, job, first, []))
@@ -61,7 +61,9 @@ def ruling(pair: Pair, rule: Rule, job: Job, first: Totals) -> Passes[Ruling]:
     return replace(found, notes=(note, *found.notes))
 
 
-def _against_base(pair: Pair, rule: Rule, job: Job, totals: Totals, peers: list[Errors]) -> Passes[Ruling]:
+def _against_base(
+    pair: Pair, rule: Rule, job: StatsRequest, totals: ErrorStats, peers: list[Errors]
+) -> Passes[Ruling]:
     for run in pair.noise:
         noise = yield replace(job, new=run)
         peers = [*peers, errors(noise.new, job, noise)]
@@ -124,7 +126,7 @@ def _without_offsets(
     )
 
 
-def _located(job: Job, totals: Totals, element: Test) -> Passes[tuple[Job, Totals]]:
+def _located(job: StatsRequest, totals: ErrorStats, element: Test) -> Passes[tuple[StatsRequest, ErrorStats]]:
     """The first pass counts elements beyond a guess at the limit. Count again if that was wrong."""
     if element.share > 1:
         if element.limit == job.local:
@@ -137,11 +139,11 @@ def _located(job: Job, totals: Totals, element: Test) -> Passes[tuple[Job, Total
     return job, _with_places(totals, (yield replace(job, places_only=True)))
 
 
-def _with_places(totals: Totals, other: Totals) -> Totals:
-    return totals._replace(**{name: getattr(other, name) for name in PLACES})
+def _with_places(totals: ErrorStats, other: ErrorStats) -> ErrorStats:
+    return totals._replace(**{name: getattr(other, name) for name in LOCATION_FIELDS})
 
 
-def _ruled(totals: Totals, found: list[Test], job: Job) -> Ruling:
+def _ruled(totals: ErrorStats, found: list[Test], job: StatsRequest) -> Ruling:
     limits = {"step": job.step} | {test.name: test.limit for test in found}
     used, referenced = max([test.share for test in found]), job.reference is not None
     return Ruling(

@@ -16,7 +16,7 @@ from numdiff.judge.cases import CasePair, CaseResult, compare_case
 from numdiff.judge.jobs import Job
 from numdiff.judge.values import assess
 from numdiff.snapshot.manifest import Case, Entry, entries_of
-from numdiff.snapshot.reading import SafetensorsStore, Snapshot, Store
+from numdiff.snapshot.reader import SafetensorsStore, Snapshot, Store
 
 
 def compare_trusting(cases: CasePair) -> Job[tuple[CaseResult, int]]:

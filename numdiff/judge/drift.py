@@ -7,7 +7,7 @@ from numdiff.dtypes import DTYPES
 from numdiff.judge.default_rule import step
 from numdiff.judge.finding import Finding
 from numdiff.judge.runs import RunPair
-from numdiff.snapshot.keys import GRAD, PARAM, UPSTREAM, role
+from numdiff.snapshot.ids import GRAD, PARAM, UPSTREAM, role
 from numdiff.snapshot.manifest import Run
 
 # A sharp softmax or a sum that cancels multiplies a relative error. docs/models.md has the largest factor seen.

@@ -5,8 +5,8 @@ from typing import Any
 
 from numdiff.judge.comparison import Difference
 from numdiff.snapshot.manifest import Case
-from numdiff.snapshot.reading import Snapshot
-from numdiff.snapshot.settings import flattened
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.settings import flatten_settings
 
 
 def differences(old: Snapshot, new: Snapshot, cases: Iterable[tuple[Case, Case]]) -> list[Difference]:
@@ -22,7 +22,7 @@ def _recorded(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Difference]:
     from deepdiff import DeepDiff
 
     # Flat, so that a section which only one side has still reads as one setting a line.
-    flat = flattened(old), flattened(new)
+    flat = flatten_settings(old), flatten_settings(new)
     tree = DeepDiff(
         *flat,
         view="tree",
@@ -37,12 +37,12 @@ def _recorded(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Difference]:
 def _set_by_runs(
     old: dict[str, Any], new: dict[str, Any], cases: Iterable[tuple[Case, Case]]
 ) -> Iterator[Difference]:
-    defaults = flattened(old), flattened(new)
+    defaults = flatten_settings(old), flatten_settings(new)
     for first, second in cases:
         for backend, run in first.backends.items():
             other = second.backends.get(backend)
             if other is not None and run.flags != other.flags:
-                was, now = flattened(run.flags, "flags."), flattened(other.flags, "flags.")
+                was, now = flatten_settings(run.flags, "flags."), flatten_settings(other.flags, "flags.")
                 for path in {**was, **now}:
                     values = was.get(path, defaults[0].get(path)), now.get(path, defaults[1].get(path))
                     if values[0] != values[1]:

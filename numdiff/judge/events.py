@@ -4,17 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from numdiff.judge.calls import (
-    BUFFER,
-    DUMP,
-    HELD,
-    INPUT,
-    SETTING,
-    Timing,
-    passed_through,
-    replayed_from,
-    timing_of,
-)
 from numdiff.judge.cases import CasePair
 from numdiff.judge.drift import Upstream, upstream_of
 from numdiff.judge.finding import UNCOVERED, Finding, remarked, with_problem
@@ -25,8 +14,19 @@ from numdiff.judge.runs import Place, RunPair, View, failure_text
 from numdiff.judge.selection import leaf_names
 from numdiff.judge.soundness import unlisted_tensors
 from numdiff.rule import has_limits
-from numdiff.snapshot.keys import GRAD, PARAM, UPSTREAM, role
+from numdiff.snapshot.ids import GRAD, PARAM, UPSTREAM, role
 from numdiff.snapshot.manifest import Case
+from numdiff.snapshot.recordings import (
+    BUFFER,
+    DUMP,
+    HELD,
+    INPUT,
+    SETTING,
+    Timing,
+    passed_through,
+    replayed_from,
+    timing_of,
+)
 
 # Those that happen at one time are listed in this order.
 Kind = Literal["call", "input", "setting", "weight", "result", "upstream", "gradient", "dump"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from numdiff.arrays import Array
 from numdiff.judge.assessment import Accuracy, Assessment, Number, Pair, Worst
-from numdiff.measure.totals import Deviation, Totals
+from numdiff.measure.stats import ErrorStats, SideStats
 
 # Keeps the smallest passing rtol passing after rtol * |old| is rounded, in float32 too.
 _RTOL_MARGIN = 1 + 2.0**-20
@@ -19,7 +19,7 @@ _FORMATS = {"float16": "<e", "float32": "<f", "float64": "<d"}
 class Ruling:
     """What a rule made of the finite values. ``totals`` are those of the limits that it applied."""
 
-    totals: Totals
+    totals: ErrorStats
     limits: dict[str, float | bool]
     used: float
     reason: str | None = None  # None if they pass.
@@ -28,7 +28,7 @@ class Ruling:
     notes: tuple[str, ...] = ()
 
 
-def assessment(pair: Pair, ruling: Ruling, first: Totals) -> Assessment:
+def assessment(pair: Pair, ruling: Ruling, first: ErrorStats) -> Assessment:
     """``first`` is of the first pass, which took in the reference even if the ruling then did not."""
     totals = ruling.totals
     problems: tuple[str, ...] = ("values",) if ruling.reason else ()
@@ -57,21 +57,21 @@ def assessment(pair: Pair, ruling: Ruling, first: Totals) -> Assessment:
     )
 
 
-def accuracies(totals: Totals) -> tuple[Accuracy | None, Accuracy | None]:
+def accuracies(totals: ErrorStats) -> tuple[Accuracy | None, Accuracy | None]:
     """Old's and new's, where there is a finite reference."""
     if totals.old is None or totals.bad_reference or not totals.measured:
         return None, None
     return _accuracy(totals.old, totals.rms_base), _accuracy(totals.new, totals.rms_base)
 
 
-def sqnr_db(totals: Totals) -> float:
+def sqnr_db(totals: ErrorStats) -> float:
     """Infinite where there is no error, or no signal."""
     if not totals.rms_error or not totals.rms_old:
         return -math.inf if totals.max_abs and not totals.rms_old else math.inf
     return 20 * (math.log10(totals.rms_old) - math.log10(totals.rms_error))
 
 
-def mean_rel_error(totals: Totals) -> float | None:
+def mean_rel_error(totals: ErrorStats) -> float | None:
     return _ratio(totals.sum_rel) / totals.nonzero if totals.nonzero else None
 
 
@@ -80,11 +80,11 @@ def _ratio(value: float) -> float:
     return math.inf if math.isnan(value) else value
 
 
-def _accuracy(side: Deviation, scale: float) -> Accuracy:
+def _accuracy(side: SideStats, scale: float) -> Accuracy:
     return Accuracy(side.rms / scale if scale else math.inf if side.max_abs else 0.0, side.max_abs)
 
 
-def _figures(pair: Pair, totals: Totals) -> dict[str, Any]:
+def _figures(pair: Pair, totals: ErrorStats) -> dict[str, Any]:
     sqnr = sqnr_db(totals)
     hopeless = totals.nonfinite or totals.max_abs == math.inf
     rtol = _ratio(totals.max_rel) * _RTOL_MARGIN
@@ -114,7 +114,7 @@ def _nonfinite_reason(count: int) -> str:
     return f"{count:,} {'element has' if count == 1 else 'elements have'} a NaN or infinity that the other side lacks"
 
 
-def _worst(pair: Pair, totals: Totals) -> Worst:
+def _worst(pair: Pair, totals: ErrorStats) -> Worst:
     known = math.isfinite(totals.worst_allowed) and not totals.nonfinite
     return _element(pair, totals.worst_at, totals.worst_allowed if known else None)
 

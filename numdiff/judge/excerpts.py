@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from numdiff.arrays import Array
-from numdiff.measure.pieces import Piece, read
-from numdiff.measure.tiles import Floats, Tiling, mask_value, scales, tiling
-from numdiff.measure.totals import Job
+from numdiff.measure.stats import StatsRequest
+from numdiff.measure.tiles import Floats, Piece, Tiling, mask_value, read_piece, scales, tiling
 
 _SPREAD_TILES = 8
 _GOLDEN = 0.6180339887
@@ -22,12 +21,12 @@ class Excerpt(NamedTuple):
     scale: Floats
 
 
-def can_read(job: Job) -> bool:
+def can_read(job: StatsRequest) -> bool:
     """Whether every side is of a real floating type."""
     return all(array.dtype.kind == "float" for array in (job.old, job.new, job.reference or job.old))
 
 
-def around(job: Job, at: int) -> tuple[Excerpt, int]:
+def around(job: StatsRequest, at: int) -> tuple[Excerpt, int]:
     """The tile that holds an element, and which of its segments that is in."""
     tiles = tiling(job.old.shape)
     row, column = divmod(at, tiles.columns)
@@ -36,7 +35,7 @@ def around(job: Job, at: int) -> tuple[Excerpt, int]:
     return _read(job, tile), (row - tile.rows.start) * across + (column - tile.columns.start) // tiles.segment
 
 
-def spread(job: Job) -> Excerpt:
+def spread(job: StatsRequest) -> Excerpt:
     """Whole tiles from all over the tensor."""
     tiles = tiling(job.old.shape)
     down, across = tiles.rows // tiles.height, tiles.columns // tiles.width
@@ -57,9 +56,9 @@ def _tile(tiles: Tiling, row: int, column: int) -> Piece:
     return Piece(tiles, range(top, top + tiles.height), range(left, left + tiles.width))
 
 
-def _read(job: Job, tile: Piece) -> Excerpt:
+def _read(job: StatsRequest, tile: Piece) -> Excerpt:
     def values(array: Array) -> Floats:
-        return read([array], tile).astype(np.float64).reshape(-1, tile.tiles.segment)
+        return read_piece([array], tile).astype(np.float64).reshape(-1, tile.tiles.segment)
 
     with np.errstate(all="ignore"):
         old, new = values(job.old), values(job.new)

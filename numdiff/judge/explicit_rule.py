@@ -4,11 +4,11 @@ import math
 from dataclasses import replace
 
 from numdiff.judge.evidence import Ruling, mean_rel_error, sqnr_db
-from numdiff.measure.totals import Job, Totals
+from numdiff.measure.stats import ErrorStats, StatsRequest
 from numdiff.rule import Rule, has_limits
 
 
-def limited(job: Job, rule: Rule) -> Job:
+def limited(job: StatsRequest, rule: Rule) -> StatsRequest:
     """The job with the rule's limits on each element."""
     if rule.exact and job.old.dtype is job.new.dtype:
         return replace(job, bitwise=True)
@@ -18,7 +18,7 @@ def limited(job: Job, rule: Rule) -> Job:
     return replace(job, tolerance=(rule.rtol or 0.0, rule.atol or 0.0) if given else None, ulps=rule.ulps)
 
 
-def ruling(totals: Totals, rule: Rule) -> Ruling:
+def ruling(totals: ErrorStats, rule: Rule) -> Ruling:
     limits = _element_limits(rule)
     outside = totals.beyond - totals.nonfinite
     shares, reasons, notes = [0.0], [], []

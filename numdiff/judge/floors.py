@@ -7,7 +7,7 @@ would fail on every harmless change; it is judged at the scale of the terms that
 from numdiff.dtypes import DTYPES
 from numdiff.judge.default_rule import step
 from numdiff.judge.runs import View
-from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, role
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, role
 
 _CANCELLED = 1 / 8  # Noise in bfloat16 and float8 reaches a few hundredths of the terms' size.
 _ZERO_IN_FLOAT64 = 1e-12  # Some thousands of float64 steps.

@@ -12,9 +12,9 @@ from numdiff.judge.remarks import edits, is_edited, layout_change
 from numdiff.judge.runs import Place, View, side_text
 from numdiff.judge.selection import leaf_names
 from numdiff.rule import Rule
-from numdiff.snapshot.keys import OUTPUT, PARAM, UPSTREAM, role
+from numdiff.snapshot.ids import OUTPUT, PARAM, UPSTREAM, role
 from numdiff.snapshot.manifest import Case
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
 
 _BITWISE = Rule(exact=True)
 _LISTED = 3

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from numdiff.errors import DamagedError, NumdiffError
-from numdiff.judge.calls import RECORDING, SETTING, never_called
 from numdiff.judge.remarks import unwritten_text
 from numdiff.judge.runs import View, side_text, stop_text
 from numdiff.judge.selection import id_matches, leaf_names, no_match
-from numdiff.snapshot.digest import digest
-from numdiff.snapshot.keys import join_id, role
-from numdiff.snapshot.manifest import Entry, Summary, runs_of, with_companions
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.ids import join_id, role
+from numdiff.snapshot.integrity import digest
+from numdiff.snapshot.manifest import Entry, Summary, runs_of, with_parts_and_repeats
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.recordings import RECORDING, SETTING, never_called
 from numdiff.snapshot.summary import summarise
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class InventoryItem:
     """A tensor; or, without an entry, a plain value or a run of which there is something to say."""
 
     id: str
@@ -35,7 +35,7 @@ class Item:
 @dataclass(frozen=True)
 class Inventory:
     snapshot: Snapshot
-    items: list[Item]
+    items: list[InventoryItem]
     pattern: str | None
     checked: bool  # The digests were.
 
@@ -58,7 +58,7 @@ def take_inventory(snapshot: Snapshot, pattern: str | None = None, *, check: boo
     items += [
         each for each in _unlisted(snapshot, check=check) if pattern is None or id_matches(pattern, each.id)
     ]
-    items += [Item(name, notes=("never called, so not recorded",)) for name in idle]
+    items += [InventoryItem(name, notes=("never called, so not recorded",)) for name in idle]
     return Inventory(snapshot, items, pattern, check)
 
 
@@ -72,33 +72,35 @@ def _leaves(snapshot: Snapshot, *, settings: bool) -> Iterator[tuple[str, View, 
             yield from ((join_id(case.id, label, name), view, name) for name in names)
 
 
-def _unlisted(snapshot: Snapshot, *, check: bool) -> Iterator[Item]:
+def _unlisted(snapshot: Snapshot, *, check: bool) -> Iterator[InventoryItem]:
     for case in snapshot.manifest.cases:
         for label, run in runs_of(case):
             for name, said in snapshot.unlisted(case, run):
                 id = join_id(case.id, label, name)
-                yield Item(id, fault=said) if check else Item(id, notes=(said,))
+                yield InventoryItem(id, fault=said) if check else InventoryItem(id, notes=(said,))
 
 
-def _item(id: str, view: View, name: str | None, *, check: bool) -> Item:
+def _item(id: str, view: View, name: str | None, *, check: bool) -> InventoryItem:
     if name is None:
-        return Item(id, notes=tuple(filter(None, (stop_text("it", view.run), *view.run.notes))))
+        return InventoryItem(id, notes=tuple(filter(None, (stop_text("it", view.run), *view.run.notes))))
     entry = view.run.tensors.get(name)
     if entry is None:
         unread = view.run.unread.get(name)
-        return Item(id, notes=(f"unread: {unread}" if unread else f"is {side_text(view.side(name))}",))
+        return InventoryItem(
+            id, notes=(f"unread: {unread}" if unread else f"is {side_text(view.side(name))}",)
+        )
     notes = (unwritten_text(view, name), "varies from run to run" if entry.repeats else None)
     try:
         array = view.tensor(name).array
         fault = _edit(view.snapshot, entry) if check else None
         summary = summarise(array) if fault or entry.summary is None else entry.summary
     except DamagedError as error:
-        return Item(id, entry, entry.summary, fault=str(error))
-    return Item(id, entry, summary, tuple(filter(None, notes)), fault)
+        return InventoryItem(id, entry, entry.summary, fault=str(error))
+    return InventoryItem(id, entry, summary, tuple(filter(None, notes)), fault)
 
 
 def _edit(snapshot: Snapshot, entry: Entry) -> str | None:
-    for each in with_companions(entry):
+    for each in with_parts_and_repeats(entry):
         if each.digest is None:
             return f"the manifest has no digest for {each.key!r}"
         if digest(snapshot.store.array(each)) != each.digest:

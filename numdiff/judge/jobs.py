@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from numdiff.arrays import Array
 from numdiff.judge.assessment import Assessment, Pair
 from numdiff.judge.values import assess
-from numdiff.measure.engines import by_definition
-from numdiff.snapshot.preloading import preloaded
+from numdiff.measure.dispatch import numpy_only
+from numdiff.snapshot.storage.safetensors_io import preload
 
 T = TypeVar("T")
 Job = Generator[list[Pair], list[Assessment], T]
@@ -62,7 +62,7 @@ def _assessed(pairs: list[Pair], progress: Progress | None) -> list[Assessment]:
     """The compiled engines sum in float32, so the definition decides whatever is within their error of a limit."""
     found = assess(_preloaded(pairs), progress=progress)
     near = [place for place, each in enumerate(found) if _is_near_limit(each)]
-    with by_definition():
+    with numpy_only():
         for place, exact in zip(near, assess([pairs[place] for place in near]), strict=True):
             found[place] = exact
     return found
@@ -81,5 +81,5 @@ def _preloaded(pairs: list[Pair]) -> list[Pair]:
         if nbytes <= _SMALL_BYTES and nbytes <= room:
             room -= nbytes
             small += pair.old, pair.new
-    held = preloaded(small)
+    held = preload(small)
     return [pair.of(held.get(pair.old, pair.old), held.get(pair.new, pair.new)) for pair in pairs]

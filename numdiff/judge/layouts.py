@@ -14,7 +14,7 @@ from numdiff.errors import DamagedError
 from numdiff.judge.assessment import Assessment, Worst
 from numdiff.judge.finding import Side
 from numdiff.snapshot.manifest import Entry
-from numdiff.snapshot.reading import Store
+from numdiff.snapshot.reader import Store
 
 Indices = NDArray[np.int64]
 Region = tuple[tuple[int, int], ...]

@@ -1,13 +1,13 @@
 """Judging one leaf of a run, whatever each side holds there: a tensor, a plain value or nothing."""
 
 from numdiff.errors import DamagedError
-from numdiff.judge.calls import RECORDING
 from numdiff.judge.finding import UNCOVERED, Finding, Tolerance, remarked, with_problem
 from numdiff.judge.jobs import Job
 from numdiff.judge.remarks import unwritten_text
 from numdiff.judge.runs import RunPair, side_text, skipped_backward
 from numdiff.judge.tensors import judge_numbers, judge_tensors
-from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, MUTATED, role
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, MUTATED, role
+from numdiff.snapshot.recordings import RECORDING
 
 
 def judge_leaf(runs: RunPair, name: str) -> Job[Finding]:

@@ -10,8 +10,8 @@ from numdiff.judge.finding import Tolerance
 from numdiff.judge.selection import id_matches, ids_below, judged_runs, leaf_names, selects
 from numdiff.judge.waivers import Waiver
 from numdiff.rule import Rule
-from numdiff.snapshot.keys import join_id
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.ids import join_id
+from numdiff.snapshot.reader import Snapshot
 
 RULE_KEYS = tuple(each.name for each in fields(Rule))
 

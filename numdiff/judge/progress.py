@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from numdiff.dtypes import DTYPES
 from numdiff.judge.jobs import Progress
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
 
 
 def byte_counter(report: Callable[[int, int], None], snapshots: Iterable[Snapshot]) -> Progress:

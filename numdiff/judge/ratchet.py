@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from numdiff.snapshot.manifest import Accepted, Change
+from numdiff.snapshot.manifest import AcceptedChange, AcceptRecord
 
 _WARN_FROM = 2  # Equally good kernels differ in their error by less than this factor.
 
@@ -48,7 +48,7 @@ class Drift:
         return "; ".join(said + ["the reference was replaced too"] * self.new_reference)
 
 
-def drifts(accepts: Sequence[Accepted], ids: Iterable[str]) -> list[Drift]:
+def drifts(accepts: Sequence[AcceptRecord], ids: Iterable[str]) -> list[Drift]:
     """Of those among ``ids`` that were accepted and have a figure; the most grown first."""
     histories = defaultdict(list)
     for accept in accepts:
@@ -62,12 +62,12 @@ def drifts(accepts: Sequence[Accepted], ids: Iterable[str]) -> list[Drift]:
     return sorted(measured, key=lambda each: (-each.growth, -(each.moved or 0)))
 
 
-def _has_changed(changes: list[Change]) -> bool:
+def _has_changed(changes: list[AcceptedChange]) -> bool:
     """One that was only added is its own first baseline, and one that was removed is no longer there."""
     return changes[-1].verdict != "missing" and [change.verdict for change in changes] != ["added"]
 
 
-def _drift(id: str, changes: list[Change]) -> Drift:
+def _drift(id: str, changes: list[AcceptedChange]) -> Drift:
     errors = (error for change in changes for error in (change.before, change.after) if error is not None)
     moves = [change.moved for change in changes if change.moved is not None]
     replaced = any(change.new_reference for change in changes)

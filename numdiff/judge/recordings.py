@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from numdiff.errors import NumdiffError
-from numdiff.judge.calls import BYPASSED, RECORDING, never_called, replayed_from, timing_of
 from numdiff.judge.cases import CasePair
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.events import Code, Event, events_of
@@ -12,7 +11,8 @@ from numdiff.judge.finding import Finding, remarked
 from numdiff.judge.jobs import Progress, finish, together
 from numdiff.judge.selection import selects
 from numdiff.judge.tracing import NARROW_SUM, NOT_REPLAYED, UNJUDGED, Trace
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.recordings import BYPASSED, RECORDING, never_called, replayed_from, timing_of
 
 _LISTED = 6
 

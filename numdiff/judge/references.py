@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from numdiff.errors import DamagedError, NumdiffError
 from numdiff.judge.finding import Finding
 from numdiff.judge.runs import Place, View
-from numdiff.snapshot.keys import case_identity
+from numdiff.snapshot.ids import case_identity
 from numdiff.snapshot.manifest import Case, Run, float_of
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
 
 Source = tuple[Snapshot, Case | None]
 

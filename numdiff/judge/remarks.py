@@ -6,8 +6,8 @@ from numdiff.errors import DamagedError
 from numdiff.judge.layouts import Stored
 from numdiff.judge.runs import View
 from numdiff.rule import Rule, has_limits
-from numdiff.snapshot.digest import digest
-from numdiff.snapshot.manifest import Entry, with_companions
+from numdiff.snapshot.integrity import digest
+from numdiff.snapshot.manifest import Entry, with_parts_and_repeats
 
 
 def edits(name: str, *views: View | None) -> Iterator[str]:
@@ -21,7 +21,7 @@ def is_edited(view: View, name: str) -> bool:
     entry = view.run.tensors.get(name)
     if entry is None or not (entry.digest or entry.parts or entry.repeats):
         return False
-    return any(_edited(view, each) for each in with_companions(entry))
+    return any(_edited(view, each) for each in with_parts_and_repeats(entry))
 
 
 def _edited(view: View, entry: Entry) -> bool:

@@ -13,8 +13,8 @@ from numdiff.arrays import Array, Bytes
 from numdiff.dtypes import DTYPES
 from numdiff.judge import excerpts
 from numdiff.judge.default_rule import CHANCE, MEAN, REROUNDED, Errors, Setting
+from numdiff.measure.stats import StatsRequest
 from numdiff.measure.tiles import mask_value, tiling
-from numdiff.measure.totals import Job
 
 # A mean of 5 standard deviations is rounded by this many steps, as an RMS over rows. No more is excused: a
 # norm's gradient that lacks its mean term looks the same, and is 2 steps off in bfloat16 rows of 4,096.
@@ -63,7 +63,7 @@ def found(side: Errors, setting: Setting) -> Offsets | None:
 class _Centred:
     """New less each segment's mean error, up to ``most`` of the RMS there. A row's last segment is longer."""
 
-    job: Job
+    job: StatsRequest
     most: float
 
     def read(self, start: int, stop: int) -> Bytes:

@@ -4,8 +4,8 @@ import numpy as np
 
 from numdiff.arrays import Array
 from numdiff.judge.excerpts import evenly
+from numdiff.measure.stats import ErrorStats
 from numdiff.measure.tiles import rms, tiling
-from numdiff.measure.totals import Totals
 
 _SAMPLES = 256
 # Without outliers, a tensor's RMS is within this factor of the typical scale.
@@ -14,7 +14,7 @@ _EVEN = 3
 _GRADED = 4
 
 
-def has_outliers(array: Array, totals: Totals) -> bool:
+def has_outliers(array: Array, totals: ErrorStats) -> bool:
     """Whether a few large values set the tensor's scale, which must then excuse no error in the others."""
     typical = 2 ** (totals.sum_exponents / (totals.normal or 1) + 0.5)  # The scales' geometric mean.
     return totals.rms_base > _EVEN * typical and not _is_graded(array)

@@ -14,9 +14,9 @@ from numdiff.judge.finding import FAILING, Finding, Side, Tolerance
 from numdiff.judge.layouts import Stored, load
 from numdiff.judge.policy import Rulebook
 from numdiff.judge.selection import leaf_names, selects
-from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, OUTPUT, join_id, role
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, OUTPUT, join_id, role
 from numdiff.snapshot.manifest import Case, Entry, Failure, Run, Summary, float_of
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.summary import summarise
 
 STAGES = ("inputs", "fwd", "bwd", "bwd_broadcast")

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from numdiff.errors import NumdiffError
-from numdiff.judge.calls import RECORDING
 from numdiff.rule import glob_matches
-from numdiff.snapshot.keys import join_id
+from numdiff.snapshot.ids import join_id
 from numdiff.snapshot.manifest import Case, Run
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.recordings import RECORDING
 
 _SUGGESTED_FROM = 2000  # Ids searched for the nearest to a glob that matches none.
 

@@ -3,25 +3,25 @@
 from dataclasses import dataclass
 from typing import Literal
 
-State = Literal["ticked", "failed", "unproven", "not required"]
+ItemState = Literal["ticked", "failed", "unproven", "not required"]
 
 
 @dataclass(frozen=True)
-class Item:
+class ChecklistItem:
     key: str  # Fixed, for scripts.
     title: str
-    state: State
+    state: ItemState
     evidence: tuple[str, ...]  # What was seen, a fact each.
 
 
 @dataclass(frozen=True)
 class Checklist:
-    items: tuple[Item, ...]
+    items: tuple[ChecklistItem, ...]
     digests: dict[str, str]  # Of each side's manifest, which holds the digest of every tensor.
     policy: str | None = None  # The file that the demands came from.
 
     @property
-    def open_items(self) -> list[Item]:
+    def open_items(self) -> list[ChecklistItem]:
         return [item for item in self.items if item.state in ("failed", "unproven")]
 
     @property

@@ -7,7 +7,7 @@ from numdiff.judge.finding import UNCOVERED, Finding
 from numdiff.judge.remarks import is_edited
 from numdiff.judge.runs import Place, View
 from numdiff.snapshot.manifest import Case, runs_of
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
 
 
 def unlisted_tensors(sides: Iterable[tuple[Snapshot, Case | None]], labels: Collection[str]) -> list[Finding]:

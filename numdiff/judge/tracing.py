@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field, replace
 
 from numdiff.judge import drift
-from numdiff.judge.calls import LEFT_OUT, ROOT
 from numdiff.judge.events import Code, Event
 from numdiff.judge.finding import UNCOVERED, Finding, remarked
 from numdiff.judge.runs import side_text
-from numdiff.snapshot.keys import PARAM, role
+from numdiff.snapshot.ids import PARAM, role
+from numdiff.snapshot.recordings import LEFT_OUT, ROOT
 
 UNJUDGED = "beyond its limit, but its inputs already differ by rounding, which may be all that this is"
 NARROW_SUM = "beyond its limit, but it may be summed in half precision, in an order that follows the threads"

@@ -1,7 +1,7 @@
 """Whether a reference computes what old computes. One that does not would excuse any error in new."""
 
 from numdiff.judge.default_rule import CHANCE, GROSS, OVERALL, WIDE_LOCAL, WORSE, Errors, Setting, may_cancel
-from numdiff.measure.totals import Totals
+from numdiff.measure.stats import ErrorStats
 
 # Ill-conditioned bfloat16 gradients are 6 steps from float64; rounding explains no more than this many.
 _MOST_STEPS = 16
@@ -11,7 +11,7 @@ _LEAST_RELATIVE = 2.0**-8
 _LOCAL_FACTOR, _MOST_LOCAL = 8, 0.5
 
 
-def doubt(old: Errors, totals: Totals, setting: Setting) -> str | None:
+def doubt(old: Errors, totals: ErrorStats, setting: Setting) -> str | None:
     """Why old's distance from the reference is not rounding, or None if it may be."""
     if totals.bad_reference:
         return "it is not finite where old and new are"
@@ -35,7 +35,7 @@ def is_inaccurate(old: Errors, setting: Setting) -> bool:
     return old.overall > WORSE * OVERALL * setting.few
 
 
-def _only_adds(totals: Totals, setting: Setting) -> bool:
+def _only_adds(totals: ErrorStats, setting: Setting) -> bool:
     """Whether new's error is old's plus something. Rounding errors would each have a part of their own."""
     assert totals.old is not None
     if not totals.rms_error:

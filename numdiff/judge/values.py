@@ -11,10 +11,9 @@ from numdiff.judge.assessment import Assessment, Pair
 from numdiff.judge.default_ruling import Passes
 from numdiff.judge.evidence import Ruling, accuracies, assessment
 from numdiff.judge.ordering import sorted_rows
-from numdiff.measure.engines import measure
-from numdiff.measure.equality import all_nan, same_bytes
-from numdiff.measure.peaks import Peaks
-from numdiff.measure.totals import Job, Totals
+from numdiff.measure.bitwise import all_nan, same_bytes
+from numdiff.measure.dispatch import measure
+from numdiff.measure.stats import ErrorStats, Peaks, StatsRequest
 from numdiff.rule import Rule, has_limits
 
 _NO_RULE = Rule()
@@ -38,13 +37,13 @@ def assess(pairs: Sequence[Pair], *, progress: Callable[[int], None] | None = No
     advance = None if progress is None else _meter(pairs, progress)
     judges = [_judge(pair, advance and partial(advance, place)) for place, pair in enumerate(pairs)]
     results: dict[int, Assessment] = {}
-    answers: dict[int, Totals | DamagedError | None] = dict.fromkeys(range(len(pairs)))
+    answers: dict[int, ErrorStats | DamagedError | None] = dict.fromkeys(range(len(pairs)))
     peaks: Peaks = {}
     while answers:
         jobs = {}
         for place, answer in answers.items():
             outcome = _resume(judges[place], answer)
-            if isinstance(outcome, Job):
+            if isinstance(outcome, StatsRequest):
                 jobs[place] = outcome
                 continue
             results[place] = outcome
@@ -68,8 +67,8 @@ def _meter(pairs: Sequence[Pair], progress: Callable[[int], None]) -> Callable[[
 
 
 def _measured(
-    jobs: dict[int, Job], advance: Callable[[int, int], None] | None, peaks: Peaks
-) -> dict[int, Totals | DamagedError | None]:
+    jobs: dict[int, StatsRequest], advance: Callable[[int, int], None] | None, peaks: Peaks
+) -> dict[int, ErrorStats | DamagedError | None]:
     places = list(jobs)
     totals = measure(
         list(jobs.values()), advance=advance and (lambda job, count: advance(places[job], count)), peaks=peaks
@@ -77,7 +76,7 @@ def _measured(
     return dict(zip(places, totals, strict=True))
 
 
-def _resume(judge: Passes[Assessment], answer: Totals | DamagedError | None) -> Job | Assessment:
+def _resume(judge: Passes[Assessment], answer: ErrorStats | DamagedError | None) -> StatsRequest | Assessment:
     try:
         if isinstance(answer, DamagedError):
             return judge.throw(answer)
@@ -123,7 +122,7 @@ def _identical(pair: Pair) -> Passes[Assessment]:
     return replace(_IDENTICAL, old_accuracy=old, new_accuracy=new, reference_used=old is not None)
 
 
-def _by_limits(pair: Pair, rule: Rule, job: Job, first: Totals) -> Passes[Ruling]:
+def _by_limits(pair: Pair, rule: Rule, job: StatsRequest, first: ErrorStats) -> Passes[Ruling]:
     """Old's noise cannot widen a user's limits, but any of old's runs is as good as the first."""
     ruling = explicit_rule.ruling(first, rule)
     for run in pair.noise if ruling.reason else ():
@@ -143,11 +142,13 @@ def _sorted(pair: Pair) -> Pair:
     )
 
 
-def _job(pair: Pair) -> Job:
+def _job(pair: Pair) -> StatsRequest:
     dtype, step, normal, local = _precision(pair.old.dtype, pair.new.dtype)
     # Hardware may flush the subnormals of wider types. Those of float16 are everyday probabilities, and count.
     smallest = normal / 64 if dtype is DTYPES["float16"] else normal
-    return Job(pair.old, pair.new, pair.reference, dtype, step, smallest, max(pair.floor, normal), local)
+    return StatsRequest(
+        pair.old, pair.new, pair.reference, dtype, step, smallest, max(pair.floor, normal), local
+    )
 
 
 @cache

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cache
 
 from numdiff.errors import NumdiffError, unknown
-from numdiff.judge.calls import RECORDING
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import UNCOVERED, Finding, Outcome
 from numdiff.judge.jobs import Job, Progress, finish, together
@@ -18,9 +17,10 @@ from numdiff.judge.selection import ids_below, leaf_names, require_matches, sele
 from numdiff.judge.soundness import damaged_inputs, unlisted_tensors
 from numdiff.judge.yardstick import EAGER, Trial, standing, verify_other, verify_yardstick
 from numdiff.rule import Rule
-from numdiff.snapshot.keys import MUTATED, role
+from numdiff.snapshot.ids import MUTATED, role
 from numdiff.snapshot.manifest import Case, Run
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.recordings import RECORDING
 
 _OUTCOMES: dict[bool | None, Outcome] = {True: "pass", False: "fail", None: "cannot verify"}
 

@@ -16,9 +16,9 @@ from numdiff.judge.selection import id_matches
 from numdiff.judge.values import assess
 from numdiff.judge.waivers import State, Waiver, WaiverUse
 from numdiff.rule import Rule
-from numdiff.snapshot.keys import case_identity
+from numdiff.snapshot.ids import case_identity
 from numdiff.snapshot.manifest import Case
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
 
 
 def with_waivers(comparison: Comparison, policy: Policy, *, on: date | None = None) -> Comparison:

@@ -13,9 +13,9 @@ from numdiff.judge.remarks import unwritten_text
 from numdiff.judge.runs import Place, RunPair, View, stop_text
 from numdiff.judge.stated_limit import against_reference, is_measurable
 from numdiff.rule import has_limits
-from numdiff.snapshot.keys import MUTATED, role
+from numdiff.snapshot.ids import MUTATED, role
 from numdiff.snapshot.manifest import Case, Run
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
 
 EAGER = "eager"
 

@@ -7,10 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from numdiff.measure.distances import integer_distance, ulp_distance
-from numdiff.measure.pieces import Piece, boxes, divided, pieces, read
-from numdiff.measure.tiles import mask_value, rms, scales, tiling
-from numdiff.measure.totals import ROUGH, VISIBLE, Z_CAP, Deviation, Job, Totals, merge
+from numdiff.dtypes import DType
+from numdiff.measure.stats import ROUGH, VISIBLE, Z_CAP, ErrorStats, SideStats, StatsRequest, merge_stats
+from numdiff.measure.tiles import (
+    Piece,
+    bounding_boxes,
+    mask_value,
+    pieces,
+    read_piece,
+    rms,
+    scales,
+    split_piece,
+    tiling,
+)
 
 Values = NDArray[Any]  # [jobs, elements]
 Columns = dict[str, Any]  # For each total, its value in each job.
@@ -19,7 +28,7 @@ Columns = dict[str, Any]  # For each total, its value in each job.
 np.empty(16 << 20, np.uint8)
 
 
-class _Gap(NamedTuple):
+class _Diff(NamedTuple):
     """New against old."""
 
     old: Values
@@ -39,41 +48,41 @@ class _Base(NamedTuple):
     visible: Values
 
 
-def measure_alike(jobs: Sequence[Job], advance: Callable[[int], None]) -> list[Totals]:
+def measure_alike(jobs: Sequence[StatsRequest], advance: Callable[[int], None]) -> list[ErrorStats]:
     """Measure jobs that differ only in their data, ``floor`` and ``local``; ``advance`` hears of elements."""
     return _measure_pieces(jobs, pieces(tiling(jobs[0].old.shape)), advance)
 
 
-def measure_part(jobs: Sequence[Job], part: Piece) -> list[Totals]:
+def measure_part(jobs: Sequence[StatsRequest], part: Piece) -> list[ErrorStats]:
     """The same for a rectangle that another engine left."""
-    return _measure_pieces(jobs, divided(part), lambda elements: None)
+    return _measure_pieces(jobs, split_piece(part), lambda elements: None)
 
 
 def _measure_pieces(
-    jobs: Sequence[Job], cover: Iterable[Piece], advance: Callable[[int], None]
-) -> list[Totals]:
-    totals: list[Totals] = []
+    jobs: Sequence[StatsRequest], cover: Iterable[Piece], advance: Callable[[int], None]
+) -> list[ErrorStats]:
+    totals: list[ErrorStats] = []
     with np.errstate(all="ignore"):
         for piece in cover:
             part = _measure_piece(jobs, piece)
-            totals = list(map(merge, totals, part)) if totals else part
+            totals = list(map(merge_stats, totals, part)) if totals else part
             advance(piece.size)
     return totals
 
 
-def _measure_piece(jobs: Sequence[Job], piece: Piece) -> list[Totals]:
+def _measure_piece(jobs: Sequence[StatsRequest], piece: Piece) -> list[ErrorStats]:
     job = jobs[0]
-    stored = read([job.old for job in jobs], piece), read([job.new for job in jobs], piece)
+    stored = read_piece([job.old for job in jobs], piece), read_piece([job.new for job in jobs], piece)
     wide = np.result_type(*stored, np.float64)
     old, new, reference = stored[0].astype(wide), stored[1].astype(wide), None
     if job.reference is not None:
-        reference = read([job.reference for job in jobs if job.reference], piece)
+        reference = read_piece([job.reference for job in jobs if job.reference], piece)
         reference = reference.astype(np.result_type(reference, wide))
     found, mismatched = _zero_nonfinite(old, new, reference)
-    gap = _gap(job, old, new, stored, mismatched)
+    gap = _diff(job, old, new, stored, mismatched)
     base = _base(jobs, old if reference is None else reference, piece)
     z = _steps(new, base, job.step)
-    found |= _differences(gap, piece) | _norms(old, new, gap.error, job.old.size) | _of_base(base, gap)
+    found |= _differences(gap, piece) | _norms(old, new, gap.error, job.old.size) | _base_stats(base, gap)
     found |= _limits(jobs, piece, gap, np.abs(z), base.scale)
     if job.forgive:
         kept = np.abs(z) <= _local_limits(jobs)
@@ -83,7 +92,9 @@ def _measure_piece(jobs: Sequence[Job], piece: Piece) -> list[Totals]:
     if reference is not None:
         found["old"] = _deviations(old, _steps(old, base, job.step), base, job.old.size)
         found["rms_base"] = rms(_parts(reference), job.old.size)
-    return list(map(Totals._make, zip(*(_listed(found[name]) for name in Totals._fields), strict=True)))
+    return list(
+        map(ErrorStats._make, zip(*(_as_list(found[name]) for name in ErrorStats._fields), strict=True))
+    )
 
 
 def _zero_nonfinite(old: Values, new: Values, reference: Values | None) -> tuple[Columns, Values]:
@@ -103,7 +114,9 @@ def _zero_nonfinite(old: Values, new: Values, reference: Values | None) -> tuple
     return found | {"nonfinite": _count(mismatched), "both_nan": _count(both_nan)}, mismatched
 
 
-def _gap(job: Job, old: Values, new: Values, stored: tuple[Values, Values], mismatched: Values) -> _Gap:
+def _diff(
+    job: StatsRequest, old: Values, new: Values, stored: tuple[Values, Values], mismatched: Values
+) -> _Diff:
     if job.dtype.inexact:
         ulps, rose = ulp_distance(_parts(old), _parts(new), job.dtype)
         error = exact = np.abs(new - old)
@@ -113,17 +126,17 @@ def _gap(job: Job, old: Values, new: Values, stored: tuple[Values, Values], mism
     outward = np.einsum("ji,ji,ji->j", ulps.astype(np.float64), rose * 2.0 - 1, np.sign(_parts(old)))
     if np.iscomplexobj(old):
         ulps, outward = np.maximum(ulps[:, ::2], ulps[:, 1::2]), outward / 2
-    return _Gap(old, new, error, exact, ulps, outward, mismatched)
+    return _Diff(old, new, error, exact, ulps, outward, mismatched)
 
 
-def _differences(gap: _Gap, piece: Piece) -> Columns:
+def _differences(gap: _Diff, piece: Piece) -> Columns:
     zero, at = gap.old == 0, gap.exact.argmax(axis=1)
     relative = gap.error / np.abs(gap.old)
-    if np.isinf(_at(gap.error, at)).any():  # The difference overflowed, and the ratio need not.
+    if np.isinf(_take(gap.error, at)).any():  # The difference overflowed, and the ratio need not.
         relative = np.where(np.isinf(gap.error), np.abs(gap.new / gap.old - 1), relative)
     relative[zero] = 0
     return {
-        "max_abs": _at(gap.exact, at),
+        "max_abs": _take(gap.exact, at),
         "max_abs_at": piece.flat(at),
         "max_ulp": gap.ulps.max(axis=1),
         "sum_ulps": gap.outward,
@@ -147,7 +160,7 @@ def _norms(old: Values, new: Values, error: Values, size: int) -> Columns:
     }
 
 
-def _base(jobs: Sequence[Job], values: Values, piece: Piece) -> _Base:
+def _base(jobs: Sequence[StatsRequest], values: Values, piece: Piece) -> _Base:
     job, magnitude = jobs[0], np.abs(values)
     unmasked = np.where(magnitude < mask_value(job.dtype), magnitude, 0)
     around = scales(unmasked.reshape(len(jobs), len(piece.rows), -1), piece.tiles)
@@ -158,7 +171,7 @@ def _base(jobs: Sequence[Job], values: Values, piece: Piece) -> _Base:
     return _Base(values, scale, weight, normal, normal & (magnitude >= VISIBLE * scale))
 
 
-def _of_base(base: _Base, gap: _Gap) -> Columns:
+def _base_stats(base: _Base, gap: _Diff) -> Columns:
     return {
         "weight": _dot(base.weight, base.weight),
         "changed": _dot(base.weight, base.weight * (gap.error > 0)),
@@ -177,7 +190,7 @@ def _steps(side: Values, base: _Base, step: float) -> Values:
     return z
 
 
-def _deviations(side: Values, z: Values, base: _Base, size: int) -> list[Deviation]:
+def _deviations(side: Values, z: Values, base: _Base, size: int) -> list[SideStats]:
     error, abs_z = side - base.values, np.abs(z)
     change = np.divide(error, base.values, out=np.zeros_like(error), where=base.visible)
     drift, zero = np.clip(change.real, -ROUGH, ROUGH), side == 0
@@ -196,14 +209,14 @@ def _deviations(side: Values, z: Values, base: _Base, size: int) -> list[Deviati
         _count(zero & base.normal),
         _count(zero & base.visible),
     )
-    return list(map(Deviation._make, zip(*map(_listed, columns), strict=True)))
+    return list(map(SideStats._make, zip(*map(_as_list, columns), strict=True)))
 
 
-def _local_limits(jobs: Sequence[Job]) -> Values:
+def _local_limits(jobs: Sequence[StatsRequest]) -> Values:
     return np.array([[job.local] for job in jobs])
 
 
-def _limits(jobs: Sequence[Job], piece: Piece, gap: _Gap, abs_z: Values, scale: Values) -> Columns:
+def _limits(jobs: Sequence[StatsRequest], piece: Piece, gap: _Diff, abs_z: Values, scale: Values) -> Columns:
     """Hold each element to the job's limits."""
     job, error, ulps = jobs[0], gap.error, gap.ulps
     beyond, share = gap.mismatched, np.zeros(error.shape)
@@ -218,14 +231,14 @@ def _limits(jobs: Sequence[Job], piece: Piece, gap: _Gap, abs_z: Values, scale: 
     if job.ulps is not None:
         beyond, share = beyond | _greater(ulps, job.ulps), np.fmax(share, ulps.astype(np.float64) / job.ulps)
     if job.bitwise:
-        differs = read([j.old for j in jobs], piece, bits=True) != read(
+        differs = read_piece([j.old for j in jobs], piece, bits=True) != read_piece(
             [j.new for j in jobs], piece, bits=True
         )
         beyond, share = beyond | differs, np.where(differs, np.inf, share)
     share[gap.mismatched] = np.inf
     at = share.argmax(axis=1)
-    found = {"worst": _at(share, at), "worst_at": piece.flat(at), "worst_allowed": _at(allowed, at)}
-    return found | {"beyond": _count(beyond), "box": boxes(beyond, piece, job.old.shape)}
+    found = {"worst": _take(share, at), "worst_at": piece.flat(at), "worst_allowed": _take(allowed, at)}
+    return found | {"beyond": _count(beyond), "box": bounding_boxes(beyond, piece, job.old.shape)}
 
 
 def _greater(counts: Values, limit: Values | float) -> Values:
@@ -252,9 +265,41 @@ def _count(marked: Values) -> Values:
     return marked.sum(axis=1, dtype=np.int32) if marked.any() else np.zeros(len(marked), np.int32)
 
 
-def _at(values: Values, places: Values) -> Values:
+def _take(values: Values, places: Values) -> Values:
     return values[np.arange(len(values)), places]
 
 
-def _listed(column: Any) -> list[Any]:
+def _as_list(column: Any) -> list[Any]:
     return column if isinstance(column, list) else column.tolist()
+
+
+# How far apart two values are: exactly between integers, and in representable values between floats.
+
+
+def integer_distance(old: NDArray[Any], new: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """``|new - old|`` exactly, and where new is the greater."""
+    common = np.result_type(old, new, np.uint8)
+    if common.kind == "f":  # uint64 against a signed type: only Python's integers hold the difference.
+        difference = new.astype(object) - old.astype(object)
+        return np.abs(difference), difference > 0
+    old, new = old.astype(common), new.astype(common)
+    return np.maximum(old, new).astype(np.uint64) - np.minimum(old, new).astype(np.uint64), new > old
+
+
+def ulp_distance(
+    old: NDArray[Any], new: NDArray[Any], dtype: DType
+) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """The steps of ``dtype`` between finite float64 values, and where new is the greater."""
+    first, second = _ordinals(old, dtype), _ordinals(new, dtype)
+    # The subtraction may wrap, but never by more than an unsigned view undoes.
+    return (np.maximum(first, second) - np.minimum(first, second)).view(np.uint64), second > first
+
+
+def _ordinals(values: NDArray[np.float64], dtype: DType) -> NDArray[np.int64]:
+    """Each value's place among those of ``dtype``, counted from 0; a finer value takes the nearest."""
+    # With the smallest normal values aligned, float64's bits are the type's, followed by more fraction.
+    shift = 52 - dtype.mantissa
+    aligned = np.abs(values) * 2.0 ** (-1022 - dtype.min_exponent)
+    places = (aligned.view(np.int64) + (1 << shift >> 1)) >> shift
+    sign = values.view(np.int64) >> 63
+    return (places ^ sign) - sign

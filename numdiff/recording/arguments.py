@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from numdiff.capture.tree import Leaves, flatten
-from numdiff.judge.calls import HELD, INPUT
+from numdiff.capture.leaves import Leaves, flatten
+from numdiff.snapshot.recordings import HELD, INPUT
 
 _HELD_DEPTH = 4  # A cache, its list of layers, a layer and its keys.
 
@@ -84,7 +84,7 @@ def _members(value: Any) -> list[tuple[Any, Any]]:
 
 
 @dataclass(frozen=True)
-class Pattern:
+class ArgTemplate:
     """A copy of a nested value as it was at one moment. Its tensors share memory with the real ones."""
 
     value: Any
@@ -92,7 +92,7 @@ class Pattern:
     shared: dict[int, Any]  # What is not copied: modules, functions and handles.
 
     @staticmethod
-    def of(value: Any, leaves: Leaves) -> "Pattern":
+    def of(value: Any, leaves: Leaves) -> "ArgTemplate":
         real = distinct(torch_tensors(leaves) | held_tensors(leaves))
         tensors = {name: each.detach() for name, each in real.items()}
         stand_ins = {id(real[name]): each for name, each in tensors.items()}
@@ -100,7 +100,7 @@ class Pattern:
         for each in leaves.objects.values():
             if not _can_be_copied(each, shared | stand_ins):
                 shared[id(each)] = each
-        return Pattern(copy.deepcopy(value, shared | stand_ins), tensors, shared)
+        return ArgTemplate(copy.deepcopy(value, shared | stand_ins), tensors, shared)
 
     def filled(self, make: Callable[[str, torch.Tensor], torch.Tensor]) -> Any:
         """A fresh copy, with ``make(name, tensor)`` for each tensor."""

@@ -4,18 +4,18 @@ from dataclasses import dataclass, field, replace
 
 from torch import nn
 
-from numdiff.judge.calls import LEFT_OUT, Timing
-from numdiff.recording.arguments import Pattern
+from numdiff.recording.arguments import ArgTemplate
 from numdiff.recording.state import Generators
-from numdiff.snapshot.keys import UPSTREAM, role
+from numdiff.snapshot.ids import UPSTREAM, role
 from numdiff.snapshot.manifest import Case, Run
+from numdiff.snapshot.recordings import LEFT_OUT, Timing
 
 
 @dataclass(frozen=True)
 class Returned:
     """What a replay needs to stand in for a call within its parent."""
 
-    pattern: Pattern
+    pattern: ArgTemplate
     handed_on: dict[str, str]  # The outputs that are the very same object as an input, with its name.
     reshaped: dict[str, str]  # Likewise, those that are a whole input in another shape.
     changed: list[str]  # The inputs that it changed in place.
@@ -23,15 +23,15 @@ class Returned:
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleCall:
     case: Case  # Its runs are filled in as the call goes on.
     timing: Timing
     module: nn.Module | None  # None for a dump.
     old: Case | None = None  # The same call in the recording that is replayed.
-    children: list["Call"] = field(default_factory=list)
+    children: list["ModuleCall"] = field(default_factory=list)
     below: set[nn.Module] = field(default_factory=set)  # The recorded modules that ran during it.
     returned: Returned | None = None
-    parent: "Call | None" = None
+    parent: "ModuleCall | None" = None
     passes: dict[str, set[int]] = field(
         default_factory=dict
     )  # For each gradient, those that it is the sum of.

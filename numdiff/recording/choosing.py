@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from numdiff.capture.tree import encode_value
+from numdiff.capture.leaves import encode_value
 from numdiff.errors import NumdiffError
-from numdiff.judge.calls import BUFFER, ROOT, SETTING
 from numdiff.recording.arguments import distinct
 from numdiff.rule import glob_matches
-from numdiff.snapshot.keys import PARAM
+from numdiff.snapshot.ids import PARAM
+from numdiff.snapshot.recordings import BUFFER, ROOT, SETTING
 
 _LONGEST_SETTING = 16  # Of a tuple, such as a kernel's size. A longer one is data.
 
 
 @dataclass(frozen=True)
-class Choice:
+class ModuleSelection:
     names: dict[nn.Module, str]  # Those that are recorded. A shared module has the first of its names.
     wanted: set[nn.Module]  # Those that the filters by name let through, at any depth.
     compiled: list[str]  # Those that run inside a compiled graph, where there is no call to watch.
@@ -72,13 +72,13 @@ def _setting(value: Any) -> Any:
     return encode_value(value)
 
 
-def choose(model: Any, include: Sequence[str], exclude: Sequence[str], depth: int | None) -> Choice:
+def choose(model: Any, include: Sequence[str], exclude: Sequence[str], depth: int | None) -> ModuleSelection:
     model = _unwrapped(model)
     if depth is not None and (type(depth) is not int or depth < 0):
         raise NumdiffError(f"depth must be a whole number, 0 or more, not {depth!r}")
     modules = dict(model.named_modules())
     _require_matches([*include, *exclude], [name for name in modules if name])
-    choice = Choice({model: ROOT}, set() if include else {model}, [])
+    choice = ModuleSelection({model: ROOT}, set() if include else {model}, [])
     for name, module in list(modules.items())[1:]:
         parts = name.split(".")
         line = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]

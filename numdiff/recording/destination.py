@@ -12,10 +12,10 @@ import filelock
 import torch.distributed as distributed
 
 from numdiff.errors import NumdiffError
-from numdiff.recording.shelf import writing_to
+from numdiff.recording.tensor_store import writing_to
 from numdiff.snapshot.manifest import Case, Manifest, files_of
-from numdiff.snapshot.reading import Snapshot
-from numdiff.snapshot.writing import Writer, check_destination, open_writer
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.writing.local import FolderWriter, check_folder, open_folder_writer
 
 _recorded: Counter[Path] = Counter()  # How often this rank has recorded to each folder.
 
@@ -39,8 +39,8 @@ def open_destination(path: Path, manifest: Manifest, *, force: bool) -> Iterator
             ):
                 destination = _join(path, manifest, force=force)
             else:
-                _refuse(check_destination(path, force=True, resume=False), force=force)
-                destination = _alone(stack.enter_context(open_writer(path, force=force)), manifest)
+                _refuse(check_folder(path, force=True, resume=False), force=force)
+                destination = _alone(stack.enter_context(open_folder_writer(path, force=force)), manifest)
         yield destination
 
 
@@ -51,7 +51,7 @@ def _refuse(present: Snapshot | None, *, force: bool) -> None:
         )
 
 
-def _alone(writer: Writer, manifest: Manifest) -> Destination:
+def _alone(writer: FolderWriter, manifest: Manifest) -> Destination:
     def close(manifest: Manifest, whole: bool) -> None:
         if whole:
             writer.finish(replace(manifest, planned=len(manifest.cases)))
@@ -70,7 +70,7 @@ def _join(path: Path, manifest: Manifest, *, force: bool) -> Destination:
     lock = filelock.FileLock(root / ".lock")
     with lock:
         folder = _working_folder(path, identity, force=force)
-        writer, present = Writer(root, folder, None), check_destination(folder, force=True, resume=False)
+        writer, present = FolderWriter(root, folder, None), check_folder(folder, force=True, resume=False)
         if present is None or present.manifest.id != identity:
             waiting = {"ranks": ranks, "missing_ranks": list(range(ranks))}
             writer.begin(replace(manifest, id=identity, request=manifest.request | waiting), [])
@@ -78,7 +78,7 @@ def _join(path: Path, manifest: Manifest, *, force: bool) -> Destination:
 
     def close(own: Manifest, whole: bool) -> None:
         with lock:
-            shared = check_destination(folder, force=True, resume=False)
+            shared = check_folder(folder, force=True, resume=False)
             if shared is None or shared.manifest.id != identity:
                 raise NumdiffError(f"{path} was replaced while rank {rank} was recording to it")
             merged = _merged(shared.manifest, own, rank if whole else None)
@@ -92,7 +92,7 @@ def _join(path: Path, manifest: Manifest, *, force: bool) -> Destination:
 
 def _working_folder(path: Path, identity: str, *, force: bool) -> Path:
     """Beside a snapshot that is to be replaced, which stays until the last rank has finished."""
-    root, present = path.resolve(), check_destination(path, force=True, resume=False)
+    root, present = path.resolve(), check_folder(path, force=True, resume=False)
     if present is None or present.manifest.id == identity:
         return root
     _refuse(present, force=force)

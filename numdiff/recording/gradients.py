@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numdiff.recording.graph import Convert, Edges, SideEntries, Span, Sum, same
+from numdiff.recording.graph import Convert, Edges, NodeRange, SideEntries, Sum, same
 
 Keep = Callable[[str, Tensor], None]
 
@@ -27,7 +27,7 @@ class Boundary:
             name: (each._version, _place(each), _base(each)) for name, each in self._inputs.items()
         }
         start = torch._C._autograd._get_sequence_nr()
-        self._span = Span(start, start, handles)
+        self._span = NodeRange(start, start, handles)
 
     def close(
         self,

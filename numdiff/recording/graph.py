@@ -41,7 +41,7 @@ class Sum:
 
 
 @dataclass
-class Span:
+class NodeRange:
     """The nodes whose sequence numbers lie in a range. It holds none of them, so a hook may hold it."""
 
     start: int
@@ -100,7 +100,7 @@ class SideEntries:
     ``create_graph`` can open such a way, so the inner nodes are watched from the end of the first one.
     """
 
-    def __init__(self, span: Span, outputs: list[Any], entered: Callable[[], None]) -> None:
+    def __init__(self, span: NodeRange, outputs: list[Any], entered: Callable[[], None]) -> None:
         self._span, self._entered = span, entered
         self._outputs = {(node._sequence_nr(), number) for node, number in outputs}
         self._reached: list[Any] | None = []

@@ -15,18 +15,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from numdiff.capture.tree import Leaves, flatten
-from numdiff.judge.calls import BYPASSED, DUMP, Timing, timing_of
-from numdiff.recording.arguments import Pattern, distinct, held_tensors, input_leaves, reshapes, torch_tensors
-from numdiff.recording.call import Call, Returned
-from numdiff.recording.choosing import Choice
+from numdiff.capture.leaves import Leaves, flatten
+from numdiff.recording.arguments import (
+    ArgTemplate,
+    distinct,
+    held_tensors,
+    input_leaves,
+    reshapes,
+    torch_tensors,
+)
+from numdiff.recording.call import ModuleCall, Returned
+from numdiff.recording.choosing import ModuleSelection
 from numdiff.recording.gradients import Boundary
-from numdiff.recording.replay import Rerun, SideRun, replay
-from numdiff.recording.shelf import Shelf, fingerprint
-from numdiff.recording.state import Generators, Moment
-from numdiff.snapshot.keys import GRAD, MUTATED, OUTPUT, UPSTREAM, case_key
+from numdiff.recording.replay import ModuleReplay, Rerun, replay
+from numdiff.recording.state import Generators, SavedState
+from numdiff.recording.tensor_store import TensorStore, fingerprint
+from numdiff.snapshot.ids import GRAD, MUTATED, OUTPUT, UPSTREAM, case_key
 from numdiff.snapshot.manifest import Case, Run
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.recordings import BYPASSED, DUMP, Timing, timing_of
 
 _SLOT = "_compiled_call_impl"
 Function = Callable[..., Any]
@@ -34,21 +41,23 @@ Function = Callable[..., Any]
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.stack: list[Call] = []
-        self.side: SideRun | None = None
+        self.stack: list[ModuleCall] = []
+        self.side: ModuleReplay | None = None
 
 
 class Recorder:
-    def __init__(self, choice: Choice, shelf: Shelf, *, rank: int | None, old: Snapshot | None) -> None:
-        self.calls: list[Call] = []
+    def __init__(
+        self, choice: ModuleSelection, tensor_store: TensorStore, *, rank: int | None, old: Snapshot | None
+    ) -> None:
+        self.calls: list[ModuleCall] = []
         self.device: torch.device | None = None  # Of the first result.
-        self._choice, self._shelf, self._rank, self._old = choice, shelf, rank, old
+        self._choice, self._tensor_store, self._rank, self._old = choice, tensor_store, rank, old
         self._olds = {case.id: case for case in old.manifest.cases} if old else {}
         self._clock = 0
         self._replaying = False  # For the threads on which a side run's backward pass runs.
         self._returning = 0  # When the call that the backward pass last entered had returned.
         self._counts: Counter[tuple[str, str]] = Counter()
-        self._graphless: dict[nn.Module, list[Call]] = defaultdict(list)
+        self._graphless: dict[nn.Module, list[ModuleCall]] = defaultdict(list)
         self._thread = _Thread()
         self._handles: list[Any] = []
 
@@ -79,7 +88,7 @@ class Recorder:
             if backward:
                 call.timing.backward, call.timing.exit = self._clock, self._returning
             if call.old is None or not call.timing.parent:
-                self._shelf.put(call.case, call.results, flatten({DUMP: value}))
+                self._tensor_store.put(call.case, call.results, flatten({DUMP: value}))
 
     def _on_call(self, module: nn.Module, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -106,12 +115,12 @@ class Recorder:
         self._clock += 1
         return self._clock
 
-    def _enter(self, name: str, kind: str, module: nn.Module | None) -> Call:
+    def _enter(self, name: str, kind: str, module: nn.Module | None) -> ModuleCall:
         self._counts[name, kind] += 1
         axes = {} if self._rank is None else {"rank": str(self._rank)}
         key = case_key(axes | {kind: str(self._counts[name, kind])})
         case = Case(name, key, reference=Run(), backends={"": Run()})
-        call = Call(case, Timing(self._tick(), rank=self._rank or 0), module, self._olds.get(case.id))
+        call = ModuleCall(case, Timing(self._tick(), rank=self._rank or 0), module, self._olds.get(case.id))
         if self._old and call.old:
             call.timing.backward = timing_of(call.old, self._old).backward
         stack = self._thread.stack
@@ -123,7 +132,9 @@ class Recorder:
         self.calls.append(call)
         return call
 
-    def _recorded(self, call: Call, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _recorded(
+        self, call: ModuleCall, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         assert call.module is not None
         leaves = input_leaves(call.module, args, kwargs)
         inputs = distinct(torch_tensors(leaves))
@@ -131,7 +142,7 @@ class Recorder:
         boundary = Boundary(inputs, self._handles) if torch.is_grad_enabled() else None
         result = function(*args, **kwargs)
         outputs = flatten({OUTPUT: result})
-        self._shelf.put(call.case, call.results, outputs)
+        self._tensor_store.put(call.case, call.results, outputs)
         self._store_changes(call, inputs | self._choice.buffers(call.module), outputs)
         self._store_parameters(call, outputs)
         if boundary is None:
@@ -140,18 +151,20 @@ class Recorder:
             self._close(call, boundary, outputs)
         return result
 
-    def _replayed(self, call: Call, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _replayed(
+        self, call: ModuleCall, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         assert call.module is not None and call.old is not None and self._old is not None
         leaves = input_leaves(call.module, args, kwargs)
         inputs = distinct(torch_tensors(leaves))
         self._store_inputs(call, Leaves(values=leaves.values))
         before = {name: _state(tensor) for name, tensor in inputs.items()}
-        arguments, moment = Pattern.of((args, kwargs), leaves), Moment.of(call.module)
+        arguments, moment = ArgTemplate.of((args, kwargs), leaves), SavedState.of(call.module)
         result = function(*args, **kwargs)
         outputs = flatten({OUTPUT: result})
         sources = {id(tensor): name for name, tensor in inputs.items()}
         call.returned = Returned(
-            Pattern.of(result, outputs),
+            ArgTemplate.of(result, outputs),
             {name: sources[id(each)] for name, each in outputs.tensors.items() if id(each) in sources},
             reshapes(torch_tensors(outputs), inputs),
             [name for name, tensor in inputs.items() if _state(tensor) != before[name]],
@@ -161,30 +174,30 @@ class Recorder:
         for name, tensor in self._choice.borrowed(call.module, call.below).items():
             if f"{GRAD}.{name}" in call.old.backends[""].tensors:
                 weights[name] = tensor
-        rerun = Rerun(call, function, arguments, moment, weights, self._old.store, self._shelf)
+        rerun = Rerun(call, function, arguments, moment, weights, self._old.store, self._tensor_store)
         replay(rerun, self._announce)
         for each in call.children if call.timing.parent else (*call.children, call):
             each.returned = None
         return result
 
-    def _announce(self, side: SideRun | None) -> None:
+    def _announce(self, side: ModuleReplay | None) -> None:
         self._thread.side, self._replaying = side, side is not None
 
-    def _store_inputs(self, call: Call, leaves: Leaves) -> None:
+    def _store_inputs(self, call: ModuleCall, leaves: Leaves) -> None:
         assert call.module is not None
         tensors = leaves.tensors | self._choice.buffers(call.module)
         values = leaves.values | self._choice.settings(call.module)
-        self._shelf.put(call.case, call.case.inputs, Leaves(tensors=tensors, values=values))
+        self._tensor_store.put(call.case, call.case.inputs, Leaves(tensors=tensors, values=values))
 
-    def _store_parameters(self, call: Call, outputs: Leaves) -> dict[str, Tensor]:
+    def _store_parameters(self, call: ModuleCall, outputs: Leaves) -> dict[str, Tensor]:
         """Only now is it known which modules below it ran, and a lazy module has its weights."""
         assert call.module is not None
         parameters = self._choice.parameters(call.module, call.below)
-        self._shelf.put(call.case, call.case.inputs, Leaves(tensors=parameters))
+        self._tensor_store.put(call.case, call.case.inputs, Leaves(tensors=parameters))
         self.device = self.device or next((each.device for each in torch_tensors(outputs).values()), None)
         return parameters
 
-    def _store_changes(self, call: Call, tensors: dict[str, Tensor], outputs: Leaves) -> None:
+    def _store_changes(self, call: ModuleCall, tensors: dict[str, Tensor], outputs: Leaves) -> None:
         """By their bytes: a Triton kernel's writes leave torch's version counter alone."""
         before, returned = call.case.inputs.tensors, set(map(id, outputs.tensors.values()))
         changed = {
@@ -192,7 +205,7 @@ class Recorder:
             for name, tensor in tensors.items()
             if name in before and id(tensor) not in returned and fingerprint(tensor) != before[name].digest
         }
-        self._shelf.put(call.case, call.results, Leaves(tensors=changed))
+        self._tensor_store.put(call.case, call.results, Leaves(tensors=changed))
 
     def _recomputed(
         self, module: nn.Module, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -214,7 +227,7 @@ class Recorder:
         self._close(call, boundary, flatten({OUTPUT: result}))
         return result
 
-    def _close(self, call: Call, boundary: Boundary, outputs: Leaves) -> None:
+    def _close(self, call: ModuleCall, boundary: Boundary, outputs: Leaves) -> None:
         assert call.module is not None
         boundary.close(
             distinct(torch_tensors(outputs)),
@@ -225,11 +238,11 @@ class Recorder:
             partial(_note_bypass, call.results),
         )
 
-    def _keep_gradient(self, call: Call, run: Run, prefix: str, name: str, gradient: Tensor) -> None:
+    def _keep_gradient(self, call: ModuleCall, run: Run, prefix: str, name: str, gradient: Tensor) -> None:
         call.timing.backward = call.timing.backward or self._clock
         self._returning = call.timing.exit if prefix == UPSTREAM else call.timing.enter
         call.passes.setdefault(f"{prefix}.{name}", set()).add(torch._C._current_graph_task_id())
-        self._shelf.add(call.case, run, f"{prefix}.{name}", gradient)
+        self._tensor_store.add(call.case, run, f"{prefix}.{name}", gradient)
 
 
 def _note_bypass(run: Run) -> None:

@@ -13,17 +13,17 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from numdiff.capture.modules import holding, state_of
-from numdiff.capture.tree import Leaves, flatten
+from numdiff.capture.leaves import Leaves, flatten
+from numdiff.capture.modules import state_of, with_weights
 from numdiff.errors import NumdiffError
-from numdiff.judge.calls import BUFFER, DUMP, passed_through
-from numdiff.recording.arguments import Pattern, distinct, input_leaves, torch_tensors
-from numdiff.recording.call import Call, Returned
-from numdiff.recording.shelf import Shelf, fingerprint, load
-from numdiff.recording.state import Moment, as_reference, back_at, without_checkpoints
-from numdiff.snapshot.keys import GRAD, MUTATED, OUTPUT, PARAM, UPSTREAM, role
+from numdiff.recording.arguments import ArgTemplate, distinct, input_leaves, torch_tensors
+from numdiff.recording.call import ModuleCall, Returned
+from numdiff.recording.state import SavedState, as_reference, back_at, without_checkpoints
+from numdiff.recording.tensor_store import TensorStore, fingerprint, load
+from numdiff.snapshot.ids import GRAD, MUTATED, OUTPUT, PARAM, UPSTREAM, role
 from numdiff.snapshot.manifest import Entry, Failure, Run
-from numdiff.snapshot.reading import Store
+from numdiff.snapshot.reader import Store
+from numdiff.snapshot.recordings import BUFFER, DUMP, passed_through
 
 _WIDE = (torch.float64, torch.complex128)
 
@@ -32,36 +32,36 @@ _WIDE = (torch.float64, torch.complex128)
 class Rerun:
     """A call that has just returned, with all that it takes to make it again."""
 
-    call: Call
+    call: ModuleCall
     function: Callable[..., Any]
-    arguments: Pattern
-    moment: Moment
+    arguments: ArgTemplate
+    moment: SavedState
     weights: Mapping[str, Tensor]  # Its own, by their stored names.
     store: Store  # The old recording's.
-    shelf: Shelf
+    tensor_store: TensorStore
 
 
-def replay(rerun: Rerun, announce: Callable[["SideRun | None"], None]) -> None:
+def replay(rerun: Rerun, announce: Callable[["ModuleReplay | None"], None]) -> None:
     """Fill in the call's results and its float64 reference. ``announce`` is told who answers for its children."""
     case = rerun.call.case
     assert case.reference is not None
     try:
-        fault = _attempt(SideRun(rerun), announce)
+        fault = _attempt(ModuleReplay(rerun), announce)
         if fault is not None:
             message = f"when replayed on old's inputs: {fault}"
             case.backends[""] = Run(failure=Failure("exception", message))
             return
         # Widening the children's weights is costly, and is needed only if the module uses them itself.
-        fault = _attempt(SideRun(rerun, wide=True), announce)
+        fault = _attempt(ModuleReplay(rerun, wide=True), announce)
         if fault is not None and rerun.call.children:
-            fault = _attempt(SideRun(rerun, wide=True, every_weight=True), announce)
+            fault = _attempt(ModuleReplay(rerun, wide=True, every_weight=True), announce)
         if fault is not None:
             rerun.call.results.notes.append(f"it has no float64 reference: {fault}")
     finally:
         announce(None)
 
 
-def _attempt(side: "SideRun", announce: Callable[["SideRun"], None]) -> str | None:
+def _attempt(side: "ModuleReplay", announce: Callable[["ModuleReplay"], None]) -> str | None:
     announce(side)
     try:
         side.run()
@@ -78,7 +78,7 @@ def _is_view_of(viewed: Tensor | None, value: Tensor, returned: Returned) -> Typ
     return viewed.requires_grad and viewed.numel() == value.numel()
 
 
-def _lacks_gradients(child: Call) -> bool:
+def _lacks_gradients(child: ModuleCall) -> bool:
     """Whether old's only handed on an input, and new's does not. Its backward pass is then tested with the parent's."""
     assert child.old is not None and child.returned is not None
     names = [name for name in child.old.backends[""].tensors if role(name) == OUTPUT]
@@ -86,7 +86,7 @@ def _lacks_gradients(child: Call) -> bool:
     return bool(made) and all(passed_through(child.old, name) for name in names)
 
 
-class SideRun:
+class ModuleReplay:
     def __init__(self, rerun: Rerun, *, wide: bool = False, every_weight: bool = False) -> None:
         assert rerun.call.old is not None and rerun.call.module is not None
         self._rerun, self._call, self._old, self._module = (
@@ -98,7 +98,7 @@ class SideRun:
         self._wide, self._every_weight = wide, every_weight
         self._waiting = [child for child in self._call.children if child.old is not None]
         self._roots: list[tuple[Tensor, Tensor]] = []  # Each with its stored gradient.
-        self._leaves: list[tuple[Call, Run, str, Tensor]] = []  # Each with where its gradient is kept.
+        self._leaves: list[tuple[ModuleCall, Run, str, Tensor]] = []  # Each with where its gradient is kept.
         self._watched: dict[str, tuple[Tensor, str | None]] = {}
 
     def run(self) -> None:
@@ -108,7 +108,7 @@ class SideRun:
             stack.enter_context(back_at(self._rerun.moment, self._module))
             stack.enter_context(torch.set_grad_enabled(backward or torch.is_grad_enabled()))
             stack.enter_context(without_checkpoints())
-            stack.enter_context(holding(self._module, self._weights()))
+            stack.enter_context(with_weights(self._module, self._weights()))
             args, kwargs = self._rerun.arguments.filled(self._input)
             with as_reference() if self._wide else nullcontext():
                 outputs = flatten({OUTPUT: self._rerun.function(*args, **kwargs)})
@@ -117,7 +117,7 @@ class SideRun:
             self._add_roots(torch_tensors(outputs), self._old.inputs, UPSTREAM)
             self._backward()
 
-    def next_call(self, name: str, *, dump: bool) -> Call | None:
+    def next_call(self, name: str, *, dump: bool) -> ModuleCall | None:
         """The child's next call, if the old recording has it."""
         found = (each for each in self._waiting if each.case.kernel == name and (each.module is None) == dump)
         child = next(found, None)
@@ -125,12 +125,12 @@ class SideRun:
             self._waiting.remove(child)
         return child
 
-    def dumped(self, child: Call, value: Any) -> None:
+    def dumped(self, child: ModuleCall, value: Any) -> None:
         with torch._C.DisableTorchFunction():
             self._keep(child, child.results, flatten({DUMP: value}))
 
     def stand_in(
-        self, child: Call, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, child: ModuleCall, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Answer a call of the child from the old recording."""
         if _lacks_gradients(child):
@@ -139,7 +139,7 @@ class SideRun:
         with torch._C.DisableTorchFunction() if self._wide else nullcontext():
             return self._answer(child, args, kwargs)
 
-    def _answer(self, child: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _answer(self, child: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert child.old is not None and child.returned is not None and child.module is not None
         returned, old, stored = child.returned, child.old, child.old.backends[""]
         given = torch_tensors(input_leaves(child.module, args, kwargs))
@@ -173,7 +173,7 @@ class SideRun:
         wide = torch.complex128 if tensor.is_complex() else torch.float64
         return tensor.to(wide if self._wide and tensor.element_size() > 1 else live.dtype)
 
-    def _tracked(self, call: Call, run: Run, name: str, tensor: Tensor) -> Tensor:
+    def _tracked(self, call: ModuleCall, run: Run, name: str, tensor: Tensor) -> Tensor:
         """A copy, which unlike a leaf may be changed in place."""
         self._leaves.append((call, run, name, tensor.requires_grad_()))
         return tensor.clone()
@@ -241,9 +241,9 @@ class SideRun:
             if gradient is not None:
                 self._keep(call, run, Leaves(tensors={name: gradient}))
 
-    def _keep(self, call: Call, run: Run, leaves: Leaves) -> None:
+    def _keep(self, call: ModuleCall, run: Run, leaves: Leaves) -> None:
         if self._wide:
             assert call.case.reference is not None
             floats = {name: each for name, each in torch_tensors(leaves).items() if each.dtype in _WIDE}
             run, leaves = call.case.reference, Leaves(tensors=floats)
-        self._rerun.shelf.put(call.case, run, leaves)
+        self._rerun.tensor_store.put(call.case, run, leaves)

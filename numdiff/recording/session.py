@@ -12,14 +12,14 @@ import torch
 from numdiff.capture.environment import describe_environment
 from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_snapshot
-from numdiff.judge.calls import RECORDING, replayed_from
-from numdiff.recording.choosing import Choice, choose
+from numdiff.recording.choosing import ModuleSelection, choose
 from numdiff.recording.destination import Destination, open_destination
 from numdiff.recording.recorder import Recorder
-from numdiff.recording.shelf import Shelf, writing_to
+from numdiff.recording.tensor_store import TensorStore, writing_to
 from numdiff.snapshot.manifest import Manifest
-from numdiff.snapshot.reading import Snapshot
-from numdiff.snapshot.writing import new_manifest
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.recordings import RECORDING, replayed_from
+from numdiff.snapshot.writing.local import new_manifest
 
 _busy: set[torch.nn.Module] = set()
 
@@ -38,8 +38,8 @@ def recording(
     request = filters | {"inputs_from": old.manifest.id if old else None}
     manifest = new_manifest(kind=RECORDING, request=request)
     with open_destination(path, manifest, force=force) as destination:
-        shelf = Shelf(destination.root)
-        recorder = Recorder(choice, shelf, rank=destination.rank, old=old)
+        tensor_store = TensorStore(destination.root)
+        recorder = Recorder(choice, tensor_store, rank=destination.rank, old=old)
         _busy.update(choice.names)
         try:
             with recorder.watching():
@@ -47,11 +47,11 @@ def recording(
             _require_calls(recorder, old)
         except BaseException:
             with contextlib.suppress(NumdiffError):  # The block's own exception says more.
-                _close(destination, shelf, _filled(manifest, recorder, choice), whole=False)
+                _close(destination, tensor_store, _filled(manifest, recorder, choice), whole=False)
             raise
         finally:
             _busy.difference_update(choice.names)
-        _close(destination, shelf, _filled(manifest, recorder, choice), whole=True)
+        _close(destination, tensor_store, _filled(manifest, recorder, choice), whole=True)
 
 
 def _open_old(location: str, path: Path) -> Snapshot:
@@ -81,7 +81,7 @@ def _require_calls(recorder: Recorder, old: Snapshot | None) -> None:
         raise NumdiffError(f"{old.location} holds none of these calls: it needs the same model and ranks")
 
 
-def _filled(manifest: Manifest, recorder: Recorder, choice: Choice) -> Manifest:
+def _filled(manifest: Manifest, recorder: Recorder, choice: ModuleSelection) -> Manifest:
     called = {call.module for call in recorder.calls}
     idle: Sequence[str] = [name for module, name in choice.names.items() if module not in called]
     return replace(
@@ -93,7 +93,7 @@ def _filled(manifest: Manifest, recorder: Recorder, choice: Choice) -> Manifest:
     )
 
 
-def _close(destination: Destination, shelf: Shelf, manifest: Manifest, *, whole: bool) -> None:
+def _close(destination: Destination, tensor_store: TensorStore, manifest: Manifest, *, whole: bool) -> None:
     with writing_to(destination.root):
-        shelf.drop_unlisted(manifest.cases)
+        tensor_store.drop_unlisted(manifest.cases)
         destination.close(manifest, whole)

@@ -39,15 +39,15 @@ class Generators:
 
 
 @dataclass(frozen=True)
-class Moment:
+class SavedState:
     """The generators, and the attributes of a module and of those below it."""
 
     generators: Generators
     attributes: list[tuple[dict[str, Any], dict[str, Any]]]
 
     @staticmethod
-    def of(module: nn.Module) -> "Moment":
-        return Moment(Generators.now(), [(vars(each), dict(vars(each))) for each in module.modules()])
+    def of(module: nn.Module) -> "SavedState":
+        return SavedState(Generators.now(), [(vars(each), dict(vars(each))) for each in module.modules()])
 
     def restore(self) -> None:
         self.generators.restore()
@@ -57,9 +57,9 @@ class Moment:
 
 
 @contextmanager
-def back_at(moment: Moment, module: nn.Module) -> Iterator[None]:
+def back_at(moment: SavedState, module: nn.Module) -> Iterator[None]:
     """Run as if at an earlier moment. What the run does to the module's lists and dicts is undone too."""
-    now = Moment.of(module)
+    now = SavedState.of(module)
     try:
         moment.restore()
         for attributes, _ in moment.attributes:

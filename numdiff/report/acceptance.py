@@ -7,9 +7,9 @@ from numdiff.judge.finding import FAILING
 from numdiff.judge.ratchet import Drift, drifts
 from numdiff.report import overview
 from numdiff.report.terminal import layout
-from numdiff.report.text import counted, cut, figure, table
-from numdiff.snapshot.manifest import Accepted, Change
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.manifest import AcceptedChange, AcceptRecord
+from numdiff.snapshot.reader import Snapshot
+from numdiff.text import counted, cut, figure, table
 
 _SHOWN = 12
 _COLUMNS = ("was", "id", "first error", "before", "after", "moved by")
@@ -18,7 +18,7 @@ _COLUMNS = ("was", "id", "first error", "before", "after", "moved by")
 def render(
     old: Snapshot,
     new: Snapshot,
-    history: Sequence[Accepted],
+    history: Sequence[AcceptRecord],
     kept: Sequence[str],
     *,
     dry_run: bool,
@@ -60,7 +60,7 @@ def render(
     )
 
 
-def _row(change: Change, drift: Drift | None) -> tuple[str, ...]:
+def _row(change: AcceptedChange, drift: Drift | None) -> tuple[str, ...]:
     return (
         change.verdict,
         change.id,

@@ -17,7 +17,7 @@ from numdiff.judge.finding import Finding
 from numdiff.report.details import Line, context_of, details
 from numdiff.report.explanation import bar_shares, level_names, map_caption, worst_rows
 from numdiff.report.overview import explain_command, setting_text
-from numdiff.report.text import shell_line, shortened
+from numdiff.text import shell_line, shortened
 
 _CARDS = 200  # About 3 MB of maps at most.
 _ELEMENTS = 1 << 28  # Read for the maps of each group's further members; its first always has one.

@@ -9,10 +9,10 @@ from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import Finding
 from numdiff.judge.runs import Place
 from numdiff.judge.selection import leaf_names
-from numdiff.judge.signoff import Checklist, Item
+from numdiff.judge.signoff import Checklist, ChecklistItem
 from numdiff.judge.waivers import WaiverUse
 from numdiff.report import overview
-from numdiff.report.text import counted, cut, figure, percent, shell_line, shortened
+from numdiff.text import counted, cut, figure, percent, shell_line, shortened
 
 MARKS = {"ticked": "[x]", "failed": "[ ] FAILED", "unproven": "[ ] NO EVIDENCE", "not required": "[-]"}
 WORST = 5
@@ -21,7 +21,7 @@ _FACTS = 3
 _ON_PAGE = 200
 
 
-def facts(item: Item, limit: int | None = _FACTS) -> list[str]:
+def facts(item: ChecklistItem, limit: int | None = _FACTS) -> list[str]:
     if limit is None or len(item.evidence) <= limit + 1:
         return list(item.evidence)
     return [*item.evidence[:limit], f"and {len(item.evidence) - limit:,} more"]
@@ -162,7 +162,7 @@ def terminal_sections(
     yield _section("digests", [f"{side} {digest}" for side, digest in checklist.digests.items()], None)
 
 
-def _item_lines(item: Item, everything: bool) -> list[str]:
+def _item_lines(item: ChecklistItem, everything: bool) -> list[str]:
     said = facts(item, None if everything else _FACTS)
     if item.state in ("ticked", "not required"):
         return [f"{MARKS[item.state]} {item.title}: {'; '.join(said)}"]

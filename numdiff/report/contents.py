@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from numdiff.dtypes import DTYPES
-from numdiff.judge.inventory import Inventory, Item
+from numdiff.judge.inventory import Inventory, InventoryItem
 from numdiff.judge.layouts import shape_text
 from numdiff.report.overview import headline
 from numdiff.report.terminal import layout
-from numdiff.report.text import counted, figure, shortened, table
 from numdiff.snapshot.manifest import Entry, Summary
-from numdiff.snapshot.settings import flattened
+from numdiff.snapshot.settings import flatten_settings
+from numdiff.text import counted, figure, shortened, table
 
 _COLUMNS = (
     *("id", "dtype", "shape", "stride", "layout", "contiguous", "device", "requires_grad"),
@@ -35,7 +35,8 @@ def _header(inventory: Inventory) -> Iterator[str]:
     yield "  ".join(filter(None, [snapshot.location, made, ", ".join(headline(snapshot).values())]))
     if inventory.pattern is None:
         settings = [
-            (path, shortened(str(value), 100)) for path, value in flattened(manifest.environment).items()
+            (path, shortened(str(value), 100))
+            for path, value in flatten_settings(manifest.environment).items()
         ]
         yield from (f"  {line}" for line in table(settings))
     if any(run.interpreted for case in manifest.cases for run in case.backends.values()):
@@ -44,7 +45,7 @@ def _header(inventory: Inventory) -> Iterator[str]:
         yield f"WARNING {snapshot.incomplete}"
 
 
-def _row(item: Item, entry: Entry) -> tuple[str, ...]:
+def _row(item: InventoryItem, entry: Entry) -> tuple[str, ...]:
     summary = item.summary or Summary()
     shape = entry.shape if entry.full_shape is None else entry.full_shape
     counts = (figure(summary.nan), figure(summary.inf)) if item.summary else ("-", "-")

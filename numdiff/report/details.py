@@ -10,8 +10,8 @@ from numdiff.judge.assessment import Assessment, Worst
 from numdiff.judge.code import code_change
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import Finding, Side
-from numdiff.report.text import counted, distinct_figures, figure, index_text, shell_line
 from numdiff.rule import limits_text
+from numdiff.text import counted, distinct_figures, figure, index_text, shell_line
 
 Line = tuple[str, str]
 

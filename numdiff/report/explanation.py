@@ -13,7 +13,7 @@ from numdiff.judge.finding import Finding
 from numdiff.report import terminal
 from numdiff.report.details import context_of, dtypes_text, labels
 from numdiff.report.overview import setting_text
-from numdiff.report.text import counted, distinct_figures, figure, index_text, table
+from numdiff.text import counted, distinct_figures, figure, index_text, table
 
 _MAP = {"height": 16, "width": 72}
 _SHADES, _PLAIN_SHADES = "·░▒▓█N", ".-+*#N"

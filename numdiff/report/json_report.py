@@ -13,9 +13,9 @@ from numdiff.judge.comparison import Comparison, Difference
 from numdiff.judge.finding import Finding, Side
 from numdiff.report.checklist import json_fields
 from numdiff.report.details import notes_of
-from numdiff.report.text import shell_line
 from numdiff.rule import stated
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
+from numdiff.text import shell_line
 
 FORMAT = 1
 

@@ -9,10 +9,10 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import Finding
-from numdiff.judge.signoff import Item
+from numdiff.judge.signoff import ChecklistItem
 from numdiff.report import overview
 from numdiff.report.details import details
-from numdiff.report.text import printable, shortened
+from numdiff.text import printable, shortened
 
 _MESSAGE_WIDTH = 400
 _MAX_TEXT = 100_000  # libxml2, which many readers use, refuses a text of 10 MB.
@@ -82,7 +82,7 @@ def _overall(comparison: Comparison) -> Iterator[Element]:
     yield from map(_item, comparison.checklist.items if comparison.checklist else ())
 
 
-def _item(item: Item) -> Element:
+def _item(item: ChecklistItem) -> Element:
     return _case(
         "numdiff.checklist",
         item.title,

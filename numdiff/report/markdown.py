@@ -13,7 +13,7 @@ from numdiff.judge.signoff import Checklist
 from numdiff.report import checklist as gate
 from numdiff.report import overview, terminal
 from numdiff.report.details import context_of
-from numdiff.report.text import printable, shell_line, shortened
+from numdiff.text import printable, shell_line, shortened
 
 MAX_BYTES = 60_000  # GitHub takes a comment of 65,536 characters. The rest is for a line of the user's own.
 

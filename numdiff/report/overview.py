@@ -9,11 +9,11 @@ from typing import Any
 from numdiff.judge.code import changed_runs
 from numdiff.judge.comparison import Comparison, Difference
 from numdiff.judge.finding import FAILING, UNCOVERED, Finding
-from numdiff.report.text import counted, figure, percent, shortened
 from numdiff.rule import stated
-from numdiff.snapshot.keys import join_id
-from numdiff.snapshot.reading import Snapshot
-from numdiff.snapshot.settings import flattened, value_text
+from numdiff.snapshot.ids import join_id
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.settings import flatten_settings, value_text
+from numdiff.text import counted, figure, percent, shortened
 
 # The settings that head a report, and the word before each one's value.
 _HEADLINE = {
@@ -36,7 +36,7 @@ def settings_line(environment: dict[str, Any]) -> str:
 
 
 def _main_settings(environment: dict[str, Any]) -> dict[str, str]:
-    settings = flattened(environment)
+    settings = flatten_settings(environment)
     return {
         path: shortened(f"{word}{settings[path]}", 60) for path, word in _HEADLINE.items() if path in settings
     }
@@ -87,7 +87,7 @@ def general_notes(comparison: Comparison, *, narrowing: bool = True) -> Iterator
 
 
 @dataclass(frozen=True)
-class Group:
+class RemarkGroup:
     """Findings of which the same is said, figures apart."""
 
     text: str  # The first one's.
@@ -98,11 +98,13 @@ class Group:
         return f"{self.findings[0].id}{more}" + (f": {self.text}" if self.text else "")
 
 
-def grouped(findings: Iterable[Finding], said: Callable[[Finding], Iterable[str]]) -> list[Group]:
-    groups: dict[str, Group] = {}
+def grouped(findings: Iterable[Finding], said: Callable[[Finding], Iterable[str]]) -> list[RemarkGroup]:
+    groups: dict[str, RemarkGroup] = {}
     for finding in findings:
         for text in said(finding):
-            groups.setdefault(re.sub(r"\d[\d.,e+-]*", "", text), Group(text, [])).findings.append(finding)
+            groups.setdefault(re.sub(r"\d[\d.,e+-]*", "", text), RemarkGroup(text, [])).findings.append(
+                finding
+            )
     return list(groups.values())
 
 

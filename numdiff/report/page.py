@@ -18,7 +18,7 @@ from numdiff.report.cards import cards
 from numdiff.report.checklist import page_content
 from numdiff.report.details import dtypes_text, followers_text
 from numdiff.report.terminal import remarks
-from numdiff.report.text import printable
+from numdiff.text import printable
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _GRID_CASES = 400  # Those with failures come first. The table holds every tensor.

@@ -11,14 +11,14 @@ from typing import Any
 from numdiff.diagnosis.origins import Origins
 from numdiff.diagnosis.subject import Sides, sides_of
 from numdiff.errors import NumdiffError
-from numdiff.judge.calls import RECORDING
 from numdiff.judge.comparison import Comparison
 from numdiff.judge.finding import Finding
-from numdiff.report.repro_call import Call, literal
+from numdiff.report.repro_call import ScriptCall, literal
 from numdiff.report.repro_check import check_of
-from numdiff.snapshot.keys import OUTPUT, case_identity, case_key, role
+from numdiff.snapshot.ids import OUTPUT, case_identity, case_key, role
 from numdiff.snapshot.manifest import Case, Run
-from numdiff.snapshot.tensorfile import write_tensors
+from numdiff.snapshot.recordings import RECORDING
+from numdiff.snapshot.storage.safetensors_io import write_tensors
 
 _TEMPLATE = Path(__file__).parent / "templates" / "repro.py.txt"
 _BUILT_IN = Path(__file__).parents[1] / "kernels"
@@ -59,7 +59,7 @@ def write_repro(comparison: Comparison, finding: Finding, path: str, *, force: b
     kernel_file = Path(target.partition(".py:")[0].removesuffix(".py") + ".py")
     _check_free([script, data, *sources], kernel_file, force)
     settings = _settings(finding, case, run, origins) | _code(target, script, built_in=bool(sources))
-    call = Call(comparison.new, case, settings["device"])
+    call = ScriptCall(comparison.new, case, settings["device"])
     settings |= _body(finding, sides_of(comparison, finding), case, run, call)
     text = _rendered(settings | {"data": data.name, "copied": folder.name * bool(sources)})
     try:
@@ -86,7 +86,7 @@ def _rendered(settings: dict[str, Any]) -> str:
     return templates.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(settings)
 
 
-def _body(finding: Finding, sides: Sides, case: Case, run: Run, call: Call) -> dict[str, Any]:
+def _body(finding: Finding, sides: Sides, case: Case, run: Run, call: ScriptCall) -> dict[str, Any]:
     """The call, the check, and the helpers that they need."""
     check = check_of(finding, sides, call)
     runs = [view.run for view in (sides.old, sides.new, sides.reference) if view]

@@ -11,9 +11,9 @@ from typing import Any
 
 from numdiff.arrays import Array
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, IN_BROADCAST, MUTATED, OUTPUT, PARAM, role
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, IN_BROADCAST, MUTATED, OUTPUT, PARAM, role
 from numdiff.snapshot.manifest import Case, Entry
-from numdiff.snapshot.reading import Snapshot
+from numdiff.snapshot.reader import Snapshot
 
 _UPSTREAM = "upstream"
 
@@ -33,7 +33,7 @@ def _compressed(text: str, entry: Entry) -> str:
     return f"{text}.to_sparse(layout={layout}, blocksize={literal(entry.blocksize)})"
 
 
-class Call:
+class ScriptCall:
     """Collects the tensors that go beside the script, and the helpers that its lines need."""
 
     def __init__(self, snapshot: Snapshot, case: Case, device: str) -> None:

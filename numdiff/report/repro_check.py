@@ -8,15 +8,15 @@ from numdiff.dtypes import DTYPES, DType
 from numdiff.judge.default_rule import step
 from numdiff.judge.finding import Finding
 from numdiff.judge.runs import View
-from numdiff.report.repro_call import Call, literal
+from numdiff.report.repro_call import ScriptCall, literal
 from numdiff.rule import stated
-from numdiff.snapshot.keys import MUTATED, role
+from numdiff.snapshot.ids import MUTATED, role
 from numdiff.snapshot.manifest import Entry
 
 _RUNS_OF_A_RACE = 20
 
 
-def check_of(finding: Finding, sides: Sides, call: Call) -> dict[str, Any]:
+def check_of(finding: Finding, sides: Sides, call: ScriptCall) -> dict[str, Any]:
     """``check`` names the template's branch."""
     name, racing = finding.name, "nondeterministic" in finding.problems
     check = {"check": "runs", "name": name, "good": None, "runs": _RUNS_OF_A_RACE if racing else 1}
@@ -41,7 +41,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, float) or (isinstance(value, dict) and bool(value.keys() & {"float", "complex"}))
 
 
-def _result(key: str, view: View, name: str, call: Call, entry: Entry | None = None) -> str:
+def _result(key: str, view: View, name: str, call: ScriptCall, entry: Entry | None = None) -> str:
     if name not in view.run.tensors:
         value = view.run.values[name]
         dtype = "complex128" if isinstance(value, dict) and "complex" in value else "float64"
@@ -50,7 +50,7 @@ def _result(key: str, view: View, name: str, call: Call, entry: Entry | None = N
     return call.tensor(key, entry, view.snapshot) + ".to_dense()" * ("indices" in entry.parts)
 
 
-def _alike(key: str, view: View | None, name: str, good: Entry | None, call: Call) -> str | None:
+def _alike(key: str, view: View | None, name: str, good: Entry | None, call: ScriptCall) -> str | None:
     """Another side's result, if it has the good one's shape. Of a result that varied, its furthest run."""
     if view is None or name not in view:
         return None
@@ -67,7 +67,9 @@ def _alike(key: str, view: View | None, name: str, good: Entry | None, call: Cal
     return _result(key, view, name, call, entry)
 
 
-def _of_numbers(finding: Finding, sides: Sides, call: Call, good: str, entry: Entry | None) -> dict[str, Any]:
+def _of_numbers(
+    finding: Finding, sides: Sides, call: ScriptCall, good: str, entry: Entry | None
+) -> dict[str, Any]:
     rule = finding.tolerance.rule if finding.tolerance else None
     limits = {key: value for key, value in stated(rule).items() if not isinstance(value, str)} if rule else {}
     limited = bool(limits.keys() - {"unordered", "outliers"})

@@ -17,7 +17,7 @@ from numdiff.report.details import (
     position_text,
     tolerance_text,
 )
-from numdiff.report.text import cut, figure, percent, printable, shell_line, shortened, table
+from numdiff.text import cut, figure, percent, printable, shell_line, shortened, table
 
 SCREEN_LINES = 40
 

@@ -73,7 +73,7 @@ class Failure:
 
 
 @dataclass(frozen=True, slots=True)
-class Launched:
+class KernelLaunch:
     """A kernel in one configuration, or a graph that Inductor compiled."""
 
     kind: str  # "triton", "inductor" or "library".
@@ -87,11 +87,11 @@ class Launched:
 
 
 @dataclass(frozen=True, slots=True)
-class Code:
+class LaunchedCode:
     """What one backend launched."""
 
     stages: list[Stage] = field(default_factory=list)  # Those that ran to their end.
-    kernels: list[Launched] = field(default_factory=list)
+    kernels: list[KernelLaunch] = field(default_factory=list)
     libraries: bool = False  # Library kernels were recorded, as they are on a GPU.
     stored: bool = True  # False after --no-code: the texts' names are all there is.
     gaps: dict[str, str] = field(default_factory=dict)  # Kinds that could not be recorded, and why.
@@ -125,7 +125,7 @@ class Run:
         default_factory=dict
     )  # Those that differed from the environment's after it.
     notes: list[str] = field(default_factory=list)
-    code: Code | None = None
+    code: LaunchedCode | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,7 +154,7 @@ class KernelInfo:
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class AcceptedChange:
     """One thing that ``accept`` moved. The figures are relative RMS errors, where they could be measured."""
 
     id: str
@@ -166,7 +166,7 @@ class Change:
 
 
 @dataclass(frozen=True, slots=True)
-class Accepted:
+class AcceptRecord:
     """One use of ``accept``, with the id, environment and request of the capture that it took from."""
 
     time: str
@@ -174,12 +174,12 @@ class Accepted:
     source: str | None = None
     environment: dict[str, Any] = field(default_factory=dict)
     request: dict[str, Any] = field(default_factory=dict)
-    changes: list[Change] = field(default_factory=list)
+    changes: list[AcceptedChange] = field(default_factory=list)
     into: str | None = None  # The id that the baseline had before.
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class ShardPlan:
     """Where a shard's cases stand in the whole capture."""
 
     plan: str  # A digest of the names and backends of all the cases.
@@ -198,12 +198,12 @@ class Manifest:
     environment: dict[str, Any] = field(default_factory=dict)
     request: dict[str, Any] = field(default_factory=dict)  # The options that chose and ran the cases.
     shard: list[int] | None = None  # [I, N]: only a part of a capture.
-    part: Part | None = None
+    part: ShardPlan | None = None
     code_digest: str | None = None  # Of the project's Python files that the kernels imported.
     planned: int | None = None  # The number of cases, once complete.
     kernels: dict[str, KernelInfo] = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
-    accepts: list[Accepted] = field(default_factory=list)  # Oldest first.
+    accepts: list[AcceptRecord] = field(default_factory=list)  # Oldest first.
 
 
 def float_of(value: Any) -> float | complex | None:
@@ -224,18 +224,18 @@ def runs_of(case: Case) -> Iterator[tuple[str, Run]]:
     yield from case.backends.items()
 
 
-def with_companions(entry: Entry) -> Iterator[Entry]:
+def with_parts_and_repeats(entry: Entry) -> Iterator[Entry]:
     """The entry, and every other stored tensor that belongs to it."""
     yield entry
     for companion in (*entry.parts.values(), *entry.repeats):
-        yield from with_companions(companion)
+        yield from with_parts_and_repeats(companion)
 
 
 def entries_of(case: Case) -> Iterator[Entry]:
     """Every stored tensor of the case."""
     for _, run in runs_of(case):
         for entry in run.tensors.values():
-            yield from with_companions(entry)
+            yield from with_parts_and_repeats(entry)
 
 
 def texts_of(case: Case) -> set[str]:

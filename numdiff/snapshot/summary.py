@@ -30,7 +30,7 @@ class _Moments(NamedTuple):
 def summarise(array: Array) -> Summary:
     """The deviation is the sample's, as ``torch.std`` gives it."""
     if (resident := device_bytes(array)) is not None and array.dtype.name in _ON_DEVICE:
-        return summarise_resident(resident, array.dtype.name)
+        return summarise_on_device(resident, array.dtype.name)
     moments, nan, inf = [], 0, 0
     step = _BLOCK * array.dtype.bits // 8
     for start in range(0, array.size, _WINDOW):
@@ -45,10 +45,10 @@ def summarise(array: Array) -> Summary:
                 least, most = (values.min().item(), values.max().item()) if values.size else (0, 0)
             if values.size:
                 moments.append(_moments(values, least, most))
-    return _combined(moments, nan, inf) if moments else Summary(nan=nan, inf=inf)
+    return _combine(moments, nan, inf) if moments else Summary(nan=nan, inf=inf)
 
 
-def summarise_resident(raw: Any, dtype_name: str) -> Summary:
+def summarise_on_device(raw: Any, dtype_name: str) -> Summary:
     """The same of a torch tensor of bytes, where it is."""
     import torch
 
@@ -64,7 +64,7 @@ def summarise_resident(raw: Any, dtype_name: str) -> Summary:
             moments.append(
                 _Moments(len(values), least, most, exponent, mean.item(), variance.item() * len(values))
             )
-    return _combined(moments, nan, inf) if moments else Summary(nan=nan, inf=inf)
+    return _combine(moments, nan, inf) if moments else Summary(nan=nan, inf=inf)
 
 
 def _real(values: NDArray[Any]) -> NDArray[Any]:
@@ -87,7 +87,7 @@ def _moments(values: NDArray[Any], least: Any, most: Any) -> _Moments:
     return _Moments(wide.size, least, most, exponent, mean, float(np.einsum("i,i->", wide, wide)))
 
 
-def _combined(blocks: list[_Moments], nan: int, inf: int) -> Summary:
+def _combine(blocks: list[_Moments], nan: int, inf: int) -> Summary:
     size, exponent = sum(block.size for block in blocks), max(block.exponent for block in blocks)
     means = [math.ldexp(block.mean, block.exponent - exponent) for block in blocks]
     mean = math.fsum(each * block.size for each, block in zip(means, blocks, strict=True)) / size
@@ -95,12 +95,12 @@ def _combined(blocks: list[_Moments], nan: int, inf: int) -> Summary:
         math.ldexp(block.spread, 2 * (block.exponent - exponent)) + block.size * (each - mean) ** 2
         for each, block in zip(means, blocks, strict=True)
     )
-    std = _scaled(math.sqrt(spread / (size - 1)), exponent) if size > 1 else None
+    std = _ldexp(math.sqrt(spread / (size - 1)), exponent) if size > 1 else None
     least, most = min(block.min for block in blocks), max(block.max for block in blocks)
-    return Summary(least, most, _scaled(mean, exponent), std, nan, inf)
+    return Summary(least, most, _ldexp(mean, exponent), std, nan, inf)
 
 
-def _scaled(value: float, exponent: int) -> float:
+def _ldexp(value: float, exponent: int) -> float:
     try:
         return math.ldexp(value, exponent)
     except OverflowError:

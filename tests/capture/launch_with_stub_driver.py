@@ -10,9 +10,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from numdiff.capture.recording import Recorder
-from numdiff.capture.triton_hooks import Launches, prepare_triton, watching
-from numdiff.snapshot.records import to_json
+from numdiff.capture.hooks.launch_log import LaunchLog
+from numdiff.capture.hooks.triton_launches import TritonActivity, prepare_triton, watch_triton
+from numdiff.snapshot.serde import to_json
 
 SOURCE = """
 import triton
@@ -57,8 +57,8 @@ def recorded(path, source, launch):
     spec = importlib.util.spec_from_file_location("kernels", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    recorder, files = Recorder(), {}
-    with watching(Launches()), recorder.during("fwd"):
+    recorder, files = LaunchLog(), {}
+    with watch_triton(TritonActivity()), recorder.during("fwd"):
         launch(module, torch.zeros(128))
     code = to_json(recorder.code(files, stored=True))
     return {**code, "texts": {name: data.decode() for name, data in files.items()}}

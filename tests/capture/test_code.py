@@ -6,9 +6,9 @@ from captures import capture, digests, write_kernels
 
 import numdiff
 from numdiff.judge.code import changed_runs
+from numdiff.snapshot.integrity import is_intact
 from numdiff.snapshot.manifest import files_of
-from numdiff.snapshot.sealing import is_intact
-from numdiff.snapshot.texts import read_text
+from numdiff.snapshot.storage.code_texts import read_text
 
 pytest.importorskip("triton")
 

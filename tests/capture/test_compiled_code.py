@@ -11,11 +11,12 @@ import pytest
 import torch
 from command import environment
 
-from numdiff.capture import devices, profiling, triton_launches
-from numdiff.capture.canonical import canonical_inductor, inductor_kernels
-from numdiff.capture.recording import Recorder, Seen
-from numdiff.capture.redacting import without_source
-from numdiff.snapshot.manifest import Case, Code, Failure, Launched, Run
+from numdiff.capture import devices
+from numdiff.capture.failures import without_source
+from numdiff.capture.hooks import profiling, triton_launches
+from numdiff.capture.hooks.generated_code import canonical_inductor, inductor_kernels
+from numdiff.capture.hooks.launch_log import LaunchLog, LoggedKernel
+from numdiff.snapshot.manifest import Case, Failure, KernelLaunch, LaunchedCode, Run
 
 
 @pytest.fixture(scope="module")
@@ -89,31 +90,35 @@ def profiled(monkeypatch, names):
     monkeypatch.setattr(profiling, "_profiler", profiler)
     monkeypatch.setattr(devices, "synchronize", lambda device: None)
     monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: None)
-    profile = profiling.Profile("triton", torch.device("cuda"), Recorder())
+    profile = profiling.ProfiledRun("triton", torch.device("cuda"), LaunchLog())
     with profile.during("fwd"):
-        profile.recorder.add("triton", 0, lambda: Seen(Launched("triton", "mine"), {"mine": "def mine"}))
+        profile.recorder.add(
+            "triton", 0, lambda: LoggedKernel(KernelLaunch("triton", "mine"), {"mine": "def mine"})
+        )
     return profile
 
 
 def test_library_kernels_are_those_that_are_nobody_elses(monkeypatch):
     profile = profiled(monkeypatch, ["spin_kernel(long)", "gemm", "mine", "gemm", "spin_kernel(long)"])
-    code = profile.added_to(Run(code=Code()), None).code
-    assert code.libraries and code.kernels == [Launched("library", "gemm", count=2)]
+    code = profile.added_to(Run(code=LaunchedCode()), None).code
+    assert code.libraries and code.kernels == [KernelLaunch("library", "gemm", count=2)]
     sources = [event.get("args") for event in profile.trace(with_source=True)]
     assert sources == [None, {"source": "def mine"}, None, None]
 
 
 @pytest.mark.parametrize("failure", [None, Failure("crash", "the worker exited")])
 def test_a_profiler_that_sees_nothing_is_a_gap(monkeypatch, failure):
-    run = profiled(monkeypatch, []).added_to(Run(code=Code()), failure)
+    run = profiled(monkeypatch, []).added_to(Run(code=LaunchedCode()), failure)
     assert run.failure is None and not run.code.libraries
     assert run.code.gaps["library"].startswith("library kernels could not be recorded: ")
 
 
 def test_a_changed_private_api_is_a_gap_and_the_launch_goes_on():
-    recorder, kernel = Recorder(), SimpleNamespace()
+    recorder, kernel = LaunchLog(), SimpleNamespace()
     with recorder.during("fwd"):
-        result = triton_launches.launch(lambda kernel, x: x, kernel, (7,), {}, tuned=[], interpreted=False)
+        result = triton_launches.launch_and_log(
+            lambda kernel, x: x, kernel, (7,), {}, tuned=[], interpreted=False
+        )
     assert result == 7 and "AttributeError" in recorder.code({}, stored=True).gaps["triton"]
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from numdiff import Kernel, NumdiffError
-from numdiff.capture.axes import parse_values
-from numdiff.capture.planning import plan_tasks
-from numdiff.capture.request import Request
-from numdiff.capture.sweep import reading_notes
+from numdiff.capture.plan.axes import parse_values
+from numdiff.capture.plan.cases import plan_tasks
+from numdiff.capture.plan.sweep import reading_notes
+from numdiff.capture.protocol import CaptureOptions
 
 SWEEP = {"B": [4, 8], "sparsity": [0.1, 0.5], "dtype": [torch.float32]}
 
@@ -21,7 +21,7 @@ def kernel(name="k", **options):
 
 
 def keys(*kernels, **request):
-    return [task.job.key for task in plan_tasks(list(kernels), Request(**request), on_cpu=True)]
+    return [task.job.key for task in plan_tasks(list(kernels), CaptureOptions(**request), on_cpu=True)]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,10 @@ def test_values_that_read_alike_stay_apart():
 
 def test_inputs_do_not_depend_on_the_order_of_axes():
     sweeps = ({"a": [1], "b": [2]}, {"b": [2], "a": [1]})
-    assert len({plan_tasks([kernel(sweep=sweep)], Request(), on_cpu=True)[0].seed for sweep in sweeps}) == 1
+    assert (
+        len({plan_tasks([kernel(sweep=sweep)], CaptureOptions(), on_cpu=True)[0].seed for sweep in sweeps})
+        == 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,7 +120,9 @@ def test_inputs_do_not_depend_on_the_order_of_axes():
 )
 def test_a_slow_backend_stays_out_of_the_quick_size_on_a_cpu(request_, on_cpu, expected):
     assert (
-        plan_tasks([kernel(slow_backends=["compile"])], Request(**request_), on_cpu=on_cpu)[0].job.backends
+        plan_tasks([kernel(slow_backends=["compile"])], CaptureOptions(**request_), on_cpu=on_cpu)[
+            0
+        ].job.backends
         == expected
     )
 
@@ -163,5 +168,5 @@ def test_no_list_of_usual_sizes_is_refused():
 
 
 def test_a_list_that_could_be_one_number_is_read_aloud():
-    notes = reading_notes([kernel()], Request(axes={"B": ["50,257", "4,8", "128,1024"]}))
+    notes = reading_notes([kernel()], CaptureOptions(axes={"B": ["50,257", "4,8", "128,1024"]}))
     assert notes == ["B=50,257 is read as 2 values, 50 and 257; if you meant 50257, write that"]

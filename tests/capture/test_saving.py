@@ -3,8 +3,8 @@ import threading
 import numpy as np
 
 from numdiff.arrays import from_numpy
-from numdiff.capture.saving import Saver
-from numdiff.capture.staging import MemoryStore
+from numdiff.capture.leaves import MemoryStore
+from numdiff.capture.worker.background_writer import BackgroundWriter
 
 
 def store(name):
@@ -12,7 +12,7 @@ def store(name):
 
 
 def test_the_queue_overlaps_cases_up_to_its_bound_and_then_waits(tmp_path):
-    saver, release, order = Saver(tmp_path, max_waiting_bytes=250), threading.Event(), []
+    saver, release, order = BackgroundWriter(tmp_path, max_waiting_bytes=250), threading.Event(), []
 
     def held(error):
         release.wait()

@@ -8,15 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from numdiff import NumdiffError
-from numdiff.capture.request import Job
-from numdiff.capture.sharding import Shard, parse_shard, take_shard
-from numdiff.snapshot.keys import case_key
+from numdiff.capture.plan.sharding import Shard, parse_shard, take_shard
+from numdiff.capture.protocol import CaseJob
+from numdiff.snapshot.ids import case_key
 
 
 def sweep(kernels=("a",), **axes):
     points = [dict(zip(axes, map(str, values), strict=True)) for values in itertools.product(*axes.values())]
     cases = enumerate(itertools.product(kernels, points))
-    return [Job(index, kernel, case_key(params), params, ["eager"], "") for index, (kernel, params) in cases]
+    return [
+        CaseJob(index, kernel, case_key(params), params, ["eager"], "") for index, (kernel, params) in cases
+    ]
 
 
 def shards(jobs, count):

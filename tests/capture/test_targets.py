@@ -11,7 +11,7 @@ from captures import Captured, capture, write_kernels
 from command import numdiff
 
 from numdiff import NumdiffError
-from numdiff.capture.loading import load_kernels
+from numdiff.capture.plan.discovery import load_kernels
 
 TWO = """
 def never(x):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from numdiff import NumdiffError
-from numdiff.capture.tree import decode_value, flatten, rebuild
+from numdiff.capture.leaves import decode_value, flatten, rebuild
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
 keys = st.sampled_from(["a", "a.0", "0", 0, 1.5, None])

@@ -7,18 +7,18 @@ from captures import capture, write_kernels
 from snapshots import case, in_memory
 
 import numdiff
-from numdiff.capture.request import Launch, Request
-from numdiff.capture.supervisor import Destination
-from numdiff.capture.supervisor import capture as run_capture
+from numdiff.capture.driver.supervisor import OutputOptions
+from numdiff.capture.driver.supervisor import capture as run_capture
+from numdiff.capture.protocol import CaptureOptions, WorkerOptions
 from numdiff.capture.tensors import flat_bytes, to_array
-from numdiff.capture.verifying import exchange, forget, verified_cases, verify_resident
+from numdiff.capture.worker.verify import forget_findings, verified_cases, verify_folder, verify_on_device
 from numdiff.formats.opening import open_snapshot
 from numdiff.judge.policy import Policy
 from numdiff.judge.verifying import verify_snapshot
+from numdiff.snapshot.integrity import add_digests
 from numdiff.snapshot.manifest import entries_of
-from numdiff.snapshot.records import to_json
-from numdiff.snapshot.sealing import seal
-from numdiff.snapshot.summary import summarise, summarise_resident
+from numdiff.snapshot.serde import to_json
+from numdiff.snapshot.summary import summarise, summarise_on_device
 
 KERNELS = """
 def inputs(factor, rng):
@@ -40,11 +40,11 @@ def test_only_a_case_without_failures_comes_back_and_the_report_is_the_same(tmp_
     captured = capture(write_kernels(tmp_path, KERNELS), tmp_path / "out", "--verify", status=1)
     assert "FAIL values  softmax/factor=1.01/spelled/output" in captured.said
     snapshot = open_snapshot(captured.path)
-    with exchange(Policy()) as folder:
+    with verify_folder(Policy()) as folder:
         for index, each in enumerate(snapshot.manifest.cases):
-            verify_resident(each, snapshot.manifest.kernels["softmax"], snapshot.store, folder, index)
+            verify_on_device(each, snapshot.manifest.kernels["softmax"], snapshot.store, folder, index)
         known = verified_cases(folder)
-        forget(folder, 0)
+        forget_findings(folder, 0)
         assert verified_cases(folder) == {}
     assert list(known) == ["softmax/factor=1.0"]
     found = verify_snapshot(snapshot, Policy(), known=known).findings
@@ -60,11 +60,11 @@ def test_a_summary_from_the_device_is_not_taken_again(tmp_path, monkeypatch):
         monkeypatch.setattr(
             f"numdiff.{module}.summarise", lambda array: summarised.append(array) or summarise(array)
         )
-    with exchange(Policy()) as folder:
-        made = verify_resident(
+    with verify_folder(Policy()) as folder:
+        made = verify_on_device(
             snapshot.manifest.cases[0], snapshot.manifest.kernels["op"], snapshot.store, folder, 0
         )
-    assert all(entry.summary and entry.digest for entry in entries_of(seal(made, snapshot.store)))
+    assert all(entry.summary and entry.digest for entry in entries_of(add_digests(made, snapshot.store)))
     assert len(summarised) == 3  # The input, the output and the reference.
 
 
@@ -76,15 +76,17 @@ def test_a_summary_by_torch_is_the_one_by_numpy(dtype, scale):
     values = numdiff.Rng(0).normal(1000, dtype=dtype, mean=scale, std=scale)
     values[:3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     array = to_array(values)
-    found = summarise_resident(flat_bytes(array), array.dtype.name)
+    found = summarise_on_device(flat_bytes(array), array.dtype.name)
     assert to_json(found) == pytest.approx(to_json(summarise(array)), rel=1e-12, abs=0)
 
 
 @pytest.mark.gpu
 def test_a_worker_verifies_on_the_gpu(tmp_path):
-    request = Request(targets=[str(write_kernels(tmp_path, KERNELS))])
-    with exchange(Policy()) as folder:
-        run_capture(request, Launch(devices=["cuda:0"], verifying=folder), Destination(tmp_path / "out"))
+    request = CaptureOptions(targets=[str(write_kernels(tmp_path, KERNELS))])
+    with verify_folder(Policy()) as folder:
+        run_capture(
+            request, WorkerOptions(devices=["cuda:0"], verifying=folder), OutputOptions(tmp_path / "out")
+        )
         known = verified_cases(folder)
     assert list(known) == ["softmax/factor=1.0"]
     from_files = numdiff.verify(tmp_path / "out", only="softmax/factor=1.0/*").findings

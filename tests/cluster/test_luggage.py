@@ -3,7 +3,7 @@ import os
 import pytest
 
 from numdiff import NumdiffError
-from numdiff.cluster import luggage
+from numdiff.cluster import code_bundle
 
 FILES = {
     "ops/kernels.py": "import numpy, beside\nfrom package.inner import f\nW = open('weights.bin')\n",
@@ -30,7 +30,7 @@ def project(tmp_path, monkeypatch):
 
 
 def packed(*targets):
-    return set(map(os.path.relpath, luggage.pack_luggage(list(targets))))
+    return set(map(os.path.relpath, code_bundle.bundle_code(list(targets))))
 
 
 def test_a_file_brings_what_it_imports_and_names_and_nothing_else():
@@ -48,6 +48,6 @@ def test_a_link_finds_its_neighbours_on_the_node():
 
 
 def test_too_much_is_refused(monkeypatch):
-    monkeypatch.setattr(luggage, "MAX_BYTES", 10)
+    monkeypatch.setattr(code_bundle, "MAX_BYTES", 10)
     with pytest.raises(NumdiffError, match="install them there"):
         packed("ops/kernels.py")

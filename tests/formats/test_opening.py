@@ -160,7 +160,7 @@ def test_readers_load_when_needed_and_torch_never(tmp_path):
 import sys
 from numdiff.formats.opening import open_snapshot
 open_snapshot("plain")
-print([name for name in ("numdiff.formats.pickles", "numdiff.formats.views") if name in sys.modules])
+print([name for name in ("numdiff.formats.torch_pickle.unpickler", "numdiff.formats.views") if name in sys.modules])
 print(len(open_snapshot(".").manifest.cases), "torch" in sys.modules)
 """
     result = subprocess.run(

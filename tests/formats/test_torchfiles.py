@@ -11,9 +11,9 @@ import torch
 from tensor_files import WRITERS, Opened, Reduces, dump, torch_bytes
 
 import numdiff
-from numdiff.capture.tensors import describe
+from numdiff.capture.tensors import describe_tensor
 from numdiff.dtypes import DTYPES
-from numdiff.formats import pickles
+from numdiff.formats.torch_pickle import unpickler
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 Pair = collections.namedtuple("Pair", "first second")
@@ -151,7 +151,7 @@ def test_sparse_and_jagged_tensors_match_a_capture(reread):
     }
     opened = reread(tensors)
     for name, tensor in tensors.items():
-        expected, arrays = describe(tensor, "", name, copy=True)
+        expected, arrays = describe_tensor(tensor, "", name, copy=True)
         entry = opened.entries[name]
         assert (entry.layout, entry.shape, entry.full_shape) == (
             expected.layout,
@@ -279,7 +279,7 @@ def test_a_huge_memo_index_and_a_deep_key_cost_nothing(tmp_path):
 
 
 def test_operations_are_limited(tmp_path, monkeypatch):
-    monkeypatch.setattr(pickles, "MAX_OPERATIONS", 100)
+    monkeypatch.setattr(unpickler, "MAX_OPERATIONS", 100)
     assert "limit of 100 pickle operations" in opened_bytes(tmp_path, pickle.dumps([0] * 200)).damage()
 
 

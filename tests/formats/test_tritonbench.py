@@ -3,7 +3,7 @@ import torch
 from tensor_files import Opened, dump
 
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.keys import case_identity
+from numdiff.snapshot.ids import case_identity
 
 
 def export(folder, x_val, extension):

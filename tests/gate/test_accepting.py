@@ -17,13 +17,14 @@ from snapshots import ENVIRONMENT, case, crashed, jagged, tensor, verdicts, writ
 
 import numdiff
 from numdiff.formats.opening import open_snapshot
-from numdiff.gate import accepting, rewriting
-from numdiff.gate.integrity import first_fault
-from numdiff.snapshot.keys import case_key
-from numdiff.snapshot.manifest import Code, Launched
-from numdiff.snapshot.texts import text_name, write_file
-from numdiff.snapshot.transfers import Connection, TransferError
-from numdiff.snapshot.writing import open_writer
+from numdiff.gate import accepting
+from numdiff.snapshot.ids import case_key
+from numdiff.snapshot.integrity import first_fault
+from numdiff.snapshot.manifest import KernelLaunch, LaunchedCode
+from numdiff.snapshot.storage.code_texts import text_name, write_file
+from numdiff.snapshot.storage.connection import Connection, TransferError
+from numdiff.snapshot.writing import revision
+from numdiff.snapshot.writing.local import open_folder_writer
 
 BOTH = {"output": X, "output.1": X, "grad.x": X}
 OFF = {name: values + 1 for name, values in BOTH.items()}
@@ -224,7 +225,7 @@ def test_a_text_stays_while_any_case_lists_it(tmp_path):
     for root in (old, new):
         name = text_name(root.name.encode(), "py")
         write_file(root / "code" / name, root.name.encode())
-        code = Code(kernels=[Launched("triton", "k", source=name)])
+        code = LaunchedCode(kernels=[KernelLaunch("triton", "k", source=name)])
         cases = open_snapshot(root).manifest.cases
         edit_manifest(
             root,
@@ -280,13 +281,13 @@ def test_a_full_disk_a_lock_or_a_change_meanwhile_leave_the_baseline_alone(tmp_p
     before = contents(old)
     with pytest.raises(numdiff.NumdiffError, match="changed while"):
         accepting.accept(stale, open_snapshot(new))
-    with open_writer(old, force=True), pytest.raises(numdiff.NumdiffError, match="is writing to"):
+    with open_folder_writer(old, force=True), pytest.raises(numdiff.NumdiffError, match="is writing to"):
         accept(old, new)
 
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(rewriting, "write_tensors", full)
+    monkeypatch.setattr(revision, "write_tensors", full)
     with pytest.raises(numdiff.NumdiffError, match="No space left"):
         accept(old, new)
     assert contents(old) == before

@@ -5,19 +5,21 @@ import pytest
 from numdiff.judge.code import changed_runs, code_change
 from numdiff.judge.comparison import Comparison, Difference
 from numdiff.judge.finding import Finding
-from numdiff.snapshot.folder import LocalFolder
-from numdiff.snapshot.manifest import Case, Code, Launched, Manifest, Run
-from numdiff.snapshot.reading import Snapshot
-from numdiff.snapshot.texts import text_name, write_file
+from numdiff.snapshot.manifest import Case, KernelLaunch, LaunchedCode, Manifest, Run
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.storage.code_texts import text_name, write_file
+from numdiff.snapshot.storage.folder import LocalFolder
 
-KERNEL = Launched("triton", "soft", config={"BLOCK": 1024, "num_warps": 4}, source="a.py", generated="a.ptx")
+KERNEL = KernelLaunch(
+    "triton", "soft", config={"BLOCK": 1024, "num_warps": 4}, source="a.py", generated="a.ptx"
+)
 BACKWARD = replace(KERNEL, name="back", stage="bwd")
-GRAPH = Launched("inductor", "the forward graph", generated="g.py")
+GRAPH = KernelLaunch("inductor", "the forward graph", generated="g.py")
 FINDING = Finding("k/a=1,b=2/triton/output", "values", "k", "k/a=1,b=2", "triton", "output")
 
 
 def ran(*kernels, stages=("fwd", "bwd"), **fields):
-    return Code(list(stages), list(kernels), **fields)
+    return LaunchedCode(list(stages), list(kernels), **fields)
 
 
 def on_gpu(*kernels):
@@ -37,7 +39,7 @@ def tuned(config):
 
 
 def library(name):
-    return Launched("library", name)
+    return KernelLaunch("library", name)
 
 
 RESIZED = replace(KERNEL, config={"BLOCK": 512, "num_warps": 4}, generated="b.ptx")

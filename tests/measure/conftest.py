@@ -1,12 +1,13 @@
 import pytest
 
-from numdiff.measure import compiled, engines
+from numdiff.measure import dispatch
+from numdiff.measure.cpu import kernel_cache
 
 
 @pytest.fixture
 def kernels():
     """Both CPU kernels, compiled if the cache lacks them."""
-    found = {careful: compiled.kernel(careful=careful) for careful in (False, True)}
+    found = {careful: kernel_cache.kernel(careful=careful) for careful in (False, True)}
     assert all(found.values())
     return found
 
@@ -14,5 +15,5 @@ def kernels():
 @pytest.fixture
 def eager(kernels, monkeypatch):
     """Even the smallest job goes to a CPU kernel."""
-    monkeypatch.setattr(engines, "SMALLEST_CALL", 0)
-    monkeypatch.setattr(engines, "REPAYS_LOADING", 0)
+    monkeypatch.setattr(dispatch, "SMALLEST_CALL", 0)
+    monkeypatch.setattr(dispatch, "REPAYS_LOADING", 0)

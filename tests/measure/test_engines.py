@@ -12,8 +12,9 @@ import torch
 from engine_cases import defined, make_job, moved, on_device, tensors
 
 from numdiff.arrays import Array, from_numpy
-from numdiff.measure import compiled, engines, equality
-from numdiff.measure.equality import same_bytes
+from numdiff.measure import bitwise, dispatch
+from numdiff.measure.bitwise import same_bytes
+from numdiff.measure.cpu import kernel_cache
 
 PROGRAM = """
 import sys
@@ -27,7 +28,7 @@ from numdiff.measure import engines
 old = np.linspace(1, 2, {size}, dtype=np.float32)
 {tuning}
 verdict = assess([Pair(from_numpy(old), from_numpy(np.nextafter(old, 3)))])[0].verdict
-loaded = getattr(sys.modules.get("numdiff.measure.compiled"), "_loaded", dict())
+loaded = getattr(sys.modules.get("numdiff.measure.cpu.kernel_cache"), "_loaded", dict())
 print(verdict, *(name for name in ("llvmlite", "numba") if sys.modules.get(name)), any(k for k, _ in loaded.values()))
 """
 
@@ -41,9 +42,9 @@ def run(cache, size, setup="", tuning=""):
 @pytest.fixture
 def cache(kernels, tmp_path, monkeypatch):
     """A cache folder of the test's own, with the quick kernel in it."""
-    stored = compiled._stored(False) or compiled._compile(False)
+    stored = kernel_cache._stored(False) or kernel_cache._compile(False)
     monkeypatch.setenv("NUMDIFF_CACHE_DIR", str(tmp_path / "cache"))
-    compiled._store(False, *stored)
+    kernel_cache._store(False, *stored)
     return tmp_path / "cache"
 
 
@@ -69,17 +70,17 @@ def test_numpy_stands_in_where_a_package_is_missing(tmp_path, missing):
 
 def test_a_damaged_cache_file_is_not_run(cache):
     (file,) = cache.iterdir()
-    assert compiled._stored(False)
+    assert kernel_cache._stored(False)
     file.write_bytes(file.read_bytes()[:-1])
-    assert compiled._stored(False) is None
+    assert kernel_cache._stored(False) is None
 
 
 def test_a_cache_folder_that_cannot_be_made_is_no_error(cache, tmp_path, monkeypatch):
-    stored = compiled._stored(False)
+    stored = kernel_cache._stored(False)
     (tmp_path / "file").touch()
     monkeypatch.setenv("NUMDIFF_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    compiled._store(False, *stored)
-    assert compiled._stored(False) is None
+    kernel_cache._store(False, *stored)
+    assert kernel_cache._stored(False) is None
 
 
 PLAIN_PROCESSOR = """
@@ -102,9 +103,9 @@ def test_the_kernel_is_right_without_the_processors_extensions():
 
 
 def test_numba_leaves_optimising_until_the_kernel_is_whole():
-    from numdiff.measure import numba_build
+    from numdiff.measure.cpu import build
 
-    assert numba_build._PIPELINE is numba_build._Drafting
+    assert build._PIPELINE is build._Drafting
 
 
 def pretending(job, **device):
@@ -119,10 +120,10 @@ def pretending(job, **device):
 def test_triton_is_asked_only_for_a_real_gpu(monkeypatch, interpret, is_cuda, asked):
     job, calls = make_job(*tensors("float32", (8, 40), "plain")), []
     monkeypatch.setenv("TRITON_INTERPRET", interpret)
-    monkeypatch.setattr(engines, "SMALLEST_ON_GPU", 0)
-    monkeypatch.setattr(engines, "REPAYS_TRITON", 0)
-    monkeypatch.setattr(engines, "_by_triton", calls.append)
-    assert engines.measure([pretending(job, is_cuda=is_cuda, device="somewhere")]) == [defined(job)]
+    monkeypatch.setattr(dispatch, "SMALLEST_ON_GPU", 0)
+    monkeypatch.setattr(dispatch, "REPAYS_TRITON", 0)
+    monkeypatch.setattr(dispatch, "_by_triton", calls.append)
+    assert dispatch.measure([pretending(job, is_cuda=is_cuda, device="somewhere")]) == [defined(job)]
     assert bool(calls) == asked
 
 
@@ -130,32 +131,32 @@ def test_each_variant_of_the_gpu_kernel_waits_until_it_repays_compiling(monkeypa
     tall, taller, short = (make_job(*tensors("float32", (rows, 256), "plain")[:2]) for rows in (16, 32, 17))
     calls = []
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(engines, "SMALLEST_ON_GPU", 0)
-    monkeypatch.setattr(engines, "REPAYS_TRITON", 48 * 256)
-    monkeypatch.setattr(engines, "_asked_on_gpu", Counter())
-    monkeypatch.setattr(engines, "_by_triton", lambda job: calls.append(job.old.shape[0]))
+    monkeypatch.setattr(dispatch, "SMALLEST_ON_GPU", 0)
+    monkeypatch.setattr(dispatch, "REPAYS_TRITON", 48 * 256)
+    monkeypatch.setattr(dispatch, "_asked_on_gpu", Counter())
+    monkeypatch.setattr(dispatch, "_by_triton", lambda job: calls.append(job.old.shape[0]))
     for job in (tall, short, taller, short, tall):
-        engines.measure([pretending(job, is_cuda=True, device="cuda:0")])
+        dispatch.measure([pretending(job, is_cuda=True, device="cuda:0")])
     assert calls == [32, 16]
 
 
 def test_a_gpu_kernel_that_fails_is_mentioned_once_and_the_cpu_takes_over(monkeypatch):
     job = make_job(*tensors("float32", (8, 40), "plain"))
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(engines, "SMALLEST_ON_GPU", 0)
-    monkeypatch.setattr(engines, "REPAYS_TRITON", 0)
-    monkeypatch.setattr(engines, "_gpu_failures", [])
+    monkeypatch.setattr(dispatch, "SMALLEST_ON_GPU", 0)
+    monkeypatch.setattr(dispatch, "REPAYS_TRITON", 0)
+    monkeypatch.setattr(dispatch, "_gpu_failures", [])
     broken = SimpleNamespace(measure=lambda job, with_trial: 1 / 0)
-    monkeypatch.setattr("numdiff.measure.triton_engine", broken, raising=False)
+    monkeypatch.setattr("numdiff.measure.gpu.engine", broken, raising=False)
     with pytest.warns(UserWarning, match="measures on the CPU.*ZeroDivisionError") as heard:
-        assert engines.measure([pretending(job, is_cuda=True, device="cuda:0")] * 2) == [defined(job)] * 2
+        assert dispatch.measure([pretending(job, is_cuda=True, device="cuda:0")] * 2) == [defined(job)] * 2
     assert len(heard) == 1
 
 
 @pytest.mark.parametrize("skew", [None, 0, 1])
 def test_one_changed_byte_is_found_in_any_block(monkeypatch, skew):
-    monkeypatch.setattr(equality, "BLOCK_BYTES", 70_001)
-    monkeypatch.setattr(equality, "_DEVICE_BLOCK", 1 << 16)
+    monkeypatch.setattr(bitwise, "BLOCK_BYTES", 70_001)
+    monkeypatch.setattr(bitwise, "_DEVICE_BLOCK", 1 << 16)
     old = torch.arange(300_003).to(torch.uint8)
     for at in (None, 0, 65_535, 65_536, 135_536, 200_000, 300_002):
         new, heard = old.clone(), []

@@ -27,8 +27,9 @@ from numdiff.judge import default_ruling, values
 from numdiff.judge.assessment import Pair
 from numdiff.judge.jobs import finish
 from numdiff.judge.values import assess
-from numdiff.measure import engines, numba_engine, numpy_engine, threads, windows
-from numdiff.measure.totals import PLACES, Job
+from numdiff.measure import dispatch, numpy_engine, threads
+from numdiff.measure.cpu import engine, windows
+from numdiff.measure.stats import LOCATION_FIELDS, StatsRequest
 from numdiff.rule import Rule
 
 pytestmark = pytest.mark.usefixtures("eager")
@@ -37,7 +38,7 @@ pytestmark = pytest.mark.usefixtures("eager")
 @pytest.fixture(autouse=True)
 def small_windows(monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_BYTES", 1 << 16)
-    monkeypatch.setattr(engines, "PIECE", 1 << 12)
+    monkeypatch.setattr(dispatch, "PIECE", 1 << 12)
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def unaligned(array):
 def test_totals_are_the_definitions(dtype):
     start = 1000 * FLOATS.index(dtype)
     jobs = [seeded_job(number, dtype=dtype) for number in range(start, start + 8 * len(KINDS))]
-    found = engines.measure([moved(job, unaligned) if place % 3 else job for place, job in enumerate(jobs)])
+    found = dispatch.measure([moved(job, unaligned) if place % 3 else job for place, job in enumerate(jobs)])
     assert {place: wrong for place, job in enumerate(jobs) if (wrong := differences(found[place], job))} == {}
 
 
@@ -63,7 +64,7 @@ def test_totals_are_the_definitions(dtype):
 @pytest.mark.parametrize("columns", [16, 48, 64, 100, 1056])
 def test_rows_that_fill_whole_registers_and_rows_that_do_not(dtype, columns):
     jobs = [seeded_job(number, dtype=dtype, shape=(3, 13, columns)) for number in range(3 * len(KINDS))]
-    found = engines.measure(jobs)
+    found = dispatch.measure(jobs)
     assert {place: wrong for place, job in enumerate(jobs) if (wrong := differences(found[place], job))} == {}
 
 
@@ -75,7 +76,7 @@ def test_zeros_on_some_sides_alone_are_counted(dtype, referenced):
         for side in itertools.compress(sides, zeroed):
             side[20, 300], side[3, 7] = 0.0, -0.0
         job = make_job(*sides[: 2 + referenced])
-        assert differences(engines.measure([job])[0], job) == {}, zeroed
+        assert differences(dispatch.measure([job])[0], job) == {}, zeroed
 
 
 def test_sides_and_references_of_other_dtypes():
@@ -85,7 +86,7 @@ def test_sides_and_references_of_other_dtypes():
         job = make_job(
             *(side.to(getattr(torch, rng.choice(FLOATS[:5]))) for side in sides), **rng.choice(LIMITS[:6])
         )
-        assert differences(engines.measure([job])[0], job) == {}, number
+        assert differences(dispatch.measure([job])[0], job) == {}, number
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -94,7 +95,7 @@ def test_small_jobs_are_measured_together_with_their_own_limits(dtype):
         seeded_job(number, dtype=dtype, shape=(5, 40), limits={}, referenced=False) for number in range(40)
     ]
     jobs = [replace(job, floor=place % 3 / 7, local=1.0 + place) for place, job in enumerate(jobs)]
-    assert [differences(found, job) for found, job in zip(engines.measure(jobs), jobs, strict=True)] == [
+    assert [differences(found, job) for found, job in zip(dispatch.measure(jobs), jobs, strict=True)] == [
         {}
     ] * 40
 
@@ -102,15 +103,18 @@ def test_small_jobs_are_measured_together_with_their_own_limits(dtype):
 @pytest.mark.parametrize("dtype", [name for name in FLOATS if name != "float64"])
 def test_the_kernels_need_no_help_below_float64(dtype, no_numpy):
     jobs = [seeded_job(number, dtype=dtype, shape=(35, 600)) for number in range(2 * len(KINDS))]
-    assert [totals.measured > 0 for totals in engines.measure(jobs)] == [True] * len(jobs)
+    assert [totals.measured > 0 for totals in dispatch.measure(jobs)] == [True] * len(jobs)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_a_pass_for_places_alone_finds_those_of_a_whole_pass(dtype):
     jobs = [seeded_job(number, dtype=dtype, limits={}) for number in range(6 * len(KINDS))]
-    found = engines.measure([replace(job, places_only=True) for job in jobs])
-    for job, places, whole in zip(jobs, found, engines.measure(jobs), strict=True):
-        assert differences(whole._replace(**{name: getattr(places, name) for name in PLACES}), job) == {}
+    found = dispatch.measure([replace(job, places_only=True) for job in jobs])
+    for job, places, whole in zip(jobs, found, dispatch.measure(jobs), strict=True):
+        assert (
+            differences(whole._replace(**{name: getattr(places, name) for name in LOCATION_FIELDS}), job)
+            == {}
+        )
 
 
 @pytest.mark.parametrize("places_only", [False, True])
@@ -120,7 +124,7 @@ def test_ordinary_values_need_only_the_quick_kernel(kernels, no_numpy, places_on
         job = make_job(old, new, true, floor=torch.finfo(old.dtype).smallest_normal)
         job = replace(job, places_only=places_only)
         quick = lambda careful, _: None if careful else kernels[False]  # noqa: E731
-        assert numba_engine.measure_large([job], quick, lambda *_: None, {})[0].measured == old.numel()
+        assert engine.measure_large([job], quick, lambda *_: None, {})[0].measured == old.numel()
 
 
 @pytest.mark.parametrize("name", [name for name in DTYPES if name not in FLOATS])
@@ -128,8 +132,8 @@ def test_other_dtypes_get_the_definition_itself(name):
     dtype, rng = DTYPES[name], np.random.default_rng(0)
     data = rng.integers(0, 2 if name == "bool" else 64, (2, 640 * dtype.bits // 8), dtype=np.uint8)
     old, new = (Array(dtype, (20, 32), MemorySource(side)) for side in data)
-    job = Job(old, new, None, dtype.part, 2.0**-16, 2.0**-126, ulps=1)
-    assert engines.measure([job]) == [defined(job)]
+    job = StatsRequest(old, new, None, dtype.part, 2.0**-16, 2.0**-126, ulps=1)
+    assert dispatch.measure([job]) == [defined(job)]
 
 
 @pytest.mark.parametrize("shape", [(6, 9, 1, 700), (9000, 3, 2), (40, 40, 5, 3)])
@@ -139,14 +143,14 @@ def test_the_box_is_tight_when_most_tiles_add_nothing_to_it(shape, monkeypatch):
     box = tuple((length // 3, length - length // 5) for length in shape)
     new = old.clone()
     new[tuple(slice(*bounds) for bounds in box)] += 1
-    (found,) = engines.measure([make_job(old, new)])
+    (found,) = dispatch.measure([make_job(old, new)])
     assert (found.box, found.beyond) == (box, int((new != old).sum()))
 
 
 def test_the_largest_error_is_exact_where_float32_ties():
     old, new = torch.zeros(64, 512), torch.ones(64, 512)
     old[:], old[50, 300] = 1e-12, -1e-12
-    (found,) = engines.measure([make_job(old, new)])
+    (found,) = dispatch.measure([make_job(old, new)])
     assert (found.max_abs, found.max_abs_at) == (1 - old[50, 300].item(), 50 * 512 + 300)
 
 
@@ -155,7 +159,7 @@ def test_totals_do_not_depend_on_the_number_of_threads(monkeypatch):
     found = []
     for count in (1, 2, 7):
         monkeypatch.setattr(threads, "thread_count", lambda count=count: count)
-        found.append(repr(engines.measure(jobs)))
+        found.append(repr(dispatch.measure(jobs)))
     assert found[0] == found[1] == found[2]
 
 
@@ -164,7 +168,7 @@ def test_totals_do_not_depend_on_the_number_of_threads(monkeypatch):
 )
 def test_a_verdict_does_not_depend_on_the_engine(rule):
     pairs = [Pair(job.old, job.new, job.reference, rule) for job in map(seeded_job, range(60))]
-    with engines.by_definition():
+    with dispatch.numpy_only():
         true = assess(pairs)
     assert {each.verdict for each in true} >= {"values", "nonfinite"}
     facts = [
@@ -192,7 +196,7 @@ def test_a_guess_at_the_limit_changes_only_the_number_of_passes(
     pair = Pair(job.old, job.new, rule=Rule(outliers=outliers))
     (true,) = assess([pair])
     monkeypatch.setattr(default_ruling, "_WORTH_A_GUESS", 0)
-    monkeypatch.setattr(values, "measure", lambda jobs, **_: asked.extend(jobs) or engines.measure(jobs))
+    monkeypatch.setattr(values, "measure", lambda jobs, **_: asked.extend(jobs) or dispatch.measure(jobs))
     (found,) = assess([pair])
     assert asked[0].local > 20
     assert (repr(found), found.verdict, len(asked)) == (repr(true), verdict, passes)
@@ -207,7 +211,7 @@ def test_the_guess_serves_with_a_reference_too(monkeypatch, verdict):
     pair = Pair(job.old, job.new, job.reference)
     (true,) = assess([pair])
     monkeypatch.setattr(default_ruling, "_WORTH_A_GUESS", 0)
-    monkeypatch.setattr(values, "measure", lambda jobs, **_: asked.extend(jobs) or engines.measure(jobs))
+    monkeypatch.setattr(values, "measure", lambda jobs, **_: asked.extend(jobs) or dispatch.measure(jobs))
     (found,) = assess([pair])
     assert (repr(found), found.verdict, len(asked)) == (repr(true), verdict, 1)
 
@@ -220,11 +224,13 @@ def test_a_pass_for_places_reads_only_the_windows_that_have_some(referenced, loc
     new[300, 200] -= 5
     new[150, 9] = torch.nan if nan else new[150, 9]
     job, peaks, heard = make_job(old, new, true if referenced else None), {}, []
-    engines.measure([job], peaks=peaks)
+    dispatch.measure([job], peaks=peaks)
     job = replace(job, local=local, places_only=True)
-    (found,) = engines.measure([job], peaks=peaks, advance=lambda _, done: heard.append(done))
-    (whole,) = engines.measure([job])
-    assert [getattr(found, name) for name in PLACES] == [getattr(whole, name) for name in PLACES]
+    (found,) = dispatch.measure([job], peaks=peaks, advance=lambda _, done: heard.append(done))
+    (whole,) = dispatch.measure([job])
+    assert [getattr(found, name) for name in LOCATION_FIELDS] == [
+        getattr(whole, name) for name in LOCATION_FIELDS
+    ]
     assert (len(heard), found.beyond) == (read, 2 + nan if local < 10 else 0)
 
 
@@ -232,10 +238,12 @@ def test_a_pass_for_places_reads_only_the_windows_that_have_some(referenced, loc
 def test_windows_that_are_left_out_change_no_place(dtype):
     for number in range(4 * len(KINDS)):
         job, peaks = seeded_job(number, dtype=dtype, shape=(100, 700), limits={}), {}
-        (first,) = engines.measure([job], peaks=peaks)
+        (first,) = dispatch.measure([job], peaks=peaks)
         job = replace(job, local=max(first.new.max_z, 1) * [0.5, 0.95, 2][number % 3], places_only=True)
-        found, whole = (engines.measure([job], peaks=known)[0] for known in (peaks, {}))
-        assert [getattr(found, name) for name in PLACES] == [getattr(whole, name) for name in PLACES], number
+        found, whole = (dispatch.measure([job], peaks=known)[0] for known in (peaks, {}))
+        assert [getattr(found, name) for name in LOCATION_FIELDS] == [
+            getattr(whole, name) for name in LOCATION_FIELDS
+        ], number
 
 
 def test_the_definition_decides_what_is_within_float32_of_a_limit():
@@ -244,14 +252,14 @@ def test_the_definition_decides_what_is_within_float32_of_a_limit():
     def judged(least):
         return (yield [Pair(job.old, job.new, rule=Rule(min_sqnr=least))])[0]
 
-    with engines.by_definition():
+    with dispatch.numpy_only():
         true = finish(judged(0)).sqnr_db
     assert finish(judged(0)).sqnr_db != true
     assert [finish(judged(true + off)).verdict for off in (-1e-10, 1e-10)] == ["close", "values"]
 
 
 def test_an_element_exactly_at_the_limit_is_within_it():
-    (found,) = engines.measure([job_at_the_limit()])
+    (found,) = dispatch.measure([job_at_the_limit()])
     assert (found.new.max_z, found.beyond) == (2, 0)
 
 
@@ -264,7 +272,7 @@ def test_a_damaged_window_spoils_only_its_job_and_progress_adds_up():
 
     job, heard = make_job(*tensors("float32", (100, 700), "plain")), [0, 0]
     broken = replace(job, new=replace(job.new, source=Truncated(job.new.source.data)))
-    found = engines.measure(
+    found = dispatch.measure(
         [broken, job], advance=lambda place, done: heard.__setitem__(place, heard[place] + done)
     )
     assert (str(found[0]), found[1].measured, heard[1]) == ("it is truncated", 70_000, 70_000)

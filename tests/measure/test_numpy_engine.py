@@ -9,16 +9,16 @@ from sides import array, normal
 
 from numdiff.arrays import from_numpy
 from numdiff.dtypes import DTYPES
-from numdiff.measure import pieces
-from numdiff.measure.engines import measure
+from numdiff.measure import tiles
+from numdiff.measure.dispatch import measure
+from numdiff.measure.stats import StatsRequest
 from numdiff.measure.tiles import scales, tiling
-from numdiff.measure.totals import Job
 
 SHAPES = [(), (5,), (1000,), (9000,), (3, 700), (17, 257), (40, 33), (5, 7, 3, 6), (35, 600)]
 
 
 def job(old, new, reference=None):
-    return Job(array(old), array(new), reference, DTYPES["float32"], 2.0**-16, 2.0**-126, local=3.5)
+    return StatsRequest(array(old), array(new), reference, DTYPES["float32"], 2.0**-16, 2.0**-126, local=3.5)
 
 
 def root_mean_square(values):
@@ -92,8 +92,8 @@ def test_totals_do_not_depend_on_the_size_of_a_piece(shape, monkeypatch):
     new.view(-1)[[7, 12345]] = math.nan
     jobs = [job(reference.float(), new, array(reference))]
     (whole,) = measure(jobs)
-    monkeypatch.setattr(pieces, "PIECE", 1)
-    assert len(list(pieces.pieces(tiling(shape)))) > 3
+    monkeypatch.setattr(tiles, "PIECE", 1)
+    assert len(list(tiles.pieces(tiling(shape)))) > 3
     assert flattened(measure(jobs)[0]) == pytest.approx(flattened(whole), rel=1e-9)
 
 
@@ -108,5 +108,7 @@ def test_the_box_is_the_smallest_around_the_elements_beyond(shape):
     old = np.ones(shape, np.float32)
     new = old.copy()
     new.flat[np.random.default_rng(0).choice(old.size, 2, replace=False)] = 2
-    (totals,) = measure([Job(from_numpy(old), from_numpy(new), None, DTYPES["float32"], 1.0, 1.0, ulps=0)])
+    (totals,) = measure(
+        [StatsRequest(from_numpy(old), from_numpy(new), None, DTYPES["float32"], 1.0, 1.0, ulps=0)]
+    )
     assert totals.box == tuple((axis.min(), axis.max() + 1) for axis in np.nonzero(new != old))

@@ -38,21 +38,21 @@ def interpreted():
     from engine_cases import differences, on_device, seeded_job
     from tied_cases import tied_job
 
-    from numdiff.measure import triton_engine, triton_plans
+    from numdiff.measure.gpu import engine, launch_plan
 
-    variant = triton_plans.variant
+    variant = launch_plan.variant
 
     def in_one_strip(job, **options):  # Which is several times quicker here.
         chosen = variant(job, **options)
         return replace(chosen, threads=chosen.words)
 
-    triton_plans.variant, triton_engine._programs = in_one_strip, lambda *_: 1
+    launch_plan.variant, engine._programs = in_one_strip, lambda *_: 1
     for number, dtype, shape, limits, referenced in CASES:
         job = seeded_job(number, dtype=dtype, shape=shape, limits=limits, referenced=referenced)
-        yield differences(triton_engine.measure(on_device(job, "cpu", skew=number % 2)), job)
+        yield differences(engine.measure(on_device(job, "cpu", skew=number % 2)), job)
     for case in TIED_CASES:
         job = tied_job(*case)
-        yield differences(triton_engine.measure(on_device(job, "cpu"), with_trial=True), job)
+        yield differences(engine.measure(on_device(job, "cpu"), with_trial=True), job)
 
 
 def compiled():
@@ -60,15 +60,15 @@ def compiled():
     from compile_for_hopper import compile_in_place_of_launching
     from engine_cases import on_device, seeded_job
 
-    from numdiff.measure import triton_engine, triton_plans
+    from numdiff.measure.gpu import engine, launch_plan
 
     kernels = {}
     compile_in_place_of_launching(kernels, configs=None)
-    triton_plans._has_ptx, triton_engine._programs = lambda device: True, lambda *_: 1
-    triton_engine.records.is_sound = lambda *_, **__: False
-    triton_engine.records.unsound = lambda found, *_, **__: np.ones(len(found), bool)
+    launch_plan._has_ptx, engine._programs = lambda device: True, lambda *_: 1
+    engine.records.is_sound = lambda *_, **__: False
+    engine.records.unsound = lambda found, *_, **__: np.ones(len(found), bool)
     job = seeded_job(0, dtype="bfloat16", shape=(32, 512), limits={}, referenced=False)
-    assert triton_engine.measure(on_device(job, "cpu")) is None
+    assert engine.measure(on_device(job, "cpu")) is None
     return sorted(kernels)
 
 

@@ -23,8 +23,8 @@ from tied_cases import TIED, tied_job
 
 import numdiff
 from numdiff.capture.tensors import to_array
-from numdiff.measure import engines
-from numdiff.measure.equality import same_bytes
+from numdiff.measure import dispatch
+from numdiff.measure.bitwise import same_bytes
 
 pytestmark = pytest.mark.gpu
 
@@ -37,14 +37,14 @@ VARIANTS = [
 
 @pytest.fixture(autouse=True)
 def _compile_at_once(monkeypatch):
-    monkeypatch.setattr(engines, "REPAYS_TRITON", 0)
+    monkeypatch.setattr(dispatch, "REPAYS_TRITON", 0)
 
 
 @pytest.fixture
 def triton_engine():
-    from numdiff.measure import triton_engine
+    from numdiff.measure.gpu import engine
 
-    return triton_engine
+    return engine
 
 
 @pytest.mark.parametrize(("dtype", "shape", "limits", "referenced", "skew"), VARIANTS, ids=str)
@@ -93,15 +93,15 @@ def test_a_verdict_is_the_same_on_the_gpu_and_on_the_host(kind):
     assert (device.verdict, device.max_abs, device.region) == (host.verdict, host.max_abs, host.region)
     assert device.worst is host.worst is None or astuple(device.worst)[:3] == astuple(host.worst)[:3]
     assert device.limit_used == pytest.approx(host.limit_used, rel=1e-5)
-    assert not engines._gpu_failures
+    assert not dispatch._gpu_failures
 
 
 @pytest.mark.parametrize("shape", [(2**31 + 5000,), (2**19 + 19, 4096)], ids=str)
 def test_a_fault_beyond_two_to_the_31_is_found_in_little_memory(shape, monkeypatch):
     if torch.cuda.mem_get_info()[0] < 10 << 30:
         pytest.skip("needs 10 GiB on the GPU")
-    monkeypatch.setattr(engines, "_by_definition", lambda jobs, places, _: pytest.fail() if places else {})
-    monkeypatch.setattr(engines, "_on_cpu", lambda jobs, places, *_: pytest.fail() if places else {})
+    monkeypatch.setattr(dispatch, "_by_definition", lambda jobs, places, _: pytest.fail() if places else {})
+    monkeypatch.setattr(dispatch, "_on_cpu", lambda jobs, places, *_: pytest.fail() if places else {})
     old = torch.ones(shape, dtype=torch.bfloat16, device="cuda")
     new, at = old.clone(), old.numel() - 7
     torch.cuda.reset_peak_memory_stats()
@@ -109,7 +109,7 @@ def test_a_fault_beyond_two_to_the_31_is_found_in_little_memory(shape, monkeypat
     assert same_bytes(to_array(old), to_array(new))
     new.view(-1)[at] = 3
     assert not same_bytes(to_array(old), to_array(new))
-    (found,) = engines.measure([make_job(old, new)])
+    (found,) = dispatch.measure([make_job(old, new)])
     index = [at] if len(shape) == 1 else list(divmod(at, 4096))
     assert (found.max_abs, found.max_abs_at, found.worst_at, found.beyond) == (2, at, at, 1)
     assert found.box == tuple((place, place + 1) for place in index)
@@ -166,17 +166,17 @@ def test_what_the_kernel_does_not_take_is_measured_on_the_host():
 def test_a_kernel_that_sees_no_fault_is_dropped_and_the_fault_is_found(triton_engine, monkeypatch):
     from dataclasses import replace
 
-    from numdiff.measure import triton_plans, triton_trial
+    from numdiff.measure.gpu import launch_plan, self_test
 
-    launch = triton_plans.Launcher.__call__
+    launch = launch_plan.Launcher.__call__
 
     def blind(self, programs, job, *rest):
         launch(self, programs, replace(job, new=job.old), *rest)
 
-    monkeypatch.setattr(triton_plans.Launcher, "__call__", blind)
-    monkeypatch.setattr(triton_plans, "_plans", {})
-    monkeypatch.setattr(triton_trial, "_passed", set())
-    monkeypatch.setattr(engines, "_gpu_failures", [])
+    monkeypatch.setattr(launch_plan.Launcher, "__call__", blind)
+    monkeypatch.setattr(launch_plan, "_plans", {})
+    monkeypatch.setattr(self_test, "_passed", set())
+    monkeypatch.setattr(dispatch, "_gpu_failures", [])
     old = torch.randn(1024, 1024, device="cuda")
     with (
         pytest.warns(UserWarning, match="as this Triton compiles it"),

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 from engine_cases import FLOATS, SHAPES, defined, on_device, seeded_job
 
-from numdiff.measure import triton_trial
-from numdiff.measure.triton_variants import variant
+from numdiff.measure.gpu import self_test
+from numdiff.measure.gpu.variants import variant
 
 
 @pytest.fixture(autouse=True)
 def _untried(monkeypatch):
-    monkeypatch.setattr(triton_trial, "_passed", set())
+    monkeypatch.setattr(self_test, "_passed", set())
 
 
 def job_of(dtype="float32", shape=(64, 700), *, referenced=False, skew=0):
@@ -30,7 +30,7 @@ def test_a_right_engine_is_tried_once_on_faults_of_each_kind(dtype, careful):
         return seen[-1]
 
     for _ in range(2):
-        triton_trial.hold(engine, job_of(dtype, referenced=True), careful)
+        self_test.hold(engine, job_of(dtype, referenced=True), careful)
     (found,) = seen
     assert found.beyond and found.from_zero and found.new.zeroed and found.new.rough and found.old.zeroed
     assert (found.nonfinite, found.both_nan) == (careful, careful)
@@ -45,7 +45,7 @@ def test_the_trial_runs_the_jobs_own_variant(shape, skew):
         return variant(job, careful=False, ptx=True, aligned=job.old.source.tensor.data_ptr() % 4 == 0)
 
     job, seen = job_of("bfloat16", shape, skew=skew), []
-    triton_trial.hold(lambda trial: seen.append(chosen(trial)) or defined(trial), job, False)
+    self_test.hold(lambda trial: seen.append(chosen(trial)) or defined(trial), job, False)
     assert seen == [chosen(job)]
 
 
@@ -62,9 +62,9 @@ def test_the_trial_runs_the_jobs_own_variant(shape, skew):
 def test_a_miscompiled_engine_is_refused_every_time(fault, name):
     for _ in range(2):
         with pytest.raises(RuntimeError, match=f"its {name} is wrong"):
-            triton_trial.hold(fault, job_of(), False)
+            self_test.hold(fault, job_of(), False)
 
 
 def test_an_engine_that_declines_the_trial_has_not_passed_it():
     with pytest.raises(RuntimeError, match="declines ordinary values"):
-        triton_trial.hold(lambda trial: None, job_of(), False)
+        self_test.hold(lambda trial: None, job_of(), False)

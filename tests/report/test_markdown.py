@@ -11,7 +11,7 @@ import numdiff
 from numdiff.judge.comparing import compare_snapshots
 from numdiff.judge.policy import Policy
 from numdiff.report import markdown
-from numdiff.report.text import printable
+from numdiff.text import printable
 
 READER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 

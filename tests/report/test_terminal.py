@@ -7,7 +7,7 @@ from snapshots import ENVIRONMENT, case, changed, crashed, normal, nudged, pair,
 
 import numdiff
 from numdiff.report.terminal import SCREEN_LINES
-from numdiff.report.text import shell_line
+from numdiff.text import shell_line
 
 X = normal(64, 129)
 OUT = {"output": X}

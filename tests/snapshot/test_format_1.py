@@ -6,8 +6,8 @@ from safetensors import safe_open
 
 from numdiff import compare, verify
 from numdiff.formats.opening import open_snapshot
+from numdiff.snapshot.integrity import is_intact
 from numdiff.snapshot.manifest import entries_of
-from numdiff.snapshot.sealing import is_intact
 
 OLD, NEW = "snapshots/h100", "snapshots/h100-tf32"
 

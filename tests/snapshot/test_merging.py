@@ -8,8 +8,8 @@ from snapshots import case, normal, write
 
 from numdiff import NumdiffError, compare
 from numdiff.formats.opening import open_snapshot
-from numdiff.snapshot.manifest import Part
-from numdiff.snapshot.merging import merge
+from numdiff.snapshot.manifest import ShardPlan
+from numdiff.snapshot.shards import merge_shards
 
 KERNELS = """
 def inputs(n, rng):
@@ -51,13 +51,13 @@ def parts(tmp_path):
     for number, places in enumerate([[2], [0], [1], []], 1):
         cases = [case({"eager": {"output": normal(50, seed=place)}}, key=f"n={place}") for place in places]
         environment = {"torch": {"version": "2.13.0"}, "device": {"type": "cuda", "name": "H100"}}
-        fields = {"shard": [number, 4], "part": Part("plan", 3, places), "environment": environment}
+        fields = {"shard": [number, 4], "part": ShardPlan("plan", 3, places), "environment": environment}
         write(tmp_path / f"p{number}", *cases, **fields)
     return [tmp_path / f"p{number}" for number in (1, 2, 3, 4)]
 
 
 def merged(parts, **options):
-    return merge(list(map(open_snapshot, parts)), parts[0].parent / "out", **options)
+    return merge_shards(list(map(open_snapshot, parts)), parts[0].parent / "out", **options)
 
 
 def edit(part, change):
@@ -129,4 +129,4 @@ def test_a_flipped_bit_stops_the_merge_and_a_mended_part_resumes_it(parts):
 
 def test_a_part_is_never_the_destination(parts):
     with pytest.raises(NumdiffError, match="one of the parts"):
-        merge(list(map(open_snapshot, parts)), parts[0], force=True)
+        merge_shards(list(map(open_snapshot, parts)), parts[0], force=True)

@@ -8,9 +8,8 @@ import pytest
 
 from numdiff.arrays import MemorySource, from_numpy
 from numdiff.judge.assessment import Pair
-from numdiff.snapshot.folder import FileSource, LocalFolder
-from numdiff.snapshot.preloading import preloaded
-from numdiff.snapshot.tensorfile import read_tensors, write_tensors
+from numdiff.snapshot.storage.folder import FileSource, LocalFolder
+from numdiff.snapshot.storage.safetensors_io import preload, read_tensors, write_tensors
 
 
 @pytest.fixture
@@ -29,7 +28,7 @@ def arrays(values, tmp_path):
 def test_each_gets_its_own_bytes_in_any_order(values, arrays, step):
     arrays["elsewhere"] = from_numpy(values.setdefault("elsewhere", np.arange(5.0)))
     names = [*list(arrays)[::step], "elsewhere", "003"]
-    found = preloaded(arrays[name] for name in names)
+    found = preload(arrays[name] for name in names)
     for name in names:
         assert type(found[arrays[name]].source) is MemorySource
         np.testing.assert_array_equal(found[arrays[name]].values(), values[name])
@@ -38,13 +37,13 @@ def test_each_gets_its_own_bytes_in_any_order(values, arrays, step):
 def test_neighbours_share_a_read(arrays, monkeypatch):
     reads, read = [], FileSource.read
     monkeypatch.setattr(FileSource, "read", lambda *given: reads.append(given) or read(*given))
-    assert len(preloaded(arrays.values())) == 200
+    assert len(preload(arrays.values())) == 200
     assert len(reads) < 12
 
 
 def test_what_a_shortened_file_lacks_is_left_out(arrays, tmp_path):
     os.truncate(tmp_path / "file", 1_000_000)
-    found = preloaded(arrays.values())
+    found = preload(arrays.values())
     assert found
     assert all(array.source.offset + array.nbytes <= 1_000_000 for array in found)
 

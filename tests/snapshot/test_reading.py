@@ -3,8 +3,8 @@ import json
 import pytest
 
 from numdiff import NumdiffError
-from numdiff.snapshot.folder import LocalFolder
-from numdiff.snapshot.reading import read_snapshot
+from numdiff.snapshot.reader import read_snapshot
+from numdiff.snapshot.storage.folder import LocalFolder
 
 
 def case(key="n=1", **entry):

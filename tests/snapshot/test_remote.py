@@ -16,13 +16,13 @@ from snapshots import case, changed, normal, verdicts, write, write_plain
 from numdiff import NumdiffError, compare, record, render, verify
 from numdiff.formats.opening import open_snapshot
 from numdiff.report import json_report
-from numdiff.snapshot import transfers
-from numdiff.snapshot.copying import copy_files
-from numdiff.snapshot.destinations import open_destination
-from numdiff.snapshot.manifest import Part, files_of
-from numdiff.snapshot.merging import merge
-from numdiff.snapshot.remote import RemoteFolder
-from numdiff.snapshot.urls import Url
+from numdiff.snapshot.manifest import ShardPlan, files_of
+from numdiff.snapshot.shards import merge_shards
+from numdiff.snapshot.storage import connection
+from numdiff.snapshot.storage.folder import copy_files
+from numdiff.snapshot.storage.remote import RemoteFolder
+from numdiff.snapshot.storage.urls import Url
+from numdiff.snapshot.writing.writer import open_writer
 
 KERNELS = """
 def inputs(rows, rng):
@@ -46,7 +46,7 @@ def store():
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(transfers, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(connection, "_PAUSES", (0, 0, 0))
 
 
 @pytest.fixture
@@ -71,14 +71,14 @@ def failing(method, ending, how=502, times=10**6):
 def put(source, location, **options):
     """What a capture does, without a worker."""
     opened = open_snapshot(source)
-    with open_destination(Url(location), **options) as sink:
-        kept = sink.earlier.manifest.cases if sink.earlier else []
-        sink.begin(opened.manifest, kept)
+    with open_writer(Url(location), **options) as writer:
+        kept = writer.earlier.manifest.cases if writer.earlier else []
+        writer.begin(opened.manifest, kept)
         for each in opened.manifest.cases:
             if each not in kept:
-                copy_files(opened.folder, files_of(each), sink.root)
-                sink.add(each)
-        sink.finish(opened.manifest)
+                copy_files(opened.folder, files_of(each), writer.root)
+                writer.add(each)
+        writer.finish(opened.manifest)
 
 
 def test_capture_resume_replay_and_compare_in_the_store(store, tmp_path):
@@ -228,7 +228,7 @@ def test_other_data_and_a_later_capture_are_left_alone(store, folder):
     with pytest.raises(NumdiffError, match="bucket does not exist"):
         put(source, "s3://mistyped/old")
     manifest = open_snapshot(source).manifest
-    with open_destination(Url(url("raced"))) as first:
+    with open_writer(Url(url("raced"))) as first:
         first.begin(manifest, [])
         put(source, url("raced"), force=True)
         with pytest.raises(NumdiffError, match="another capture has begun"):
@@ -240,9 +240,9 @@ def test_shards_merge_from_and_to_urls(store, tmp_path):
     parts = []
     for n in (0, 1):
         cases = case({"eager": {"output": normal(9)}}, key=f"n={n}")
-        write(tmp_path / f"p{n}", cases, shard=[n + 1, 2], part=Part("plan", 2, [n]))
+        write(tmp_path / f"p{n}", cases, shard=[n + 1, 2], part=ShardPlan("plan", 2, [n]))
         parts.append(open_snapshot(store.upload(tmp_path / f"p{n}", f"part{n}")))
-    merge(parts, Url(url("merged")))
+    merge_shards(parts, Url(url("merged")))
     assert compare(snapshot(tmp_path / "whole", normal(9), normal(9)), url("merged/"), exact=True).passed
 
 
@@ -294,4 +294,4 @@ def test_a_local_comparison_imports_none_of_this(folder):
     script = "import sys, numdiff; numdiff.compare(*sys.argv[1:]); print(*sys.modules)"
     snapshot(folder, normal(9))
     loaded = subprocess.check_output([sys.executable, "-c", script, folder, folder], text=True).split()
-    assert {"fsspec", "ray", "numdiff.cluster", "numdiff.snapshot.remote"}.isdisjoint(loaded)
+    assert {"fsspec", "ray", "numdiff.cluster", "numdiff.snapshot.storage.remote"}.isdisjoint(loaded)

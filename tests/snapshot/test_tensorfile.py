@@ -7,9 +7,9 @@ import pytest
 from numdiff.arrays import from_numpy
 from numdiff.dtypes import DTYPES, decode
 from numdiff.errors import DamagedError
-from numdiff.snapshot.digest import digest
-from numdiff.snapshot.folder import LocalFolder
-from numdiff.snapshot.tensorfile import read_tensors, write_tensors
+from numdiff.snapshot.integrity import digest
+from numdiff.snapshot.storage.folder import LocalFolder
+from numdiff.snapshot.storage.safetensors_io import read_tensors, write_tensors
 
 
 def file_of(data=bytes(8), **changes):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from numdiff.snapshot.urls import Url, locate, shown
+from numdiff.snapshot.storage.urls import Url, display_location, parse_location
 
 
 @pytest.mark.parametrize(
@@ -21,14 +21,14 @@ from numdiff.snapshot.urls import Url, locate, shown
     ],
 )
 def test_a_url_is_shown_without_its_credentials(text, plain):
-    assert shown(text) == str(locate(text)) == plain
-    assert "hunter22" not in repr(locate(text)) + Url(text).scrubbed(f"could not reach '{text}'")
+    assert display_location(text) == str(parse_location(text)) == plain
+    assert "hunter22" not in repr(parse_location(text)) + Url(text).scrubbed(f"could not reach '{text}'")
 
 
 @pytest.mark.parametrize("text", ["old", "a:b@c/old?x", "C://old", "./s3://old"])
 def test_a_path_stays_a_path(text):
-    assert locate(text) == Path(text) and shown(text) == text
+    assert parse_location(text) == Path(text) and display_location(text) == text
 
 
 def test_a_file_url_is_a_path():
-    assert locate("file:///data/my%20runs") == Path("/data/my runs")
+    assert parse_location("file:///data/my%20runs") == Path("/data/my runs")

@@ -11,7 +11,7 @@ from numdiff.arrays import Array
 from numdiff.capture.tensors import DeviceSource, flat_bytes, to_array
 from numdiff.judge import default_rule
 from numdiff.measure import numpy_engine
-from numdiff.measure.totals import Job
+from numdiff.measure.stats import StatsRequest
 
 FLOATS = ["float32", "bfloat16", "float16", "float64"]
 FLOATS += ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
@@ -75,7 +75,7 @@ def make_job(old, new, reference=None, **limits):
     smallest = 2.0 ** max(old.dtype.min_exponent, new.dtype.min_exponent)
     reference = None if reference is None else to_array(reference)
     limits = {"local": default_rule.plain_local_limit(dtype)} | limits
-    return Job(old, new, reference, dtype, default_rule.step(dtype), smallest, **limits)
+    return StatsRequest(old, new, reference, dtype, default_rule.step(dtype), smallest, **limits)
 
 
 def moved(job, move):

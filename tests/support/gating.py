@@ -7,7 +7,7 @@ import numpy as np
 from snapshots import ENVIRONMENT, case, changed, crashed, normal, nudged, run, tensor, write
 
 from numdiff.formats.opening import open_snapshot
-from numdiff.snapshot.writing import write_manifest
+from numdiff.snapshot.writing.local import write_manifest
 
 X = normal(16, 32)
 TRUE = X.astype(np.float64) * (1 + 2e-8)

@@ -5,16 +5,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from numdiff.arrays import Array, MemorySource, from_numpy
-from numdiff.capture.staging import MemoryStore
-from numdiff.capture.tree import encode_value
+from numdiff.capture.leaves import MemoryStore, encode_value
 from numdiff.dtypes import DTYPES
-from numdiff.snapshot.folder import LocalFolder
-from numdiff.snapshot.keys import GRAD, GRAD_BROADCAST, role
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, role
+from numdiff.snapshot.integrity import add_digests
 from numdiff.snapshot.manifest import FORMAT, Case, Entry, Failure, KernelInfo, Manifest, Run
-from numdiff.snapshot.reading import Snapshot
-from numdiff.snapshot.sealing import seal
-from numdiff.snapshot.tensorfile import write_tensors
-from numdiff.snapshot.writing import new_manifest, write_manifest
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.storage.folder import LocalFolder
+from numdiff.snapshot.storage.safetensors_io import write_tensors
+from numdiff.snapshot.writing.local import new_manifest, write_manifest
 
 ENVIRONMENT = {
     "torch": {"version": "2.11.0"},
@@ -96,7 +95,7 @@ def case(backends, *, kernel="op", key="n=1", inputs=None, reference=None):
 def write(root, *cases, rules=(), source=None, **fields):
     """A snapshot at ``root``. ``source`` is where the references came from: by default, the first backend."""
     store, kernels = MemoryStore(), {}
-    built = [seal(_case(store, **each), store) for each in cases]
+    built = [add_digests(_case(store, **each), store) for each in cases]
     for each in built:
         backends = list(each.backends)
         origin = source or next(iter(backends), None)

@@ -7,7 +7,7 @@ import torch
 
 from numdiff.errors import DamagedError
 from numdiff.formats.opening import open_snapshot
-from numdiff.snapshot.keys import join_id
+from numdiff.snapshot.ids import join_id
 from numdiff.snapshot.manifest import runs_of
 
 

@@ -1,0 +1,120 @@
+"""Feeding jobs to one worker, and going on with a new one when a kernel ends it.
+
+A worker writes a case only once all of it has run, so a crash can cost the cases that were not yet written.
+They run again, without the step that was to blame. Each crash rules out one step, so this ends.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from numdiff.capture.driver.process import WorkerEvent, WorkerProcess
+from numdiff.capture.failures import at_large_size, from_exit
+from numdiff.capture.protocol import CaptureOptions, CaseJob, WorkerOptions
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.manifest import Case, Failure, Stage
+from numdiff.snapshot.serde import from_json
+
+
+class WriteError(NumdiffError):
+    """A case's files could not be written. The message is the system's."""
+
+
+class DeviceWorker:
+    """One device's worker. ``take`` gives the next job or None; ``stored`` gets each case whose files are written."""
+
+    def __init__(
+        self,
+        request: CaptureOptions,
+        worker_options: WorkerOptions,
+        device: str,
+        root: Path,
+        worker: WorkerProcess | None = None,
+        *,
+        cwd: Path | None = None,
+    ) -> None:
+        self._options, self._worker_options, self._device, self._root = request, worker_options, device, root
+        self._worker, self._cwd = worker, cwd
+        self._stopped = False
+        self._again: deque[CaseJob] = deque()
+        self._unstored: dict[int, CaseJob] = {}
+        self._running: CaseJob | None = None
+        self._step: WorkerEvent | None = None  # The latest of the running job.
+        self._deadline: float | None = None
+        self._careful = False  # After an end that nobody could be blamed for: one case at a time.
+
+    def run(self, take: Callable[[], CaseJob | None], stored: Callable[[CaseJob, Case], None]) -> None:
+        """Until no job is left. The worker stays, for another call or for ``stop``."""
+        while not self._stopped:
+            if self._running is None and not (self._careful and self._unstored):
+                self._start(self._again.popleft() if self._again else take())
+            if not self._unstored and self._running is None:
+                return
+            assert self._worker is not None
+            event = self._worker.receive(self._deadline)
+            if event["event"] == "stored":
+                stored(self._unstored.pop(event["index"]), from_json(Case, event["case"]))
+            elif not self._stopped:
+                self._handle(event, self._worker)
+
+    def stop(self) -> None:
+        """Safe from another thread."""
+        self._stopped = True
+        if (worker := self._worker) is not None:
+            worker.stop()
+
+    def _start(self, job: CaseJob | None) -> None:
+        if job is None:
+            return
+        if self._worker is None:
+            self._worker = WorkerProcess(self._options, self._worker_options, self._device, cwd=self._cwd)
+            self._worker.plan()
+        self._running = self._unstored[job.index] = job
+        self._step = None
+        self._worker.send("run", job=job, root=str(self._root))
+
+    def _handle(self, event: WorkerEvent, worker: WorkerProcess) -> None:
+        kind = event["event"]
+        if kind == "step":
+            if self._deadline is None:
+                self._deadline = time.monotonic() + self._worker_options.timeout
+            self._step = event
+        elif kind == "idle":
+            self._deadline = None
+        elif kind == "computed":
+            self._running = self._step = None
+            worker.clear_log()
+        elif kind == "unsaved":
+            raise WriteError(event["message"])
+        else:
+            worker.stop()
+            self._recover(self._failure(event, worker))
+
+    def _failure(self, event: WorkerEvent, worker: WorkerProcess) -> Failure:
+        stage: Stage = self._step["stage"] if self._step else "inputs"
+        if event["event"] == "late":
+            return Failure(
+                "timeout", f"timed out: no result within --timeout {self._worker_options.timeout:g} s", stage
+            )
+        if event["event"] == "lost":
+            failure = from_json(Failure, event["failure"])
+        else:
+            failure = from_exit(event["status"], stage, worker.log())
+        return at_large_size(failure) if self._step and self._step["large"] else failure
+
+    def _recover(self, failure: Failure) -> None:
+        job = self._running
+        if job is not None and self._step is not None and self._step["name"] not in job.failures:
+            self._unstored[job.index] = replace(job, failures={**job.failures, self._step["name"]: failure})
+        elif not self._careful:
+            self._careful = True
+        else:  # It ended twice between steps, as when writing takes the last memory: give up the whole case.
+            for index, each in self._unstored.items():
+                if "inputs" in each.failures:
+                    raise NumdiffError(f"{failure.message}, before any kernel ran")
+                self._unstored[index] = replace(each, failures={"inputs": replace(failure, stage="inputs")})
+        self._again.extendleft(reversed(self._unstored.values()))
+        self._unstored = {}
+        self._worker = self._running = self._step = self._deadline = None

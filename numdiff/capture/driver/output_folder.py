@@ -1,0 +1,72 @@
+"""The folder that a capture gets when it is given none, and the neighbour to compare it with."""
+
+import contextlib
+import itertools
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from numdiff.capture.protocol import CaseJob, SizeEstimate
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.manifest import MANIFEST
+from numdiff.snapshot.reader import read_snapshot
+from numdiff.snapshot.storage.folder import LocalFolder
+from numdiff.text import size_text
+
+HOME = Path("snapshots")
+_SIBLINGS_READ = 10
+
+
+def fresh_folder(environment: dict[str, Any], *, shard: list[int] | None = None) -> Path:
+    """``snapshots/torch2.11.0-triton3.6.0-h100-80gb-hbm3``, with ``-2`` if that is taken. It is made here."""
+    versions = [
+        name + environment[name]["version"].partition("+")[0]
+        for name in ("torch", "triton")
+        if name in environment
+    ]
+    device = environment["device"]["name"].lower().removeprefix("nvidia ")
+    stem = re.sub(r"[^a-z0-9.]+", "-", "-".join([*versions, device]).lower()).strip("-.")
+    if shard:
+        stem += f"-shard{shard[0]}of{shard[1]}"
+    HOME.mkdir(exist_ok=True)
+    folders = (HOME / (stem if count == 1 else f"{stem}-{count}") for count in itertools.count(1))
+    return next(folder for folder in folders if _claim(folder))
+
+
+def _claim(folder: Path) -> bool:
+    try:
+        folder.mkdir()
+    except FileExistsError:
+        return False
+    return True
+
+
+def latest_sibling(folder: Path, targets: list[str]) -> Path | None:
+    """The latest whole snapshot of the same kernels beside ``folder``."""
+    manifests = [each for each in folder.parent.glob(f"[!.]*/{MANIFEST}") if each.parent.name != folder.name]
+    for manifest in sorted(manifests, key=lambda each: each.lstat().st_mtime, reverse=True)[:_SIBLINGS_READ]:
+        with contextlib.suppress(NumdiffError):
+            other = read_snapshot(LocalFolder(str(manifest.parent)), str(manifest.parent))
+            if not other.incomplete and other.manifest.request.get("targets", []) == targets:
+                return manifest.parent
+    return None
+
+
+# Whether a capture will fit on its disk.
+
+
+def check_space(
+    folder: Path, jobs: list[CaseJob], estimates: dict[int, SizeEstimate], *, memory_bytes: int
+) -> None:
+    known = [estimates[job.index] for job in jobs if job.index in estimates]
+    # A case whose inputs exceed the memory is recorded as out of memory and stores nothing.
+    storable = [each for each in known if each.input_bytes <= memory_bytes] or known
+    needed = sum(each.stored_bytes for each in storable) * len(jobs) / max(len(known), 1)
+    existing = next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
+    free = shutil.disk_usage(existing).free
+    if needed > free:
+        raise NumdiffError(
+            f"not enough disk space for {folder}: about {size_text(needed)} is needed and {size_text(free)} is free. "
+            "Narrow the sweep with --set or --num-inputs, or go ahead with --no-space-check"
+        )

@@ -1,0 +1,172 @@
+"""A whole capture: plan it in a worker, have its cases run, and store them as a snapshot."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from numdiff.capture.driver.device_worker import WriteError
+from numdiff.capture.driver.executor import Executor, Workload, local_executor
+from numdiff.capture.driver.output_folder import check_space, fresh_folder
+from numdiff.capture.plan.replay import case_slot, finished_cases, with_stored_inputs
+from numdiff.capture.plan.sharding import Shard, take_shard
+from numdiff.capture.protocol import CaptureOptions, CapturePlan, CaseJob, SizeEstimate, WorkerOptions
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.manifest import Case, Manifest
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.serde import to_json
+from numdiff.snapshot.settings import merge_environments
+from numdiff.snapshot.storage.urls import Url
+from numdiff.snapshot.writing.local import new_manifest
+from numdiff.snapshot.writing.writer import SnapshotWriter, check_destination, open_writer
+
+ExecutorFactory = Callable[[CaptureOptions, WorkerOptions], AbstractContextManager[Executor]]
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    path: Path | Url | None = None  # None: a fresh folder under snapshots/.
+    force: bool = False
+    resume: bool = False
+    check_space: bool = True
+
+
+class CaptureObserver:
+    """Told of a capture's progress, from any thread. This one ignores it."""
+
+    plan: CapturePlan | None = None  # Once the capture has begun.
+
+    def began(self, path: Path | Url, plan: CapturePlan, done: int) -> None:
+        """``done`` cases are kept from an earlier attempt."""
+
+    def stored(self, case: Case) -> None:
+        """The case is on the disk, and in the journal."""
+
+    def noted(self, note: str) -> None:
+        """Something that came to light after the capture began."""
+
+
+def plan_capture(
+    request: CaptureOptions, worker_options: WorkerOptions, *, shard: Shard | None = None
+) -> tuple[CapturePlan, dict[int, SizeEstimate]]:
+    """What a capture would run, and each case's size by its index, where that can be estimated."""
+    with local_executor(request, worker_options) as executor:
+        plan, _ = _restrict_plan(executor.plan(), request, None, shard)
+        estimates = executor.estimates()
+    return plan, {job.index: estimates[job.index] for job in plan.jobs if job.index in estimates}
+
+
+def capture(
+    request: CaptureOptions,
+    worker_options: WorkerOptions,
+    destination: OutputOptions,
+    *,
+    inputs_from: Snapshot | None = None,
+    observer: CaptureObserver | None = None,
+    shard: Shard | None = None,
+    make_executor: ExecutorFactory = local_executor,
+) -> tuple[Path | Url, Manifest]:
+    """Where the snapshot is, and its manifest. A kernel's failure is in the manifest; numdiff's own is raised."""
+    path, force, resume = destination.path, destination.force, destination.resume
+    try:
+        if path is not None:  # Before the seconds that torch takes to import.
+            check_destination(path, force=force, resume=resume)
+        with make_executor(request, worker_options) as executor:
+            plan, manifest = _restrict_plan(executor.plan(), request, inputs_from, shard)
+            estimates = executor.estimates() if destination.check_space else {}
+            if not resume:
+                _check_space(path or Path("snapshots"), plan.jobs, plan, estimates)
+            path = path or fresh_folder(plan.environment, shard=manifest.shard)
+            with open_writer(path, force=force, resume=resume) as writer:
+                run = _Capture(plan, manifest, request, writer, observer or CaptureObserver())
+                _check_space(path, run.jobs, plan, estimates)
+                return path, run.complete(path, executor, inputs_from)
+    except OSError as error:
+        raise _cannot_write(path, error.strerror or str(error), destination) from None
+    except WriteError as error:
+        raise _cannot_write(path, str(error), destination) from None
+
+
+def _restrict_plan(
+    plan: CapturePlan, request: CaptureOptions, inputs_from: Snapshot | None, shard: Shard | None
+) -> tuple[CapturePlan, Manifest]:
+    """The plan with only the jobs to run here, and the manifest that they begin with."""
+    jobs = plan.jobs if inputs_from is None else with_stored_inputs(plan.jobs, inputs_from)
+    manifest = new_manifest(
+        environment=plan.environment,
+        request=to_json(request),
+        kernels=plan.kernels,
+        code_digest=plan.code_digest,
+    )
+    if shard is not None:
+        jobs, part = take_shard(jobs, shard)
+        manifest = replace(manifest, shard=[shard.number, shard.count], part=part)
+        note = f"shard {shard.number}/{shard.count} has {len(jobs):,} of the {part.total:,} cases"
+        plan = replace(plan, notes=[note, *plan.notes])
+    return replace(plan, jobs=jobs), replace(manifest, planned=len(jobs))
+
+
+def _check_space(
+    path: Path | Url, jobs: list[CaseJob], plan: CapturePlan, estimates: dict[int, SizeEstimate]
+) -> None:
+    if isinstance(path, Url):  # Cases only pass through this machine, so the largest must fit.
+        known = [job for job in jobs if job.index in estimates]
+        jobs = sorted(known, key=lambda job: estimates[job.index].stored_bytes)
+        jobs = [job for job in jobs if estimates[job.index].input_bytes <= plan.memory_bytes][-1:]
+        path = Path(tempfile.gettempdir())
+    check_space(path, jobs, estimates, memory_bytes=plan.memory_bytes)
+
+
+def _cannot_write(path: Path | Url | None, cause: str, destination: OutputOptions) -> NumdiffError:
+    if isinstance(path, Url):
+        return NumdiffError(f"cannot write to {tempfile.gettempdir()}, on the way to {path}: {cause}")
+    message = f"cannot write to {path or 'snapshots'}: {cause}"
+    if path is not None and os.path.exists(path / "manifest.json"):
+        state = "What was there is untouched" if destination.force else "The snapshot is incomplete"
+        message += f". {state}; run the same command with --resume to finish it"
+    return NumdiffError(message)
+
+
+class _Capture:
+    def __init__(
+        self,
+        plan: CapturePlan,
+        manifest: Manifest,
+        request: CaptureOptions,
+        writer: SnapshotWriter,
+        observer: CaptureObserver,
+    ) -> None:
+        self._plan, self._writer, self._observer = plan, writer, observer
+        self._cases: dict[str, Case] = {}
+        if (earlier := writer.earlier) is not None:
+            self._cases = {
+                case_slot(case): case for case in finished_cases(earlier, request, plan, manifest.shard)
+            }
+            manifest = replace(
+                earlier.manifest,
+                planned=manifest.planned,
+                kernels=manifest.kernels,
+                part=manifest.part,
+                code_digest=plan.code_digest,
+            )
+        self._manifest = manifest
+        self.jobs = [job for job in plan.jobs if case_slot(job) not in self._cases]
+
+    def complete(self, path: Path | Url, executor: Executor, inputs_from: Snapshot | None) -> Manifest:
+        self._writer.begin(self._manifest, list(self._cases.values()))
+        self._observer.plan = self._plan
+        self._observer.began(path, self._plan, len(self._cases))
+        others = executor.run(Workload(self.jobs, self._writer, inputs_from, self._added))
+        environment, notes = merge_environments([self._manifest.environment, *others])
+        for note in notes:
+            self._observer.noted(note)
+        cases = [self._cases[case_slot(job)] for job in self._plan.jobs]
+        manifest = replace(self._manifest, complete=True, environment=environment, cases=cases)
+        self._writer.finish(manifest)
+        return manifest
+
+    def _added(self, job: CaseJob, case: Case) -> None:
+        self._cases[case_slot(job)] = case
+        self._observer.stored(case)

@@ -1,0 +1,1 @@
+"""Hooks in Triton, Inductor and the profiler that record which kernels a backend launches."""

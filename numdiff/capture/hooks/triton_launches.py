@@ -1,0 +1,211 @@
+"""Watching Triton's launches, keeping its interpreter honest, and pinning an autotuner's choice."""
+
+import functools
+import importlib.util
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from numdiff.capture.hooks.generated_code import canonical_ptx
+from numdiff.capture.hooks.launch_log import LaunchLog, LoggedKernel, active_log, pause_logging
+from numdiff.capture.hooks.triton_source import constants_of, json_setting, launch_options, source_of
+from numdiff.capture.kernel import Skip
+from numdiff.snapshot.manifest import KernelLaunch
+
+_COMPILES_FOR = ("cuda", "xpu")
+_CONFIG_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+_OPTION_DEFAULTS = (("num_ctas", 1), ("maxnreg", None))
+
+
+@dataclass(frozen=True, eq=False)
+class PinnedConfig:
+    """One configuration of one autotuned kernel."""
+
+    autotuner: Any
+    config: Any
+
+
+@dataclass
+class TritonActivity:
+    """What Triton did during one backend's runs."""
+
+    pin: PinnedConfig | None = None
+    triton: bool = False
+    interpreted: bool = False
+    choices: dict[str, PinnedConfig] = field(
+        default_factory=dict
+    )  # What the autotuners had to choose from, by label.
+    tuned: list[str] = field(default_factory=list)  # The settings of the autotuner that is launching now.
+
+
+_watchers: list[TritonActivity] = []
+
+
+def prepare_triton(device: torch.device) -> None:
+    """Call before anything imports Triton, which reads ``TRITON_INTERPRET`` as it is imported."""
+    if device.type not in _COMPILES_FOR:
+        os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton") is None:
+        return
+    from triton.runtime.autotuner import Autotuner
+    from triton.runtime.jit import JITFunction
+
+    _wrap(JITFunction, _run_compiled)
+    _wrap(Autotuner, _run_autotuned)
+    if hasattr(Autotuner, "_bench"):
+        _wrap(Autotuner, _run_unrecorded, "_bench")
+    if _interpreting():
+        from triton.runtime.interpreter import InterpretedFunction
+
+        if not hasattr(InterpretedFunction, "run"):
+            _launch_through_run(InterpretedFunction)
+        _wrap(InterpretedFunction, _run_interpreted)
+
+
+def _launch_through_run(interpreted: Any) -> None:
+    """Before Triton 3.6, each interpreted kernel has a ``run`` of its own, and ``kernel[grid]`` goes round it."""
+    from triton.runtime.jit import KernelInterface
+
+    initialise = interpreted.__init__
+
+    def keep_run_aside(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
+        initialise(kernel, *args, **kwargs)
+        kernel._own_run = vars(kernel).pop("run")
+
+    interpreted.__init__ = keep_run_aside
+    interpreted.__getitem__ = KernelInterface.__getitem__
+    interpreted.run = lambda kernel, /, *args, **kwargs: kernel._own_run(*args, **kwargs)
+
+
+@contextmanager
+def watch_triton(launches: TritonActivity) -> Iterator[None]:
+    _watchers.append(launches)
+    try:
+        yield
+    finally:
+        _watchers.pop()
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _wrap(owner: Any, replacement: Callable[..., Any], method: str = "run") -> None:
+    original = getattr(owner, method)
+
+    @functools.wraps(original)
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        launches = _watchers[-1] if _watchers else TritonActivity()
+        return replacement(launches, original, self, args, kwargs)
+
+    setattr(owner, method, run)
+
+
+def _run_unrecorded(launches: TritonActivity, run: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
+    with pause_logging():
+        return run(tuner, *args, **kwargs)
+
+
+def _run_compiled(launches: TritonActivity, run: Any, kernel: Any, args: Any, kwargs: Any) -> Any:
+    launches.triton = True
+    return launch_and_log(run, kernel, args, kwargs, tuned=launches.tuned, interpreted=False)
+
+
+def _run_interpreted(launches: TritonActivity, run: Any, kernel: Any, args: Any, kwargs: Any) -> Any:
+    for value in (*args, *kwargs.values()):
+        name = str(getattr(getattr(value, "base", value), "dtype", "")).removeprefix("torch.")
+        if name == "bfloat16" or name.startswith("float8"):
+            raise Skip(f"Triton's interpreter computes {name} wrongly: it needs a GPU")
+    launches.triton = launches.interpreted = True
+    return launch_and_log(run, kernel, args, kwargs, tuned=launches.tuned, interpreted=True)
+
+
+def _run_autotuned(launches: TritonActivity, run: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
+    from triton.runtime.errors import OutOfResources
+
+    declared = tuner.configs
+    if len(declared) < 2:
+        return run(tuner, *args, **kwargs)
+    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    allowed = tuner.prune_configs(kwargs)
+    launches.choices |= {_label(tuner, config): PinnedConfig(tuner, config) for config in allowed}
+    pin = launches.pin
+    pinned = pin is not None and pin.autotuner is tuner and pin.config in allowed
+    if pin is not None and pinned:
+        tuner.configs = [pin.config]
+    elif _interpreting():  # There is nothing to time.
+        tuner.configs = allowed[:1]
+    if not hasattr(tuner, "_bench") and (active := active_log()):
+        active.lacks("triton", "this Triton's autotuner does not tell its trials from its choice")
+    launches.tuned = [*dict.fromkeys(name for config in allowed for name in config.kwargs), *_CONFIG_OPTIONS]
+    try:
+        return run(tuner, *args, **kwargs)
+    except OutOfResources as error:
+        if pinned:  # The autotuner would never have chosen it.
+            raise Skip(f"this configuration does not fit the device: {error}") from None
+        raise
+    finally:
+        tuner.configs, launches.tuned = declared, []
+
+
+def _label(tuner: Any, config: Any) -> str:
+    options = ((name, getattr(config, name, None)) for name in _CONFIG_OPTIONS)
+    settings = [*config.kwargs.items(), *(option for option in options if option not in _OPTION_DEFAULTS)]
+    text = ",".join(f"{name}={value}" for name, value in settings).replace("/", "_")
+    return f"{tuner.base_fn.__name__},{text}"
+
+
+# Recording one launch of a Triton kernel, compiled or interpreted.
+
+_canonical = functools.lru_cache(256)(canonical_ptx)
+
+
+def launch_and_log(
+    run: Any, kernel: Any, args: Any, kwargs: Any, *, tuned: list[str], interpreted: bool
+) -> Any:
+    """Call ``run``. A launch that raises is recorded too: its source may be why."""
+    active = active_log()
+    if active is None or kwargs.get("warmup"):
+        return run(kernel, *args, **kwargs)
+    grids = [kwargs.get("grid")]
+    if callable(grids[0]):
+        kwargs = {**kwargs, "grid": functools.partial(_note_grid, grids[0], grids)}
+    result = None
+    try:
+        with active.event(getattr(getattr(kernel, "fn", None), "__name__", "triton")):
+            result = run(kernel, *args, **kwargs)
+        return result
+    finally:
+        with active.guarded("triton"):
+            _record(active, kernel, None if interpreted else result, args, kwargs, grids[-1], tuned)
+
+
+def _note_grid(grid: Any, grids: list[Any], arguments: Any) -> Any:
+    grids.append(grid(arguments))
+    return grids[-1]
+
+
+def _record(
+    active: LaunchLog, kernel: Any, compiled: Any, args: Any, kwargs: Any, grid: Any, tuned: list[str]
+) -> None:
+    constants = constants_of(kernel, args, kwargs)
+    config = {
+        name: json_setting(value) for name, value in (constants | launch_options(compiled, kwargs)).items()
+    }
+
+    def describe() -> LoggedKernel:
+        name, source = kernel.fn.__name__, source_of(kernel, constants.values())
+        sizes = {"grid": [int(size) for size in grid]} if isinstance(grid, tuple | list) else {}
+        ptx = None if compiled is None else compiled.asm.get("ptx")
+        chosen = [setting for setting in tuned if setting in config]
+        launched = KernelLaunch(
+            "triton", name, active.stage, 1, config | sizes, chosen, source, ptx and _canonical(ptx)
+        )
+        events = dict.fromkeys([name, getattr(compiled, "name", name)], source)
+        return LoggedKernel(launched, events, held=(kernel, compiled))
+
+    active.add("triton", (id(kernel), id(compiled), repr(config)), describe)

@@ -1,0 +1,231 @@
+"""Nested values as named leaves, and back. Works without torch."""
+
+import copy
+import dataclasses
+import math
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from numdiff.arrays import Array, from_numpy
+from numdiff.dtypes import DTYPES
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.manifest import Entry, Run
+
+MAX_DEPTH = 32
+MAX_LEAVES = 1_000_000
+
+
+@dataclass
+class Leaves:
+    """What ``flatten`` found, by name: ``output``, ``output.0``, ``output.lse``."""
+
+    tensors: dict[str, Any] = field(default_factory=dict)  # torch tensors and NumPy arrays.
+    values: dict[str, Any] = field(default_factory=dict)  # As JSON.
+    objects: dict[str, Any] = field(default_factory=dict)  # All else.
+    narrow: dict[str, Any] = field(default_factory=dict)  # The values that were NumPy floats under 64 bits.
+    tree: dict[str, Any] = field(default_factory=dict)  # For each root, how its leaves nest.
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors or name in self.values or name in self.objects
+
+    def fresh_name(self, name: str) -> str:
+        """``{"a.b": x, "a": {"b": y}}`` gives two leaves one name; the second becomes ``a.b~2``."""
+        name = name.encode(errors="backslashreplace").decode()
+        candidate, count = name, 1
+        while candidate in self or candidate == "__metadata__":  # That one is safetensors' own.
+            count += 1
+            candidate = f"{name}~{count}"
+        return candidate
+
+
+def flatten(roots: Mapping[str, Any]) -> Leaves:
+    leaves = Leaves()
+    for name, value in roots.items():
+        leaves.tree[name] = _add(leaves, name, value, 0)
+    return leaves
+
+
+def _add(leaves: Leaves, name: str, value: Any, depth: int) -> Any:
+    """A leaf's node is its name. A container's is ``{"tuple" or "list": nodes}``, or ``{"dict": nodes, "keys"}``."""
+    if depth > MAX_DEPTH:
+        raise NumdiffError(
+            f"{name.partition('.')[0]!r} is nested more than {MAX_DEPTH} deep, or holds itself"
+        )
+    if isinstance(value, tuple | list):
+        nodes = [_add(leaves, f"{name}.{index}", item, depth + 1) for index, item in enumerate(value)]
+        return {"list" if isinstance(value, list) else "tuple": nodes, **_special(value)}
+    items = _items(value)
+    if items is not None:
+        nodes = [_add(leaves, f"{name}.{key}", item, depth + 1) for key, item in items.items()]
+        return {"dict": nodes, "keys": [_key(key) for key in items], **_special(value)}
+    if len(leaves.tensors) + len(leaves.values) + len(leaves.objects) >= MAX_LEAVES:
+        raise NumdiffError(f"{name.partition('.')[0]!r} has more than {MAX_LEAVES:,} leaves: use a tensor")
+    name = leaves.fresh_name(name)
+    if is_tensor(value):
+        leaves.tensors[name] = value
+    elif (encoded := encode_value(value)) is not NotImplemented:
+        leaves.values[name] = encoded
+        if _is_narrow(value):
+            leaves.narrow[name] = value
+    else:
+        leaves.objects[name] = value
+    return name
+
+
+def _is_narrow(value: Any) -> bool:
+    dtype = DTYPES.get(value.dtype.name) if isinstance(value, np.generic) else None
+    return dtype is not None and dtype.inexact and dtype.part.bits < 64
+
+
+def _special(container: Any) -> dict[str, str]:
+    return {} if type(container) in (tuple, list, dict) else {"type": type_name(container)}
+
+
+def has_special_types(node: Any) -> bool:
+    """Whether rebuilding needs a model to take a container's type from."""
+    if isinstance(node, str):
+        return False
+    return "type" in node or any(map(has_special_types, node[_kind(node)]))
+
+
+def _kind(node: Mapping[str, Any]) -> str:
+    return next(kind for kind in ("dict", "list", "tuple") if kind in node)
+
+
+def _items(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and not callable(value):
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    return None
+
+
+def _key(key: Any) -> Any:
+    encoded = encode_value(key)
+    return str(key) if encoded is NotImplemented else encoded
+
+
+def is_tensor(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.name in DTYPES
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def type_name(value: Any) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+
+
+def encode_value(value: Any) -> Any:
+    """A plain value as strict JSON, or ``NotImplemented``."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if type(value) is float:
+        return value if math.isfinite(value) else {"float": repr(value)}
+    if type(value) is complex:
+        return {"complex": repr(value)}
+    if type(value) is bytes:
+        return {"bytes": value.hex()}
+    if type_name(value) == "torch.dtype":
+        return {"dtype": str(value).removeprefix("torch.")}
+    if type_name(value) == "torch.device":  # Which one is no part of a case.
+        return {"device": None}
+    return NotImplemented
+
+
+def decode_value(encoded: Any, device: str) -> Any:
+    if not isinstance(encoded, dict):
+        return encoded
+    import torch
+
+    decoders: dict[str, Callable[[Any], Any]] = {
+        "float": float,
+        "complex": complex,
+        "bytes": bytes.fromhex,
+        "dtype": lambda name: getattr(torch, DTYPES[name].name),
+        "device": lambda _: torch.device(device),
+    }
+    ((kind, text),) = encoded.items()
+    return decoders[kind](text)
+
+
+def rebuild(node: Any, leaf: Callable[[str], Any], like: Any = None) -> Any:
+    """The value that ``node`` describes. Named tuples, dataclasses and dict types are taken from ``like``."""
+    if isinstance(node, str):
+        return leaf(node)
+    if "dict" in node:
+        models = _items(like) or {}
+        keys = [decode_value(key, "cpu") for key in node["keys"]]
+        if [_key(key) for key in models] != node["keys"]:
+            like, models = None, dict.fromkeys(keys)
+        children = zip(models.items(), node["dict"], strict=True)
+        return _mapping_like(like, {key: rebuild(child, leaf, model) for (key, model), child in children})
+    kind = _kind(node)
+    nodes = node[kind]
+    if not isinstance(like, tuple | list) or len(like) != len(nodes):
+        like = [None] * len(nodes) if kind == "list" else (None,) * len(nodes)
+    return _sequence_like(
+        like, [rebuild(child, leaf, model) for child, model in zip(nodes, like, strict=True)]
+    )
+
+
+def _sequence_like(like: Any, items: Iterable[Any]) -> Any:
+    return like._make(items) if hasattr(like, "_make") else type(like)(items)
+
+
+def _mapping_like(like: Any, items: dict[Any, Any]) -> Any:
+    if like is None or (isinstance(like, Mapping) and not isinstance(like, dict)):
+        return items
+    result = copy.copy(like)
+    for key, item in items.items():
+        if isinstance(like, dict):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)
+    return result
+
+
+# Leaves in memory as a snapshot's run, ready to be written or judged. NumPy arrays need no torch.
+
+
+@dataclass
+class MemoryStore:
+    """Arrays by file and key, before they are written."""
+
+    files: dict[str, dict[str, Array]] = field(default_factory=dict)
+    texts: dict[str, bytes] = field(default_factory=dict)  # Code and traces, by file.
+
+    def array(self, entry: Entry) -> Array:
+        return self.files[entry.file][entry.key]
+
+    def add(self, file: str, arrays: dict[str, Array]) -> None:
+        self.files.setdefault(file, {}).update(arrays)
+
+
+def leaves_to_run(leaves: Leaves, store: MemoryStore, file_of: Callable[[str], str], *, copy: bool) -> Run:
+    """Put the tensors into ``store``, on their device. With ``copy``, later changes to them do not reach it."""
+    tensors = {}
+    unread = {name: f"a {type_name(value)} cannot be stored" for name, value in leaves.objects.items()}
+    scalars = {name: np.asarray(value) for name, value in leaves.narrow.items()}  # So they keep their dtype.
+    for name, tensor in (leaves.tensors | scalars).items():
+        file = file_of(name)
+        if isinstance(tensor, np.ndarray):
+            array = from_numpy(tensor.copy() if copy else tensor)
+            tensors[name], arrays = Entry(file, name, array.dtype.name, list(array.shape)), {name: array}
+        else:
+            from numdiff.capture.tensors import UnstorableError, describe_tensor
+
+            try:
+                tensors[name], arrays = describe_tensor(tensor, file, name, copy=copy)
+            except UnstorableError as error:
+                unread[name] = str(error)
+                continue
+        store.add(file, arrays)
+    values = {name: value for name, value in leaves.values.items() if name not in scalars}
+    return Run(tensors=tensors, values=values, unread=unread, tree=leaves.tree)

@@ -1,0 +1,1 @@
+"""Deciding what a capture runs: finding the kernels, and expanding their sweeps into cases."""

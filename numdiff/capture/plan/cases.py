@@ -1,0 +1,168 @@
+"""The cases of a request, in order, each with its backends and its folder. Runs in the worker."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from numdiff.capture.kernel import Kernel, rules_of
+from numdiff.capture.plan.sweep import MAX_CASES, SweepPoint, grids_of, points_of, too_many
+from numdiff.capture.protocol import CaptureOptions, CaseJob
+from numdiff.errors import NumdiffError, unknown
+from numdiff.rule import stated
+from numdiff.snapshot.ids import FileNames, case_identity, case_key, join_id
+from numdiff.snapshot.manifest import RESERVED_NAMES, Entry, KernelInfo
+
+
+@dataclass(frozen=True)
+class CaseTask:
+    """A job, with the objects that cannot travel between processes."""
+
+    job: CaseJob
+    kernel: Kernel
+    point: SweepPoint
+    layout: str | None
+
+    @property
+    def seed(self) -> str:
+        """It follows neither the order of cases or axes, nor the layout."""
+        return case_identity(self.kernel.name, case_key(self.point.texts))
+
+
+def plan_tasks(kernels: list[Kernel], request: CaptureOptions, *, on_cpu: bool) -> list[CaseTask]:
+    if request.held:
+        return _baseline_tasks(kernels, request)
+    grids = {kernel: grids_of(kernel, request.size) for kernel in kernels}
+    _require_known("backend", request.backends, [name for kernel in kernels for name in kernel.backends])
+    _require_known(
+        "axis", list(request.axes), [axis for each in grids.values() for grid in each for axis in grid]
+    )
+    tasks: list[CaseTask] = []
+    folders = FileNames(RESERVED_NAMES)
+    for kernel in kernels:
+        if backends := chosen_backends(kernel, request, on_cpu=on_cpu):
+            case_folders = FileNames()
+            for point, layout, params in _variants(points_of(kernel, grids[kernel], request), request):
+                key = case_key(params) if point.texts else ""
+                folder = folders[kernel.name] + (f"/{case_folders[key]}" if key else "")
+                tasks.append(
+                    CaseTask(
+                        CaseJob(len(tasks), kernel.name, key, params, backends, folder), kernel, point, layout
+                    )
+                )
+        if len(tasks) > MAX_CASES:
+            raise too_many("these kernels have at least", len(tasks))
+    if not tasks:
+        raise NumdiffError("no case is left to run: the kernels exclude every combination that was asked for")
+    return tasks
+
+
+def _baseline_tasks(kernels: list[Kernel], request: CaptureOptions) -> list[CaseTask]:
+    """Those of a baseline's cases and backends that still exist. The comparison finds the others missing."""
+    tasks: list[CaseTask] = []
+    left, folders = dict(request.held), FileNames(RESERVED_NAMES)
+    for kernel in kernels:
+        case_folders = FileNames()
+        for point, layout, params in _baseline_points(kernel, request):
+            held = left.pop(case_identity(kernel.name, case_key(params)), None)
+            if held and (backends := [name for name in kernel.backends if name in held.backends]):
+                key = case_key(params) if point.texts else ""
+                folder = folders[kernel.name] + (f"/{case_folders[key]}" if key else "")
+                job = CaseJob(len(tasks), kernel.name, key, params, backends, folder)
+                tasks.append(CaseTask(job, kernel, point, layout))
+    return tasks
+
+
+def _baseline_points(
+    kernel: Kernel, request: CaptureOptions
+) -> Iterator[tuple[SweepPoint, str | None, dict[str, str]]]:
+    """A sweep that has grown at its front must not push a case out, so ``--num-inputs`` is a last resort."""
+    for choice in request.choices:
+        grids = grids_of(kernel, choice.size)
+        chosen = CaptureOptions(axes=choice.axes, layouts=choice.layouts)
+        for limit in (None, choice.num_inputs):
+            try:
+                points = points_of(kernel, grids, replace(chosen, num_inputs=limit))
+            except NumdiffError:
+                if not choice.axes and limit == choice.num_inputs:  # Else a --set value may be gone.
+                    raise
+            else:
+                yield from _variants(points, chosen)
+                break
+
+
+def cases_not_in_baseline(kernels: list[Kernel], request: CaptureOptions) -> dict[str, str]:
+    """The ids, by slot, of the cases that a baseline's own options would choose now, and that are not to be run."""
+    found = {}
+    for kernel, choice in itertools.product(kernels, request.choices):
+        chosen = CaptureOptions(axes=choice.axes, num_inputs=choice.num_inputs, layouts=choice.layouts)
+        with contextlib.suppress(NumdiffError):  # A --set value may be gone.
+            for _, _, params in _variants(points_of(kernel, grids_of(kernel, choice.size), chosen), chosen):
+                found[case_identity(kernel.name, case_key(params))] = join_id(kernel.name, case_key(params))
+    return {slot: id for slot, id in found.items() if slot not in request.held}
+
+
+def options_for(job: CaseJob, request: CaptureOptions) -> CaptureOptions:
+    """With the passes that a baseline holds of this case."""
+    held = request.held.get(case_identity(job.kernel, case_key(job.params)))
+    if held is None:
+        return request
+    return replace(request, mode=held.mode, broadcast=held.broadcast, configs=held.configs)
+
+
+def _require_known(what: str, names: list[str], known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise unknown(what, name, known)
+
+
+def chosen_backends(kernel: Kernel, request: CaptureOptions, *, on_cpu: bool) -> list[str]:
+    if request.backends:
+        return [name for name in kernel.backends if name in request.backends]
+    slow = kernel.slow_backends if on_cpu and request.size == "quick" else ()
+    return [name for name in kernel.backends if name not in slow] or list(kernel.backends)
+
+
+def _variants(
+    points: list[SweepPoint], request: CaptureOptions
+) -> Iterator[tuple[SweepPoint, str | None, dict[str, str]]]:
+    for point in points:
+        yield point, None, point.texts
+        axis = "input_layout" if "layout" in point.texts else "layout"
+        for layout in LAYOUTS if request.layouts else ():
+            yield point, layout, {**point.texts, axis: layout}
+
+
+def describe_kernel(kernel: Kernel, target: str) -> KernelInfo:
+    first = next(iter(kernel.backends))
+    reference = None if kernel.reference is False else first if kernel.reference is None else "reference"
+    return KernelInfo(list(kernel.backends), reference, [stated(rule) for rule in rules_of(kernel)], target)
+
+
+# The same values, laid out in memory in ways that kernels get wrong.
+
+LAYOUTS = ("transposed", "sliced", "misaligned")
+
+
+def with_layout(entry: Entry, layout: str | None) -> Entry:
+    """A dense entry in a storage of its own, with the layout's strides and offset."""
+    if layout is None or entry.layout != "strided" or entry.dtype == "float4_e2m1fn_x2":
+        return entry
+    shape, offset = entry.shape, 0
+    if layout == "transposed" and len(shape) > 1:  # As ``x.mT.contiguous().mT``.
+        *outer, rows, cols = _contiguous_strides([*shape[:-2], shape[-1], shape[-2]])
+        stride = [*outer, cols, rows]
+    elif (
+        layout == "sliced" and shape
+    ):  # As ``wider[..., :-3:2]``: gaps between elements, and more after a row.
+        stride = [*_contiguous_strides([*shape[:-1], 2 * shape[-1] + 3])[:-1], 2]
+    else:
+        stride, offset = _contiguous_strides(shape), int(layout == "misaligned")
+    return replace(entry, stride=stride, offset=offset, storage=None, storage_bytes=None)
+
+
+def _contiguous_strides(shape: list[int]) -> list[int]:
+    stride = [1] * len(shape)
+    for axis in reversed(range(len(shape) - 1)):
+        stride[axis] = stride[axis + 1] * max(shape[axis + 1], 1)
+    return stride

@@ -1,0 +1,150 @@
+"""From what the user named to ``Kernel`` objects. Runs in the worker: it imports the user's code."""
+
+import hashlib
+import importlib
+import os
+import random
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from numdiff.capture.failures import summary_of, user_frames
+from numdiff.capture.kernel import Kernel
+from numdiff.capture.plan.catalogue import EVERYTHING, built_in_names, is_built_in, plugins
+from numdiff.errors import NumdiffError, unknown
+
+_PACKAGE = str(Path(__file__).parents[2])
+
+
+def load_kernels(targets: list[str]) -> dict[Kernel, str]:
+    """Each kernel with the target that named it."""
+    kernels: dict[Kernel, str] = {}
+    by_name: dict[str, Kernel] = {}
+    for target in targets:
+        for kernel in _load(target):
+            if by_name.setdefault(kernel.name, kernel) is not kernel:
+                first = kernels[by_name[kernel.name]]
+                where = target if first == target else f"{first} and {target}"
+                raise NumdiffError(f"two kernels are named {kernel.name!r}, in {where}: rename one")
+            kernels.setdefault(kernel, target)
+    return kernels
+
+
+def code_digest(folders: list[str]) -> str | None:
+    """Of the imported Python files under these folders that belong to no installed package."""
+    roots = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
+    installed = tuple(
+        os.path.join(os.path.realpath(each), "")
+        for each in (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), _PACKAGE)
+    )
+    modules = (module for module in list(sys.modules.values()) if type(module) is ModuleType)
+    files = {file for module in modules if isinstance(file := vars(module).get("__file__"), str)}
+    own = (
+        file
+        for file in map(os.path.realpath, files)
+        if file.startswith(roots) and not file.startswith(installed)
+    )
+    digests = sorted(
+        hashlib.sha256(Path(file).read_bytes()).digest()
+        for file in own
+        if file.endswith(".py") and os.path.isfile(file)
+    )
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:32] if digests else None
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def _load(target: str) -> list[Kernel]:
+    if target == EVERYTHING:
+        return [kernel for name in built_in_names() for kernel in _load(name)]
+    source, chosen = _split(target)
+    with _guard_import(source):
+        found = _import(source)
+    kernels = list(dict.fromkeys(_collect(vars(found) if isinstance(found, ModuleType) else [found])))
+    if not kernels:
+        raise NumdiffError(f"{source} has no numdiff.Kernel at its top level")
+    if chosen is None:
+        return kernels
+    if chosen not in (names := [kernel.name for kernel in kernels]):
+        raise unknown("kernel", chosen, names)
+    return [kernel for kernel in kernels if kernel.name == chosen]
+
+
+def _split(target: str) -> tuple[str, str | None]:
+    """``file.py:name`` and ``torch_ops.conv2d`` pick one kernel of several."""
+    if is_built_in(target) and "." in target:
+        return target.partition(".")[0], target
+    source, colon, name = target.rpartition(":")
+    if colon and "/" not in name and not Path(target).exists():
+        return source.removesuffix(":"), name
+    return target, None
+
+
+def _collect(holder: Any, depth: int = 0) -> Iterator[Kernel]:
+    for value in list(holder.values() if isinstance(holder, Mapping) else holder):
+        if isinstance(value, Kernel):
+            yield value
+        elif depth == 0 and type(value) in (list, tuple, dict):
+            yield from _collect(value, 1)
+
+
+@contextmanager
+def _guard_import(source: str) -> Iterator[None]:
+    seed_everything(0)  # A module that is made at import gets the same weights in every capture.
+    # No bytecode is left behind: Python trusts it after an edit of equal size within the same second.
+    writes, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        yield
+    except NumdiffError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = user_frames(error)
+        where = f" ({frames[-1].partition(': ')[0]})" if frames else ""
+        raise NumdiffError(f"cannot load {source}: {summary_of(error)}{where}") from None
+    finally:
+        sys.dont_write_bytecode = writes
+
+
+def _import(source: str) -> Any:
+    if is_built_in(source):
+        return importlib.import_module(f"numdiff.kernels.{source}")
+    if source.endswith(".py") or not all(part.isidentifier() for part in source.replace("-", "_").split(".")):
+        return _run_file(Path(source))
+    if source in plugins():
+        return plugins()[source].load()
+    try:
+        return importlib.import_module(source)
+    except ModuleNotFoundError as error:
+        if not f"{source}.".startswith(f"{error.name}."):
+            raise
+        raise unknown("kernel or module", source, [*built_in_names(), *plugins(), EVERYTHING]) from None
+
+
+def _run_file(path: Path) -> ModuleType:
+    if path.is_dir():
+        raise NumdiffError(f"{path} is a folder: name the .py files in it")
+    if not path.is_file():
+        raise unknown("file", str(path), map(str, path.parent.glob("*.py")))
+    path = path.resolve()
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType and vars(module).get("__file__") == str(path):
+            return module
+    name = path.stem if path.stem.isidentifier() else "kernels"
+    while name in sys.modules:
+        name += "_"
+    sys.path.insert(0, str(path.parent))  # As for a script: it can import the files beside it.
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    return module

@@ -1,0 +1,100 @@
+"""What a capture is asked to do, and the plan that a worker makes of it. Both travel as JSON."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from numdiff.snapshot.manifest import Failure, KernelInfo, Run
+
+QUICK_SET = ("softmax", "matmul", "layer_norm", "flash_attention")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The options that chose some of a baseline's cases."""
+
+    size: Literal["quick", "full"] = "quick"
+    axes: dict[str, list[str]] = field(default_factory=dict)
+    num_inputs: int | None = None
+    layouts: bool = False
+
+
+@dataclass(frozen=True)
+class Held:
+    """The backends and passes that a baseline holds of one case."""
+
+    backends: list[str]
+    mode: Literal["fwd", "bwd", "both"] = "both"
+    broadcast: bool = True
+    configs: bool = False
+
+
+@dataclass(frozen=True)
+class CaptureOptions:
+    """The options that decide what a snapshot holds. It is stored there, and ``--resume`` must repeat it."""
+
+    targets: list[str] = field(default_factory=list)  # Built-ins, files and modules; none is the quick set.
+    backends: list[str] = field(default_factory=list)
+    axes: dict[str, list[str]] = field(default_factory=dict)  # For each axis, its ``--set`` texts.
+    inherited_axes: dict[str, list[str]] = field(default_factory=dict)  # Those of the replayed capture.
+    size: Literal["quick", "full"] = "quick"
+    num_inputs: int | None = None
+    layouts: bool = False
+    configs: bool = False
+    mode: Literal["fwd", "bwd", "both"] = "both"
+    repeat: int = 2
+    broadcast: bool = True
+    reference: bool = True
+    poison: bool = True
+    code: bool = True  # False keeps only the digests of source and generated code.
+    trace: bool = False
+    tf32: bool | None = None  # None leaves torch's flags alone.
+    inputs_from: str | None = None  # The id of the snapshot whose inputs are replayed.
+    held: dict[str, Held] = field(default_factory=dict)  # For ``check``: the only cases to run, by slot.
+    choices: list[Choice] = field(default_factory=list)  # Where those are looked for.
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    """Where and how workers run. None of it is taken from a snapshot."""
+
+    python: str | None = None
+    devices: list[str] = field(default_factory=list)  # A worker for each; none is the best there are.
+    timeout: float = math.inf  # Seconds for one case and backend.
+    compile_cache: str | None = None  # By default a new, empty one.
+    verbose: bool = False
+    verifying: str | None = None  # The folder in which workers leave the findings of ``--verify``.
+
+
+@dataclass(frozen=True)
+class CaseJob:
+    """One case to run. Every worker makes the same plan, so ``index`` tells it which."""
+
+    index: int
+    kernel: str
+    key: str  # Empty for a kernel without a sweep, whose key waits for its inputs' shapes.
+    params: dict[str, str]
+    backends: list[str]
+    folder: str  # From the snapshot's root; the kernel's folder where the key is not known yet.
+    stored_inputs: Run | None = None  # To replay, with the files under ``stored_root``.
+    stored_root: str | None = None
+    failures: dict[str, Failure] = field(default_factory=dict)  # Steps that ended a worker: not run again.
+
+
+@dataclass(frozen=True)
+class SizeEstimate:
+    key: str
+    input_bytes: int
+    stored_bytes: int
+
+
+@dataclass(frozen=True)
+class CapturePlan:
+    environment: dict[str, Any]
+    devices: list[str]  # All that the request's device stands for: each GPU of one model, for "cuda".
+    memory_bytes: int  # Of the device.
+    kernels: dict[str, KernelInfo]
+    jobs: list[CaseJob]
+    notes: list[str] = field(default_factory=list)
+    code_digest: str | None = None
+    unheld: dict[str, str] = field(default_factory=dict)  # For ``check``: the ids of cases not run, by slot.

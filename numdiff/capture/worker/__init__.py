@@ -1,0 +1,1 @@
+"""The worker process, which runs the user's kernels. It needs only torch, NumPy and safetensors."""

@@ -1,0 +1,63 @@
+"""Writing a case's files on other threads, while the worker goes on to the next case."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from numdiff.capture.leaves import MemoryStore
+from numdiff.snapshot.storage.code_texts import write_file
+from numdiff.snapshot.storage.safetensors_io import write_tensors
+
+_MAX_WAITING_BYTES = 2 << 30
+_THREADS = 4
+
+
+class BackgroundWriter:
+    """A queue that is bounded in bytes. A case that is larger than the bound has it alone."""
+
+    def __init__(self, root: Path, *, max_waiting_bytes: int = _MAX_WAITING_BYTES) -> None:
+        self._root = root
+        self._bound = max_waiting_bytes
+        self._waiting = 0
+        self._room = threading.Condition()
+        self._cases = ThreadPoolExecutor(_THREADS)
+        self._files = ThreadPoolExecutor(_THREADS)
+
+    def submit(self, store: MemoryStore, done: Callable[[Exception | None], None]) -> None:
+        """Blocks while the queue is full. ``done`` is called on another thread, with the error if there was one."""
+        size = 1 + sum(array.nbytes for arrays in store.files.values() for array in arrays.values())
+        size += sum(map(len, store.texts.values()))
+        with self._room:
+            self._room.wait_for(lambda: self._waiting == 0 or self._waiting + size <= self._bound)
+            self._waiting += size
+        self._cases.submit(self._save, store, size, done)
+
+    def drain(self) -> None:
+        with self._room:
+            self._room.wait_for(lambda: self._waiting == 0)
+
+    def _save(self, store: MemoryStore, size: int, done: Callable[[Exception | None], None]) -> None:
+        failure = None
+        try:
+            self._clear({(self._root / file).parent for file in store.files})
+            list(
+                self._files.map(lambda file: write_tensors(self._root / file, store.files[file]), store.files)
+            )
+            for file, data in store.texts.items():
+                write_file(self._root / file, data)
+        except Exception as error:
+            failure = error
+        try:
+            done(failure)
+        finally:
+            with self._room:
+                self._waiting -= size
+                self._room.notify_all()
+
+    @staticmethod
+    def _clear(folders: set[Path]) -> None:
+        """Of what an interrupted attempt at the same case left."""
+        for folder in folders:
+            for leftover in (*folder.glob("*.safetensors"), *folder.glob(".tmp*")):
+                leftover.unlink()

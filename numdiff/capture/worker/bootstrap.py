@@ -1,0 +1,50 @@
+"""The script that starts a worker, in this interpreter or in one where numdiff is not installed.
+
+Only the numdiff package itself is made importable there, never the packages beside it. Until the check of
+Python's version, this must run on any Python 3.
+"""
+
+import importlib.util
+import json
+import os
+import sys
+
+_NEEDED = ("torch", "numpy", "safetensors")
+
+
+def _main() -> None:
+    # The pipes become private: whatever a kernel prints goes to the log, and it reads nothing.
+    commands, events = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    here = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
+    unfit = _unfit()
+    if unfit:
+        print(json.dumps({"event": "refused", "message": unfit}), file=events, flush=True)
+        return
+    _import_numdiff(os.path.dirname(os.path.dirname(here)))
+    from numdiff.capture.worker.main import serve
+
+    sys.path.insert(0, os.getcwd())  # As for ``python -m``: a module in the working directory can be named.
+    serve(commands, events)
+
+
+def _unfit() -> str:
+    if sys.version_info < (3, 10):  # noqa: UP036
+        return f"{sys.executable} is Python {sys.version.split()[0]}, and kernels need 3.10 or later"
+    missing = [name for name in _NEEDED if importlib.util.find_spec(name) is None]
+    if missing:
+        return f"{sys.executable} lacks {' and '.join(missing)}: {sys.executable} -m pip install {' '.join(missing)}"
+    return ""
+
+
+def _import_numdiff(package: str) -> None:
+    spec = importlib.util.spec_from_file_location("numdiff", os.path.join(package, "__init__.py"))
+    assert spec is not None and spec.loader is not None
+    sys.modules["numdiff"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["numdiff"])
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,319 @@
+"""Running one case in the worker: its inputs, each backend, and then the reference."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+
+from numdiff.arrays import Array, device_bytes
+from numdiff.capture import devices
+from numdiff.capture.environment import flags
+from numdiff.capture.failures import at_large_size, from_exception
+from numdiff.capture.hooks.inductor import check_hook
+from numdiff.capture.hooks.launch_log import LaunchLog
+from numdiff.capture.hooks.profiling import MARGINS, ProfiledRun
+from numdiff.capture.hooks.triton_launches import PinnedConfig, TritonActivity, watch_triton
+from numdiff.capture.kernel import Skip, reset_compiler
+from numdiff.capture.leaves import MemoryStore
+from numdiff.capture.materialize import extent
+from numdiff.capture.plan.cases import CaseTask, describe_kernel, options_for
+from numdiff.capture.poison import poison_byte
+from numdiff.capture.protocol import CaptureOptions
+from numdiff.capture.tensors import flat_bytes, to_array
+from numdiff.capture.worker.case_files import CaseFiles
+from numdiff.capture.worker.forward_backward import BackendCall, PassResult, Upstream, run_forward_backward
+from numdiff.capture.worker.inputs import FILE, CaseInputs, key_of, prepare_inputs, shape_key
+from numdiff.capture.worker.repeats import run_repeatedly
+from numdiff.capture.worker.verify import forget_findings, verify_on_device
+from numdiff.dtypes import DTYPES
+from numdiff.measure.dispatch import SMALLEST_ON_GPU
+from numdiff.snapshot.ids import OUTPUT, FileNames, role
+from numdiff.snapshot.manifest import Case, Entry, Failure, Run, Stage
+
+INPUTS, REFERENCE = "inputs", "reference"
+_VERIFYING = "/verifying"  # A step that no backend can be named like.
+_RESIDENT_SHARE = 8  # Results that wait to be verified take at most an eighth of the device's memory.
+
+
+class StepReporter(Protocol):
+    """How the supervisor learns what to blame, and when to start its clock."""
+
+    def begin(self, name: str, stage: Stage, *, large: bool) -> None:
+        """Called again, with the same name, for each later stage."""
+
+    def end(self) -> None: ...
+
+
+class DeviceLost(Exception):
+    """After this failure the process cannot use its device again."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+@dataclass(frozen=True)
+class WorkerContext:
+    """What stays the same for all of a worker's cases."""
+
+    request: CaptureOptions
+    device: torch.device
+    flags: dict[str, Any]
+    steps: StepReporter
+    verifying: str | None = None  # The folder for the findings of ``--verify``.
+
+
+def run_case(task: CaseTask, context: WorkerContext) -> tuple[Case, MemoryStore]:
+    job = task.job
+    context = replace(context, request=options_for(job, context.request))
+    device = (
+        str(context.device)
+        if context.device.type == "cpu"
+        else f"{context.device} {devices.name_of(context.device)}"
+    )
+    if context.verifying is not None:
+        forget_findings(context.verifying, job.index)
+    inputs = _make_inputs(task, context)
+    if isinstance(inputs, Run):
+        key = job.key or shape_key(task, {})
+        return Case(
+            job.kernel, key, job.params, device, inputs, None, dict.fromkeys(job.backends, inputs)
+        ), MemoryStore()
+    key = key_of(inputs)
+    room = devices.memory_bytes(context.device) // _RESIDENT_SHARE if context.verifying else 0
+    files = CaseFiles(
+        job.folder if job.key else f"{job.folder}/{FileNames()[key]}", FileNames([INPUTS]), room
+    )
+    for name in (REFERENCE, *task.kernel.backends):  # In this order, so that no name depends on --backend.
+        files.names[name]
+    backends: dict[str, Run] = {}
+    for name in job.backends:
+        launches = TritonActivity()
+        backends[name] = _run_backend(name, task.kernel.backends[name], inputs, context, files, launches)
+        for label, pin in launches.choices.items() if context.request.configs else ():
+            backends[f"{name}@{label}"] = _run_pinned(name, label, pin, inputs, context, files)
+    reference = _run_reference(inputs, backends, context, files)
+    tensors = {name: files.take(entry, inputs.store, FILE) for name, entry in inputs.run.tensors.items()}
+    stored = replace(inputs.run, tensors=tensors)
+    case = Case(job.kernel, key, job.params, device, stored, reference, backends, files.take_trace())
+    if context.verifying is not None:
+        case = _verify(case, task, files, context, context.verifying)
+    return case, files.store
+
+
+def _verify(case: Case, task: CaseTask, files: CaseFiles, context: WorkerContext, folder: str) -> Case:
+    """Where the GPU engine would be used. However this ends, the case can still be verified from its files."""
+    arrays = [array for file in files.resident.files.values() for array in file.values()]
+    suits = any(device_bytes(array) is not None and array.size >= SMALLEST_ON_GPU for array in arrays)
+    verified: list[Case] = []
+    if suits and files.device_room >= 0 and _VERIFYING not in task.job.failures:
+        kernel = describe_kernel(task.kernel, "")
+        context.steps.begin(_VERIFYING, "fwd", large=False)
+        _attempt(
+            lambda: verified.append(verify_on_device(case, kernel, files.resident, folder, task.job.index)),
+            lambda: "fwd",
+            context,
+        )
+        context.steps.end()
+    return verified[0] if verified else case
+
+
+def _make_inputs(task: CaseTask, context: WorkerContext) -> CaseInputs | Run:
+    """The inputs, or a run that says why there are none."""
+    made: list[CaseInputs] = []
+    if INPUTS in task.job.failures:
+        return Run(failure=task.job.failures[INPUTS])
+    context.steps.begin(INPUTS, "inputs", large=False)
+    outcome = _attempt(lambda: made.append(prepare_inputs(task, context.device)), lambda: "inputs", context)
+    context.steps.end()
+    return made[0] if made else outcome
+
+
+def _attempt(work: Callable[[], None], stage: Callable[[], Stage], context: WorkerContext) -> Run:
+    """An empty run that says how the work ended."""
+    try:
+        work()
+    except Skip as skip:
+        return Run(skipped=str(skip) or "no reason given")
+    except BaseException as error:  # A kernel may call sys.exit. Ctrl-C goes to the supervisor, not here.
+        failure = from_exception(error, stage())
+    else:
+        return Run()
+    gc.collect()  # The exception's frames held the tensors.
+    if not devices.is_usable(context.device):
+        raise DeviceLost(replace(failure, kind="device_error"))
+    return Run(failure=failure)
+
+
+def _is_stored(name: str, context: WorkerContext) -> bool:
+    """``--mode bwd`` has to run the forward pass, but keeps none of its outputs."""
+    return context.request.mode != "bwd" or role(name) != OUTPUT
+
+
+def _run_pinned(
+    name: str, label: str, pin: PinnedConfig, inputs: CaseInputs, context: WorkerContext, files: CaseFiles
+) -> Run:
+    return _run_backend(
+        f"{name}@{label}", inputs.task.kernel.backends[name], inputs, context, files, TritonActivity(pin)
+    )
+
+
+def _run_backend(
+    name: str,
+    backend: Any,
+    inputs: CaseInputs,
+    context: WorkerContext,
+    files: CaseFiles,
+    launches: TritonActivity,
+) -> Run:
+    log = LaunchLog()
+    run, results = _run_passes(name, backend, inputs, context, launches, log)
+    for result in results:
+        for key, entry in result.run.tensors.items():
+            if _is_stored(key, context):
+                run.tensors[key] = files.take_result(name, key, entry, result.store)
+    if not results:
+        return run
+    del results, result  # Before the profiled run needs the device's memory.
+    check_hook(log)
+    run = replace(run, code=log.code(files.store.texts, stored=context.request.code))
+    if run.failure is None and run.code and (context.request.trace or context.device.type == "cuda"):
+        upstream: Upstream | None = "random" if "bwd" in run.code.stages else None
+        call = BackendCall(backend, inputs, context.device, upstream)
+        run = _run_profiled(name, run, call, TritonActivity(launches.pin), context, files)
+    return run
+
+
+def _run_profiled(
+    name: str, run: Run, call: BackendCall, launches: TritonActivity, context: WorkerContext, files: CaseFiles
+) -> Run:
+    """One more run, as a step of its own: if the profiler ends the worker, the backend is not blamed."""
+    step = f"{name}/profiled"
+    failure = call.inputs.task.job.failures.get(step)
+    for margin in MARGINS:
+        profile = ProfiledRun(name, context.device, LaunchLog(tracing=context.request.trace), margin)
+        if failure is None:
+            work = partial(run_forward_backward, replace(call, around=profile.during), PassResult())
+            context.steps.begin(step, "fwd", large=False)
+            with watch_triton(launches):
+                failure = _attempt(work, lambda: "fwd", context).failure
+            context.steps.end()
+        if failure or profile.whole:
+            break
+    if context.request.trace:
+        files.trace += profile.trace(with_source=context.request.code)
+    return profile.added_to(run, failure)
+
+
+def _run_passes(
+    name: str,
+    backend: Any,
+    inputs: CaseInputs,
+    context: WorkerContext,
+    launches: TritonActivity,
+    log: LaunchLog | None = None,
+) -> tuple[Run, list[PassResult]]:
+    """The run without its tensors, which are in the trials: one for each kind of upstream gradient."""
+    if name in inputs.task.job.failures:
+        return Run(failure=inputs.task.job.failures[name]), []
+    request, results = context.request, [PassResult()]
+    large = any(extent(entry) > 2**31 for entry in inputs.run.tensors.values())
+    wide = name == REFERENCE
+    call = BackendCall(
+        backend,
+        inputs,
+        torch.device("cpu")
+        if wide and context.device.type == "mps"
+        else context.device,  # It has no float64.
+        upstream=None if request.mode == "fwd" else "random",
+        wide=wide,
+        fill=poison_byte if request.poison else None,
+        announce=lambda stage: context.steps.begin(name, stage, large=large),
+    )
+    call = replace(call, around=log.during) if log else call
+
+    def run_pass(call: BackendCall) -> None:
+        run_forward_backward(call, results[-1]) if wide else run_repeatedly(call, results[-1], request.repeat)
+
+    def work() -> None:
+        reset_compiler()
+        run_pass(call)
+        if request.broadcast and results[0].backward_ran:
+            results.append(PassResult(stage="bwd_broadcast"))
+            run_pass(
+                replace(call, upstream="broadcast", known={*results[0].run.tensors, *results[0].run.values})
+            )
+
+    call.announce("fwd")
+    with watch_triton(launches):
+        outcome = _attempt(work, lambda: results[-1].stage, context)
+    context.steps.end()
+    if outcome.skipped is not None and results[-1].stage == "fwd":
+        return outcome, []
+    if outcome.failure and large:
+        outcome = replace(outcome, failure=at_large_size(outcome.failure))
+    return _merge_passes(outcome, results, launches, context, 1 if wide else request.repeat), results
+
+
+def _merge_passes(
+    outcome: Run, results: list[PassResult], launches: TritonActivity, context: WorkerContext, runs: int
+) -> Run:
+    def stored(leaves: dict[str, Any]) -> dict[str, Any]:
+        return {name: leaf for name, leaf in leaves.items() if _is_stored(name, context)}
+
+    notes = [note for result in results for note in result.run.notes]
+    if outcome.skipped is not None:
+        notes.append(f"the backward pass was skipped: {outcome.skipped}")
+    return Run(
+        values=stored({name: value for result in results for name, value in result.run.values.items()}),
+        unread=stored({name: why for result in results for name, why in result.run.unread.items()}),
+        tree=stored(results[0].run.tree) or None,
+        failure=outcome.failure,
+        runs=runs,
+        varying=list(stored(dict.fromkeys(name for result in results for name in result.run.varying))),
+        repeats=stored({name: value for result in results for name, value in result.run.repeats.items()}),
+        triton=launches.triton,
+        interpreted=launches.interpreted,
+        flags={name: value for name, value in flags().items() if context.flags.get(name) != value},
+        notes=notes,
+    )
+
+
+def _run_reference(
+    inputs: CaseInputs, backends: dict[str, Run], context: WorkerContext, files: CaseFiles
+) -> Run:
+    kernel = inputs.task.kernel
+    first = next(iter(kernel.backends))
+    if kernel.reference is False or not context.request.reference:
+        return Run(
+            skipped="the kernel declares none" if kernel.reference is False else "--no-reference was given"
+        )
+    if kernel.reference is None and first in inputs.task.job.failures:
+        return Run(skipped=f"it would be {first}, which crashed or hung")
+    if not any(run.tensors or run.values for run in backends.values()):
+        return Run(skipped="no backend gave a result")
+    function = kernel.backends[first] if kernel.reference is None else kernel.reference
+    run, results = _run_passes(REFERENCE, function, inputs, context, TritonActivity())
+    for result in results:
+        for name, entry in result.run.tensors.items():
+            theirs = [each.tensors[name] for each in backends.values() if name in each.tensors]
+            if _is_stored(name, context):
+                bits = max((DTYPES[each.dtype].part.bits for each in theirs), default=64)
+                run.tensors[name] = files.take_result(
+                    REFERENCE, name, _narrow_reference(entry, result.store, bits), result.store
+                )
+    return run
+
+
+def _narrow_reference(entry: Entry, store: MemoryStore, result_bits: int) -> Entry:
+    """float32 has 13 more bits than any 16-bit type, at half the size of float64."""
+    array = store.array(entry)
+    if result_bits > 16 or array.dtype.part.name != "float64" or not array.size:
+        return entry
+    narrow = to_array(flat_bytes(array).view(torch.float64).float())
+    dtype = DTYPES["complex64" if array.dtype.kind == "complex" else "float32"]
+    store.add(entry.file, {entry.key: Array(dtype, array.shape, narrow.source)})
+    return replace(entry, dtype=dtype.name)

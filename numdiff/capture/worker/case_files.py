@@ -1,0 +1,45 @@
+"""A case's results on their way from the device to their files."""
+
+from dataclasses import dataclass, field, replace
+
+from numdiff.capture.hooks.profiling import TraceEvent, trace_file
+from numdiff.capture.leaves import MemoryStore
+from numdiff.capture.tensors import on_host
+from numdiff.snapshot.ids import MUTATED, OUTPUT, FileNames, role
+from numdiff.snapshot.manifest import TRACE, Entry
+
+
+@dataclass
+class CaseFiles:
+    """The tensors in host memory, under the paths that they will be written to."""
+
+    folder: str
+    names: FileNames
+    device_room: int = 0  # So many more bytes may also stay on the device, to be verified there.
+    store: MemoryStore = field(default_factory=MemoryStore)
+    resident: MemoryStore = field(
+        default_factory=MemoryStore
+    )  # The same, each on its device if there was room.
+    trace: list[TraceEvent] = field(default_factory=list)
+
+    def take_trace(self) -> str | None:
+        if not self.trace:
+            return None
+        path = f"{self.folder}/{TRACE}"
+        self.store.texts[path] = trace_file(self.trace)
+        return path
+
+    def take(self, entry: Entry, source: MemoryStore, file: str) -> Entry:
+        path, array = f"{self.folder}/{file}", source.array(entry)
+        host = on_host(array)
+        self.device_room -= array.nbytes if host is not array else 0
+        self.store.add(path, {entry.key: host})
+        self.resident.add(path, {entry.key: array if self.device_room >= 0 else host})
+        parts = {name: self.take(part, source, file) for name, part in entry.parts.items()}
+        return replace(entry, file=path, parts=parts)
+
+    def take_result(self, backend: str, name: str, entry: Entry, source: MemoryStore) -> Entry:
+        stem = self.names[backend]
+        kind = {OUTPUT: "fwd", MUTATED: "mutated"}.get(role(name), "bwd")
+        repeats = [self.take(repeat, source, f"{stem}-repeats.safetensors") for repeat in entry.repeats]
+        return replace(self.take(entry, source, f"{stem}-{kind}.safetensors"), repeats=repeats)

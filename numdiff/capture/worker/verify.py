@@ -1,0 +1,63 @@
+"""``capture --verify``: a worker judges a large case while its results are still on the device.
+
+The supervisor and its workers exchange the policy and the findings through a private folder. Only cases without a
+failure come back that way. Every other case is verified from its files, which a report of a failure needs anyway.
+"""
+
+import pickle
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from numdiff.judge.finding import Finding
+from numdiff.judge.policy import Policy
+from numdiff.judge.verifying import verify_snapshot
+from numdiff.snapshot.manifest import FORMAT, Case, KernelInfo, Manifest, Run
+from numdiff.snapshot.reader import Snapshot, Store
+from numdiff.snapshot.storage.folder import LocalFolder
+from numdiff.snapshot.summary import summarise
+
+_POLICY = "policy"
+_FINDINGS = ".findings"
+
+
+@contextmanager
+def verify_folder(policy: Policy) -> Iterator[str]:
+    """The folder to give the workers. Only this user can write to it."""
+    with tempfile.TemporaryDirectory(prefix="numdiff-", ignore_cleanup_errors=True) as folder:
+        Path(folder, _POLICY).write_bytes(pickle.dumps(policy))
+        yield folder
+
+
+def verified_cases(folder: str) -> dict[str, list[Finding]]:
+    """What the workers found, by case id."""
+    return dict(pickle.loads(file.read_bytes()) for file in Path(folder).glob(f"*{_FINDINGS}"))
+
+
+def verify_on_device(case: Case, kernel: KernelInfo, store: Store, folder: str, index: int) -> Case:
+    """Gives the case back with its results' summaries, so that they need not be taken again from the files."""
+
+    def summarised(run: Run) -> Run:
+        entries = run.tensors.items()
+        return replace(
+            run, tensors={name: replace(each, summary=summarise(store.array(each))) for name, each in entries}
+        )
+
+    backends = {name: summarised(run) for name, run in case.backends.items()}
+    case = replace(case, reference=case.reference and summarised(case.reference), backends=backends)
+    manifest = Manifest(FORMAT, complete=True, kernels={case.kernel: kernel}, cases=[case])
+    policy = pickle.loads(Path(folder, _POLICY).read_bytes())
+    comparison = verify_snapshot(Snapshot(case.id, manifest, store, LocalFolder(folder)), policy)
+    if not comparison.failures:
+        findings = [replace(finding, pair=None) for finding in comparison.findings]
+        written = Path(folder, str(index))
+        written.write_bytes(pickle.dumps((case.id, findings)))
+        written.rename(written.with_suffix(_FINDINGS))
+    return case
+
+
+def forget_findings(folder: str, index: int) -> None:
+    """A job that runs again after a crash has new results, of which the earlier findings say nothing."""
+    Path(folder, f"{index}{_FINDINGS}").unlink(missing_ok=True)

@@ -1,0 +1,135 @@
+"""``torch.save`` files, zip and legacy, and plain pickles."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numdiff.dtypes import DTYPES, DType
+from numdiff.errors import DamagedError
+from numdiff.formats.contents import Contents, NotUnderstoodError
+from numdiff.formats.spans import Cursor, Span, file_span
+from numdiff.formats.torch_pickle.tensors import Rebuilder, Storage
+from numdiff.formats.torch_pickle.unpickler import PERSISTENT, Call, Global, Machine, called
+from numdiff.formats.torch_pickle.walk import find_leaves
+from numdiff.formats.views import item_bytes
+from numdiff.snapshot.storage.folder import Folder
+from numdiff.snapshot.storage.safetensors_io import refuse_lfs_pointer
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_NESTED_BUFFER = 1024  # The pickles before a nested storage's bytes take about 250.
+_STORAGE_MODULES = ("torch", "torch.cuda", "torch.storage")
+_STORAGE_DTYPES = {
+    "DoubleStorage": "float64",
+    "FloatStorage": "float32",
+    "HalfStorage": "float16",
+    "BFloat16Storage": "bfloat16",
+    "LongStorage": "int64",
+    "IntStorage": "int32",
+    "ShortStorage": "int16",
+    "CharStorage": "int8",
+    "ByteStorage": "uint8",
+    "BoolStorage": "bool",
+    "ComplexDoubleStorage": "complex128",
+    "ComplexFloatStorage": "complex64",
+    "QInt8Storage": "int8",
+    "QUInt8Storage": "uint8",
+    "QInt32Storage": "int32",
+    "UntypedStorage": "uint8",
+}
+_Stored = Callable[[Call], Storage]
+
+
+def read_torch(folder: Folder, path: str) -> Contents:
+    """Any of the three: the first bytes decide, since people save each under every extension."""
+    return torch_contents(file_span(folder, path))
+
+
+def torch_contents(span: Span) -> Contents:
+    start = span.head(64)
+    refuse_lfs_pointer(start, span.where)
+    if not start:
+        raise DamagedError(f"{span.where} is empty")
+    return _zip_contents(span) if start.startswith(b"PK") else pickle_contents(span)
+
+
+def pickle_contents(span: Span) -> Contents:
+    machine = Machine(Cursor(span))
+    root = machine.load()
+    stored: _Stored = _refuse_persistent
+    if type(root) is int and root == _LEGACY_MAGIC:
+        root, stored = _legacy(machine)
+    if machine.cursor.position < span.size:
+        raise DamagedError(f"{span.where} has bytes after its pickle: it is damaged, or holds several")
+    return find_leaves(root, machine, Rebuilder(span, stored, _nested_storage))
+
+
+def _zip_contents(archive: Span) -> Contents:
+    from numdiff.formats.archives import members
+
+    found = {name.partition("/")[2]: span for name, span in members(archive).items()}
+    if "data.pkl" not in found:
+        raise DamagedError(f"{archive.where} is a zip file, but not one from torch.save: it has no data.pkl")
+    big_endian = "byteorder" in found and found["byteorder"].head(8) == b"big"
+
+    def stored(reference: Call) -> Storage:
+        key, dtype, device, size = _identity(reference, archive.where)
+        if f"data/{key}" not in found:
+            raise DamagedError(f"{archive.where} is damaged: it lacks the storage {key!r}")
+        return Storage(found[f"data/{key}"].part(0, size), dtype, device, big_endian)
+
+    machine = Machine(Cursor(found["data.pkl"]))
+    return find_leaves(machine.load(), machine, Rebuilder(archive, stored, _nested_storage))
+
+
+def _legacy(machine: Machine) -> tuple[Any, _Stored]:
+    """After the magic number: a version, the system, the object, the storages' keys, then each storage."""
+    cursor, where = machine.cursor, machine.cursor.span.where
+    _, _, root, keys = (machine.load() for _ in range(4))
+    storages = [each for each in machine.persistent if _is_storage(each)]
+    try:
+        identities = {identity[0]: identity for identity in (_identity(each, where) for each in storages)}
+    except NotUnderstoodError as error:  # Without its size, the storages after it cannot be found.
+        raise DamagedError(f"{where} cannot be read: {error}") from None
+    if type(keys) is not list or not all(type(key) is str and key in identities for key in keys):
+        raise DamagedError(f"{where} is damaged: its list of storages is false")
+    data = {key: cursor.skip(machine.number(8) * item_bytes(identities[key][1])) for key in keys}
+
+    def stored(reference: Call) -> Storage:
+        key, dtype, device, size = _identity(reference, where)
+        if key not in data:
+            raise DamagedError(f"{where} is damaged: it lacks the storage {key!r}")
+        return Storage(data[key].part(0, size), dtype, device)
+
+    return root, stored
+
+
+def _nested_storage(span: Span) -> Storage:
+    """In a plain pickle, each storage is a whole legacy file of its own."""
+    machine = Machine(Cursor(span, _NESTED_BUFFER))
+    magic = machine.load()
+    if type(magic) is int and magic == _LEGACY_MAGIC:
+        root, stored = _legacy(machine)
+        if called(root) == str(PERSISTENT):
+            return stored(root)
+    raise NotUnderstoodError("the pickle inside it is not a storage")
+
+
+def _is_storage(reference: Call) -> bool:
+    identity = reference.arguments[0] if reference.arguments else None
+    return type(identity) is tuple and len(identity) >= 5 and identity[0] == "storage"
+
+
+def _identity(reference: Call, where: str) -> tuple[str, DType, str, int]:
+    """A storage's key, dtype, device and size in bytes."""
+    if not _is_storage(reference):
+        raise NotUnderstoodError("it refers to something outside the pickle")
+    _, kind, key, device, count, *view = reference.arguments[0][:6]
+    if (type(kind), type(key), type(device), type(count)) != (Global, str, str, int) or count < 0:
+        raise DamagedError(f"{where} is damaged: it describes a storage wrongly")
+    if kind.module not in _STORAGE_MODULES or kind.name not in _STORAGE_DTYPES or view not in ([], [None]):
+        raise NotUnderstoodError(f"it is a tensor on a {kind}, which numdiff does not read")
+    dtype = DTYPES[_STORAGE_DTYPES[kind.name]]
+    return key[:200], dtype, device[:100], count * item_bytes(dtype)
+
+
+def _refuse_persistent(reference: Call) -> Storage:
+    raise NotUnderstoodError("it refers to something outside the pickle")

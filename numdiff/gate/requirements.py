@@ -1,0 +1,189 @@
+"""Whether a release measured all that its policy requires, and on the right device."""
+
+import itertools
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from numdiff.dtypes import find_dtype
+from numdiff.judge.comparison import Comparison
+from numdiff.judge.demands import Coverage, Demands, Upgrade
+from numdiff.judge.finding import Finding
+from numdiff.judge.signoff import ChecklistItem
+from numdiff.judge.waiving import CaseFinder
+from numdiff.rule import glob_matches
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, MUTATED, OUTPUT, join_id, role
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.settings import flatten_settings, value_text
+
+_PASSES = {OUTPUT: "forward", MUTATED: "forward", GRAD: "backward", GRAD_BROADCAST: "backward"}
+
+Covered = dict[str, set[tuple[str | None, str | None, str]]]  # For each kernel: backend, dtype and pass.
+
+
+def coverage_item(
+    comparison: Comparison, measured: list[Finding], required: Sequence[Coverage]
+) -> ChecklistItem:
+    title = "The required kernels, backends, dtypes and passes are covered"
+    if not required:
+        return ChecklistItem("coverage", title, "not required", ("the policy requires none",))
+    covered = _covered(comparison.new, measured)
+    kernels = list(
+        dict.fromkeys(case.kernel for side in comparison.sides.values() for case in side.manifest.cases)
+    )
+    if gaps := dict.fromkeys(gap for each in required for gap in _gaps(each, kernels, covered)):
+        return ChecklistItem("coverage", title, "failed", tuple(gaps))
+    return ChecklistItem("coverage", title, "ticked", tuple(map(_described, required)))
+
+
+def _covered(new: Snapshot, measured: list[Finding]) -> Covered:
+    """A case's dtype is its ``dtype`` axis, so that a float32 statistic of a bfloat16 case covers no float32."""
+    covered: Covered = defaultdict(set)
+    cases = CaseFinder(new)
+    for finding in measured:
+        case = cases(finding)
+        swept = find_dtype(case.params.get("dtype", "")) if case else None
+        dtype = swept.name if swept else finding.new and finding.new.dtype
+        stage = _PASSES.get(role(finding.name or ""), "forward")
+        covered[finding.kernel].update(
+            itertools.product((finding.backend, None), (dtype or None, None), [stage])
+        )
+    return covered
+
+
+def _gaps(required: Coverage, kernels: list[str], covered: Covered) -> Iterator[str]:
+    passes = ("forward", "backward") if required.backward else ("forward",)
+    for pattern in required.kernels or ("*",):
+        matching = [kernel for kernel in kernels if glob_matches(pattern, kernel)]
+        if not matching:
+            yield f"{pattern}: no such kernel was captured"
+        for kernel in matching:
+            for wanted in itertools.product(required.backends or [None], required.dtypes or [None], passes):
+                if wanted not in covered[kernel]:
+                    yield f"{kernel}: nothing was compared for {', '.join(filter(None, wanted))}"
+
+
+def _described(required: Coverage) -> str:
+    lists = (required.kernels or ["every kernel"], required.backends, required.dtypes)
+    return "; ".join(
+        [*map(", ".join, filter(None, lists)), "forward and backward" if required.backward else "forward"]
+    )
+
+
+def device_item(new: Snapshot, measured: list[Finding], device: str | None) -> ChecklistItem:
+    title = "New ran on the required device"
+    if device is None:
+        return ChecklistItem("device", title, "not required", ("the policy requires none",))
+    settings, cases = flatten_settings(new.manifest.environment), CaseFinder(new)
+    usual = (
+        f"{settings['device.type']} {settings.get('device.name', '')}" if "device.type" in settings else None
+    )
+    wrong: dict[str, None] = {}
+    seen: dict[str, None] = {}
+    for finding in measured:
+        case, backend = cases(finding), finding.backend or ""
+        where = (case.device if case else None) or usual
+        if case is None or where is None:
+            return ChecklistItem("device", title, "unproven", (f"{new.location} does not say where it ran",))
+        kind, _, name = where.partition(" ")
+        kind, run = kind.partition(":")[0], case.backends.get(backend)
+        seen[name or kind] = None
+        if not _is_device(device, kind, name):
+            wrong[f"{finding.kernel} ran on {name or kind}, not on {device}"] = None
+        elif run is not None and run.interpreted and kind != "cpu":
+            wrong[f"{join_id(finding.kernel, backend)} ran in Triton's interpreter, which is no GPU run"] = (
+                None
+            )
+    if not seen:
+        return ChecklistItem("device", title, "unproven", ("no numbers were compared",))
+    return ChecklistItem("device", title, "failed" if wrong else "ticked", tuple(wrong or seen))
+
+
+def _is_device(wanted: str, kind: str, name: str) -> bool:
+    wanted = unicodedata.normalize("NFKC", wanted).lower()
+    if wanted == "gpu":
+        return kind in ("cuda", "xpu", "mps")
+    return wanted == kind or has_words(name, wanted)
+
+
+def has_words(name: str, wanted: str) -> bool:
+    """Whole words of a device's name, so that an A100 is no A10."""
+    name, wanted = (unicodedata.normalize("NFKC", each).lower().replace("-", " ") for each in (name, wanted))
+    return glob_matches(f"* {wanted} *", f" {name} ")
+
+
+# Whether the environment changed as the policy expects, and in no other way.
+
+_ALWAYS = ("git",)  # Any upgrade is a commit.
+# Settings that say the same thing again.
+_IMPLIED = {
+    "torch.version": ("torch.commit",),
+    "device.name": ("device.capability", "device.multiprocessors"),
+}
+
+
+def upgrade_item(old: Snapshot, new: Snapshot, upgrades: Sequence[Upgrade]) -> ChecklistItem:
+    title = "The expected upgrade happened"
+    if not upgrades:
+        return ChecklistItem("upgrade", title, "not required", ("the policy expects none",))
+    was, now = (flatten_settings(side.manifest.environment) for side in (old, new))
+    if not was or not now:
+        return ChecklistItem("upgrade", title, "unproven", ("a side records no environment",))
+    faults = [fault for each in upgrades if (fault := _fault(each, was.get(each.path), now.get(each.path)))]
+    happened = (_change(each.path, was.get(each.path), now.get(each.path)) for each in upgrades)
+    return ChecklistItem("upgrade", title, "failed" if faults else "ticked", tuple(faults or happened))
+
+
+def _fault(upgrade: Upgrade, was: Any, now: Any) -> str | None:
+    if was is None and now is None:
+        return f"{upgrade.path} is recorded on neither side"
+    if was == now:
+        return f"{upgrade.path} is {was} on both sides"
+    for side, value, wanted in (("old", was, upgrade.old), ("new", now, upgrade.new)):
+        if not (_names(wanted, value) if upgrade.path == "device.name" else _fits(wanted, value)):
+            return f"{upgrade.path} is {value_text(value)} in {side}, where {wanted} is expected"
+    return None
+
+
+def _fits(wanted: str, value: Any) -> bool:
+    """``3.7`` fits 3.7.1 and 3.7+git, but not 3.70."""
+    wanted, text = wanted.lower(), value_text(value).lower()
+    return any(glob_matches(wanted + rest, text) for rest in ("", ".*", "+*"))
+
+
+def _names(wanted: str, value: Any) -> bool:
+    """A merged snapshot may record several devices, and all must fit."""
+    return all(has_words(name, wanted) for name in value_text(value).split(" and "))
+
+
+def environment_item(comparison: Comparison, old: Snapshot, demands: Demands) -> ChecklistItem:
+    title = "Nothing else in the environment changed"
+    if not old.manifest.environment or not comparison.new.manifest.environment:
+        return ChecklistItem("environment", title, "unproven", ("a side records no environment",))
+    expected = {path for each in demands.upgrades for path in (each.path, *_IMPLIED.get(each.path, ()))}
+    allowed: list[str] = []
+    others: list[str] = []
+    for each in comparison.environment:
+        if each.path not in expected:
+            free = any(_covers(pattern, each.path) for pattern in (*_ALWAYS, *demands.may_change))
+            (allowed if free else others).append(_change(each.path, each.old, each.new))
+    if others:
+        return ChecklistItem("environment", title, "failed", tuple(others))
+    same = len(
+        flatten_settings(old.manifest.environment).keys() - {each.path for each in comparison.environment}
+    )
+    return ChecklistItem(
+        "environment",
+        title,
+        "ticked",
+        (f"{same:,} settings are equal", *(f"allowed: {each}" for each in allowed)),
+    )
+
+
+def _covers(pattern: str, path: str) -> bool:
+    return glob_matches(pattern.lower(), path.lower()) or path.lower().startswith(f"{pattern.lower()}.")
+
+
+def _change(path: str, was: Any, now: Any) -> str:
+    return f"{path}: {value_text(was)} -> {value_text(now)}"

@@ -1,0 +1,85 @@
+"""The questions that need no measuring, each answered at the first block that settles it."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from numdiff.arrays import BLOCK_BYTES, Array, device_bytes, remember
+from numdiff.measure.threads import in_parallel
+
+# Tensors that differ mostly do so at once, so the first block is small.
+_FIRST_BLOCK = 1 << 16
+_DEVICE_BLOCK = 256 << 20
+
+
+def same_bytes(old: Array, new: Array, *, advance: Callable[[int], None] | None = None) -> bool:
+    """Whether two arrays of one shape have one dtype and equal bits. ``advance`` hears of equal elements."""
+    if old.dtype is not new.dtype:
+        return False
+    a, b, nbytes = device_bytes(old), device_bytes(new), old.nbytes
+    if nbytes <= _FIRST_BLOCK and a is None:  # The usual case, among thousands.
+        equal = _equal(old, new, (0, nbytes))
+        if equal and advance:
+            advance(old.size)
+        return equal
+    on_device = a is not None and b is not None and a.device == b.device
+    if on_device and a.is_cuda and nbytes > _FIRST_BLOCK and not _equal_heads(old, new):
+        return False
+    compare = partial(_equal_on_device, a, b) if on_device else partial(_equal, old, new)
+    block = _DEVICE_BLOCK if on_device else BLOCK_BYTES
+    starts = [0, *range(_FIRST_BLOCK, nbytes, block)]
+    spans = list(zip(starts, [*starts[1:], nbytes], strict=True))
+    rest = map(compare, spans[1:]) if on_device else in_parallel(compare, spans[1:])
+    for (start, stop), equal in zip(spans, chain([compare(spans[0])], rest), strict=True):
+        if not equal:
+            return False
+        if advance:
+            advance((stop - start) * 8 // old.dtype.bits)
+    return True
+
+
+def _equal(old: Array, new: Array, span: tuple[int, int]) -> bool:
+    a, b = old.source.read(*span), new.source.read(*span)
+    if a.size <= _FIRST_BLOCK:
+        return a.tobytes() == b.tobytes()
+    words = a.size // 8 * 8
+    tails = a[words:].tobytes() == b[words:].tobytes()
+    return tails and bool((a[:words].view(np.uint64) == b[:words].view(np.uint64)).all())
+
+
+def _equal_heads(old: Array, new: Array) -> bool:
+    """Each side keeps its own, since the rule may look there too."""
+    from numdiff.measure.gpu.heads import heads
+
+    first, second = heads(device_bytes(old), device_bytes(new))
+    remember(old, "head", 0, first)
+    remember(new, "head", 0, second)
+    return first == second
+
+
+def _equal_on_device(old: Any, new: Any, span: tuple[int, int]) -> bool:
+    """In the widest words that the tensors' offsets allow, since torch makes a flag for each."""
+    import torch
+
+    a, b = old[span[0] : span[1]], new[span[0] : span[1]]
+    size = math.gcd(8, a.storage_offset(), b.storage_offset(), len(a))
+    a, b = (side.view(getattr(torch, f"int{8 * size}")) for side in (a, b))
+    step = _DEVICE_BLOCK // 8
+    return all(torch.equal(a[at : at + step], b[at : at + step]) for at in range(0, len(a), step))
+
+
+def all_nan(array: Array) -> bool:
+    """Whether there are elements, and each is NaN."""
+    size = array.size
+    if not array.dtype.inexact or size == 0:
+        return False
+    first = array.values(0, 1)[0]
+    if first == first:
+        return False
+    return all(
+        np.isnan(array.values(start, start + _FIRST_BLOCK)).all() for start in range(0, size, _FIRST_BLOCK)
+    )

@@ -1,0 +1,157 @@
+"""The engine for tensors in files or in host memory. How a job is cut depends on it alone, not on the threads."""
+
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cache, partial, reduce
+from itertools import compress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numdiff.arrays import device_bytes
+from numdiff.errors import DamagedError
+from numdiff.measure import numpy_engine, record_layout
+from numdiff.measure.cpu import kernel_cache
+from numdiff.measure.cpu.windows import BUFFER, BUFFERS, address, described, described_alike, windows
+from numdiff.measure.stats import ErrorStats, Peaks, StatsRequest, merge_stats
+from numdiff.measure.threads import in_parallel
+from numdiff.measure.tiles import Piece
+
+Kernels = Callable[[bool, int], kernel_cache.Kernel | None]  # The careful or quick one, for so many elements.
+_Part = (
+    record_layout.Records | ErrorStats
+)  # Of one window: the record of a kernel, or else the definition's totals.
+
+_own = threading.local()
+
+
+def measure_large(
+    jobs: Sequence[StatsRequest], kernels: Kernels, advance: Callable[[int, int], None], peaks: Peaks
+) -> list[ErrorStats | DamagedError]:
+    """Each supported job's totals, or the error that kept its bytes from being read. Windows run in parallel."""
+    settings = cache(lambda place, careful: record_layout.settings([jobs[place]], careful=careful))
+
+    def work(task: tuple[int, Piece]) -> tuple[int, int, _Part | DamagedError]:
+        place, window = task
+        try:
+            return place, window.size, _measure_window(jobs[place], window, kernels, partial(settings, place))
+        except DamagedError as error:
+            return place, window.size, error
+
+    for array in (array for job in jobs for array in (job.old, job.new, job.reference or job.old)):
+        if device_bytes(array) is not None:
+            array.raw(0, 1)  # Waits for the caller's stream, which other threads know nothing of.
+    parts = defaultdict(list)
+    tasks = (
+        (place, window)
+        for place, job in enumerate(jobs)
+        for window in _needed_windows(peaks, job, windows(job))
+    )
+    for place, size, part in in_parallel(work, tasks):
+        parts[place].append((size, part))
+        advance(place, size)
+    for place, job in enumerate(jobs):
+        _remember_peaks(peaks, job, [_peak(part) for _, part in parts[place]])
+    return [_joined(job, parts[place]) for place, job in enumerate(jobs)]
+
+
+def measure_alike(jobs: Sequence[StatsRequest], kernels: Kernels) -> list[ErrorStats]:
+    """Small jobs that differ only in their data, ``floor`` and ``local``."""
+    (window,) = windows(jobs[0])
+    descriptions, _held = described_alike(jobs, window)
+    found, left = np.empty((len(jobs), record_layout.FIELDS)), np.arange(len(jobs))
+    for careful in _precisions(jobs):
+        if left.size and (kernel := kernels(careful, window.size * left.size)):
+            settings = record_layout.settings(jobs, careful=careful)
+            found[left] = written = _run(kernel, descriptions[left], settings[left])
+            left = left[record_layout.unsound(written, jobs[0], careful=careful)]
+    unsound = left.tolist()
+    defined = numpy_engine.measure_part([jobs[place] for place in unsound], window) if unsound else []
+    by_place = dict(zip(unsound, defined, strict=True))
+    return [
+        by_place.get(place) or record_layout.totals(job, found[place], window.size)
+        for place, job in enumerate(jobs)
+    ]
+
+
+def _precisions(jobs: Sequence[StatsRequest]) -> tuple[bool, ...]:
+    """Whether each kernel to try is the careful one."""
+    return (False, True) if all(map(record_layout.suits_float32, jobs)) else (True,)
+
+
+def _measure_window(
+    job: StatsRequest, window: Piece, kernels: Kernels, settings: Callable[[bool], NDArray[np.float64]]
+) -> _Part:
+    description, _held = described(job, window)
+    for careful in _precisions([job]):
+        if kernel := kernels(careful, window.size):
+            record, limits = np.zeros((1, record_layout.FIELDS)), settings(careful)
+            kernel(description.buffer_info()[0], address(limits), address(record), _scratch())
+            if not record_layout.unsound(record, job, careful=careful)[0]:
+                return record[0]
+    return numpy_engine.measure_part([job], window)[0]
+
+
+def _run(
+    kernel: kernel_cache.Kernel, descriptions: NDArray[np.int64], settings: NDArray[np.float64]
+) -> record_layout.Records:
+    found, scratch = np.zeros((len(settings), record_layout.FIELDS)), _scratch()
+    rows = (range(address(a), address(a) + a.nbytes, a[0].nbytes) for a in (descriptions, settings, found))
+    for addresses in zip(*rows, strict=True):
+        kernel(*addresses, scratch)
+    return found
+
+
+def _scratch() -> int:
+    """The address of this thread's buffers, on a cache line."""
+    if not hasattr(_own, "address"):
+        _own.space = np.zeros(BUFFER * BUFFERS + 8)
+        _own.address = -(-address(_own.space) // 64) * 64
+    return _own.address
+
+
+def _peak(part: _Part | DamagedError) -> float:
+    if isinstance(part, np.ndarray):
+        return (
+            math.inf
+            if part[record_layout.FIELD.nonfinite]
+            else float(part[record_layout.FIELD.new_side_max_z])
+        )
+    return part.new.max_z if isinstance(part, ErrorStats) and not part.nonfinite else math.inf
+
+
+def _joined(job: StatsRequest, parts: list[tuple[int, _Part | DamagedError]]) -> ErrorStats | DamagedError:
+    for _, part in parts:
+        if isinstance(part, DamagedError):
+            return part
+    found = [part for _, part in parts if isinstance(part, ErrorStats)]
+    if written := [(size, part) for size, part in parts if isinstance(part, np.ndarray)]:
+        sizes, rows = zip(*written, strict=True)
+        found.append(record_layout.totals(job, record_layout.combined(np.array(rows)), sum(sizes)))
+    return reduce(merge_stats, found)
+
+
+# What a pass over a large job learns of each window, so that a later pass for places can leave most of them out.
+
+
+_SURELY_BELOW = 1 - 1e-4  # Far more than the engines differ by.
+
+
+def _remember_peaks(peaks: Peaks, job: StatsRequest, found: Sequence[float]) -> None:
+    if not job.places_only and not job.forgive:
+        peaks[_peaks_key(job)] = found
+
+
+def _needed_windows(peaks: Peaks, job: StatsRequest, windows: Iterable[Piece]) -> Iterable[Piece]:
+    """Where only places are wanted, the windows that may hold the worst element or one beyond the limit."""
+    only_local = job.tolerance is None and job.ulps is None and not job.bitwise
+    if not (job.places_only and only_local and job.local and (known := peaks.get(_peaks_key(job)))):
+        return windows
+    least = min(job.local, max(known)) * _SURELY_BELOW
+    return compress(windows, [peak >= least for peak in known])
+
+
+def _peaks_key(job: StatsRequest) -> Hashable:
+    return job.old, job.new, job.reference, job.dtype, job.step, job.smallest, job.floor

@@ -1,0 +1,183 @@
+"""Hands each job to the engine that will finish first."""
+
+import os
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+
+from numdiff.arrays import device_bytes
+from numdiff.errors import DamagedError
+from numdiff.measure import numpy_engine
+from numdiff.measure.stats import ErrorStats, Peaks, StatsRequest
+from numdiff.measure.tiles import PIECE
+
+# Told a job's place in the list, and that so many more elements are done.
+Advance = Callable[[int, int], None]
+_StatsByIndex = dict[int, ErrorStats | DamagedError]
+_Alike = Callable[[Sequence[StatsRequest], Callable[[int], None]], list[ErrorStats]]
+
+# In elements. Below these, NumPy has finished before a kernel is found and its record read.
+SMALLEST_CALL, SMALLEST_ON_GPU = 1 << 17, 1 << 18
+# NumPy measures so many in the time that loading the CPU kernel takes, and that compiling it takes.
+REPAYS_LOADING, REPAYS_COMPILING = 1 << 20, 1 << 26
+REPAYS_TRITON = 1 << 25  # And in the time that one variant of the GPU kernel takes to compile.
+_KERNEL_BATCH = 1 << 18
+
+_asked = {False: 0, True: 0}  # Elements that this process could have given to the quick and careful kernels.
+_asked_on_gpu: Counter[Hashable] = Counter()  # The same for each variant of the GPU kernel.
+_gpu_failures: list[str] = []
+_numpy_only = ContextVar("by_definition_only", default=False)
+
+
+def measure(
+    jobs: Sequence[StatsRequest], *, advance: Advance | None = None, peaks: Peaks | None = None
+) -> list[ErrorStats | DamagedError]:
+    """Each job's totals, or the error that kept its bytes from being read.
+
+    Passes over the same tensors can share ``peaks``, which starts empty.
+    """
+    on_cpu = partial(_on_cpu, peaks={} if peaks is None else peaks)
+    tell = advance or (lambda place, elements: None)
+    found: _StatsByIndex = {}
+    for engine in (_on_numpy,) if _numpy_only.get() else (_on_gpu, on_cpu, _on_numpy):
+        if len(found) < len(jobs):
+            found |= engine(jobs, [place for place in range(len(jobs)) if place not in found], tell)
+    return [found[place] for place in range(len(jobs))]
+
+
+@contextmanager
+def numpy_only() -> Iterator[None]:
+    """Within this, only the NumPy engine measures."""
+    token = _numpy_only.set(True)
+    try:
+        yield
+    finally:
+        _numpy_only.reset(token)
+
+
+def _on_gpu(jobs: Sequence[StatsRequest], places: list[int], advance: Advance) -> _StatsByIndex:
+    found: _StatsByIndex = {}
+    for place in places:
+        if _suits_gpu(jobs[place]) and _repays_triton(jobs[place]) and (totals := _by_triton(jobs[place])):
+            found[place] = totals
+            advance(place, jobs[place].old.size)
+    return found
+
+
+def _suits_gpu(job: StatsRequest) -> bool:
+    if device_bytes(job.old) is None or job.old.size < SMALLEST_ON_GPU or _gpu_failures:
+        return False
+    tensors = [device_bytes(array) for array in (job.old, job.new, job.reference or job.old)]
+    if any(tensor is None or not tensor.is_cuda or tensor.device != tensors[0].device for tensor in tensors):
+        return False
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("", "0", "false", "off", "no", "n")
+
+
+def _repays_triton(job: StatsRequest) -> bool:
+    """Whether the kernel can take the job, and this process has had enough like it to repay compiling."""
+    from numdiff.measure.gpu.variants import kind_of
+
+    if (kind := kind_of(job)) is None:
+        return False
+    _asked_on_gpu[kind] += job.old.size
+    return _asked_on_gpu[kind] >= REPAYS_TRITON
+
+
+def _by_triton(job: StatsRequest) -> ErrorStats | None:
+    try:
+        from numdiff.measure.gpu import engine
+
+        return engine.measure(job, with_trial=True)
+    except Exception as error:  # Triton is itself under test, and may be missing, too old or broken.
+        _gpu_failures.append(type(error).__name__)
+        if not isinstance(error, ModuleNotFoundError):
+            reason = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+            warnings.warn(
+                f"numdiff measures on the CPU, since its GPU kernel failed ({reason})", stacklevel=1
+            )
+        return None
+
+
+def _on_cpu(jobs: Sequence[StatsRequest], places: list[int], advance: Advance, peaks: Peaks) -> _StatsByIndex:
+    if not (places := _worth_a_kernel(jobs, places)):
+        return {}
+    from numdiff.measure.cpu import engine
+
+    def measure_alike(batch: Sequence[StatsRequest], tell: Callable[[int], None]) -> list[ErrorStats]:
+        totals = engine.measure_alike(batch, _kernel)
+        tell(batch[0].old.size)
+        return totals
+
+    large = [place for place in places if jobs[place].old.size > PIECE]
+    small = [place for place in places if jobs[place].old.size <= PIECE]
+    totals = engine.measure_large(
+        [jobs[at] for at in large], _kernel, lambda at, done: advance(large[at], done), peaks
+    )
+    return dict(zip(large, totals, strict=True)) | _in_batches(
+        jobs, small, advance, measure_alike, _KERNEL_BATCH
+    )
+
+
+def _worth_a_kernel(jobs: Sequence[StatsRequest], places: list[int]) -> list[int]:
+    """Those that a CPU kernel can take, once this process has had enough of them to repay its start."""
+    if sum(jobs[place].old.size for place in places) < SMALLEST_CALL:
+        return []
+    from numdiff.measure.record_layout import is_supported, suits_float32
+
+    needs_care = {place: not suits_float32(jobs[place]) for place in places if is_supported(jobs[place])}
+    for place, careful in needs_care.items():
+        _asked[careful] += jobs[place].old.size
+    if sum(_asked.values()) < REPAYS_LOADING:
+        return []
+    ready = {careful: _kernel(careful, 0) for careful in set(needs_care.values())}
+    return [place for place, careful in needs_care.items() if ready[careful]]
+
+
+def _kernel(careful: bool, elements: int) -> Callable[..., object] | None:
+    """What the quick kernel passes on also counts towards compiling the careful one."""
+    from numdiff.measure.cpu import kernel_cache
+
+    _asked[True] += careful * elements
+    return kernel_cache.kernel(careful=careful, may_compile=_asked[careful] >= REPAYS_COMPILING)
+
+
+def _on_numpy(jobs: Sequence[StatsRequest], places: list[int], advance: Advance) -> _StatsByIndex:
+    return _in_batches(jobs, places, advance, numpy_engine.measure_alike, PIECE)
+
+
+def _in_batches(
+    jobs: Sequence[StatsRequest], places: list[int], advance: Advance, engine: _Alike, elements: int
+) -> _StatsByIndex:
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for place in places:
+        groups[_batch_key(jobs[place])].append(place)
+    found: _StatsByIndex = {}
+    for group in groups.values():
+        together = min(max(elements // jobs[group[0]].old.size, 1), PIECE)
+        for start in range(0, len(group), together):
+            found |= _measure_batch(jobs, group[start : start + together], advance, engine)
+    return found
+
+
+def _batch_key(job: StatsRequest) -> Hashable:
+    tensors = job.old.shape, job.old.dtype, job.new.dtype, job.reference and job.reference.dtype
+    limits = job.local is None, job.tolerance, job.ulps, job.bitwise, job.forgive, job.places_only
+    return tensors, limits, job.dtype, job.step, job.smallest
+
+
+def _measure_batch(
+    jobs: Sequence[StatsRequest], places: list[int], advance: Advance, engine: _Alike
+) -> _StatsByIndex:
+    def tell(elements: int) -> None:
+        for place in places:
+            advance(place, elements)
+
+    try:
+        return dict(zip(places, engine([jobs[place] for place in places], tell), strict=True))
+    except DamagedError as error:
+        if len(places) == 1:
+            return {places[0]: error}
+        return {place: _measure_batch(jobs, [place], advance, engine)[place] for place in places}

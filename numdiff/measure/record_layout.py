@@ -1,0 +1,246 @@
+"""What the compiled engines share: the settings that a kernel reads, and the record that it writes.
+
+A kernel measures a run of tiles into one record of float64 fields. Each comes in two precisions. The *quick*
+one works in float32 and assumes finite values of ordinary size; the *careful* one works in float64, and
+handles NaN, infinities and masks. ``unsound`` tells from a record alone whether the assumptions held, so a run
+goes from the quick kernel to the careful one, and from there to the NumPy engine.
+"""
+
+import math
+from collections import namedtuple
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numdiff.dtypes import DType
+from numdiff.measure.stats import Z_CAP, ErrorStats, SideStats, StatsRequest
+from numdiff.measure.tiles import mask_value, tiling
+
+Records = NDArray[np.float64]  # [runs, FIELDS], or one such row.
+
+ROW_AXES = 8  # Axes longer than 1 that the rows of the matrix may span.
+
+_SIDE_SUMS = "squares abs_z abs_weighted weighted drift drift_squared rough zeroed zeroed_visible"
+_SUMS = (
+    "sum_rel sum_ulps old_squares new_squares error_squares product nonzero from_zero "
+    "base_squares weight changed normal negative sum_exponents tiny "
+    "skipped nonfinite both_nan bad_reference beyond "
+    + " ".join(f"{side}_side_{name}" for side in ("new", "old") for name in _SIDE_SUMS.split())
+).split()
+_MAXIMA = (  # noqa: SIM905
+    "max_rel max_base new_side_max_abs new_side_max_z old_side_max_abs old_side_max_z max_abs worst "
+    "column_start column_stop"
+).split()
+# max_ulp holds the bits of a uint64. Starts are negated, so that a box grows by maxima alone.
+_OTHERS = ["max_ulp", "max_abs_at", "worst_at", "worst_allowed", "inner_columns", "row_starts"]
+
+
+def _numbered(names: list[str]) -> Any:
+    return namedtuple("Places", names)(*range(len(names)))
+
+
+FIELD = _numbered(_SUMS + _MAXIMA + _OTHERS)
+ROW_STOPS = FIELD.row_starts + ROW_AXES
+FIELDS = ROW_STOPS + ROW_AXES
+
+_SETTINGS = (
+    "step smallest floor local rtol atol ulps mask aligner shift inner axes "
+    "bitwise forgive explicit places_only"
+)
+SETTING = _numbered([*_SETTINGS.split(), "row_strides"])
+ROW_LENGTHS = SETTING.row_strides + ROW_AXES
+
+# Squares of magnitudes from here up are normal, in float32 and in float64.
+TINY_QUICK, TINY_CAREFUL = 2.0**-60, 2.0**-480
+
+
+def _fields(names: str) -> Callable[[list[float]], tuple[float, ...]]:
+    return itemgetter(*(getattr(FIELD, name) for name in names.split()))
+
+
+_F = FIELD
+_ERRORS = _F.max_abs, _F.new_side_max_abs, _F.old_side_max_abs
+_COUNTS = _fields(
+    "skipped nonfinite both_nan bad_reference nonzero from_zero normal negative beyond "
+    "sum_exponents max_abs_at worst_at"
+)
+_COPIED = _fields("sum_rel sum_ulps weight changed max_rel max_base max_abs worst worst_allowed")
+_SQUARES = _fields("error_squares old_squares new_squares base_squares")
+
+
+def is_supported(job: StatsRequest) -> bool:
+    """Whether a kernel can take the job: real floating types of whole bytes, with a sign and a zero."""
+    return _is_supported(job.old.shape, job.old.dtype, job.new.dtype, (job.reference or job.old).dtype)
+
+
+@lru_cache(maxsize=1024)
+def _is_supported(shape: tuple[int, ...], *dtypes: DType) -> bool:
+    plain = all(dtype.kind == "float" and dtype.bits >= 8 and dtype.mantissa for dtype in dtypes)
+    return plain and len(_row_axes(shape)) <= ROW_AXES
+
+
+def suits_float32(job: StatsRequest) -> bool:
+    """Whether the quick kernel may try."""
+    for limit in (max(job.floor, 1), job.local, *(job.tolerance or ())):
+        if limit and not TINY_QUICK < limit < 1 / TINY_QUICK:
+            return False
+    return job.old.dtype is job.new.dtype and job.dtype.bits <= 32 and not job.forgive
+
+
+def is_explicit(job: StatsRequest) -> bool:
+    return job.tolerance is not None or job.ulps is not None or job.bitwise
+
+
+def settings(jobs: Sequence[StatsRequest], *, careful: bool) -> NDArray[np.float64]:
+    """The fields of ``SETTING`` for each of some like jobs. A limit that they lack is infinite."""
+    job, axes = jobs[0], _row_axes(jobs[0].old.shape)
+    exponent, mantissa = (-1022, 52) if careful else (-126, 23)
+    strides, lengths = zip(*axes, *[(1, 1)] * (ROW_AXES - len(axes)), strict=True)
+    limits = *(job.tolerance or (0.0, math.inf)), math.inf if job.ulps is None else job.ulps
+    values = mask_value(job.dtype), 2.0 ** (exponent - job.dtype.min_exponent), mantissa - job.dtype.mantissa
+    modes = inner(job.old.shape), len(axes), job.bitwise, job.forgive, is_explicit(job), job.places_only
+    found = np.empty((len(jobs), ROW_LENGTHS + ROW_AXES))
+    found[:] = job.step, job.smallest, 0, 0, *limits, *values, *modes, *strides, *lengths
+    found[:, SETTING.floor] = [max(job.floor, job.smallest) for job in jobs]
+    found[:, SETTING.local] = [math.inf if job.local is None else job.local for job in jobs]
+    return found
+
+
+def unsound(records: Records, job: StatsRequest, *, careful: bool) -> NDArray[np.bool_]:
+    """For each record, whether something in it overflowed or underflowed, or needed more care."""
+    if records.shape == (1, FIELDS):  # As for each window, where plain floats are several times quicker.
+        return np.array([not is_sound(records[0], job, careful=careful)])
+    with np.errstate(all="ignore"):
+        return np.logical_not(_is_sound(records.T, records[:, : len(_SUMS)].sum(axis=1), job, careful))
+
+
+def is_sound(record: Records, job: StatsRequest, *, careful: bool) -> bool:
+    """The opposite, for one record."""
+    fields = record.tolist()
+    return bool(_is_sound(fields, sum(fields[: len(_SUMS)]), job, careful))
+
+
+def _is_sound(fields: Any, total: Any, job: StatsRequest, careful: bool) -> Any:
+    """Each field, and the total of the sums, is a float or an array with a value for each record."""
+    least = (
+        TINY_CAREFUL if careful else TINY_QUICK
+    ) * 2**10  # What underflows beside it is lost in rounding.
+    old, new = fields[_F.old_squares], fields[_F.new_squares]
+    sound = (
+        (abs(total) < math.inf) & (fields[_F.tiny] == 0) & (old + new + fields[_F.base_squares] < least**-2)
+    )
+    for error in _ERRORS:
+        sound &= (fields[error] == 0) | (fields[error] >= least)
+    sound &= (old >= least**2) | (fields[_F.nonzero] == 0)
+    if not careful or job.new.dtype.bits == 64:  # Else none of new's squares can underflow.
+        sound &= (new >= least**2) | (fields[_F.nonzero] + fields[_F.from_zero] == 0)
+    if not careful:
+        sound &= (fields[_F.new_side_max_z] <= Z_CAP) & (fields[_F.old_side_max_z] <= Z_CAP)
+        sound &= fields[_F.max_base] < mask_value(job.dtype)
+    return sound
+
+
+def combined(records: Records) -> Records:
+    """One record for all the tiles of these."""
+    found, sums = np.zeros(FIELDS), len(_SUMS)
+    found[:sums] = records[:, :sums].sum(axis=0)
+    found[sums : _F.max_ulp] = records[:, sums : _F.max_ulp].max(axis=0)
+    found.view(np.uint64)[_F.max_ulp] = records[:, _F.max_ulp].view(np.uint64).max()
+    for value, fields in (_F.max_abs, [_F.max_abs_at]), (_F.worst, [_F.worst_at, _F.worst_allowed]):
+        first = np.where(records[:, value] == found[value], records[:, fields[0]], math.inf).argmin()
+        found[fields] = records[first, fields]
+    if found[_F.beyond]:
+        found[_F.inner_columns] = np.bitwise_or.reduce(records[:, _F.inner_columns].astype(np.int64))
+        found[_F.row_starts :] = records[:, _F.row_starts :].max(axis=0)
+    return found
+
+
+def totals(job: StatsRequest, record: Records, elements: int) -> ErrorStats:
+    """The totals of one sound record that covers so many elements."""
+    values, size = record.tolist(), job.old.size
+    if job.reference is None:
+        values[_F.base_squares] = values[_F.old_squares]
+    if job.reference is None and not job.forgive:
+        values[_F.new_side_squares], values[_F.new_side_max_abs] = (
+            values[_F.error_squares],
+            values[_F.max_abs],
+        )
+    skipped, *counts, sum_exponents, max_abs_at, worst_at = map(int, _COUNTS(values))
+    sum_rel, sum_ulps, weight, changed, max_rel, max_base, max_abs, worst, allowed = _COPIED(values)
+    error, old, new, _ = squares = _SQUARES(values)
+    return ErrorStats._make(
+        (
+            *(
+                elements - skipped,
+                *counts,
+                sum_rel,
+                sum_ulps,
+                sum_exponents,
+                weight,
+                changed,
+                max_rel,
+                max_base,
+            ),
+            *(int(record.view(np.uint64)[_F.max_ulp]), max_abs, max_abs_at, worst, worst_at, allowed),
+            *[math.sqrt(total / size) for total in squares],
+            _cosine(old, new, error, values[_F.product]),
+            _box(job.old.shape, values) if values[_F.beyond] else None,
+            _deviation(values, _F.new_side_squares, _F.new_side_max_abs, size),
+            job.reference and _deviation(values, _F.old_side_squares, _F.old_side_max_abs, size),
+        )
+    )
+
+
+def _cosine(old: float, new: float, error: float, product: float) -> float:
+    if not old or not new:
+        return 0.0
+    # Near 1 the law of cosines is far more precise: the rounding of the two large sums cancels.
+    return ((old + new - error) / 2 if error < min(old, new) else product) / math.sqrt(old) / math.sqrt(new)
+
+
+def _deviation(values: list[float], sums: int, maxima: int, size: int) -> SideStats:
+    rms, counts = math.sqrt(values[sums] / size), map(int, values[sums + 6 : sums + 9])
+    return SideStats._make((*values[maxima : maxima + 2], rms, *values[sums + 1 : sums + 6], *counts))
+
+
+def _box(shape: tuple[int, ...], values: list[float]) -> tuple[tuple[int, int], ...] | None:
+    """``inner_columns`` has a bit for each column that was hit, counted modulo ``inner``."""
+    columns, period, bits = tiling(shape).columns, inner(shape), int(values[_F.inner_columns])
+    box, stride, axis = [], 1, 0
+    for length in reversed(shape):
+        if length == 1:
+            box.append((0, 1))
+        elif stride < period:
+            hit = [column // stride % length for column in range(period) if bits >> column & 1]
+            box.append((min(hit), max(hit) + 1))
+        elif stride < columns:
+            first, last = int(-values[_F.column_start]), int(values[_F.column_stop]) - 1
+            box.append((first // period, last // period + 1))
+        else:
+            box.append((int(-values[_F.row_starts + axis]), int(values[ROW_STOPS + axis])))
+            axis += 1
+        stride *= length
+    return tuple(reversed(box)) or None
+
+
+def _axes(shape: tuple[int, ...]) -> list[tuple[int, int]]:
+    """The stride and length of each axis longer than 1, from the last."""
+    return [
+        (math.prod(shape[axis + 1 :]), shape[axis]) for axis in range(len(shape))[::-1] if shape[axis] > 1
+    ]
+
+
+@lru_cache(maxsize=1024)
+def _row_axes(shape: tuple[int, ...]) -> list[tuple[int, int]]:
+    columns = tiling(shape).columns
+    return [(stride // columns, length) for stride, length in _axes(shape) if stride >= columns]
+
+
+@lru_cache(maxsize=1024)
+def inner(shape: tuple[int, ...]) -> int:
+    """The stride of the outermost axis among the columns: under 16, since only short rows are joined."""
+    return max((stride for stride, _ in _axes(shape) if stride < tiling(shape).columns), default=1)

@@ -1,0 +1,102 @@
+"""Tensors written to disk as they appear, so that only one is copied at a time. Equal tensors share a file."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from numdiff.arrays import Array
+from numdiff.capture.leaves import Leaves, MemoryStore, leaves_to_run
+from numdiff.capture.materialize import materialize
+from numdiff.capture.tensors import on_host
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.ids import FileNames
+from numdiff.snapshot.integrity import digest
+from numdiff.snapshot.manifest import RESERVED_NAMES, Case, Entry, Run, files_of
+from numdiff.snapshot.reader import SafetensorsStore, Store
+from numdiff.snapshot.storage.folder import LocalFolder
+from numdiff.snapshot.storage.safetensors_io import write_tensors
+from numdiff.snapshot.summary import summarise
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise NumdiffError(f"cannot write the recording to {folder}: {error.strerror or error}") from None
+
+
+class TensorStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._store = SafetensorsStore(LocalFolder(str(root)))
+        self._folders = FileNames(RESERVED_NAMES)
+        self._written: dict[str, Entry] = {}  # By digest.
+        self._lock = threading.RLock()  # A backward pass runs on a thread for each device.
+
+    def put(self, case: Case, run: Run, leaves: Leaves) -> None:
+        """Store the leaves in ``run``, which is one of the case's."""
+        run.values.update(leaves.values)
+        for name, value in leaves.objects.items():
+            run.unread.update(
+                leaves_to_run(Leaves(objects={name: value}), MemoryStore(), str, copy=False).unread
+            )
+        for name, tensor in leaves.tensors.items():
+            staged, memory = _staged(name, tensor)
+            run.unread.update(staged.unread)
+            if staged.tensors:
+                with self._lock, writing_to(self._root):
+                    run.tensors[name] = self._write(case, staged.tensors[name], memory)
+
+    def add(self, case: Case, run: Run, name: str, gradient: torch.Tensor) -> None:
+        """Store a gradient. One that is there from an earlier backward pass is added to, as ``.grad`` is."""
+        with self._lock:
+            if name in run.tensors:
+                gradient = gradient + load(run.tensors[name], self._store, gradient.device)
+            self.put(case, run, Leaves(tensors={name: gradient}))
+
+    def drop_unlisted(self, cases: Iterable[Case]) -> None:
+        """Delete the files of gradients that were added to."""
+        listed = set().union(*map(files_of, cases))
+        for file in {entry.file for entry in self._written.values()} - listed:
+            (self._root / file).unlink(missing_ok=True)
+
+    def _write(self, case: Case, entry: Entry, memory: MemoryStore) -> Entry:
+        array = on_host(memory.array(entry))
+        content = digest(array)
+        if content not in self._written:
+            self._written[content] = self._new_file(case, entry, array, content)
+        first = self._written[content]
+        parts = {name: self._write(case, part, memory) for name, part in entry.parts.items()}
+        return replace(
+            entry, file=first.file, key=first.key, digest=content, summary=first.summary, parts=parts
+        )
+
+    def _new_file(self, case: Case, entry: Entry, array: Array, content: str) -> Entry:
+        name = FileNames()[f"{len(self._written)}-{entry.key}"]
+        file = f"{self._folders[case.kernel]}/{case.key}/{name}.safetensors"
+        write_tensors(self._root / file, {entry.key: array})
+        return replace(entry, file=file, digest=content, summary=summarise(array))
+
+
+def _staged(name: str, tensor: object) -> tuple[Run, MemoryStore]:
+    """A copy, since torch can no longer resize memory that NumPy has seen."""
+    memory = MemoryStore()
+    if isinstance(tensor, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return Run(unread={name: "it is inside a torch.func transform"}), memory
+    return leaves_to_run(Leaves(tensors={name: tensor}), memory, str, copy=True), memory
+
+
+def fingerprint(tensor: torch.Tensor) -> str | None:
+    """The digest that the tensor would be stored with."""
+    staged, memory = _staged("tensor", tensor)
+    return digest(on_host(memory.array(staged.tensors["tensor"]))) if staged.tensors else None
+
+
+def load(entry: Entry, store: Store, device: torch.device) -> torch.Tensor:
+    """A stored tensor, with its strides, in memory of its own."""
+    return materialize({"": replace(entry, requires_grad=False)}, store, device, wide=False)[""].tensor

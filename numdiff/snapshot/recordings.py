@@ -1,0 +1,68 @@
+"""How a recorded model is laid out in a snapshot: a case is one call of one module, or one dumped value."""
+
+from dataclasses import asdict, dataclass, fields
+
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.ids import UPSTREAM, role
+from numdiff.snapshot.manifest import Case
+from numdiff.snapshot.reader import Snapshot
+
+RECORDING = "recording"  # The manifest's kind.
+ROOT = "(model)"  # The name of the module that was given to ``record``.
+
+# Among a call's inputs, besides ``param`` and ``upstream``.
+INPUT = "input"  # By position or keyword: ``input.0``, ``input.mask``.
+HELD = "held"  # A tensor inside an argument that is no container, such as a cache of keys and values.
+BUFFER = "buffer"
+SETTING = "setting"  # A plain attribute, such as ``eps``.
+DUMP = "dump"  # Among the results of a dump's case.
+
+# Notes on a call's runs. A replay makes one backward pass from the summed upstream gradients, so it can repeat neither.
+BYPASSED = "a gradient of a gradient entered this call beside its outputs"
+LEFT_OUT = "a backward pass left out "  # And a gradient's name.
+
+
+@dataclass(slots=True)
+class Timing:
+    """Where a call lies in the execution, as its case's ``params`` say. The clock ticks in forward passes only."""
+
+    enter: int
+    exit: int = 0
+    backward: int = 0  # The clock when its backward pass ran; 0 if it did not.
+    parent: int = 0  # When the call that made this one was entered; 0 for the user's own code.
+    rank: int = 0
+
+    def as_params(self) -> dict[str, str]:
+        return {name: str(value) for name, value in asdict(self).items()}
+
+
+def timing_of(case: Case, snapshot: Snapshot) -> Timing:
+    try:
+        return Timing(*(int(case.params[each.name]) for each in fields(Timing)))
+    except (KeyError, ValueError):
+        raise NumdiffError(
+            f"the manifest of {snapshot.location} is damaged: it does not say when {case.id!r} ran"
+        ) from None
+
+
+def passed_through(case: Case, output: str) -> str | None:
+    """The input that this output equals, if it could have had a gradient of its own and has none."""
+    entry = case.backends[""].tensors.get(output)
+    if entry is None or not entry.requires_grad or f"{UPSTREAM}.{output}" in case.inputs.tensors:
+        return None
+    inputs = ((name, each) for name, each in case.inputs.tensors.items() if role(name) == INPUT)
+    return next(
+        (name for name, each in inputs if (each.digest, each.shape) == (entry.digest, entry.shape)), None
+    )
+
+
+def never_called(snapshot: Snapshot) -> list[str]:
+    """The modules of a recording that were watched, but of which no call was seen."""
+    names = snapshot.manifest.request.get("never_called")
+    return list(map(str, names)) if isinstance(names, list) else []
+
+
+def replayed_from(snapshot: Snapshot) -> str | None:
+    """The id of the recording on whose inputs this one's modules ran, if it is a replay."""
+    source = snapshot.manifest.request.get("inputs_from")
+    return source if isinstance(source, str) else None

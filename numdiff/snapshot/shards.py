@@ -1,0 +1,192 @@
+"""Joining the shards of one capture into the snapshot that an unsharded run would have written."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from numdiff.errors import DamagedError, NumdiffError
+from numdiff.snapshot.integrity import is_intact
+from numdiff.snapshot.manifest import Case, Manifest, ShardPlan, files_of
+from numdiff.snapshot.reader import SafetensorsStore, Snapshot
+from numdiff.snapshot.settings import merge_environments, software_differences
+from numdiff.snapshot.storage.folder import LocalFolder, copy_files, map_in_threads
+from numdiff.snapshot.storage.urls import Url
+from numdiff.snapshot.writing.local import new_manifest
+from numdiff.snapshot.writing.writer import SnapshotWriter, open_writer
+
+_LISTED = 12
+_CASES_AT_ONCE = 4
+_OPTIONS = {
+    "targets": "the kernels named",
+    "backends": "--backend",
+    "axes": "--set",
+    "inherited_axes": "--set",
+}
+
+
+def merge_shards(
+    parts: Sequence[Snapshot], place: Path | Url, *, force: bool = False, resume: bool = False
+) -> tuple[Manifest, list[str]]:
+    """The whole snapshot's manifest, and notes for the user. The parts are only read."""
+    parts = sorted(map(_require_shard, parts), key=lambda part: part.manifest.shard or [])
+    for part in parts[1:]:
+        _require_alike(parts[0], part)
+    _require_each_once(parts)
+    _require_apart(parts, place)
+    cases, first = _in_order(parts), parts[0].manifest
+    environment, notes = merge_environments([part.manifest.environment for part in parts])
+    manifest = new_manifest(
+        environment=environment,
+        request=first.request,
+        planned=len(cases),
+        kernels=first.kernels,
+        code_digest=first.code_digest,
+    )
+    with open_writer(place, force=force, resume=resume) as writer:
+        kept = {case.id: case for case in _already_copied(writer.earlier, [case for _, case in cases], place)}
+        writer.begin(manifest, list(kept.values()))
+        left = [each for each in cases if each[1].id not in kept]
+        map_in_threads(lambda each: _copy(*each, writer), left, threads=_CASES_AT_ONCE)
+        manifest = replace(manifest, complete=True, cases=[case for _, case in cases])
+        writer.finish(manifest)
+    return manifest, notes
+
+
+def _require_shard(snapshot: Snapshot) -> Snapshot:
+    manifest = snapshot.manifest
+    if not manifest.complete or manifest.planned not in (None, len(manifest.cases)):
+        raise NumdiffError(f"cannot merge: {snapshot.incomplete}")
+    if manifest.shard is None or manifest.part is None:
+        raise NumdiffError(f"{snapshot.location} is not a shard: 'numdiff capture --shard I/N' writes those")
+    if manifest.accepts:
+        raise NumdiffError(
+            f"{snapshot.location} was changed by 'numdiff accept': merge first, and accept then"
+        )
+    shard = manifest.shard
+    if len(shard) != 2 or not 1 <= shard[0] <= shard[1] or len(manifest.part.places) != len(manifest.cases):
+        raise NumdiffError(
+            f"the manifest of {snapshot.location} is damaged: its shard does not fit its cases"
+        )
+    return snapshot
+
+
+def _shard(snapshot: Snapshot) -> tuple[int, int, ShardPlan]:
+    shard, part = snapshot.manifest.shard, snapshot.manifest.part
+    assert shard is not None and part is not None
+    return shard[0], shard[1], part
+
+
+def _require_alike(first: Snapshot, other: Snapshot) -> None:
+    found = [
+        f"{what} is {_text(one)} in {first.location} and {_text(two)} in {other.location}"
+        for what, one, two in _settings(first, other)
+        if one != two
+    ]
+    if found:
+        raise NumdiffError(f"cannot merge shards of different captures: {_listed(found, '; ')}")
+    if _shard(first)[2].plan != _shard(other)[2].plan:
+        raise NumdiffError(
+            f"cannot merge shards of different captures: {first.location} and {other.location} are parts of "
+            f"different sweeps, of {_shard(first)[2].total:,} and {_shard(other)[2].total:,} cases. "
+            "Were the kernels edited in between?"
+        )
+
+
+def _settings(first: Snapshot, other: Snapshot) -> Iterator[tuple[str, Any, Any]]:
+    one, two = first.manifest, other.manifest
+    yield "the number of shards", _shard(first)[1], _shard(other)[1]
+    yield "numdiff's version", one.numdiff, two.numdiff
+    yield from software_differences(one.environment, two.environment)
+    for name in {**one.request, **two.request}:
+        was, now = (each.request.get(name, "the default") for each in (one, two))
+        if name == "targets":  # Each machine may have its checkout in another folder.
+            was, now = (
+                [*map(os.path.basename, map(str, each))] if type(each) is list else each
+                for each in (was, now)
+            )
+        yield _OPTIONS.get(name, f"--{name.replace('_', '-')}"), was, now
+    yield "the digest of the kernels' code", one.code_digest, two.code_digest
+    for name in one.kernels.keys() & two.kernels.keys():
+        for field in ("backends", "reference", "rules"):
+            yield f"{name}'s {field}", getattr(one.kernels[name], field), getattr(two.kernels[name], field)
+
+
+def _text(value: Any) -> str:
+    return "absent" if value is None else str(value)
+
+
+def _listed(texts: Sequence[str], separator: str = ", ", *, total: int | None = None) -> str:
+    more = (len(texts) if total is None else total) - _LISTED
+    return separator.join([*texts[:_LISTED], *([f"and {more:,} more"] if more > 0 else [])])
+
+
+def _require_each_once(parts: list[Snapshot]) -> None:
+    count, holders = _shard(parts[0])[1], defaultdict(list)
+    for part in parts:
+        holders[_shard(part)[0]].append(part.location)
+    faults = [
+        f"the parts overlap: shard {number}/{count} is in {' and in '.join(locations)}"
+        for number, locations in holders.items()
+        if len(locations) > 1
+    ]
+    if lacking := count - len(holders):
+        numbers = range(1, min(count, len(holders) + _LISTED) + 1)
+        missing = _listed([f"{each}/{count}" for each in numbers if each not in holders], total=lacking)
+        faults.insert(0, f"shard {missing} is missing" if lacking == 1 else f"shards {missing} are missing")
+    if faults:
+        raise NumdiffError(f"cannot merge: {_listed(faults, '; ')}")
+
+
+def _require_apart(parts: list[Snapshot], place: Path | Url) -> None:
+    for part in parts:
+        root = part.folder.describe("")
+        if root.rstrip("/") == str(place).rstrip("/") or (
+            isinstance(place, Path) and os.path.realpath(root) == os.path.realpath(place)
+        ):
+            raise NumdiffError(f"{place} is one of the parts: merge into another folder")
+
+
+def _in_order(parts: list[Snapshot]) -> list[tuple[Snapshot, Case]]:
+    placed: dict[int, tuple[Snapshot, Case]] = {}
+    holders: dict[str, Snapshot] = {}
+    for part in parts:
+        for place, case in zip(_shard(part)[2].places, part.manifest.cases, strict=True):
+            if holders.setdefault(case.id, part) is not part:
+                raise NumdiffError(
+                    f"cannot merge: the parts overlap: {case.id} is in {holders[case.id].location} "
+                    f"and in {part.location}"
+                )
+            placed[place] = part, case
+    total = _shard(parts[0])[2].total
+    if len(placed) != total or len(holders) != total:
+        raise NumdiffError(f"cannot merge: cases are missing: the parts hold {len(placed):,} of {total:,}")
+    return [placed[place] for place in sorted(placed)]
+
+
+def _already_copied(earlier: Snapshot | None, cases: list[Case], place: Path | Url) -> list[Case]:
+    """What an interrupted merge of the same parts has copied."""
+    if earlier is None:
+        return []
+    wanted = {case.id: case for case in cases}
+    if earlier.manifest.planned != len(cases) or any(wanted.get(c.id) != c for c in earlier.manifest.cases):
+        raise NumdiffError(
+            f"cannot resume {place}: it holds other cases than these parts; replace it with --force"
+        )
+    return [case for case in earlier.manifest.cases if is_intact(case, earlier.store)]
+
+
+def _copy(part: Snapshot, case: Case, writer: SnapshotWriter) -> None:
+    advice = "Mend that shard with 'numdiff capture --resume', and merge again with --force"
+    try:
+        copy_files(part.folder, files_of(case), writer.root)
+    except DamagedError as error:
+        raise NumdiffError(f"cannot merge: {error}. {advice}") from None
+    if not is_intact(case, SafetensorsStore(LocalFolder(str(writer.root)))):
+        raise NumdiffError(
+            f"cannot merge: the files of {case.id} in {part.location} are damaged: they do not match their "
+            f"digests. {advice}"
+        )
+    writer.add(case)

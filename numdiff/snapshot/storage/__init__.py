@@ -1,0 +1,1 @@
+"""Files and URLs: reading byte ranges, safetensors headers and stored source code."""

@@ -1,0 +1,1 @@
+"""Writing a snapshot to a folder or a URL, so that an interruption loses nothing."""

@@ -1,0 +1,200 @@
+"""Writing a snapshot so that nothing is lost: under a lock, incomplete until it is whole, replacing last.
+
+The manifest comes first and says that it is incomplete. Each case is appended to a journal once its files are
+written. The whole manifest then takes the first one's place. A snapshot that replaces another is built in a
+folder beside it, and the two are swapped at the end.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import re
+import sys
+import threading
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from numdiff import __version__
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.manifest import CODE, FORMAT, JOURNAL, MANIFEST, Case, Manifest, files_of
+from numdiff.snapshot.reader import Snapshot, read_snapshot
+from numdiff.snapshot.serde import dumps, to_json
+from numdiff.snapshot.storage.folder import LocalFolder
+
+_LOCK = ".lock"
+_NEXT_MANIFEST = f".{MANIFEST}.next"
+_OWN_FILES = (_LOCK, _NEXT_MANIFEST)
+_LITTER = (".DS_Store", ".gitkeep", "lost+found")  # With only these, a folder is still empty.
+_UNLISTED_FILE = re.compile(r"[^/]+/[^/]+/([^/]+\.safetensors|\.tmp\w+|trace\.json)")
+_TEXT = re.compile(
+    rf"{CODE}/([0-9a-f]{{20}}\.(py|ptx)|\.tmp\w+)"
+)  # One that no case lists must not outlive --no-code.
+
+
+def new_manifest(**fields: Any) -> Manifest:
+    created = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    return Manifest(
+        FORMAT, complete=False, id=uuid.uuid4().hex, created=created, numdiff=__version__, **fields
+    )
+
+
+class FolderWriter:
+    """Made by ``open_folder_writer``. Tensor files go under ``root``."""
+
+    def __init__(self, target: Path, root: Path, earlier: Snapshot | None) -> None:
+        self.root = root
+        self.earlier = earlier  # What is being resumed.
+        self._target = target
+        self._lock = threading.Lock()
+
+    def begin(self, manifest: Manifest, kept: list[Case]) -> None:
+        """``kept`` are the cases of an earlier attempt that need not run again."""
+        _replace_file(self.root / JOURNAL, "".join(f"{dumps(case)}\n" for case in kept))
+        write_manifest(self.root, replace(manifest, complete=False, cases=[]))
+
+    def add(self, case: Case) -> None:
+        with self._lock, open(self.root / JOURNAL, "a", encoding="ascii") as journal:
+            journal.write(f"{dumps(case)}\n")
+
+    def finish(self, manifest: Manifest) -> None:
+        write_manifest(self.root, replace(manifest, complete=True))
+        (self.root / JOURNAL).unlink(missing_ok=True)
+        if self.root != self._target:
+            _swap(self.root, self._target)
+
+
+def write_manifest(root: Path, manifest: Manifest) -> None:
+    """A case a line: quick to write and to read, and a diff shows which cases changed."""
+    head = json.dumps(to_json(replace(manifest, cases=[])), indent=1, allow_nan=False).removesuffix("\n}")
+    cases = ",\n".join(f"  {dumps(case)}" for case in manifest.cases)
+    _replace_file(root / MANIFEST, f'{head},\n "cases": [\n{cases}\n ]\n}}\n')
+
+
+def _replace_file(path: Path, text: str) -> None:
+    temporary = path.with_name(_NEXT_MANIFEST)
+    with open(temporary, "w", encoding="ascii", newline="\n") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(temporary, path)
+
+
+def check_folder(path: Path, *, force: bool, resume: bool) -> Snapshot | None:
+    """The snapshot at ``path``, if there is one. Raises unless ``open_folder_writer`` may write there."""
+    if path.exists() and not path.is_dir():
+        raise NumdiffError(f"{path} is a file: a snapshot needs a folder")
+    names = set(os.listdir(path) if path.exists() else ()).difference(_OWN_FILES, _LITTER)
+    if not names or (names == {JOURNAL} and not (path / JOURNAL).stat().st_size):
+        return None
+    try:
+        snapshot = read_snapshot(LocalFolder(str(path)), str(path))
+    except NumdiffError as error:
+        why = f" ({error})" if MANIFEST in names else ""
+        raise NumdiffError(f"{path} is not empty and is not a snapshot{why}: choose another folder") from None
+    if not force and not resume:
+        if snapshot.manifest.complete:
+            raise NumdiffError(
+                f"{path} already holds a snapshot: choose another folder, or replace it with --force"
+            )
+        raise NumdiffError(
+            f"{path} holds an incomplete snapshot, or another capture is writing it: "
+            "finish it with --resume, or replace it with --force"
+        )
+    return snapshot
+
+
+@contextlib.contextmanager
+def open_folder_writer(path: Path, *, force: bool = False, resume: bool = False) -> Iterator[FolderWriter]:
+    """Raises ``OSError`` where the file system refuses."""
+    check_folder(path, force=force, resume=resume)
+    path.mkdir(parents=True, exist_ok=True)
+    target = path.resolve()
+    staging = target.with_name(f".{target.name}.numdiff-new")
+    with _lock_folder(target, path):
+        present = check_folder(path, force=force, resume=resume)  # Again, now that nobody else can write.
+        staged = check_folder(staging, force=True, resume=True)
+        if resume and staged is not None:
+            yield FolderWriter(target, staging, staged)
+        elif present is None or (resume and not (force and present.manifest.complete)):
+            yield FolderWriter(target, target, present)
+        else:
+            if os.path.ismount(target):
+                raise NumdiffError(
+                    f"{path} is a mount point, so it cannot be replaced: capture into a folder in it"
+                )
+            if staged is not None:
+                _remove(staging, keeping_in=None)
+            staging.mkdir(exist_ok=True)
+            yield FolderWriter(target, staging, None)
+
+
+@contextlib.contextmanager
+def _lock_folder(folder: Path, shown: Path) -> Iterator[None]:
+    """The system drops the lock when its process ends, so a kill leaves none behind."""
+    lock = filelock.FileLock(folder / _LOCK, timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise NumdiffError(
+            f"another capture is writing to {shown}: wait for it, or choose another folder"
+        ) from None
+    try:
+        yield
+    finally:
+        (folder / _LOCK).unlink(missing_ok=True)
+        lock.release()
+
+
+def _swap(staging: Path, target: Path) -> None:
+    for file in LocalFolder(str(staging)).files():  # On the disk before the only other copy goes.
+        with open(staging / file, "rb") as written:
+            os.fsync(written.fileno())
+    retired = target.with_name(f".{target.name}.numdiff-old-{uuid.uuid4().hex[:8]}")
+    staging.chmod(target.stat().st_mode)
+    if _exchange_folders(staging, target):
+        staging.rename(retired)
+    else:
+        target.rename(retired)
+        staging.rename(target)
+    _remove(retired, keeping_in=target)
+
+
+def _exchange_folders(first: Path, second: Path) -> bool:
+    """Swap two folders in one step, where the system can: no kill then finds the name without a snapshot."""
+    if sys.platform == "win32":
+        return False
+    library, paths = ctypes.CDLL(None), (os.fsencode(first), os.fsencode(second))
+    here, exchange = -100, 2  # AT_FDCWD; RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS.
+    if hasattr(library, "renameat2"):
+        return library.renameat2(here, paths[0], here, paths[1], exchange) == 0
+    return hasattr(library, "renamex_np") and library.renamex_np(*paths, exchange) == 0
+
+
+def _remove(folder: Path, *, keeping_in: Path | None) -> None:
+    """Delete a snapshot's own files. Whatever else is in it moves to ``keeping_in``, or stays."""
+    snapshot = check_folder(folder, force=True, resume=True)
+    cases = snapshot.manifest.cases if snapshot else []
+    own = {MANIFEST, JOURNAL, *_OWN_FILES}.union(*map(files_of, cases))
+    interrupted = snapshot is not None and not snapshot.manifest.complete
+    for parent, folders, names in os.walk(folder, topdown=False):
+        for name in (*names, *(each for each in folders if Path(parent, each).is_symlink())):
+            file = Path(parent, name)
+            relative = file.relative_to(folder).as_posix()
+            if (
+                relative in own
+                or _TEXT.fullmatch(relative)
+                or (interrupted and _UNLISTED_FILE.fullmatch(relative))
+            ):
+                file.unlink()
+            elif keeping_in is not None and not os.path.lexists(keeping_in / relative):
+                (keeping_in / relative).parent.mkdir(parents=True, exist_ok=True)
+                file.rename(keeping_in / relative)
+        with contextlib.suppress(OSError):
+            os.rmdir(parent)

@@ -1,0 +1,156 @@
+"""Replacing a baseline all at once.
+
+A folder's successor is built beside it, and the two are swapped. A store cannot swap folders, so there the
+changed cases get folders of their own, and the one write of the manifest brings them all in.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from numdiff.arrays import Array
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.ids import FileNames
+from numdiff.snapshot.manifest import (
+    CODE,
+    MANIFEST,
+    Case,
+    Entry,
+    Manifest,
+    Run,
+    entries_of,
+    files_of,
+    texts_of,
+)
+from numdiff.snapshot.reader import Snapshot, read_snapshot
+from numdiff.snapshot.storage.connection import Connection, TransferError
+from numdiff.snapshot.storage.folder import Folder, LocalFolder, copy_files
+from numdiff.snapshot.storage.remote import RemoteFolder
+from numdiff.snapshot.storage.safetensors_io import write_tensors
+from numdiff.snapshot.writing.local import open_folder_writer, write_manifest
+
+
+def revise_snapshot(old: Snapshot, new: Snapshot, manifest: Manifest) -> Manifest:
+    """``manifest`` holds cases and entries of both snapshots. The one returned has them where they now are."""
+    try:
+        if isinstance(old.folder, RemoteFolder):
+            with tempfile.TemporaryDirectory(prefix="numdiff-") as spool:
+                return _revise_url(_CaseRewriter(old, new, Path(spool)), manifest, old.folder.connection)
+        return _revise_folder(old, new, manifest)
+    except OSError as error:
+        raise NumdiffError(f"cannot write to {old.location}: {error.strerror or error}") from None
+
+
+class _CaseRewriter:
+    """Writes the changed cases under ``root``."""
+
+    def __init__(self, old: Snapshot, new: Snapshot, root: Path) -> None:
+        self.old, self._new, self.root = old, new, root
+        self.old_files = set().union(*map(files_of, old.manifest.cases))
+        self._untouched = set(map(id, old.manifest.cases))
+        self._old_entries = {id(entry) for case in old.manifest.cases for entry in entries_of(case)}
+        self._folders = {case.id: _folder(case) for case in old.manifest.cases}
+        self._taken = {folder.casefold() for folder in self._folders.values() if folder}
+
+    def add(self, case: Case, *, mark: str = "") -> Case:
+        """With a ``mark`` at the end of its folder's name, it overwrites none of the baseline's files."""
+        if id(case) in self._untouched:
+            return case
+        texts = {f"{CODE}/{name}" for name in texts_of(case)}
+        copy_files(self._new.folder, texts - self.old_files, self.root)
+        folder = self._folders.get(case.id) or self._fresh_folder(case)
+        return self._written(replace(case, trace=None), _with_version(folder, mark))
+
+    def _fresh_folder(self, case: Case) -> str:
+        folder = _folder(case) or f"{FileNames()[case.kernel]}/{FileNames()[case.key]}"
+        while folder.casefold() in self._taken:
+            folder += "~"
+        self._taken.add(folder.casefold())
+        return folder
+
+    def _written(self, case: Case, folder: str) -> Case:
+        files: dict[str, dict[str, Array]] = defaultdict(dict)
+        names = FileNames()
+
+        def placed(entry: Entry) -> Entry:
+            file = f"{folder}/{names[entry.file.rpartition('/')[2]]}"
+            while entry.key in files[file]:  # Two captures gave two backends the same file.
+                file = file.removesuffix(".safetensors") + "~.safetensors"
+            source = self.old if id(entry) in self._old_entries else self._new
+            files[file][entry.key] = source.store.array(entry)
+            parts = {name: placed(part) for name, part in entry.parts.items()}
+            return replace(entry, file=file, parts=parts, repeats=list(map(placed, entry.repeats)))
+
+        def moved(run: Run) -> Run:
+            return replace(run, tensors={name: placed(entry) for name, entry in run.tensors.items()})
+
+        inputs, reference = moved(case.inputs), case.reference and moved(case.reference)
+        backends = {name: moved(run) for name, run in case.backends.items()}
+        for file, arrays in files.items():
+            write_tensors(self.root / file, arrays)
+        return replace(case, inputs=inputs, reference=reference, backends=backends)
+
+
+def _folder(case: Case) -> str | None:
+    return next((entry.file.rpartition("/")[0] for entry in entries_of(case)), None)
+
+
+def _with_version(folder: str, mark: str) -> str:
+    return re.sub(r"~v[0-9a-f]{8}$", "", folder) + f"~v{mark}" if mark else folder
+
+
+def _revise_folder(old: Snapshot, new: Snapshot, manifest: Manifest) -> Manifest:
+    path = Path(old.folder.describe(""))
+    with open_folder_writer(path, force=True) as writer:
+        try:
+            _require_unchanged(old, old.folder)
+            writer.begin(manifest, [])
+            manifest = replace(
+                manifest, cases=list(map(_CaseRewriter(old, new, writer.root).add, manifest.cases))
+            )
+            for file in set().union(*map(files_of, manifest.cases)):
+                _link_or_copy(path / file, writer.root / file)
+        except BaseException:
+            if writer.root != path.resolve():
+                shutil.rmtree(writer.root, ignore_errors=True)
+            raise
+        writer.finish(manifest)
+    return manifest
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """By a hard link where there can be one, so that a small change to a large baseline takes little room."""
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(source.resolve(), target)
+        except OSError:
+            shutil.copy(source, target)
+
+
+def _revise_url(builder: _CaseRewriter, manifest: Manifest, store: Connection) -> Manifest:
+    cases = []
+    for case in manifest.cases:
+        cases.append(builder.add(case, mark=uuid.uuid4().hex[:8]))
+        for file in list(LocalFolder(str(builder.root)).files()):
+            store.upload(file, builder.root / file)
+            (builder.root / file).unlink()
+    manifest = replace(manifest, cases=cases)
+    write_manifest(builder.root, manifest)
+    _require_unchanged(builder.old, RemoteFolder(store.url))  # A store has no lock, so as late as can be.
+    store.upload(MANIFEST, builder.root / MANIFEST)
+    with contextlib.suppress(TransferError):  # The baseline is whole, also without the right to delete.
+        for file in builder.old_files.difference(*map(files_of, cases)):
+            store.remove(file)
+    return manifest
+
+
+def _require_unchanged(old: Snapshot, folder: Folder) -> None:
+    if read_snapshot(folder, old.location).manifest != old.manifest:
+        raise NumdiffError(f"{old.location} changed while it was being read: run the command again")

@@ -1,0 +1,173 @@
+"""Writing a snapshot to a URL: each case as it is finished, and the manifest last."""
+
+import contextlib
+import json
+import tempfile
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.ids import is_safe_path
+from numdiff.snapshot.manifest import CODE, JOURNAL, MANIFEST, Case, Manifest, files_of
+from numdiff.snapshot.reader import Snapshot, read_snapshot
+from numdiff.snapshot.serde import dumps
+from numdiff.snapshot.storage.connection import Connection, TransferError
+from numdiff.snapshot.storage.folder import LocalFolder, map_in_threads
+from numdiff.snapshot.storage.remote import RemoteFolder
+from numdiff.snapshot.storage.urls import Url
+from numdiff.snapshot.writing.local import write_manifest
+from numdiff.snapshot.writing.unfinished import (
+    CASES,
+    OWNER,
+    REPLACES,
+    STAGED,
+    START,
+    WORK,
+    read_unfinished,
+    record_path,
+)
+
+
+@dataclass(frozen=True)
+class UploadToken:
+    """All that another process needs to upload the files of cases."""
+
+    url: Url
+    prefix: str
+    owner: str  # The random id of this attempt to write the snapshot.
+
+
+class CaseUploader:
+    """Uploads cases from under ``root``, and frees the disk of them."""
+
+    def __init__(self, token: UploadToken, root: Path) -> None:
+        self.token, self._root = token, root
+        self._store = Connection(token.url)
+        self._texts: set[str] = set()  # Cases share them, so they stay on the disk and go once.
+
+    def is_owner(self) -> bool:
+        return self._store.read_small(OWNER) == self.token.owner.encode()
+
+    def require_owner(self) -> None:
+        if not self.is_owner():
+            raise NumdiffError(f"another capture has begun to write to {self.token.url}, so this one stops")
+
+    def upload(self, case: Case) -> None:
+        self.require_owner()
+        map_in_threads(self._upload, files_of(case) - self._texts)
+
+    def _upload(self, path: str) -> None:
+        self._store.upload(self.token.prefix + path, self._root / path)
+        if path.rpartition("/")[0] == CODE:
+            self._texts.add(path)
+        else:
+            (self._root / path).unlink()
+
+
+class UrlWriter:
+    """Made by ``open_url_writer``. ``root`` is a folder on this machine that files pass through."""
+
+    def __init__(self, url: Url, root: Path, earlier: Snapshot | None, replaces: list[str] | None) -> None:
+        self.root, self.earlier = root, earlier
+        self.token = UploadToken(url, "" if replaces is None else STAGED, uuid.uuid4().hex)
+        self._replaces = replaces
+        self._store, self._uploader = Connection(url), CaseUploader(self.token, root)
+
+    def begin(self, manifest: Manifest, kept: list[Case]) -> None:
+        self._store.write(OWNER, self.token.owner.encode())
+        recorded = set(self._store.sizes(CASES, below=False))
+        map_in_threads(self._store.remove, recorded.difference(map(record_path, kept)))
+        if self._replaces is not None:
+            self._store.write(REPLACES, json.dumps(self._replaces).encode())
+        self._store.write(START, dumps(replace(manifest, complete=False, cases=[])).encode())
+        map_in_threads(self.record, [case for case in kept if record_path(case) not in recorded])
+
+    def add(self, case: Case) -> None:
+        self._uploader.upload(case)
+        self.record(case)
+
+    def record(self, case: Case) -> None:
+        """Of a case whose files have arrived."""
+        self._store.write(record_path(case), dumps(case).encode())
+
+    def finish(self, manifest: Manifest) -> None:
+        self._uploader.require_owner()
+        files = set().union(*map(files_of, manifest.cases))
+        sizes = self._store.sizes("", below=True)
+        for path in sorted(files):
+            if self.token.prefix + path not in sizes:
+                raise TransferError(
+                    f"{self._store.describe(self.token.prefix + path)} is gone since its upload"
+                )
+        if self._replaces is not None:  # From here on the new snapshot is the whole one.
+            self._store.remove(MANIFEST)
+            map_in_threads(lambda path: self._store.copy(STAGED + path, path, sizes[STAGED + path]), files)
+            map_in_threads(self._store.remove, set(self._replaces) - files)
+        write_manifest(self.root, replace(manifest, complete=True))
+        self._store.upload(MANIFEST, self.root / MANIFEST)
+        with contextlib.suppress(TransferError):  # The snapshot is whole, also without the right to delete.
+            self._store.remove(START)
+            map_in_threads(self._store.remove, self._store.sizes(WORK, below=True))
+
+
+@contextlib.contextmanager
+def upload_afterwards(url: Url, *, force: bool) -> Iterator[Path]:
+    """A folder to write a snapshot in, which is uploaded if the block ends well. Its cases may share files."""
+    check_url(url, force=force, resume=False)
+    with tempfile.TemporaryDirectory(prefix="numdiff-", ignore_cleanup_errors=True) as scratch:
+        yield (folder := Path(scratch, "snapshot"))
+        manifest, store = read_snapshot(LocalFolder(str(folder)), str(url)).manifest, Connection(url)
+        with open_url_writer(url, force=force, resume=False) as writer:
+            writer.begin(manifest, [])
+            files = set().union(*map(files_of, manifest.cases))
+            map_in_threads(lambda path: store.upload(writer.token.prefix + path, folder / path), files)
+            writer.finish(manifest)
+
+
+def check_url(url: Url, *, force: bool, resume: bool) -> tuple[Snapshot | None, Snapshot | None]:
+    """The snapshot that is there, and the one that is being written there. Raises unless one may write."""
+    folder = RemoteFolder(url)
+    unfinished, present = read_unfinished(folder), None
+    refusal = f"{url} is not empty and is not a snapshot"
+    if folder.exists(MANIFEST):
+        try:
+            present = read_snapshot(folder, str(url))
+        except TransferError:
+            raise
+        except NumdiffError as error:
+            raise NumdiffError(f"{refusal} ({error}): choose another place") from None
+    elif unfinished is None and not all(
+        path.startswith(f"{WORK}/") for path in folder.connection.sizes("", below=True)
+    ):
+        raise NumdiffError(f"{refusal}: choose another place")
+    if present and not force and not resume:
+        raise NumdiffError(
+            f"{url} already holds a snapshot: choose another place, or replace it with --force"
+        )
+    if unfinished and not force and not resume:
+        raise NumdiffError(
+            f"{url} holds an incomplete snapshot, or another capture is writing it: "
+            "finish it with --resume, or replace it with --force"
+        )
+    return present, unfinished
+
+
+@contextlib.contextmanager
+def open_url_writer(url: Url, *, force: bool, resume: bool) -> Iterator[UrlWriter]:
+    present, unfinished = check_url(url, force=force, resume=resume)
+    noted = Connection(url).read_small(REPLACES)
+    replaces = None if noted is None else [path for path in json.loads(noted) if is_safe_path(path)]
+    if resume and unfinished:
+        earlier = unfinished
+    elif resume and present and not force:
+        earlier, replaces = present, None
+        Connection(url).remove(REPLACES)
+    else:
+        earlier = None
+        if present or unfinished:
+            cases = [case for each in (present, unfinished) if each for case in each.manifest.cases]
+            replaces = sorted({JOURNAL, *(replaces or ())}.union(*map(files_of, cases)))
+    with tempfile.TemporaryDirectory(prefix="numdiff-", ignore_cleanup_errors=True) as spool:
+        yield UrlWriter(url, Path(spool), earlier, replaces)

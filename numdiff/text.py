@@ -1,0 +1,88 @@
+"""Figures, commands and other people's text, as every report writes them."""
+
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+# Control characters, line separators, the marks that reorder text, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """One line that a terminal shows and does not obey."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def shortened(text: str, width: int) -> str:
+    text = re.sub(r"\s*\n\s*", " ", text[: 4 * width].strip())
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def cut(lines: Sequence[str], limit: int | None, label: str = "") -> list[str]:
+    if limit is None or len(lines) <= limit + 1:
+        return list(lines)
+    return [*lines[:limit], f"{label}... and {len(lines) - limit:,} more (--all)"]
+
+
+def shell_line(words: Iterable[str]) -> str:
+    return " ".join(map(_shell_word, words))
+
+
+def _shell_word(word: str) -> str:
+    if not _UNPRINTABLE.search(word):
+        return shlex.quote(word)
+    data = word.encode(errors="backslashreplace")  # The only quoting that spells a control character out.
+    return "$'" + "".join(chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in data) + "'"
+
+
+def figure(value: Any) -> str:
+    """Integers in full, other numbers to three digits."""
+    if value is None:
+        return "-"
+    if isinstance(value, complex):
+        return f"{value.real:.2e}{value.imag:+.2e}j"
+    if isinstance(value, float):
+        return "0" if value == 0 else f"{value:.2e}"
+    return str(value) if isinstance(value, bool) else f"{value:,}"
+
+
+def distinct_figures(*values: Any) -> list[str]:
+    """With as many digits as it takes to tell the first two apart."""
+    if not all(isinstance(value, float) for value in values):
+        return [figure(value) for value in values]
+    digits = next((n for n in range(2, 17) if f"{values[0]:.{n}e}" != f"{values[1]:.{n}e}"), 2)
+    return ["0" if value == 0 else f"{value:.{digits}e}" for value in values]
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.005 or share == 0 else "<1%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def index_text(index: Sequence[int]) -> str:
+    return f"[{', '.join(map(str, index))}]"
+
+
+def table(rows: Sequence[Sequence[str]], *, right: Iterable[int] = ()) -> list[str]:
+    """Aligned columns. Those in ``right`` hold numbers."""
+    cells, numeric = [[printable(cell) for cell in row] for row in rows], set(right)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if column in numeric else cell.ljust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    ]
+
+
+def size_text(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.0f} PB"
