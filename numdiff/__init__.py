@@ -17,8 +17,7 @@ if TYPE_CHECKING:
     from numdiff.capture.kernel import Kernel, Skip, compiled
     from numdiff.capture.rng import Rng
     from numdiff.errors import NumdiffError
-    from numdiff.judge.comparison import Comparison
-    from numdiff.judge.finding import Finding
+    from numdiff.judge.results import Comparison, Finding
     from numdiff.rule import Rule
 
 __all__ = [
@@ -40,8 +39,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Comparison": "judge.comparison",
-    "Finding": "judge.finding",
+    "Comparison": "judge.results",
+    "Finding": "judge.results",
     "Kernel": "capture.kernel",
     "NumdiffError": "errors",
     "Rng": "capture.rng",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-_LISTED = 12
+from numdiff.text import shorten
 
 
 class NumdiffError(Exception):
@@ -31,5 +31,5 @@ def unknown(what: str, name: str, known: Iterable[str]) -> NumdiffError:
         return NumdiffError(f"unknown {what} {name!r}: did you mean {choices[nearest[0]]!r}?")
     if not choices:
         return NumdiffError(f"unknown {what} {name!r}: there is none to choose from")
-    listed = ", ".join(list(choices.values())[:_LISTED]) + (", ..." if len(choices) > _LISTED else "")
-    return NumdiffError(f"unknown {what} {name!r}: choose from {listed}")
+    names = ", ".join(shorten(list(choices.values()), 12, "..."))
+    return NumdiffError(f"unknown {what} {name!r}: choose from {names}")

@@ -2,9 +2,7 @@
 
 import math
 import numbers
-import re
 from dataclasses import dataclass, fields
-from functools import cache
 from typing import Any
 
 from numdiff.dtypes import parse_dtype
@@ -83,23 +81,3 @@ def limits_text(rule: Rule) -> str:
     """What it asks, without where it applies or why: ``atol 0.01, unordered``."""
     asked = ((key, value) for key, value in stated(rule).items() if not isinstance(value, str))
     return ", ".join(key if value is True else f"{key} {value:g}" for key, value in asked)
-
-
-def glob_matches(pattern: str, text: str) -> bool:
-    """Whether ``text`` matches. Only ``*`` and ``?`` are special, so that any id can be pasted as a glob."""
-    position = 0
-    pieces = _pieces(pattern)
-    for piece in pieces:  # Piece by piece: one regular expression could backtrack without end.
-        found = piece.search(text, position)
-        if found is None:
-            return False
-        position = found.end()
-    return True
-
-
-@cache
-def _pieces(pattern: str) -> list[re.Pattern[str]]:
-    pieces = [re.escape(piece).replace(r"\?", ".") for piece in pattern.split("*")]
-    pieces[0] = r"\A" + pieces[0]
-    pieces[-1] += r"\Z"
-    return [re.compile(piece, re.DOTALL) for piece in pieces]

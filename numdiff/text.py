@@ -14,15 +14,38 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def shortened(text: str, width: int) -> str:
+def truncate(text: str, width: int) -> str:
     text = re.sub(r"\s*\n\s*", " ", text[: 4 * width].strip())
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
-def cut(lines: Sequence[str], limit: int | None, label: str = "") -> list[str]:
-    if limit is None or len(lines) <= limit + 1:
-        return list(lines)
-    return [*lines[:limit], f"{label}... and {len(lines) - limit:,} more (--all)"]
+def shorten(
+    items: Sequence[str], limit: int | None, more: str = "and {:,} more", *, total: int | None = None
+) -> list[str]:
+    """Return the first ``limit`` items, then ``more`` filled in with the number that were left out, if any.
+
+    Give ``total`` where ``items`` is only the start of a list that would be costly to build whole.
+    """
+    left_out = 0 if limit is None else (len(items) if total is None else total) - limit
+    return [*items[:limit], more.format(left_out)] if left_out > 0 else list(items)
+
+
+def listed(items: Sequence[str], limit: int, separator: str = ", ") -> str:
+    """Return the first ``limit`` items as a phrase: ``a, b and 3 more``."""
+    shown = shorten(items, limit)
+    return " ".join([separator.join(shown[:limit]), *shown[limit:]])
+
+
+def cut(
+    lines: Sequence[str], limit: int | None, label: str = "", more: str = "... and {:,} more (--all)"
+) -> list[str]:
+    """Shorten the lines of a report. One line past the limit stays, since the count would take a line too."""
+    return shorten(lines, None if limit is None or len(lines) <= limit + 1 else limit, label + more)
+
+
+def first_of(items: Sequence[str]) -> str:
+    """Return the first item, and say how many more there are like it."""
+    return " ".join(shorten(items, 1, "(and {:,} more like it)"))
 
 
 def shell_line(words: Iterable[str]) -> str:

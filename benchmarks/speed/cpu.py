@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.speed.data import OUTCOMES, changed, sides, stored
 from benchmarks.speed.table import GIB, best, goal, median_in_turns, rate, row, size
-from numdiff.judge.assessment import Pair
-from numdiff.judge.values import assess
+from numdiff.judge.tolerance.assessment import ArrayPair
+from numdiff.judge.tolerance.values import assess
 from numdiff.measure.cpu import kernel_cache
 from numdiff.measure.threads import thread_count
 
@@ -38,7 +38,7 @@ def rows(folder: Path, shrink: int) -> Iterator[str]:
         for outcome, verdict in OUTCOMES.items():
             new_file = stored(folder / "new", changed(old, verdict))
             for base in (None, reference):
-                work = partial(judged, Pair(old_file, new_file, base), verdict)
+                work = partial(judged, ArrayPair(old_file, new_file, base), verdict)
                 took, limit = median_in_turns(work, memcmp, repeats=11)
                 goals = goal("50x", rival / took >= 50), goal(f"{wanted:.0%}", limit / took >= wanted)
                 yield row(
@@ -68,7 +68,7 @@ def _noisy(folder: Path, like: torch.Tensor) -> Iterator[str]:
     ):
         if rows:
             new[rows, -1] += 1
-        pair = Pair(old_file, stored(folder / "new", new))
+        pair = ArrayPair(old_file, stored(folder / "new", new))
         took = best(partial(judged, pair, "values" if rows else "close"), 5)
         yield row(
             f"CPU engine, bfloat16 with zeros, {share:.0%} changed by noise{fault}",
@@ -76,7 +76,7 @@ def _noisy(folder: Path, like: torch.Tensor) -> Iterator[str]:
         )
 
 
-def judged(pair: Pair, verdict: str) -> None:
+def judged(pair: ArrayPair, verdict: str) -> None:
     (found,) = assess([pair])
     if found.verdict != verdict:
         raise RuntimeError(f"expected {verdict}, but found {found}")

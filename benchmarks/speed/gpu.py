@@ -12,8 +12,8 @@ from benchmarks.speed.cpu import failing_assert_close, judged
 from benchmarks.speed.data import OUTCOMES, changed, sides
 from benchmarks.speed.table import GIB, best, goal, rate, row, size
 from numdiff.capture.tensors import to_array
-from numdiff.judge.assessment import Pair
-from numdiff.judge.values import assess
+from numdiff.judge.tolerance.assessment import ArrayPair
+from numdiff.judge.tolerance.values import assess
 
 
 def rows(folder: Path, shrink: int) -> Iterator[str]:
@@ -32,7 +32,7 @@ def rows(folder: Path, shrink: int) -> Iterator[str]:
         for outcome, verdict in OUTCOMES.items():
             new = changed(old, verdict)
             for base in (None, to_array(true)):
-                took, extra = _timed(partial(judged, Pair(to_array(old), to_array(new), base), verdict))
+                took, extra = _timed(partial(judged, ArrayPair(to_array(old), to_array(new), base), verdict))
                 goals = (
                     goal("70%", limit / took >= 0.7),
                     goal("15x", rival / took >= 15),
@@ -56,7 +56,7 @@ def _noisy_rows(like: torch.Tensor, limit: float, rival: float) -> Iterator[str]
     true, name = torch.randn_like(like, dtype=torch.float32), str(like.dtype).removeprefix("torch.")
     old, new = true.to(like.dtype), torch.normal(true, torch.finfo(like.dtype).eps / 4).to(like.dtype)
     for kind, pair in (("noise", (old, new)), ("noise and half zeros", (old.relu(), new.relu()))):
-        took, extra = _timed(partial(assess, [Pair(*map(to_array, pair))]))
+        took, extra = _timed(partial(assess, [ArrayPair(*map(to_array, pair))]))
         beside = f"{limit / took:.1%} of a copy, {rival / took:.1f}x `assert_close`"
         yield row(
             f"GPU engine, {name}, {kind}", f"{rate(2 * like.nbytes, took)}, {extra:.1f} MiB extra", beside

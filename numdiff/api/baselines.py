@@ -9,7 +9,7 @@ from typing import Any
 
 from numdiff.api.tensors import complaint, in_memory, own_policy
 from numdiff.errors import NumdiffError
-from numdiff.judge.policy import Policy
+from numdiff.judge.policy.rules import Policy
 from numdiff.rule import Rule
 from numdiff.snapshot.ids import FileNames
 from numdiff.snapshot.integrity import add_digests, first_fault

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from numdiff.api.snapshots import Location, Progress, judged, policy_of
+from numdiff.api.snapshots import Location, ProgressReport, policy_of
 from numdiff.formats.opening import open_pair, open_snapshot
-from numdiff.judge.comparison import Comparison
-from numdiff.judge.policy import Policy, flags_rule
+from numdiff.judge.modes.compare import compare_snapshots
+from numdiff.judge.policy.rules import Policy, flags_rule
+from numdiff.judge.results import Comparison
 from numdiff.rule import Rule
 from numdiff.snapshot.reader import Snapshot
 
@@ -20,7 +21,7 @@ def release(
     exact: bool = False,
     only: str | Iterable[str] = (),
     policy: Location | Sequence[Rule] | None = None,
-    progress: Progress | None = None,
+    progress: ProgressReport | None = None,
 ) -> Comparison:
     """As ``compare``, with the release checklist. The result passes only if every required item is ticked.
 
@@ -28,22 +29,22 @@ def release(
     >>> [item.title for item in result.checklist.open_items]
     ['The expected upgrade happened']
     """
-    from numdiff.gate.checklist import fill_in
+    from numdiff.gate.checklist import fill_checklist
 
     settings = policy_of(policy, flags_rule(rtol=rtol, atol=atol, exact=exact), only)
-    comparison = judged(*open_pair(old, new), settings, progress=progress)
-    checklist = fill_in(comparison, settings)
+    comparison = compare_snapshots(*open_pair(old, new), settings, progress=progress)
+    checklist = fill_checklist(comparison, settings)
     return replace(comparison, command="release", checklist=checklist)
 
 
-def checked(
+def judge_check(
     baseline: Snapshot,
     capture: Location,
     policy: Policy,
     *,
     warnings: Sequence[str],
-    progress: Progress | None,
+    progress: ProgressReport | None,
 ) -> Comparison:
     """The judging half of ``numdiff check``."""
-    found = judged(baseline, open_snapshot(capture), policy, progress=progress)
+    found = compare_snapshots(baseline, open_snapshot(capture), policy, progress=progress)
     return replace(found, command="check", warnings=(*warnings, *found.warnings))

@@ -7,17 +7,14 @@ from functools import partial
 
 from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_pair, open_snapshot
-from numdiff.judge.batches import Judge, judge_here
-from numdiff.judge.comparing import compare_snapshots
-from numdiff.judge.comparison import Comparison
-from numdiff.judge.policy import Policy, flags_rule
-from numdiff.judge.policy_file import load_policy
-from numdiff.judge.waiving import with_waivers
+from numdiff.judge.modes.compare import compare_snapshots
+from numdiff.judge.policy.config import load_policy
+from numdiff.judge.policy.rules import Policy, flags_rule
+from numdiff.judge.results import Comparison
 from numdiff.rule import Rule
-from numdiff.snapshot.reader import Snapshot
 
 Location = str | os.PathLike[str]
-Progress = Callable[[int, int], None]
+ProgressReport = Callable[[int, int], None]
 
 
 def compare(
@@ -32,7 +29,7 @@ def compare(
     policy: Location | Sequence[Rule] | None = None,
     trust_digests: bool = False,
     ray: str | None = None,
-    progress: Progress | None = None,
+    progress: ProgressReport | None = None,
 ) -> Comparison:
     """Judge ``new`` against ``old``: two snapshots, two tensor files or two folders of them, by path or URL.
 
@@ -54,33 +51,20 @@ def compare(
     settings = policy_of(policy, flags_rule(rtol=rtol, atol=atol, exact=exact), only)
     first, second = open_pair(old, new)
     true = None if reference is None else open_pair(old, reference)[1]
-    return judged(
-        first, second, settings, reference=true, progress=progress, trust_digests=trust_digests, ray=ray
-    )
+    on_cluster = None
+    if ray is not None:
+        from numdiff.cluster.compare import judge_on_ray
 
-
-def judged(
-    old: Snapshot,
-    new: Snapshot,
-    policy: Policy,
-    *,
-    reference: Snapshot | None = None,
-    progress: Progress | None,
-    trust_digests: bool = False,
-    ray: str | None = None,
-) -> Comparison:
-    counter = _counter(progress, old, new)
-    found = compare_snapshots(
-        old,
-        new,
-        policy,
-        reference=reference,
-        progress=counter,
+        on_cluster = partial(judge_on_ray, ray)
+    return compare_snapshots(
+        first,
+        second,
+        settings,
+        reference=true,
+        progress=progress,
         trust_digests=trust_digests,
-        judge=_judge(ray),
+        on_cluster=on_cluster,
     )
-    found = replace(found, policy_file=policy.named, reference=reference.location if reference else None)
-    return with_waivers(found, policy)
 
 
 def verify(
@@ -92,7 +76,7 @@ def verify(
     atol: float | None = None,
     only: str | Iterable[str] = (),
     policy: Location | Sequence[Rule] | None = None,
-    progress: Progress | None = None,
+    progress: ProgressReport | None = None,
 ) -> Comparison:
     """Judge each backend of one snapshot against its reference. The other arguments are those of ``compare``.
 
@@ -102,15 +86,14 @@ def verify(
         against: The backend whose own error is the yardstick. By default ``eager``, or else the first.
         max_rel_error: The largest relative RMS error against the reference, in place of the yardstick.
     """
-    from numdiff.judge.verifying import verify_snapshot
+    from numdiff.judge.modes.verify import verify_snapshot
 
     if max_rel_error is not None and (rtol is not None or atol is not None):
         raise NumdiffError("give either a largest relative error, or rtol and atol")
     settings = policy_of(policy, flags_rule(rtol=rtol, atol=atol, exact=False), only)
-    opened = open_snapshot(snapshot)
-    counter = _counter(progress, opened, opened)
-    found = verify_snapshot(opened, settings, against=against, max_rel_error=max_rel_error, progress=counter)
-    return with_waivers(replace(found, policy_file=settings.named), settings)
+    return verify_snapshot(
+        open_snapshot(snapshot), settings, against=against, max_rel_error=max_rel_error, progress=progress
+    )
 
 
 def render(comparison: Comparison, *, everything: bool = False) -> str:
@@ -133,19 +116,3 @@ def policy_of(
     else:
         raise NumdiffError(f"policy must be a file's path or a list of numdiff.Rule, not {source!r}")
     return replace(policy, flags=flags, only=(only,) if isinstance(only, str) else tuple(only))
-
-
-def _judge(ray: str | None) -> Judge:
-    if ray is None:
-        return judge_here
-    from numdiff.cluster.compare import judge_on_ray
-
-    return partial(judge_on_ray, ray)
-
-
-def _counter(progress: Progress | None, *snapshots: Snapshot) -> Callable[[int], None] | None:
-    if progress is None:
-        return None
-    from numdiff.judge.progress import byte_counter
-
-    return byte_counter(progress, snapshots)

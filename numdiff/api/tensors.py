@@ -3,17 +3,17 @@
 import warnings
 from typing import Any
 
-from numdiff.capture.leaves import MemoryStore, flatten, leaves_to_run
+from numdiff.capture.leaves import flatten, leaves_to_run
 from numdiff.errors import NumdiffError
-from numdiff.judge.comparing import compare_snapshots
-from numdiff.judge.comparison import Comparison
-from numdiff.judge.finding import UNCOVERED, Finding
-from numdiff.judge.policy import Policy, flags_rule
+from numdiff.judge.modes.compare import compare_snapshots
+from numdiff.judge.policy.rules import Policy, flags_rule
+from numdiff.judge.results import Comparison
 from numdiff.report import overview, terminal
 from numdiff.rule import Rule, has_limits
 from numdiff.snapshot.manifest import FORMAT, Case, Manifest
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.storage.folder import LocalFolder
+from numdiff.snapshot.tensors import MemoryStore
 
 _ROOT = "value"
 
@@ -69,14 +69,10 @@ def complaint(
     unjudged = [
         f"{each.verdict:<9} {each.id}: {each.reason or 'in new, but not in old'}"
         for each in result.findings
-        if each.verdict == "added" or (each.verdict == UNCOVERED and not _is_ignored(each))
+        if each.verdict == "added"
+        or (each.verdict == "uncovered" and not (each.tolerance and each.tolerance.ignores))
     ]
     return _message(result, unjudged) if unjudged or not result.passed else None
-
-
-def _is_ignored(finding: Finding) -> bool:
-    rule = finding.tolerance.rule if finding.tolerance else None
-    return rule is not None and rule.ignore
 
 
 def in_memory(value: Any, location: str) -> Snapshot:
@@ -95,5 +91,5 @@ def _message(result: Comparison, unjudged: list[str]) -> str:
             f"{each.verdict:<9} {each.id}: {each.reason or 'it holds no tensor values or floats'}"
             for each in result.findings
         ]
-    failures = terminal.failure_sections(result.failures, terminal.SCREEN_LINES)
+    failures = terminal.failure_sections(result, terminal.SCREEN_LINES)
     return terminal.layout([*failures, unjudged[:10], [ending]]).rstrip()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.manifest import Case, Failure, FailureKind, Run, Stage
+from numdiff.snapshot.manifest import Case, Failure, FailureKind, Stage, map_runs
 
 _MAX_MESSAGE = 2000
 _FRAMES = 8
@@ -74,18 +74,11 @@ _FRAME = re.compile(r'^(?:[^\s:,][^:,\n]*, line \d+(?=: )|\s*File "[^"\n]*", lin
 
 
 def without_source(case: Case) -> Case:
-    def redacted(run: Run) -> Run:
-        return replace(run, failure=run.failure and _redacted(run.failure))
-
-    return replace(
-        case,
-        inputs=redacted(case.inputs),
-        reference=case.reference and redacted(case.reference),
-        backends={name: redacted(run) for name, run in case.backends.items()},
-    )
+    """Return the case without the source lines that tracebacks and compilers quote, for ``--no-code``."""
+    return map_runs(case, lambda run: replace(run, failure=run.failure and _redact(run.failure)))
 
 
-def _redacted(failure: Failure) -> Failure:
+def _redact(failure: Failure) -> Failure:
     """A message's later lines may quote anything. Triton's reason is the line after its last caret."""
     lines = re.split(r"\n|\\n", failure.message)[:1]  # An error inside another has its line ends escaped.
     if "CompilationError" in lines[0]:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from numdiff.arrays import Array, from_numpy
+from numdiff.arrays import from_numpy
 from numdiff.dtypes import DTYPES
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import Entry, Run
+from numdiff.snapshot.tensors import MemoryStore
 
 MAX_DEPTH = 32
 MAX_LEAVES = 1_000_000
@@ -192,20 +193,6 @@ def _mapping_like(like: Any, items: dict[Any, Any]) -> Any:
 
 
 # Leaves in memory as a snapshot's run, ready to be written or judged. NumPy arrays need no torch.
-
-
-@dataclass
-class MemoryStore:
-    """Arrays by file and key, before they are written."""
-
-    files: dict[str, dict[str, Array]] = field(default_factory=dict)
-    texts: dict[str, bytes] = field(default_factory=dict)  # Code and traces, by file.
-
-    def array(self, entry: Entry) -> Array:
-        return self.files[entry.file][entry.key]
-
-    def add(self, file: str, arrays: dict[str, Array]) -> None:
-        self.files.setdefault(file, {}).update(arrays)
 
 
 def leaves_to_run(leaves: Leaves, store: MemoryStore, file_of: Callable[[str], str], *, copy: bool) -> Run:

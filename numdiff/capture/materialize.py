@@ -13,7 +13,7 @@ from numdiff.capture.poison import poison_byte
 from numdiff.capture.tensors import as_bits, flat_bytes
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import Entry
-from numdiff.snapshot.reader import Store
+from numdiff.snapshot.tensors import Store
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,56 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from numdiff.snapshot.manifest import Failure, KernelInfo, Run
 
 QUICK_SET = ("softmax", "matmul", "layer_norm", "flash_attention")
-
-
-@dataclass(frozen=True)
-class Choice:
-    """The options that chose some of a baseline's cases."""
-
-    size: Literal["quick", "full"] = "quick"
-    axes: dict[str, list[str]] = field(default_factory=dict)
-    num_inputs: int | None = None
-    layouts: bool = False
-
-
-@dataclass(frozen=True)
-class Held:
-    """The backends and passes that a baseline holds of one case."""
-
-    backends: list[str]
-    mode: Literal["fwd", "bwd", "both"] = "both"
-    broadcast: bool = True
-    configs: bool = False
-
-
-@dataclass(frozen=True)
-class CaptureOptions:
-    """The options that decide what a snapshot holds. It is stored there, and ``--resume`` must repeat it."""
-
-    targets: list[str] = field(default_factory=list)  # Built-ins, files and modules; none is the quick set.
-    backends: list[str] = field(default_factory=list)
-    axes: dict[str, list[str]] = field(default_factory=dict)  # For each axis, its ``--set`` texts.
-    inherited_axes: dict[str, list[str]] = field(default_factory=dict)  # Those of the replayed capture.
-    size: Literal["quick", "full"] = "quick"
-    num_inputs: int | None = None
-    layouts: bool = False
-    configs: bool = False
-    mode: Literal["fwd", "bwd", "both"] = "both"
-    repeat: int = 2
-    broadcast: bool = True
-    reference: bool = True
-    poison: bool = True
-    code: bool = True  # False keeps only the digests of source and generated code.
-    trace: bool = False
-    tf32: bool | None = None  # None leaves torch's flags alone.
-    inputs_from: str | None = None  # The id of the snapshot whose inputs are replayed.
-    held: dict[str, Held] = field(default_factory=dict)  # For ``check``: the only cases to run, by slot.
-    choices: list[Choice] = field(default_factory=list)  # Where those are looked for.
 
 
 @dataclass(frozen=True)

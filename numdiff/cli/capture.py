@@ -3,18 +3,20 @@
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from numdiff.capture_options import CaptureOptions
 from numdiff.cli import capture_options as options
 from numdiff.errors import NumdiffError
 
 DEFAULT_TIMEOUT = 600.0
 
 
+@options.takes_capture_options
 def capture(
-    targets: options.Targets = None,
+    given: dict[str, Any],
     output: Annotated[
         str | None,
         typer.Option(
@@ -24,29 +26,7 @@ def capture(
             help="The snapshot, or its URL. Default: a fresh folder in snapshots/.",
         ),
     ] = None,
-    backend: options.Backends = None,
-    dtype: options.Dtypes = None,
-    sets: options.Sets = None,
-    size: options.SizeOption = None,
-    num_inputs: options.NumInputs = None,
-    layouts: options.Layouts = False,
-    configs: options.Configs = False,
-    mode: options.ModeOption = options.Mode.both,
     inputs_from: options.InputsFrom = None,
-    repeat: Annotated[
-        int, typer.Option(metavar="N", min=1, help="Runs of each case, the cold one included.")
-    ] = 2,
-    broadcast: options.Broadcast = True,
-    reference: options.Reference = True,
-    poison: Annotated[bool, typer.Option(help="Fill torch.empty with NaN while a kernel runs.")] = True,
-    code: Annotated[
-        bool, typer.Option(help="Store the kernels' source and generated code; --no-code keeps only digests.")
-    ] = True,
-    trace: Annotated[
-        bool,
-        typer.Option("--trace", help="Also write a Chrome trace of each case, with each kernel's source."),
-    ] = False,
-    tf32: options.Tf32 = None,
     device: options.Device = None,
     python: options.Python = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
@@ -90,20 +70,8 @@ def capture(
         raise NumdiffError("--verify needs a whole snapshot: run 'numdiff verify' after 'numdiff merge'")
     if resume and output is None:
         raise NumdiffError("--resume needs the snapshot to finish: give it with -o")
-    request = replace(
-        options.chosen_cases(targets, backend, dtype, sets, size, num_inputs, layouts, mode),
-        configs=configs,
-        repeat=repeat,
-        broadcast=broadcast,
-        reference=reference,
-        poison=poison,
-        code=code,
-        trace=trace,
-        tf32=tf32,
-    )
     old = None if inputs_from is None else replay.open_inputs(inputs_from)
-    if old is not None:
-        request = replay.inheriting(request, old, size_given=size is not None)
+    request = CaptureOptions(**given) if old is None else replay.replay_options(given, old)
     devices = options.comma_separated([device] if device else None)
     worker_options = WorkerOptions(python, devices, options.checked_timeout(timeout), compile_cache, verbose)
     destination = supervisor.OutputOptions(
@@ -138,19 +106,10 @@ def capture(
     raise typer.Exit(status)
 
 
+@options.takes_capture_options
 def list_cases(
-    targets: options.Targets = None,
-    backend: options.Backends = None,
-    dtype: options.Dtypes = None,
-    sets: options.Sets = None,
-    size: options.SizeOption = None,
-    num_inputs: options.NumInputs = None,
-    layouts: options.Layouts = False,
-    configs: options.Configs = False,
-    mode: options.ModeOption = options.Mode.both,
+    given: dict[str, Any],
     inputs_from: options.InputsFrom = None,
-    broadcast: options.Broadcast = True,
-    reference: options.Reference = True,
     device: options.Device = None,
     python: options.Python = None,
     shard: options.ShardOption = None,
@@ -168,10 +127,8 @@ def list_cases(
     from numdiff.capture.protocol import WorkerOptions
     from numdiff.cli.capture_output import listing_lines, show
 
-    request = options.chosen_cases(targets, backend, dtype, sets, size, num_inputs, layouts, mode)
-    request = replace(request, configs=configs, broadcast=broadcast, reference=reference)
-    if inputs_from is not None:
-        request = replay.inheriting(request, replay.open_inputs(inputs_from), size_given=size is not None)
+    old = None if inputs_from is None else replay.open_inputs(inputs_from)
+    request = CaptureOptions(**given) if old is None else replay.replay_options(given, old)
     worker_options = WorkerOptions(python, options.comma_separated([device] if device else None))
     plan, estimates = plan_capture(
         request, worker_options, shard=None if shard is None else parse_shard(shard)
@@ -184,4 +141,4 @@ def list_cases(
     uncounted = [
         "note: --configs adds backends that are found only when the kernels run, and are not counted"
     ]
-    show(listing_lines(plan, estimates, others) + uncounted * configs)
+    show(listing_lines(plan, estimates, others) + (uncounted if request.configs else []))

@@ -1,27 +1,16 @@
 """The options that choose cases and workers, for every command that runs kernels."""
 
+import functools
+import inspect
 import math
+from collections.abc import Callable
 from enum import Enum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
 
 import typer
 
+from numdiff.capture_options import OPTIONS, CaptureOptions
 from numdiff.errors import NumdiffError
-
-if TYPE_CHECKING:
-    from numdiff.capture.protocol import CaptureOptions
-
-
-class Size(str, Enum):
-    quick = "quick"
-    full = "full"
-
-
-class Mode(str, Enum):
-    fwd = "fwd"
-    bwd = "bwd"
-    both = "both"
-
 
 Targets = Annotated[
     list[str] | None,
@@ -39,23 +28,10 @@ Sets = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="AXIS=V[,V]", help="Fix an axis; the others are still swept. Repeatable."),
 ]
-SizeOption = Annotated[Size | None, typer.Option("--size", help="The preset of cases. Default: quick.")]
-NumInputs = Annotated[
-    int | None, typer.Option("--num-inputs", metavar="N", min=1, help="Take each kernel's first N cases.")
-]
-Layouts = Annotated[
-    bool, typer.Option("--layouts", help="Also run each case on transposed, sliced and misaligned tensors.")
-]
-Configs = Annotated[
-    bool, typer.Option("--configs", help="Also run each configuration of an autotuned Triton kernel alone.")
-]
-ModeOption = Annotated[Mode, typer.Option("--mode", help="Which passes to store.")]
 InputsFrom = Annotated[
     str | None,
     typer.Option("--inputs-from", metavar="OLD", help="Replay this snapshot's inputs, bit for bit."),
 ]
-Broadcast = Annotated[bool, typer.Option(help="Also run backward as output.sum() would.")]
-Reference = Annotated[bool, typer.Option(help="Store a float64 reference.")]
 Device = Annotated[
     str | None,
     typer.Option(
@@ -74,10 +50,6 @@ Timeout = Annotated[
     float,
     typer.Option("--timeout", metavar="S", help="Seconds for one case and backend, compiling included."),
 ]
-Tf32 = Annotated[
-    bool | None,
-    typer.Option("--tf32/--no-tf32", help="Switch TF32 on or off in cuBLAS and cuDNN. Default: leave it."),
-]
 ShardOption = Annotated[
     str | None,
     typer.Option("--shard", metavar="I/N", help="Take only the I-th of N parts; 'merge' joins them."),
@@ -89,28 +61,58 @@ Ray = Annotated[
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show what the kernels print.")]
 
 
-def chosen_cases(
-    targets: Targets,
-    backends: Backends,
-    dtypes: Dtypes,
-    sets: Sets,
-    size: SizeOption,
-    num_inputs: NumInputs,
-    layouts: Layouts,
-    mode: ModeOption,
-) -> "CaptureOptions":
-    """The part of a request that ``capture`` and ``list`` share."""
-    from numdiff.capture.protocol import CaptureOptions
-
-    return CaptureOptions(
-        targets=targets or [],
-        backends=comma_separated(backends),
-        axes=axes_of(sets, dtypes),
-        size=(size or Size.quick).value,
-        num_inputs=num_inputs,
-        layouts=layouts,
-        mode=mode.value,
+def option_parameter(name: str) -> inspect.Parameter:
+    """Return the Typer parameter for one of ``CaptureOptions``, from its declaration."""
+    info, kind, default = OPTIONS[name], CaptureOptions.__annotations__[name], getattr(CaptureOptions, name)
+    if isinstance(default, str) and get_args(kind):  # Older versions of Typer take a Literal only as an enum.
+        kind = cast(Any, Enum)(name, {choice: choice for choice in get_args(kind)}, type=str)
+    if info.scope == "sweep" and kind is not bool:  # A replay must see whether it was given.
+        kind, default = kind | None, None
+    option = typer.Option(
+        info.flag, help=info.help, min=info.minimum, metavar=None if info.minimum is None else "N"
     )
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
+    )
+
+
+if TYPE_CHECKING:
+    Tf32 = bool | None
+else:
+    Tf32 = option_parameter("tf32").annotation
+
+
+def takes_capture_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command a flag for each of ``CaptureOptions``. Its first argument gets those that the user gave."""
+    declared = [option_parameter(name) for name, info in OPTIONS.items() if info.help]
+
+    def run(
+        targets: Targets = None,
+        backend: Backends = None,
+        dtype: Dtypes = None,
+        sets: Sets = None,
+        **arguments: Any,
+    ) -> None:
+        typed = {"targets": targets, "backends": comma_separated(backend), "axes": axes_of(sets, dtype)}
+        given = {name: value for name, value in typed.items() if value}
+        for each in declared:
+            if (value := arguments.pop(each.name)) != each.default:
+                given[each.name] = value.value if isinstance(value, Enum) else value
+        command(given, **arguments)
+
+    *parsed, _ = inspect.signature(run).parameters.values()
+    _, *own = inspect.signature(command).parameters.values()
+    return with_parameters(
+        functools.wraps(command)(run),
+        [*parsed, *declared, *(each.replace(kind=each.KEYWORD_ONLY) for each in own)],
+    )
+
+
+def with_parameters(command: Callable[..., None], parameters: list[inspect.Parameter]) -> Callable[..., None]:
+    """Make Typer see these parameters in place of the function's own."""
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
 
 
 def comma_separated(texts: list[str] | None) -> list[str]:

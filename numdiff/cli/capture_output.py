@@ -1,18 +1,17 @@
 """The text that ``capture`` and ``list`` print."""
 
 import itertools
-import math
 from collections import Counter
 from pathlib import Path
 
 from numdiff.capture.driver.output_folder import latest_sibling
-from numdiff.capture.protocol import CaptureOptions, CapturePlan, SizeEstimate
+from numdiff.capture.protocol import CapturePlan, SizeEstimate
+from numdiff.capture_options import CaptureOptions, replay_flags
 from numdiff.cli.output import say
-from numdiff.dtypes import DTYPES
 from numdiff.snapshot.ids import join_id
-from numdiff.snapshot.manifest import Failure, Manifest, Run, entries_of, float_of
+from numdiff.snapshot.manifest import Failure, Manifest, Run, StoredNote, entries_of, float_of
 from numdiff.snapshot.storage.urls import Url
-from numdiff.text import counted, printable, shell_line, size_text
+from numdiff.text import counted, listed, printable, shell_line, size_text
 
 _LISTED = 8
 _STAGES = {
@@ -63,7 +62,7 @@ def closing_lines(location: str, manifest: Manifest) -> list[str]:
     lines += [f"skipped {counted(count, 'run')}: {reason}" for reason, count in skips.most_common(_LISTED)]
     lines += _warnings(manifest, runs) + _code_notes(manifest, runs) + _idle_notes(manifest, runs)
     entries = [entry for case in manifest.cases for entry in entries_of(case)]
-    nbytes = sum(DTYPES[entry.dtype].bits * math.prod(entry.shape) for entry in entries) / 8
+    nbytes = sum(entry.nbytes for entry in entries)
     stored = (
         f"{counted(len(entries), 'tensor')} of {counted(len(manifest.cases), 'case')} ({size_text(nbytes)})"
     )
@@ -94,8 +93,7 @@ def _warnings(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
             f"{name} ({failure.message.splitlines()[0]})" for name, failure in references.items() if failure
         ],
     }
-    more = {what: f" and {len(names) - 1:,} more" if len(names) > 1 else "" for what, names in groups.items()}
-    return [f"note: {what} {names[0]}{more[what]}" for what, names in groups.items() if names]
+    return [f"note: {what} {listed(names, 1)}" for what, names in groups.items() if names]
 
 
 def _idle_notes(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
@@ -116,9 +114,7 @@ def _has_floats(run: Run) -> bool:
 
 def _code_notes(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
     gaps = Counter(gap for run in runs.values() if run.code for gap in run.code.gaps.values())
-    gaps.update(
-        note for run in runs.values() for note in run.notes if note.startswith("the trace is incomplete")
-    )
+    gaps.update(filter(None, map(StoredNote.TRACE_INCOMPLETE.find, runs.values())))
     lines = [f"note: in {counted(count, 'run')}, {gap}" for gap, count in gaps.most_common(_LISTED)]
     traces = [case.trace for case in manifest.cases if case.trace]
     if traces:
@@ -135,9 +131,16 @@ def next_steps(path: Path | Url, request: CaptureOptions, inputs_from: str | Non
         if isinstance(path, Url)
         else str(path.with_name(f"{path.resolve().name}-new"))
     )
-    backends = [word for name in request.backends for word in ("--backend", name)]
-    mode = [] if request.mode == "both" else ["--mode", request.mode]
-    again = ["numdiff", "capture", *request.targets, *backends, *mode, "--inputs-from", str(path), "-o", new]
+    again = [
+        "numdiff",
+        "capture",
+        *request.targets,
+        *replay_flags(request),
+        "--inputs-from",
+        str(path),
+        "-o",
+        new,
+    ]
     compare = ["numdiff", "compare", str(path), new]
     return [
         "next, after your change or upgrade:",

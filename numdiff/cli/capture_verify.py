@@ -8,11 +8,9 @@ from numdiff.capture.worker.verify import verified_cases, verify_folder
 from numdiff.cli.output import progress_bar
 from numdiff.cli.reports import report
 from numdiff.formats.opening import open_snapshot
-from numdiff.judge.policy import Policy
-from numdiff.judge.policy_file import load_policy
-from numdiff.judge.progress import byte_counter
-from numdiff.judge.verifying import verify_snapshot
-from numdiff.judge.waiving import with_waivers
+from numdiff.judge.modes.verify import verify_snapshot
+from numdiff.judge.policy.config import load_policy
+from numdiff.judge.policy.rules import Policy
 
 
 @dataclass(frozen=True)
@@ -24,9 +22,8 @@ class Verifier:
         """Print the report, and return its exit status."""
         snapshot, known = open_snapshot(location), verified_cases(self.folder)
         with progress_bar("verifying") as progress:
-            counter = progress and byte_counter(progress, (snapshot, snapshot))
-            comparison = verify_snapshot(snapshot, self.policy, progress=counter, known=known)
-        return report(with_waivers(comparison, self.policy), {})
+            comparison = verify_snapshot(snapshot, self.policy, progress=progress, known=known)
+        return report(comparison, {})
 
 
 @contextmanager

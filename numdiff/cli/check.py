@@ -13,7 +13,7 @@ from numdiff.cli.reports import Atol, Exact, Only, PolicyFile, Rtol, judging
 from numdiff.errors import NumdiffError
 
 if TYPE_CHECKING:
-    from numdiff.judge.comparison import Comparison
+    from numdiff.judge.results import Comparison
 
 
 @judging
@@ -66,14 +66,14 @@ def check(
     from numdiff.capture.protocol import WorkerOptions
     from numdiff.cli.capture_progress import shown_progress
     from numdiff.gate import checking
-    from numdiff.judge.policy import flags_rule
+    from numdiff.judge.policy.rules import flags_rule
     from numdiff.snapshot.storage.urls import parse_location
 
     settings = policy_of(policy, flags_rule(rtol=rtol, atol=atol, exact=exact), only or ())
     named = targets or list(settings.check.kernels)
     location = _present(settings.check.baseline if baseline is None else baseline, named)
     old = checking.open_baseline(location)
-    request = checking.check_request(old, named, only=settings.only, tf32=tf32)
+    request = checking.check_options(old, named, only=settings.only, tf32=tf32)
     folder = parse_location(output) if output else checking.kept_folder(old.location)
     checking.require_apart(folder, location)
     devices = options.comma_separated([device] if device else None)
@@ -82,9 +82,9 @@ def check(
     with redirect_stdout(sys.stderr), shown_progress() as observer:  # A report may be on standard output.
         supervisor.capture(request, worker_options, destination, inputs_from=old, observer=observer)
     assert observer.plan is not None
-    warnings = checking.unchecked(old, observer.plan, settings.only)
+    warnings = checking.unchecked_warnings(old, observer.plan, settings.only)
     with progress_bar("comparing") as progress:
-        return gating.checked(old, output or str(folder), settings, warnings=warnings, progress=progress)
+        return gating.judge_check(old, output or str(folder), settings, warnings=warnings, progress=progress)
 
 
 def _present(location: str | None, targets: list[str]) -> str:

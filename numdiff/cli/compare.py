@@ -9,7 +9,7 @@ from numdiff.cli.output import progress_bar
 from numdiff.cli.reports import Atol, Exact, Only, PolicyFile, Rtol, judging
 
 if TYPE_CHECKING:
-    from numdiff.judge.comparison import Comparison
+    from numdiff.judge.results import Comparison
 
 
 @judging

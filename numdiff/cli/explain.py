@@ -11,7 +11,7 @@ from numdiff.cli.reports import Atol, Exact, PolicyFile, Rtol
 from numdiff.errors import NumdiffError
 
 if TYPE_CHECKING:
-    from numdiff.judge.comparison import Comparison
+    from numdiff.judge.results import Comparison
 
 
 def explain(
@@ -44,7 +44,7 @@ def explain(
     Example:
       numdiff explain snapshots/old snapshots/new 'softmax/cols=1025/triton/grad.x' --repro bug.py
     """
-    from numdiff.diagnosis.subject import pick
+    from numdiff.diagnosis.lookup import pick_finding
     from numdiff.report import explanation
     from numdiff.text import printable
 
@@ -59,7 +59,7 @@ def explain(
         raise NumdiffError("give the id of a finding after OLD and NEW: 'numdiff compare OLD NEW' lists them")
     else:
         comparison, wanted = _verified(old, new, against=against, max_rel_error=max_rel_error, **limits)
-    finding = pick(comparison, wanted)
+    finding = pick_finding(comparison, wanted)
     glyphs = "utf" in (sys.stdout.encoding or "").lower()
     say(explanation.render(comparison, finding, colour=wants_colour(sys.stdout), glyphs=glyphs))
     if repro is not None:
@@ -79,19 +79,19 @@ def explain(
 
 def _compared(old: str, new: str, id: str, **options: Any) -> tuple["Comparison", str]:
     from numdiff.api import snapshots
-    from numdiff.diagnosis.subject import resolve
+    from numdiff.diagnosis.lookup import resolve_id
     from numdiff.formats.opening import open_pair
 
-    wanted, only = resolve(id, list(open_pair(old, new)))
+    wanted, only = resolve_id(id, list(open_pair(old, new)))
     with progress_bar("comparing") as progress:
         return snapshots.compare(old, new, only=only, progress=progress, **options), wanted
 
 
 def _verified(snapshot: str, id: str, **options: Any) -> tuple["Comparison", str]:
     from numdiff.api import snapshots
-    from numdiff.diagnosis.subject import resolve
+    from numdiff.diagnosis.lookup import resolve_id
     from numdiff.formats.opening import open_snapshot
 
-    wanted, only = resolve(id, [open_snapshot(snapshot)])
+    wanted, only = resolve_id(id, [open_snapshot(snapshot)])
     with progress_bar("verifying") as progress:
         return snapshots.verify(snapshot, only=only, progress=progress, **options), wanted

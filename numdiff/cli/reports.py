@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from numdiff.cli.capture_options import with_parameters
 from numdiff.cli.output import say, wants_colour, write_file
 from numdiff.errors import NumdiffError
 
 if TYPE_CHECKING:
-    from numdiff.judge.comparison import Comparison
+    from numdiff.judge.results import Comparison
 
 # A flag, the module whose ``render(comparison)`` gives the text, and the flag's help.
 FORMATS = {
@@ -59,9 +60,7 @@ def judging(command: Callable[..., "Comparison"]) -> Callable[..., None]:
         raise typer.Exit(report(kept[0], files, everything=everything))
 
     parameters = [*inspect.signature(command).parameters.values(), *_report_parameters()]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
+    return with_parameters(run, parameters)
 
 
 def _report_parameters() -> list[inspect.Parameter]:

@@ -26,8 +26,8 @@ def show(
       numdiff show snapshots/new 'softmax/*/triton/*' --check
     """
     from numdiff.formats.opening import open_snapshot
-    from numdiff.judge.inventory import take_inventory
     from numdiff.report import contents
+    from numdiff.snapshot.inventory import take_inventory
 
     inventory = take_inventory(open_snapshot(snapshot), glob, check=check)
     say(contents.render(inventory, colour=wants_colour(sys.stdout)))

@@ -8,7 +8,7 @@ from numdiff.cli.output import progress_bar
 from numdiff.cli.reports import Atol, Only, PolicyFile, Rtol, judging
 
 if TYPE_CHECKING:
-    from numdiff.judge.comparison import Comparison
+    from numdiff.judge.results import Comparison
 
 
 @judging

@@ -9,7 +9,8 @@ from typing import Any
 
 from numdiff.capture.driver.executor import Executor, Workload
 from numdiff.capture.plan.replay import input_files
-from numdiff.capture.protocol import CaptureOptions, CapturePlan, CaseJob, SizeEstimate, WorkerOptions
+from numdiff.capture.protocol import CapturePlan, CaseJob, SizeEstimate, WorkerOptions
+from numdiff.capture_options import CaptureOptions
 from numdiff.cluster import node_worker
 from numdiff.cluster.code_bundle import bundle_code
 from numdiff.cluster.files import address_of, bundle_files, store_settings

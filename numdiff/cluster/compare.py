@@ -1,11 +1,11 @@
 """``compare --ray``: a task for each batch of cases. Only findings come back."""
 
 import math
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 from numdiff.cluster.files import (
@@ -17,14 +17,11 @@ from numdiff.cluster.files import (
     reach,
     store_settings,
 )
-from numdiff.cluster.findings import renamed, with_values, without_values
 from numdiff.cluster.session import RETRIES, as_task, capacity, connected, spread
-from numdiff.dtypes import DTYPES
 from numdiff.errors import NumdiffError
-from numdiff.judge.batches import Judged, judge_here
-from numdiff.judge.cases import CasePair
-from numdiff.judge.digests import all_digests_agree
-from numdiff.judge.jobs import Progress
+from numdiff.judge.modes.compare import CaseResult, judge_cases
+from numdiff.judge.pairs import CasePair
+from numdiff.judge.tolerance.values import Progress
 from numdiff.snapshot.manifest import Case, Manifest, entries_of
 from numdiff.snapshot.reader import SafetensorsStore, Snapshot
 from numdiff.snapshot.storage.urls import Url
@@ -46,33 +43,32 @@ class _Side:
 
 def judge_on_ray(
     address: str, cases: Sequence[CasePair], *, trust_digests: bool, progress: Progress | None
-) -> Judged:
-    snapshots = _snapshots(cases[0]) if cases else []
-    if not all(isinstance(snapshot.store, SafetensorsStore) for snapshot in snapshots):
-        judged = judge_here(cases, trust_digests=trust_digests, progress=progress)
-        return replace(
-            judged, notes=("--ray spreads only snapshots: plain files were compared on this machine",)
-        )
-    settled = [place for place, each in enumerate(cases) if trust_digests and all_digests_agree(each)]
-    here = judge_here([cases[place] for place in settled], trust_digests=trust_digests, progress=None)
-    results, trusted = dict(zip(settled, here.results, strict=True)), here.trusted
-    again = lru_cache(1)(
-        lambda place: judge_here([cases[place]], trust_digests=False, progress=None).results[0]
-    )
+) -> list[CaseResult]:
+    """Judge the cases on a Ray cluster. Those that their trusted digests settle are judged here."""
+    settled = [index for index, each in enumerate(cases) if trust_digests and _all_digests_agree(each)]
+    here = judge_cases([cases[index] for index in settled], trust_digests=trust_digests, progress=None)
+    results = dict(zip(settled, here, strict=True))
+    left = [index for index in range(len(cases)) if index not in results]
     with redirect_stdout(sys.stderr), connected(address):  # Ray prints when it loses a node.
-        left = [place for place in range(len(cases)) if place not in results]
-        for batch, judged in _spread(cases, left, snapshots, trust_digests=trust_digests):
-            trusted += judged.trusted
-            for place, result in zip(batch, judged.results, strict=True):
-                results[place] = with_values(result, place, again)
-                if progress is not None:
-                    progress(_nbytes(cases[place]))
-    return Judged([results[place] for place in range(len(cases))], trusted)
+        for batch, judged in _spread(
+            cases, left, _snapshots(cases[0]) if cases else [], trust_digests=trust_digests
+        ):
+            results.update(zip(batch, judged, strict=True))
+            if progress is not None:
+                progress(sum(_nbytes(cases[index]) for index in batch))
+    return [results[index] for index in range(len(cases))]
+
+
+def _all_digests_agree(cases: CasePair) -> bool:
+    old, new = (
+        [each.digest for each in entries_of(case)] if case else None for case in (cases.old, cases.new)
+    )
+    return old == new and None not in (old or ())
 
 
 def _spread(
-    cases: Sequence[CasePair], places: list[int], snapshots: list[Snapshot], *, trust_digests: bool
-) -> Iterator[tuple[list[int], Judged]]:
+    cases: Sequence[CasePair], indices: list[int], snapshots: list[Snapshot], *, trust_digests: bool
+) -> Iterator[tuple[list[int], list[CaseResult]]]:
     import ray
 
     sides = [
@@ -86,16 +82,16 @@ def _spread(
 
     def submit(batch: list[int], lacking: set[str]) -> Any:
         bundles = [
-            bundle_files(snapshot.folder, _files([_cases(cases[place])[number] for place in batch]))
+            bundle_files(snapshot.folder, _files([_cases(cases[index])[number] for index in batch]))
             if str(side.address.place) in lacking
             else None
             for number, (side, snapshot) in enumerate(zip(sides, snapshots, strict=True))
         ]
-        bare = [_with_snapshots(cases[place], [None] * len(sides)) for place in batch]
+        bare = [_with_snapshots(cases[index], [None] * len(sides)) for index in batch]
         return task.remote(shared, bare, bundles, trust_digests)
 
-    for batch, judged in spread(list(_batches(cases, places)), submit, _NEEDS):
-        if not isinstance(judged, Judged):
+    for batch, judged in spread(list(_batches(cases, indices)), submit, _NEEDS):
+        if not isinstance(judged, list):
             raise NumdiffError(
                 f"Ray lost the task that compares {cases[batch[0]].case.id} {RETRIES + 1} times"
             )
@@ -107,7 +103,7 @@ def _judge_batch(
     bare: list[CasePair],
     bundles: list[FileBundle | None],
     trust: bool,
-) -> Judged:
+) -> list[CaseResult]:
     """On a node."""
     sides, settings = shared
     apply_store_settings(settings)
@@ -116,24 +112,36 @@ def _judge_batch(
         Snapshot(side.location, side.manifest, SafetensorsStore(folder), folder)
         for side, folder in zip(sides, folders, strict=True)
     ]
-    judged = judge_here(
+    judged = judge_cases(
         [_with_snapshots(each, snapshots) for each in bare], trust_digests=trust, progress=None
     )
     roots = {folder.describe(""): side.root for side, folder in zip(sides, folders, strict=True)}
-    return replace(judged, results=[without_values(renamed(each, roots)) for each in judged.results])
+    return [_with_driver_paths(each, roots) for each in judged]
+
+
+def _with_driver_paths(result: CaseResult, roots: dict[str, str]) -> CaseResult:
+    """With damaged files named as the driver would name them. ``roots`` has its name for each of the node's."""
+    pattern = re.compile("|".join(map(re.escape, sorted(roots, key=len, reverse=True))))
+    findings = [
+        replace(each, reason=pattern.sub(lambda found: roots[found[0]], each.reason))
+        if each.reason and "corrupt" in each.problems
+        else each
+        for each in result.findings
+    ]
+    return result._replace(findings=findings)
 
 
 def _snapshots(cases: CasePair) -> list[Snapshot]:
-    return [*cases.snapshots, *(cases.reference[:1] if cases.reference else ())]
+    return [*cases.snapshots, *(cases.given[:1] if cases.given else ())]
 
 
 def _cases(cases: CasePair) -> list[Case | None]:
-    return [cases.old, cases.new, *(cases.reference[1:] if cases.reference else ())]
+    return [cases.old, cases.new, *(cases.given[1:] if cases.given else ())]
 
 
 def _with_snapshots(cases: CasePair, snapshots: Sequence[Any]) -> CasePair:
-    reference = cases.reference and (snapshots[2], cases.reference[1])
-    return replace(cases, snapshots=(snapshots[0], snapshots[1]), reference=reference)
+    given = cases.given and (snapshots[2], cases.given[1])
+    return replace(cases, snapshots=(snapshots[0], snapshots[1]), given=given)
 
 
 def _files(cases: list[Case | None]) -> set[str]:
@@ -142,17 +150,17 @@ def _files(cases: list[Case | None]) -> set[str]:
 
 def _nbytes(cases: CasePair) -> int:
     entries = (entry for case in _cases(cases) if case for entry in entries_of(case))
-    return sum(math.prod(each.shape) * DTYPES.get(each.dtype, DTYPES["uint8"]).bits // 8 for each in entries)
+    return sum(entry.nbytes for entry in entries)
 
 
-def _batches(cases: Sequence[CasePair], places: list[int]) -> Iterator[list[int]]:
-    most = math.ceil(len(places) / (_BATCHES_EACH * max(capacity(_NEEDS), 1)))
+def _batches(cases: Sequence[CasePair], indices: list[int]) -> Iterator[list[int]]:
+    most = math.ceil(len(indices) / (_BATCHES_EACH * max(capacity(_NEEDS), 1)))
     batch: list[int] = []
     size = 0
-    for place in places:
-        if batch and (len(batch) == most or size + _nbytes(cases[place]) > _BATCH_BYTES):
+    for index in indices:
+        if batch and (len(batch) == most or size + _nbytes(cases[index]) > _BATCH_BYTES):
             yield batch
             batch, size = [], 0
-        batch.append(place)
-        size += _nbytes(cases[place])
+        batch.append(index)
+        size += _nbytes(cases[index])
     yield from filter(None, [batch])

@@ -15,7 +15,8 @@ from typing import Any
 from numdiff.capture.driver.device_worker import DeviceWorker, WriteError
 from numdiff.capture.driver.process import WorkerProcess
 from numdiff.capture.plan.replay import input_files
-from numdiff.capture.protocol import CaptureOptions, CapturePlan, CaseJob, SizeEstimate, WorkerOptions
+from numdiff.capture.protocol import CapturePlan, CaseJob, SizeEstimate, WorkerOptions
+from numdiff.capture_options import CaptureOptions
 from numdiff.cluster.files import Address, FileBundle, Unreachable, apply_store_settings, bundle_files, reach
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.integrity import add_digests
@@ -124,7 +125,7 @@ class _NodeWorker:
     def require_software(self, planned: dict[str, Any]) -> None:
         found = software_differences(self.plan.environment, planned)
         if found:
-            said = "; ".join(f"{path} is {here} there, not {first}" for path, here, first in found)
+            said = "; ".join(f"{each.path} is {each.old} there, not {each.new}" for each in found)
             raise NumdiffError(
                 f"the Ray node {_node()} has other software than the one that planned the capture: {said}. "
                 "Give every node the same, and finish with --resume"

@@ -1,17 +1,16 @@
 """A comparison's failures, looked at within a budget and grouped by pattern."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+from urllib.parse import unquote
 
-from numdiff.diagnosis.origins import Origins
-from numdiff.diagnosis.patterns import Look, look_at
+from numdiff.diagnosis.patterns import Inspection, inspect_failure, launch_constants
 from numdiff.diagnosis.sample import ELEMENTS
-from numdiff.diagnosis.traits import Facts, Traits, facts_of, shared_traits
-from numdiff.judge.comparison import Comparison
-from numdiff.judge.finding import Finding
-from numdiff.snapshot.recordings import RECORDING
+from numdiff.judge.results import Comparison, Finding
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, OUTPUT, role
+from numdiff.snapshot.manifest import RECORDING
 
 # The failures whose values are looked at: for one screen, and for a report in a file.
 GLANCE, THOROUGH = 64, 1000
@@ -20,8 +19,21 @@ _FEWEST_PLAIN = 3  # Failures in plain files, which are no sweep, before a share
 _OWN_CAUSE = ("tail", "truncation", "precision")  # These name the mask themselves, or are not its work.
 
 
+class Facts(NamedTuple):
+    backend: str | None
+    role: str | None
+    name: str | None
+    axes: tuple[tuple[str, str], ...]
+
+
+class Traits(NamedTuple):
+    said: list[str]
+    ragged: str | None  # An axis whose partial tiles, and nothing simpler, set the failures apart.
+    by_axis: bool  # Some trait speaks of an axis of the sweep.
+
+
 @dataclass(frozen=True)
-class Group:
+class FailureGroup:
     """Failures with one verdict and one pattern; or with none, in one kernel."""
 
     findings: list[Finding]
@@ -31,38 +43,42 @@ class Group:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    looks: dict[str, Look]  # By id.
-    groups: list[Group]  # The first divergence's, then one of each verdict and kernel, then the others.
+    looks: dict[str, Inspection]  # By id.
+    groups: list[
+        FailureGroup
+    ]  # The first divergence's, then one of each verdict and kernel, then the others.
     unexamined: list[Finding]  # Past the budget, and in no group.
     followers: list[Finding]  # Downstream of another finding, and in no group.
 
 
-_made: WeakKeyDictionary[Comparison, Diagnosis] = WeakKeyDictionary()
-
-
 def diagnose(comparison: Comparison, limit: int | None = GLANCE) -> Diagnosis:
     """Looks at the values of ``limit`` failures, or of all. An earlier call's looks are kept."""
-    earlier = _made.get(comparison)
+    made = comparison.derived(_earlier_diagnoses)
+    earlier = made[-1] if made else None
     if earlier and (not earlier.unexamined or (limit is not None and len(earlier.looks) >= limit)):
         return earlier
     first = comparison.first_divergence
     followers = [each for each in comparison.failures if each.follows]
-    leaders = _varied([each for each in comparison.failures if not each.follows])
+    leaders = _interleave([each for each in comparison.failures if not each.follows])
     leaders.sort(key=lambda each: each.id != first)
-    origins, looks = Origins(comparison.new), dict(earlier.looks) if earlier else {}
+    looks = dict(earlier.looks) if earlier else {}
     measured = [each for each in (*leaders, *followers) if each.assessment]
     elements = min(max(_ALL_ELEMENTS // max(len(measured), 1), _FEWEST_ELEMENTS), ELEMENTS)
     for finding in measured[:limit]:
         if finding.id not in looks:
-            looks[finding.id] = look_at(finding, origins, elements=elements)
+            looks[finding.id] = inspect_failure(comparison, finding, elements=elements)
     unexamined = [each for each in leaders if each.assessment and each.id not in looks]
     examined = [each for each in leaders if not each.assessment or each.id in looks]
-    groups = _grouped(examined, looks, _Peers(comparison, origins, unexamined), first)
-    _made[comparison] = Diagnosis(looks, groups, unexamined, followers)
-    return _made[comparison]
+    groups = _group_failures(examined, looks, _Peers(comparison, unexamined), first)
+    made.append(Diagnosis(looks, groups, unexamined, followers))
+    return made[-1]
 
 
-def _varied(failures: Sequence[Finding]) -> list[Finding]:
+def _earlier_diagnoses(comparison: Comparison) -> list[Diagnosis]:
+    return []
+
+
+def _interleave(failures: Sequence[Finding]) -> list[Finding]:
     """The first of each verdict, then the first of each kernel, then the second of each."""
     seen: Counter[object] = Counter()
     ranks = []
@@ -75,8 +91,8 @@ def _varied(failures: Sequence[Finding]) -> list[Finding]:
 class _Peers:
     """Each kernel's findings, for telling what its failing ones share."""
 
-    def __init__(self, comparison: Comparison, origins: Origins, unexamined: list[Finding]) -> None:
-        self._kind, self._origins = comparison.new.manifest.kind, origins
+    def __init__(self, comparison: Comparison, unexamined: list[Finding]) -> None:
+        self._kind, self._new = comparison.new.manifest.kind, comparison.new
         self._unsure = {self.kernel(each) for each in unexamined}
         self._findings: dict[str, list[Finding]] = defaultdict(list)
         self._known: dict[str, tuple[list[Facts], Traits]] = {}
@@ -97,8 +113,8 @@ class _Peers:
             return ""
         kernel, own = self.kernel(members[0]), list(dict.fromkeys(map(facts_of, members)))
         passing, traits = self._of_kernel(kernel)
-        if kernel not in self._unsure and len(own) > 1 and not any(" where " in each for each in traits.said):
-            traits = shared_traits(own, passing, self._origins.constants(members[0]))
+        if kernel not in self._unsure and len(own) > 1 and not traits.by_axis:
+            traits = shared_traits(own, passing, launch_constants(self._new.run(members[0].origin).run))
         masked = traits.ragged and members[0].assessment and pattern not in _OWN_CAUSE
         return ", ".join(traits.said) + (
             f"; likely a missing or wrong tail mask along {traits.ragged}" * bool(masked)
@@ -113,14 +129,14 @@ class _Peers:
             failing = dict.fromkeys(map(facts_of, failures if passing else failures[:1]))
             self._known[kernel] = (
                 passing,
-                shared_traits(failing, passing, self._origins.constants(failures[0])),
+                shared_traits(failing, passing, launch_constants(self._new.run(failures[0].origin).run)),
             )
         return self._known[kernel]
 
 
-def _grouped(
-    findings: list[Finding], looks: dict[str, Look], peers: _Peers, first: str | None
-) -> list[Group]:
+def _group_failures(
+    findings: list[Finding], looks: dict[str, Inspection], peers: _Peers, first: str | None
+) -> list[FailureGroup]:
     alike: dict[tuple[str | None, ...], list[Finding]] = defaultdict(list)
     for finding in findings:
         patterns = looks[finding.id].patterns if finding.id in looks else ()
@@ -129,7 +145,7 @@ def _grouped(
         reason = None if finding.assessment else (finding.reason or "")[:200]
         alone = finding.id if finding.id == first else None
         alike[kind, finding.verdict, None if kind else peers.kernel(finding), reason, alone].append(finding)
-    return [Group(members, key[0], _traits(members, key[0], peers)) for key, members in alike.items()]
+    return [FailureGroup(members, key[0], _traits(members, key[0], peers)) for key, members in alike.items()]
 
 
 def _traits(members: list[Finding], pattern: str | None, peers: _Peers) -> tuple[str, ...]:
@@ -140,3 +156,114 @@ def _traits(members: list[Finding], pattern: str | None, peers: _Peers) -> tuple
     if len(set(said.values())) == 1:
         return tuple(filter(None, set(said.values())))
     return tuple(f"in {kernel}: {text}" for kernel, text in said.items() if text)
+
+
+# What some failing findings share and the passing ones of their kernel lack.
+
+_TILES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+_USUAL_TILE = 128  # Of several that fit the cases equally well, unless a launch constant is among them.
+_MOST_AXES = 2  # With more, any handful of cases can be told from the rest.
+_ROLES = {GRAD: "gradients", GRAD_BROADCAST: "gradients", OUTPUT: "outputs"}
+
+
+@dataclass(frozen=True)
+class _Trait:
+    text: str
+    holds: Callable[[Facts], bool]
+    weight: int = 0  # Settles a tie.
+    ragged: str | None = None  # The axis, if the trait is that no tile divides it.
+    of_axis: bool = False
+
+
+def facts_of(finding: Finding) -> Facts:
+    """Plain files have no axes, so their dtype and width stand in."""
+    pairs = (part.partition("=") for part in finding.origin.key.split(",") if "=" in part)
+    axes = {unquote(name): unquote(value) for name, _, value in pairs}
+    side = finding.old or finding.new
+    if not axes and side and side.dtype and side.shape:
+        axes = {"dtype": side.dtype, "the last axis": str(side.shape[-1])}
+    name = finding.name if finding.backend else None
+    return Facts(finding.backend, _ROLES.get(role(name or "")), name, tuple(axes.items()))
+
+
+def shared_traits(
+    failing: Collection[Facts], passing: Collection[Facts], constants: Iterable[object]
+) -> Traits:
+    """Each is true of all that fail, and rules out passing ones that those before it leave."""
+    tiles = {each for each in constants if type(each) is int and each in _TILES}
+    left, chosen = list(passing), []
+    stages = [_same(failing, "backend"), _same(failing, "role")]
+    stages += [list(_of_axes(failing, tiles))] * _MOST_AXES + [_same(failing, "name")]
+    for traits in stages:
+        outcomes = [([facts for facts in left if trait.holds(facts)], trait) for trait in traits]
+        if outcomes:
+            kept, best = min(outcomes, key=lambda each: (len(each[0]), -each[1].weight))
+            chosen += [best] * (len(kept) < len(left))
+            left = kept
+    results = {(facts.backend, facts.name) for facts in failing}
+    clean = not any((facts.backend, facts.name) in results for facts in left)
+    peers = [facts for facts in passing if (facts.backend, facts.name) in results]
+    ragged = [each.ragged for each in chosen if each.ragged and _alternates(each.ragged, failing, peers)]
+    return Traits(
+        [each.text for each in chosen],
+        ragged[0] if ragged and clean else None,
+        any(each.of_axis for each in chosen),
+    )
+
+
+def _alternates(axis: str, failing: Collection[Facts], passing: Collection[Facts]) -> bool:
+    """Whether no mere bound on the size tells the two apart."""
+    bad, good = (
+        {int(value) for facts in side for name, value in facts.axes if name == axis and _is_count(value)}
+        for side in (failing, passing)
+    )
+    good -= bad
+    return bool(good) and min(bad) < max(good) and min(good) < max(bad)
+
+
+def _same(failing: Collection[Facts], field: str) -> list[_Trait]:
+    value, *others = {getattr(facts, field) for facts in failing}
+    return (
+        [] if others or not value else [_Trait(f"only {value}", lambda facts: getattr(facts, field) == value)]
+    )
+
+
+def _of_axes(failing: Collection[Facts], tiles: set[int]) -> Iterator[_Trait]:
+    cases = [dict(axes) for axes in dict.fromkeys(facts.axes for facts in failing)]
+    for axis in (axis for axis in cases[0] if all(axis in case for case in cases)):
+        values = sorted({case[axis] for case in cases})
+        if all(map(_is_count, values)):
+            yield from _of_sizes(axis, sorted(map(int, values)), tiles)
+        elif len(values) <= 2:
+            yield _on(axis, f"is {' or '.join(values)}", values.__contains__, 1)
+
+
+def _of_sizes(axis: str, sizes: list[int], tiles: set[int]) -> Iterator[_Trait]:
+    def on(text: str, holds: Callable[[int], bool], weight: int) -> _Trait:
+        return _on(axis, text, lambda value: not _is_count(value) or holds(int(value)), weight)
+
+    def ragged(tile: int) -> _Trait:
+        weight = tile + 10_000 if tile in tiles else tile if tile <= _USUAL_TILE else 2
+        return replace(on(f"is not a multiple of {tile}", lambda size: size % tile != 0, weight), ragged=axis)
+
+    if len(sizes) == 1:
+        yield on(f"is {sizes[0]}", lambda size: size == sizes[0], 3)
+    else:
+        yield on(f"is {sizes[0]} or more", lambda size: size >= sizes[0], 3)
+        yield on(f"is {sizes[-1]} or less", lambda size: size <= sizes[-1], 3)
+    # That a power of two is no multiple of a larger one says only that it is small.
+    if any(size & (size - 1) for size in sizes):
+        yield from (ragged(tile) for tile in _TILES if all(size % tile for size in sizes))
+
+
+def _on(axis: str, text: str, holds: Callable[[str], bool], weight: int) -> _Trait:
+    return _Trait(
+        f"only where {axis} {text}",
+        lambda facts: all(holds(value) for name, value in facts.axes if name == axis),
+        weight,
+        of_axis=True,
+    )
+
+
+def _is_count(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 20

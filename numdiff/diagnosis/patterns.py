@@ -1,20 +1,32 @@
 """One failing finding's region and patterns."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from numdiff.diagnosis.origins import Origins
-from numdiff.diagnosis.places import place_pattern
-from numdiff.diagnosis.products import product_hint
-from numdiff.diagnosis.sample import ELEMENTS, Pattern, Region, take
-from numdiff.diagnosis.values import unwritten, value_pattern
+from numdiff.diagnosis.sample import ELEMENTS, Pattern, take
+from numdiff.diagnosis.spatial import place_pattern
+from numdiff.diagnosis.values import product_hint, unwritten, value_pattern
 from numdiff.errors import DamagedError
-from numdiff.judge.finding import Finding
+from numdiff.judge.measure import arrays_behind
+from numdiff.judge.results import Comparison, Finding
+from numdiff.judge.tolerance.assessment import ArrayPair
+from numdiff.snapshot.manifest import Run
+from numdiff.snapshot.settings import flatten_settings
+from numdiff.snapshot.tensors import Region
+
+_TF32_SETTINGS = {
+    "flags.cuda.matmul.allow_tf32": (True,),
+    "flags.cuda.matmul.fp32_precision": ("tf32",),
+    "flags.float32_matmul_precision": ("high", "medium"),
+    "variables.TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": ("1",),
+    "variables.TRITON_F32_DEFAULT": ("tf32",),
+}
 
 
 @dataclass(frozen=True)
-class Look:
+class Inspection:
     """What a second look at a finding's values showed: where they are wrong, then how."""
 
     region: Region | None
@@ -23,43 +35,74 @@ class Look:
 
 
 def known_region(finding: Finding) -> Region | None:
-    """The judge's box; or the whole tensor, where it fails by a statistic and no element does alone."""
+    """Return the box around the failing elements, or the whole tensor if it fails by a statistic alone."""
     if finding.assessment is None or finding.assessment.region is not None:
         return finding.assessment.region if finding.assessment else None
-    if finding.pair is None or finding.passed is not False or finding.new is None:
+    if (
+        finding.operands is None
+        or not finding.values_fail
+        or finding.passed is not False
+        or finding.new is None
+    ):
         return None
-    shape, stored = finding.new.shape or (), finding.pair.new.shape
+    shape, stored = finding.new.shape or (), finding.operands.shape
     return tuple((0, stored[axis - 1] if size < 0 else size) for axis, size in enumerate(shape))
 
 
 def has_plain_positions(finding: Finding) -> bool:
-    """False where the stored values are not laid out as the user sees them: sparse, jagged or sorted."""
-    rule = finding.pair.rule if finding.pair else None
+    """Return False where the stored values are not laid out as the user sees them: sparse, jagged or sorted."""
     strided = all(side is None or side.layout == "strided" for side in (finding.old, finding.new))
-    return strided and not (rule and rule.unordered)
+    return strided and not (finding.operands and finding.operands.unordered)
 
 
-def look_at(finding: Finding, origins: Origins | None = None, *, elements: int = ELEMENTS) -> Look:
-    """``origins`` are new's. About ``elements`` values of each side are read."""
-    pair, assessment, region = finding.pair, finding.assessment, known_region(finding)
-    poisoned = origins.unwritten(finding) if origins else 0
+def launch_constants(run: Run) -> list[Any]:
+    """Return the values in the launch configurations of a run's kernels."""
+    kernels = run.code.kernels if run.code else ()
+    return [value for kernel in kernels for value in flatten_settings(kernel.config).values()]
+
+
+def inspect_failure(comparison: Comparison, finding: Finding, *, elements: int = ELEMENTS) -> Inspection:
+    """Read about ``elements`` values of each side of a failure again, and look for a pattern in them."""
+    new = comparison.new.run(finding.origin)
+    settings = comparison.new.settings | flatten_settings(new.run.flags, "flags.")
+    allowed = any(settings.get(path) in values for path, values in _TF32_SETTINGS.items())
+    return find_patterns(
+        finding,
+        arrays_behind(comparison, finding) if finding.values_fail else None,
+        elements=elements,
+        poisoned=new.unwritten(finding.name or ""),
+        tf32=allowed or "tf32" in launch_constants(new.run),
+    )
+
+
+def find_patterns(
+    finding: Finding,
+    pair: ArrayPair | None,
+    *,
+    elements: int = ELEMENTS,
+    poisoned: int = 0,
+    tf32: bool = False,
+) -> Inspection:
+    """Look for a pattern in a failure's arrays.
+
+    ``poisoned`` counts new's unwritten elements, and ``tf32`` says whether new's settings allow TF32.
+    """
+    assessment, region = finding.assessment, known_region(finding)
     what = unwritten(poisoned) if poisoned else None
-    unordered = pair and pair.rule and pair.rule.unordered
-    if pair is None or assessment is None or not assessment.problems or unordered:
-        return Look(region, (what,) if what else ())
+    if pair is None or assessment is None or (pair.rule and pair.rule.unordered):
+        return Inspection(region, (what,) if what else ())
     plain = has_plain_positions(finding)
     located = assessment.region if plain else None
     with np.errstate(all="ignore"):
         try:
             sample = take(pair, assessment, located, elements)
         except DamagedError:
-            return Look(region)
+            return Inspection(region)
         where = place_pattern(sample, located) if plain else None
-        tf32 = origins is not None and origins.allows_tf32(finding)
         what = what or value_pattern(sample, placed=where is not None, tf32=tf32)
         hint = None if where or what else product_hint(sample)
         if plain and sample.whole and assessment.region is None:
             region = sample.box(sample.changed) or region
     if what and what.kind == "nan_rows":
         where, what = (where if where and where.kind == "tail" else None), (what if plain else None)
-    return Look(region, tuple(each for each in (where, what) if each), hint)
+    return Inspection(region, tuple(each for each in (where, what) if each), hint)

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from numdiff.arrays import Array
 from numdiff.dtypes import DType
-from numdiff.judge.assessment import Assessment, Pair
-from numdiff.judge.default_rule import plain_local_limit, step
+from numdiff.judge.tolerance.assessment import ArrayPair, Assessment
+from numdiff.judge.tolerance.thresholds import plain_local_limit, step
+from numdiff.snapshot.tensors import Region
 
-Region = tuple[tuple[int, int], ...]
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 
@@ -36,7 +36,7 @@ class Pattern:
 class Sample:
     """The values where some rows cross some columns: all of them, if the tensor is small."""
 
-    pair: Pair
+    pair: ArrayPair
     assessment: Assessment
     rows: NDArray[np.int64]
     columns: NDArray[np.int64]
@@ -115,7 +115,7 @@ def matrix(shape: tuple[int, ...]) -> tuple[int, int]:
     return math.prod(shape) // columns, columns
 
 
-def coarser(pair: Pair) -> DType:
+def coarser(pair: ArrayPair) -> DType:
     floats = [array.dtype.part for array in (pair.old, pair.new) if array.dtype.inexact]
     return min(floats, key=lambda dtype: dtype.mantissa) if floats else pair.new.dtype
 
@@ -141,7 +141,7 @@ def quantile(values: NDArray[Any], share: float) -> float:
     return float(np.partition(values, place)[place])
 
 
-def take(pair: Pair, assessment: Assessment, region: Region | None, elements: int = ELEMENTS) -> Sample:
+def take(pair: ArrayPair, assessment: Assessment, region: Region | None, elements: int = ELEMENTS) -> Sample:
     """About ``elements`` values, from all over and from the edges of ``region``. Raises ``DamagedError``."""
     shape = pair.old.shape
     height, width = matrix(shape)

@@ -9,9 +9,10 @@ from numdiff.formats.contents import ArrayStore, claim
 from numdiff.formats.registry import READABLE, UNSUPPORTED, kind_of, read_contents, stem
 from numdiff.snapshot.ids import join_id
 from numdiff.snapshot.manifest import FORMAT, Case, Manifest, Run, runs_of
-from numdiff.snapshot.reader import Snapshot, Store
+from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.storage.folder import Folder
 from numdiff.snapshot.storage.safetensors_io import refuse_lfs_pointer
+from numdiff.snapshot.tensors import Store
 
 BARE = "tensor"  # The id of a lone file's only tensor, where the file gives it no name.
 

@@ -13,12 +13,12 @@ from numdiff.snapshot.manifest import MANIFEST
 from numdiff.snapshot.reader import MAX_MANIFEST_BYTES, Snapshot, read_snapshot
 from numdiff.snapshot.storage.folder import Folder, LocalFolder, read_file
 from numdiff.snapshot.storage.urls import Url, display_location, parse_location
+from numdiff.text import shorten
 
 # Copies and by-products that version control, Python, Jupyter and macOS leave in a folder.
 _LITTER = re.compile(r"(\A|/)((\.git|\.hg|\.svn|__pycache__|\.ipynb_checkpoints|__MACOSX)/|\._[^/]*\Z)")
 _CAPTURED = re.compile(r"[^/]+/[^/]*=[^/]*/[^/]+-(fwd|bwd)\.safetensors")
 _OUR_FIELDS = {"complete", "cases", "kernels", "numdiff"}
-_LISTED = 5
 
 
 def open_snapshot(location: str | os.PathLike[str]) -> Snapshot:
@@ -134,7 +134,7 @@ def _refuse_captures(folder: Folder, paths: list[str], location: str, refusal: N
     if len(inner) == 1:
         raise NumdiffError(f"{location} is not a snapshot, but holds one: did you mean {inner[0]}?")
     if inner:
-        listed = ", ".join(inner[:_LISTED]) + (", ..." if len(inner) > _LISTED else "")
+        listed = ", ".join(shorten(inner, 5, "..."))
         raise NumdiffError(f"{location} holds {len(inner):,} snapshots: name one of {listed}")
     has_results = any(path.endswith(("-fwd.safetensors", "-bwd.safetensors")) for path in paths)
     parents = Path(folder.root).absolute().parents if has_results and isinstance(folder, LocalFolder) else ()

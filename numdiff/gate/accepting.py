@@ -7,23 +7,18 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import Any
 
-from numdiff.capture.plan.replay import case_slot, options_of
-from numdiff.capture.protocol import CaptureOptions
+from numdiff.capture.plan.replay import case_slot
+from numdiff.capture_options import CaptureOptions, sweep_of, values_in
 from numdiff.errors import NumdiffError
-from numdiff.gate.case_merge import Merged, merge_case
-from numdiff.gate.checking import requests_of
-from numdiff.gate.history import Source, changes_of
-from numdiff.judge.environment import differences
-from numdiff.judge.jobs import finish, together
-from numdiff.judge.runs import Place
-from numdiff.judge.selection import require_matches, selects
-from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, OUTPUT, case_identity, role
+from numdiff.gate.case_merge import MergedCase, merge_case
+from numdiff.gate.history import measure_changes
+from numdiff.judge.pairs import CasePair
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, OUTPUT, role, selects
 from numdiff.snapshot.integrity import first_fault
 from numdiff.snapshot.manifest import AcceptedChange, AcceptRecord, Case, KernelInfo, Manifest
-from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.reader import Snapshot, paired_cases, require_matches, stored_options
+from numdiff.snapshot.settings import environment_differences
 from numdiff.snapshot.writing.revision import revise_snapshot
-
-_CHOOSING = ("targets", "backends", "size", "num_inputs", "layouts", "configs")
 
 
 @dataclass(frozen=True)
@@ -45,10 +40,10 @@ def accept(
     """With ``remove``, what new lacks leaves the baseline even if new's capture was not asked for it."""
     _check_sides(old, new, reason)
     require_matches(only, [old, new])
-    pairs = _case_pairs(old, new)
+    pairs = paired_cases(old, new)
     removable = partial(
         _was_asked,
-        options_of(new),
+        stored_options(new)[0],
         _same_choice(old, new),
         {case_slot(case): case for case in new.manifest.cases},
     )
@@ -57,11 +52,9 @@ def accept(
     if not cases:
         raise NumdiffError(f"that would leave {old.location} with no case at all")
     _check_bytes(old, new, pairs, merges)
-    jobs = (
-        changes_of(each, Source(old, was), Source(new, now))
-        for each, (was, now) in zip(merges, pairs, strict=True)
+    changes = measure_changes(
+        [(CasePair(*pair, (old, new)), merged) for pair, merged in zip(pairs, merges, strict=True)]
     )
-    changes = [change for changes in finish(together(jobs)) for change in changes]
     kernels = _kernels(old, new, cases, only)
     whole = all(merged.whole for merged in merges)
     changes += _other_changes(old, new, kernels, whole=whole)
@@ -102,21 +95,18 @@ def _check_sides(old: Snapshot, new: Snapshot, reason: str | None) -> None:
             raise NumdiffError(side.incomplete)
 
 
-def _case_pairs(old: Snapshot, new: Snapshot) -> list[tuple[Case | None, Case | None]]:
-    """The key of a kernel without a sweep holds its inputs' shapes, so a change of those makes two cases."""
-    olds, news = (
-        {case_identity(case.kernel, case.key): case for case in side.manifest.cases} for side in (old, new)
-    )
-    return [(olds.get(identity), news.get(identity)) for identity in {**olds, **news}]
-
-
 def _same_choice(old: Snapshot, new: Snapshot) -> bool:
-    """Whether new's options chose all that the baseline's did."""
+    """Return whether new's options chose all the cases and backends that the baseline's did."""
 
-    def choice(request: CaptureOptions) -> Any:
-        return [getattr(request, name) for name in _CHOOSING], request.inherited_axes | request.axes
+    def choice(options: CaptureOptions) -> Any:
+        # Which passes were asked for is decided for each result, in ``_was_asked``.
+        return (
+            options.targets,
+            sweep_of(options),
+            values_in(options, "passes") | {"mode": None, "broadcast": None},
+        )
 
-    now, (first, *later) = choice(options_of(new)), requests_of(old)
+    now, (first, *later) = choice(stored_options(new)[0]), stored_options(old)
     return all(choice(each) == now for each in (first, *(each for each in later if not each.choices)))
 
 
@@ -139,15 +129,15 @@ def _was_asked(
     return asked and (name is None or passes.get(role(name), True))
 
 
-def _kept_ids(merged: Merged, case: Case | None) -> Iterator[str]:
+def _kept_ids(merged: MergedCase, case: Case | None) -> Iterator[str]:
     with_leaves = {backend for backend, name in merged.kept if name is not None}
     for backend, name in merged.kept:
         if case is not None and (name is not None or backend not in with_leaves):
-            yield Place.of(case, backend).id(name)
+            yield str(case.run_id(backend).leaf(name))
 
 
 def _check_bytes(
-    old: Snapshot, new: Snapshot, pairs: list[tuple[Case | None, Case | None]], merges: list[Merged]
+    old: Snapshot, new: Snapshot, pairs: list[tuple[Case | None, Case | None]], merges: list[MergedCase]
 ) -> None:
     """Changes are found by their digests, which must therefore be true."""
     fault = first_fault(new, new.manifest.cases)
@@ -180,7 +170,7 @@ def _other_changes(
     for kernel, info in kernels.items():
         if info.rules != old.manifest.kernels.get(kernel, info).rules:
             yield AcceptedChange(kernel, "rules")
-    for each in differences(old, new, ()) if whole else ():
+    for each in environment_differences(old.manifest.environment, new.manifest.environment) if whole else ():
         if not each.path.startswith("git."):
             yield AcceptedChange(each.path, "environment")
 

@@ -6,47 +6,45 @@ from itertools import filterfalse
 from typing import Any
 
 from numdiff.errors import NumdiffError
-from numdiff.judge.runs import Place, failure_text
-from numdiff.judge.selection import leaf_names
-from numdiff.snapshot.ids import GRAD, MUTATED, PARAM, UPSTREAM, role
-from numdiff.snapshot.manifest import Case, Run, with_parts_and_repeats
+from numdiff.snapshot.ids import PARAM, UPSTREAM, TensorId, follows_upstream, role
+from numdiff.snapshot.manifest import NO_RUN, Case, Run, leaf_names, with_parts_and_repeats
 
-Leaf = tuple[str, str | None]  # A backend, and one of its results or None for its run as a whole.
+LeafKey = tuple[str, str | None]  # A backend, and one of its results or None for its run as a whole.
 Removable = Callable[[Case, str, str | None], bool]  # Whether a backend, or a leaf, may go if new lacks it.
-
-_ABSENT = Run()
 
 
 @dataclass
-class Merged:
+class MergedCase:
     """The entries in ``case`` are the very objects of the two manifests, which tells where their bytes are."""
 
     case: Case | None
-    changed: list[Leaf] = field(default_factory=list)
-    kept: list[Leaf] = field(default_factory=list)  # Chosen, but new was not asked for them.
+    changed: list[LeafKey] = field(default_factory=list)
+    kept: list[LeafKey] = field(default_factory=list)  # Chosen, but new was not asked for them.
     whole: bool = False  # It holds nothing that new does not.
     new_inputs: bool = False
     new_references: set[str] = field(default_factory=set)
 
 
-def merge_case(old: Case | None, new: Case | None, only: Sequence[str], removable: Removable) -> Merged:
+def merge_case(old: Case | None, new: Case | None, only: Sequence[str], removable: Removable) -> MergedCase:
     case = old or new
     assert case is not None
     olds, news = (side.backends if side else {} for side in (old, new))
-    merged, runs = Merged(old), {}
-    taken: set[Leaf] = set()
+    merged, runs = MergedCase(old), {}
+    taken: set[LeafKey] = set()
     for backend in {**olds, **news}:
         was, now = olds.get(backend), news.get(backend)
         chosen = _chosen(case, backend, was, now, only)
         kept = [name for name in chosen if _lacks(now, name) and not removable(case, backend, name)]
         names = list(filterfalse(set(kept).__contains__, chosen))
-        _refuse_crash(Place.of(case, backend), was, now, names)
+        _refuse_crash(case.run_id(backend), was, now, names)
         merged.kept += [(backend, name) for name in kept]
-        merged.changed += [(backend, name) for name in names if state(was, name) != state(now, name)]
+        merged.changed += [
+            (backend, name) for name in names if leaf_state(was, name) != leaf_state(now, name)
+        ]
         taken.update((backend, name) for name in names)
         runs[backend] = _merged_run(was, now, names)
     backends = {backend: run for backend, run in runs.items() if run is not None}
-    held: list[Leaf] = [(backend, name) for backend, run in backends.items() for name in leaf_names(run)]
+    held: list[LeafKey] = [(backend, name) for backend, run in backends.items() for name in leaf_names(run)]
     held += [(backend, None) for backend, run in backends.items() if not leaf_names(run)]
     left = [leaf for leaf in held if leaf not in taken]
     merged.whole = not left
@@ -59,7 +57,7 @@ def merge_case(old: Case | None, new: Case | None, only: Sequence[str], removabl
     return merged if merged.changed else replace(merged, case=old)
 
 
-def state(run: Run | None, name: str | None) -> Any:
+def leaf_state(run: Run | None, name: str | None) -> Any:
     """Equal for two runs when taking one's leaf in place of the other's changes nothing that is judged."""
     if run is None or name is None:
         return run and (run.failure and run.failure.stage, run.skipped is None)
@@ -80,22 +78,25 @@ def _chosen(
     case: Case, backend: str, was: Run | None, now: Run | None, only: Sequence[str]
 ) -> list[str | None]:
     """The run itself counts as chosen when all of its leaves are."""
-    place = Place.of(case, backend)
-    names = list(dict.fromkeys(leaf_names(was or _ABSENT) + leaf_names(now or _ABSENT)))
-    chosen: list[str | None] = [name for name in names if place.is_selected(only, [name])]
-    return [*chosen, None] if len(chosen) == len(names) and place.is_selected(only, names) else chosen
+    id = case.run_id(backend)
+    names = leaf_names(was or NO_RUN, now or NO_RUN)
+    chosen: list[str | None] = [name for name in names if id.is_selected(only, [name])]
+    return [*chosen, None] if len(chosen) == len(names) and id.is_selected(only, names) else chosen
 
 
 def _lacks(run: Run | None, name: str | None) -> bool:
-    return state(run, name) is None
+    return leaf_state(run, name) is None
 
 
-def _refuse_crash(place: Place, was: Run | None, now: Run | None, names: list[str | None]) -> None:
+def _refuse_crash(id: TensorId, was: Run | None, now: Run | None, names: list[str | None]) -> None:
     """As part of a baseline, it would leave the run uncovered from then on."""
-    lost = any(state(was, name) != state(now, name) and (name is None or _lacks(now, name)) for name in names)
+    lost = any(
+        leaf_state(was, name) != leaf_state(now, name) and (name is None or _lacks(now, name))
+        for name in names
+    )
     if now is not None and now.failure is not None and lost:
         raise NumdiffError(
-            f"{place.id()}: {failure_text('new', now.failure).splitlines()[0]}. "
+            f"{id}: {now.failure.describe('new').splitlines()[0]}. "
             "A crash cannot be accepted: mend it, waive it, or leave it out with --only"
         )
 
@@ -103,7 +104,7 @@ def _refuse_crash(place: Place, was: Run | None, now: Run | None, names: list[st
 def _merged_run(was: Run | None, now: Run | None, names: list[str | None]) -> Run | None:
     if not names:
         return was
-    old, new, chosen = was or _ABSENT, now or _ABSENT, set(names)
+    old, new, chosen = was or NO_RUN, now or NO_RUN, set(names)
     if None in chosen and chosen.issuperset(leaf_names(old)):
         return now
     run = with_leaves(old if was else new, old, new, chosen)
@@ -128,21 +129,23 @@ def with_leaves(base: Run, old: Run, new: Run, names: set[Any]) -> Run:
     )
 
 
-def _on_right_inputs(merged: Merged, case: Case, new: Case, taken: set[Leaf], left: list[Leaf]) -> Case:
+def _on_right_inputs(
+    merged: MergedCase, case: Case, new: Case, taken: set[LeafKey], left: list[LeafKey]
+) -> Case:
     """Every result of a case must come from the inputs that the case stores."""
     differing = list(_differing_inputs(case, new))
     forward = [name for name in differing if role(name) != UPSTREAM]
-    upstream = differing if any(_needs_upstream(name) for _, name in taken) else []
-    stale = left if forward else [leaf for leaf in left if upstream and _needs_upstream(leaf[1])]
+    upstream = differing if any(follows_upstream(name or "") for _, name in taken) else []
+    stale = left if forward else [leaf for leaf in left if upstream and follows_upstream(leaf[1] or "")]
     if stale:
         backend, name = stale[0]
         raise NumdiffError(
-            f"{case.id}: the input {(forward or upstream)[0]} differs in new, but {Place.of(case, backend).id(name)} "
+            f"{case.id}: the input {(forward or upstream)[0]} differs in new, but {case.run_id(backend).leaf(name)} "
             "would stay, made from the old one. Capture again with --inputs-from, or accept the whole case"
         )
     if forward:
         merged.changed = list(dict.fromkeys([*merged.changed, *sorted(taken, key=repr)]))
-        merged.new_inputs, merged.new_references = True, set(leaf_names(new.reference or _ABSENT))
+        merged.new_inputs, merged.new_references = True, set(leaf_names(new.reference or NO_RUN))
         return replace(case, inputs=new.inputs, reference=new.reference, device=new.device, trace=None)
     added = {name for name in leaf_names(new.inputs) if role(name) == PARAM and _lacks(case.inputs, name)}
     return replace(
@@ -153,30 +156,28 @@ def _on_right_inputs(merged: Merged, case: Case, new: Case, taken: set[Leaf], le
     )
 
 
-def _needs_upstream(name: str | None) -> bool:
-    return name is not None and (role(name) == GRAD or name.startswith(f"{MUTATED}.{UPSTREAM}."))
-
-
 def _differing_inputs(old: Case, new: Case) -> Iterator[str]:
     """Only a backend that is a module brings parameters, so they may come and go with it."""
-    for name in dict.fromkeys(leaf_names(old.inputs) + leaf_names(new.inputs)):
-        was, now = state(old.inputs, name), state(new.inputs, name)
+    for name in leaf_names(old.inputs, new.inputs):
+        was, now = leaf_state(old.inputs, name), leaf_state(new.inputs, name)
         if was != now and (role(name) != PARAM or (was is not None and now is not None)):
             yield name
 
 
-def _reference(merged: Merged, case: Case, new: Case, taken: set[Leaf], *, new_upstream: bool) -> Run | None:
+def _reference(
+    merged: MergedCase, case: Case, new: Case, taken: set[LeafKey], *, new_upstream: bool
+) -> Run | None:
     """The first reference stays until every backend has moved on: then what is computed may have changed."""
-    was, now = case.reference or _ABSENT, new.reference or _ABSENT
+    was, now = case.reference or NO_RUN, new.reference or NO_RUN
     names = set()
     for name in {name for _, name in taken if name is not None}:
         holders = [backend for backend, run in case.backends.items() if not _lacks(run, name)]
         moved = any((backend, name) in taken for backend in holders) and all(
-            state(case.backends[backend], name) == state(new.backends.get(backend), name)
+            leaf_state(case.backends[backend], name) == leaf_state(new.backends.get(backend), name)
             for backend in holders
         )
-        void = not holders or (new_upstream and _needs_upstream(name))
-        if state(was, name) != state(now, name) and (
+        void = not holders or (new_upstream and follows_upstream(name))
+        if leaf_state(was, name) != leaf_state(now, name) and (
             void or (not _lacks(now, name) and (moved or _lacks(was, name)))
         ):
             names.add(name)

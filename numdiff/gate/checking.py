@@ -2,26 +2,24 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from numdiff.capture.plan.catalogue import is_built_in
-from numdiff.capture.plan.replay import case_slot, options_of
-from numdiff.capture.protocol import CaptureOptions, CapturePlan, Choice, Held
+from numdiff.capture.plan.replay import case_slot
+from numdiff.capture.protocol import CapturePlan
+from numdiff.capture_options import CaptureOptions, sweep_of, values_in
 from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_snapshot
-from numdiff.judge.runs import Place
-from numdiff.judge.selection import leaf_names, require_matches, selects
-from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, OUTPUT, FileNames, role
-from numdiff.snapshot.manifest import MANIFEST, Case, Run
-from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.serde import RecordError, from_json
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, OUTPUT, FileNames, role, selects
+from numdiff.snapshot.manifest import MANIFEST, Case, Run, leaf_names
+from numdiff.snapshot.reader import Snapshot, require_matches, stored_options
 from numdiff.snapshot.storage.urls import Url, display_location, parse_location
+from numdiff.text import counted, shorten
 
 HOME = Path(".numdiff")
-
-_LISTED = 3
 
 
 def is_absent(location: str) -> bool:
@@ -53,37 +51,36 @@ def open_baseline(location: str) -> Snapshot:
     return baseline
 
 
-def check_request(
+def check_options(
     baseline: Snapshot, targets: Sequence[str], *, only: Sequence[str] = (), tf32: bool | None = None
 ) -> CaptureOptions:
-    """``targets`` are the user's. The baseline adds only built-in kernels, and never a precision flag."""
+    """Return the options that capture the baseline's cases again.
+
+    ``targets`` are the user's. The baseline adds only built-in kernels to them, and never a precision flag.
+    """
     require_matches(only, [baseline])
-    before = options_of(baseline)
+    before, *later = stored_options(baseline)
     cases = [case for case in baseline.manifest.cases if _chosen(case, only)]
-    held = {case_slot(case): _held(baseline, case, only, before) for case in cases}
+    held = {case_slot(case): _passes_of(baseline, case, only, before) for case in cases}
     modes = {each.mode for each in held.values()}
-    return CaptureOptions(
+    sweeps = [sweep for each in (before, *later) for sweep in each.choices or [sweep_of(each)]]
+    return replace(
+        CaptureOptions(**values_in(before, "sweep", "passes", "run")),
         targets=_targets(baseline, cases, targets),
+        axes={},
+        inherited_axes=sweep_of(before).axes,
         backends=list(dict.fromkeys(name for each in held.values() for name in each.backends)),
-        inherited_axes={**before.inherited_axes, **before.axes},
-        size=before.size,
-        num_inputs=before.num_inputs,
-        layouts=before.layouts,
         configs=any(each.configs for each in held.values()),
         mode=modes.pop() if len(modes) == 1 else "both",
-        repeat=before.repeat,
         broadcast=any(each.broadcast for each in held.values()),
-        reference=before.reference,
-        poison=before.poison,
-        code=before.code,
         tf32=tf32,
         inputs_from=baseline.manifest.id,
         held=held,
-        choices=list({repr(each): each for each in _choices(baseline)}.values()),
+        choices=list({repr(each): each for each in sweeps}.values()),
     )
 
 
-def unchecked(baseline: Snapshot, plan: CapturePlan, only: Sequence[str]) -> list[str]:
+def unchecked_warnings(baseline: Snapshot, plan: CapturePlan, only: Sequence[str]) -> list[str]:
     """A warning of the cases, and one of the backends, that the code has gained since the baseline was made."""
     held = set(map(case_slot, baseline.manifest.cases))
     cases = [id for each, id in plan.unheld.items() if each not in held and _may_pick(only, id)]
@@ -103,40 +100,21 @@ def _may_pick(only: Sequence[str], case_id: str) -> bool:
 
 
 def _lacking(what: str, names: list[str]) -> str:
-    more = f"; and {len(names) - _LISTED:,} more" * (len(names) > _LISTED)
     return (
-        f"not checked, as the baseline lacks {len(names):,} {what}{'s' * (len(names) > 1)}: "
-        f"{'; '.join(names[:_LISTED])}{more}. Add to it with 'numdiff capture' and 'numdiff accept'"
+        f"not checked, as the baseline lacks {counted(len(names), what)}: {'; '.join(shorten(names, 3))}. "
+        "Add to it with 'numdiff capture' and 'numdiff accept'"
     )
-
-
-def requests_of(baseline: Snapshot) -> list[CaptureOptions]:
-    """Of the first capture, and of each that was accepted from."""
-    try:
-        later = [from_json(CaptureOptions, accept.request) for accept in baseline.manifest.accepts]
-    except RecordError as error:
-        raise NumdiffError(
-            f"the manifest of {baseline.location} is damaged: an accept's request.{error}"
-        ) from None
-    return [options_of(baseline), *later]
-
-
-def _choices(baseline: Snapshot) -> Iterator[Choice]:
-    for each in requests_of(baseline):
-        yield from each.choices or [
-            Choice(each.size, each.inherited_axes | each.axes, each.num_inputs, each.layouts)
-        ]
 
 
 def _chosen(case: Case, only: Sequence[str]) -> dict[str, Run]:
     return {
         name: run
         for name, run in case.backends.items()
-        if Place.of(case, name).is_selected(only, leaf_names(run))
+        if case.run_id(name).is_selected(only, leaf_names(run))
     }
 
 
-def _held(baseline: Snapshot, case: Case, only: Sequence[str], before: CaptureOptions) -> Held:
+def _passes_of(baseline: Snapshot, case: Case, only: Sequence[str], before: CaptureOptions) -> CaptureOptions:
     runs = _chosen(case, only)
     info = baseline.manifest.kernels.get(case.kernel)
     declared = {name: name if info and name in info.backends else name.partition("@")[0] for name in runs}
@@ -148,7 +126,14 @@ def _held(baseline: Snapshot, case: Case, only: Sequence[str], before: CaptureOp
     if not roles and not backward:  # Nothing ran, so it shows no passes.
         mode, broadcast = before.mode, before.broadcast
     configs = any(name != backend for name, backend in declared.items())
-    return Held(list(dict.fromkeys(declared.values())), mode, broadcast, configs)
+    passes = CaptureOptions(**values_in(before, "passes"))
+    return replace(
+        passes,
+        backends=list(dict.fromkeys(declared.values())),
+        mode=mode,
+        broadcast=broadcast,
+        configs=configs,
+    )
 
 
 def _targets(baseline: Snapshot, cases: list[Case], named: Sequence[str]) -> list[str]:

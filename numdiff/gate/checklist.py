@@ -2,26 +2,42 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from numdiff.gate.requirements import coverage_item, device_item, environment_item, upgrade_item
-from numdiff.gate.unmatched import Unmatched, unmatched
-from numdiff.judge.comparison import Comparison
-from numdiff.judge.finding import Finding
-from numdiff.judge.policy import Policy
-from numdiff.judge.signoff import Checklist, ChecklistItem
-from numdiff.judge.waiving import CaseFinder
+from numdiff.judge.pairs import case_pairs
+from numdiff.judge.policy.rules import Policy
+from numdiff.judge.results import Checklist, ChecklistItem, Comparison, Finding
+from numdiff.judge.verdicts import VERDICTS
 from numdiff.rule import Rule, limits_text
-from numdiff.snapshot.ids import join_id
+from numdiff.snapshot.ids import MUTATED, role
 from numdiff.snapshot.integrity import integrity_faults, manifest_digest
+from numdiff.snapshot.manifest import Entry
 from numdiff.snapshot.reader import Snapshot
+from numdiff.text import counted
 
 _NOTHING = "no numbers were compared"
 
 
-def fill_in(comparison: Comparison, policy: Policy) -> Checklist:
-    old, new, demands = comparison.old, comparison.new, policy.demands
+@dataclass(frozen=True)
+class _Unmatched:
+    id: str
+    entry: Entry
+    reference: Entry | None
+    is_input: bool  # It is what the run left in an input.
+
+    @property
+    def nonfinite(self) -> int:
+        """Beyond the reference's. Without one an infinity may be a mask, so only NaN counts."""
+        own, true = self.entry.summary, self.reference and self.reference.summary
+        if own is None:
+            return 0
+        return max(own.nan - true.nan, 0) + max(own.inf - true.inf, 0) if true else own.nan
+
+
+def fill_checklist(comparison: Comparison, policy: Policy) -> Checklist:
+    old, new, requirements = comparison.old, comparison.new, policy.requirements
     assert old is not None
     measured = [
         finding for finding in comparison.findings if finding.assessment and finding.passed is not None
@@ -31,22 +47,39 @@ def fill_in(comparison: Comparison, policy: Policy) -> Checklist:
         _intact(comparison),
         _separate(old, new),
         _inputs(comparison, old),
-        coverage_item(comparison, measured, demands.coverage),
-        device_item(new, measured, demands.device),
+        coverage_item(comparison, measured, requirements.coverage),
+        device_item(new, measured, requirements.device),
         *_about_results(comparison, measured, _unjudged(comparison, old, policy)),
         _waivers(comparison),
-        upgrade_item(old, new, demands.upgrades),
-        environment_item(comparison, old, demands),
+        upgrade_item(old, new, requirements.upgrades),
+        environment_item(comparison, old, requirements),
     )
     return Checklist(
         items, {name: manifest_digest(side) for name, side in comparison.sides.items()}, policy.path
     )
 
 
-def _unjudged(comparison: Comparison, old: Snapshot, policy: Policy) -> list[Unmatched]:
-    """A finding of its own, such as a waived mutation, has already spoken for a tensor."""
-    judged = {finding.id for finding in comparison.findings if finding.problems}
-    return [each for each in unmatched(old, comparison.new, policy) if each.id not in judged]
+def _unjudged(comparison: Comparison, old: Snapshot, policy: Policy) -> list[_Unmatched]:
+    """Return new's tensors that old lacks, or never made because it crashed or was skipped.
+
+    Those that are ignored or filtered out are left out, as are those with a finding such as a waived mutation.
+    """
+    judged = {finding.origin for finding in comparison.findings if finding.problems}
+    found = []
+    for cases in case_pairs(old, comparison.new, policy):
+        true = cases.run("reference").new.run.tensors
+        for runs in cases.runs():
+            for name, entry in runs.new.run.tensors.items():
+                id = runs.id.leaf(name)
+                if (
+                    name in runs.old.run.tensors
+                    or id in judged
+                    or not runs.id.is_selected(policy.only, [name])
+                ):
+                    continue
+                if not runs.tolerance(name).ignores:
+                    found.append(_Unmatched(str(id), entry, true.get(name), role(name) == MUTATED))
+    return found
 
 
 def _complete(comparison: Comparison) -> ChecklistItem:
@@ -106,7 +139,7 @@ def _inputs(comparison: Comparison, old: Snapshot) -> ChecklistItem:
     }
     said += f", but for objects that cannot be stored: {', '.join(objects)}" * bool(objects)
     unproven = _uncaptured(comparison) or (unproven if cases else [_NOTHING])
-    return _without(comparison, "inputs", "The inputs are the same", ["inputs"], said, unproven)
+    return _item_without(comparison, "inputs", "The inputs are the same", said, unproven)
 
 
 def _uncaptured(comparison: Comparison) -> list[str]:
@@ -115,31 +148,31 @@ def _uncaptured(comparison: Comparison) -> list[str]:
 
 
 def _about_results(
-    comparison: Comparison, measured: list[Finding], unjudged: list[Unmatched]
+    comparison: Comparison, measured: list[Finding], unjudged: list[_Unmatched]
 ) -> Iterator[ChecklistItem]:
     nothing = [] if measured else [_NOTHING]
     unwatched = nothing or _uncaptured(comparison)
     runs = _runs(comparison.new, measured)
     once = [f"{id} ran only once: capture with --repeat 2" for id, count in runs.items() if count < 2]
-    among, in_runs = f"among {len(measured):,} compared", f"in {len(runs):,} run{'s' * (len(runs) != 1)}"
-    item = partial(_without, comparison)
+    among, in_runs = f"among {len(measured):,} compared", f"in {counted(len(runs), 'run')}"
+    item = partial(_item_without, comparison)
     gaps = comparison.only or "uncovered" in comparison.counts
     said = "new has every result that old has" + ", apart from what is not covered" * bool(gaps)
-    yield item("missing", "Nothing is missing", ["missing"], said, nothing)
-    yield item("types", "No dtype or shape changed", ["dtype", "shape"], f"none {among}", nothing)
-    nonfinite = item("nonfinite", "No new NaN or infinity", ["nonfinite"], f"none {among}", nothing)
+    yield item("missing", "Nothing is missing", said, nothing)
+    yield item("types", "No dtype or shape changed", f"none {among}", nothing)
+    nonfinite = item("nonfinite", "No new NaN or infinity", f"none {among}", nothing)
     yield _with_unjudged_nonfinite(nonfinite, unjudged)
-    yield item("crashes", "No new crash", ["error"], f"none {in_runs}", nothing)
-    mutation = item("mutation", "No new change to an input", ["mutation"], f"none {in_runs}", unwatched)
+    yield item("crashes", "No new crash", f"none {in_runs}", nothing)
+    mutation = item("mutation", "No new change to an input", f"none {in_runs}", unwatched)
     yield _with_unjudged(mutation, [each for each in unjudged if each.is_input], "is a changed input")
     said = f"none beyond the limit {in_runs}, each repeated"
-    steady = item("determinism", "No new nondeterminism", ["nondeterministic"], said, unwatched or once)
+    steady = item("determinism", "No new nondeterminism", said, unwatched or once)
     yield _with_unjudged(steady, [each for each in unjudged if each.entry.repeats], "differs from run to run")
-    tolerance = item("tolerance", "All values are within tolerance", ["values"], _nearest(measured), nothing)
+    tolerance = item("tolerance", "All values are within tolerance", _nearest(measured), nothing)
     yield replace(tolerance, evidence=(*tolerance.evidence, *_own_limits(measured)))
 
 
-def _with_unjudged_nonfinite(item: ChecklistItem, unjudged: list[Unmatched]) -> ChecklistItem:
+def _with_unjudged_nonfinite(item: ChecklistItem, unjudged: list[_Unmatched]) -> ChecklistItem:
     found = [
         f"{each.id}: {each.nonfinite:,} in a result that old lacks" for each in unjudged if each.nonfinite
     ]
@@ -148,20 +181,16 @@ def _with_unjudged_nonfinite(item: ChecklistItem, unjudged: list[Unmatched]) -> 
     return replace(item, state="failed", evidence=(*item.evidence * (item.state == "failed"), *found))
 
 
-def _with_unjudged(item: ChecklistItem, unjudged: list[Unmatched], what: str) -> ChecklistItem:
+def _with_unjudged(item: ChecklistItem, unjudged: list[_Unmatched], what: str) -> ChecklistItem:
     """A new kernel may work in place or add in any order, so this fails nothing. Whoever signs must see it."""
     facts = (f"not judged, as old lacks it: {each.id} {what}" for each in unjudged)
     return replace(item, evidence=(*item.evidence, *facts))
 
 
 def _runs(new: Snapshot, measured: list[Finding]) -> dict[str, int]:
-    """How often each compared run of new was made, by its id."""
-    cases, counts = CaseFinder(new), {}
-    for finding in measured:
-        case, backend = cases(finding), finding.backend or ""
-        run = case.backends.get(backend) if case else None
-        counts[join_id(finding.case, backend)] = run.runs if run else 0
-    return counts
+    """Return how often each compared run of new was made, by its id."""
+    runs = {id: new.run(id) for id in dict.fromkeys(finding.origin.leaf(None) for finding in measured)}
+    return {str(id): 0 if each.is_absent else each.run.runs for id, each in runs.items()}
 
 
 def _nearest(measured: list[Finding]) -> str:
@@ -177,11 +206,12 @@ def _own_limits(measured: list[Finding]) -> Iterator[str]:
         yield f"{count:,} held to {tolerance.name or 'the flags'}" + f" ({limits})" * bool(limits)
 
 
-def _without(
-    comparison: Comparison, key: str, title: str, problems: list[str], said: str, unproven: list[str]
+def _item_without(
+    comparison: Comparison, key: str, title: str, said: str, unproven: list[str]
 ) -> ChecklistItem:
     """An item that holds when no finding has one of these problems."""
-    having = [finding for finding in comparison.findings if not set(problems).isdisjoint(finding.problems)]
+    problems = {verdict for verdict, info in VERDICTS.items() if info.checklist_item == key}
+    having = [finding for finding in comparison.findings if not problems.isdisjoint(finding.problems)]
     if failing := [finding.id for finding in having if finding.passed is False]:
         return ChecklistItem(key, title, "failed", tuple(failing))
     if unproven:

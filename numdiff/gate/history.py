@@ -1,92 +1,101 @@
 """The record that ``accept`` keeps of each change: its verdict, and its error before and after."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from numdiff.gate.case_merge import Merged, state
-from numdiff.judge.assessment import Accuracy, Assessment
-from numdiff.judge.finding import Finding
-from numdiff.judge.jobs import Job, together
-from numdiff.judge.leaves import judge_leaf
-from numdiff.judge.references import reference_of
-from numdiff.judge.runs import Place, RunPair, View
+from numdiff.gate.case_merge import LeafKey, MergedCase
+from numdiff.judge.pairs import CasePair, TensorPair, reference_of
+from numdiff.judge.pipeline import Checked, judge, judge_pair
+from numdiff.judge.policy.rules import Tolerance
+from numdiff.judge.tolerance.assessment import Accuracy, Assessment
+from numdiff.snapshot.ids import TensorId
 from numdiff.snapshot.manifest import AcceptedChange, Case
-from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.reader import RunRef
 
-_NEGLIGIBLE = 0.01  # Of a tensor's own error. A float64 reference moves by far less from version to version.
+_NEGLIGIBLE = 0.01  # A share of a tensor's own error. A float64 reference moves by far less between versions.
 
 
 @dataclass(frozen=True)
-class Source:
-    """One side's case, with the snapshot that holds its bytes."""
+class _AlignedAccept:
+    cases: CasePair
+    merged: MergedCase
+    results: dict[LeafKey, TensorPair]  # The changed results that both sides made from the same inputs.
+    references: dict[str, TensorPair]  # The references that are replaced with them, by name.
 
-    snapshot: Snapshot
-    case: Case | None
-
-    def view(self, backend: str, name: str) -> View | None:
-        run = self.case.backends.get(backend) if self.case else None
-        return View(self.snapshot, run, "it") if run and state(run, name) is not None else None
+    @property
+    def pairs(self) -> list[TensorPair]:
+        return [*self.results.values(), *self.references.values()]
 
 
-def changes_of(merged: Merged, old: Source, new: Source) -> Job[list[AcceptedChange]]:
-    case = old.case or new.case
-    assert case is not None
-    with_leaves = {backend for backend, name in merged.changed if name is not None}
-    jobs = (
-        _change(merged, Place.of(case, backend), name, old, new)
-        for backend, name in merged.changed
-        if name is not None
+def measure_changes(merges: Iterable[tuple[CasePair, MergedCase]]) -> list[AcceptedChange]:
+    """Return a record of each result that an accept changes, judged by the default rule."""
+    return [change for changes in judge(merges, _align_case, _annotate_case) for change in changes]
+
+
+def _align_case(merge: tuple[CasePair, MergedCase]) -> _AlignedAccept:
+    cases, merged = merge
+    aligned = _AlignedAccept(cases, merged, {}, {})
+    references = cases.run("reference")
+    for backend, name in () if merged.new_inputs else merged.changed:
+        runs = replace(cases.run(backend), always_measure=True)
+        if name is not None and name in runs.old and name in runs.new:
+            aligned.results[backend, name] = runs.pair(name)
+        if (
+            name is not None
+            and name in merged.new_references
+            and name in references.new
+            and not references.old.is_absent
+        ):
+            aligned.references[name] = replace(references.pair(name), reference=None)
+    return aligned
+
+
+def _annotate_case(aligned: _AlignedAccept, checked: Checked) -> list[AcceptedChange]:
+    leaves = [(backend, name) for backend, name in aligned.merged.changed if name is not None]
+    changes = [_leaf_change(aligned, backend, name, checked) for backend, name in leaves]
+    with_leaves = {backend for backend, _ in leaves}
+    for runs in (
+        aligned.cases.run(backend) for backend, _ in aligned.merged.changed if backend not in with_leaves
+    ):
+        verdict = "missing" if runs.new.is_absent else "added" if runs.old.is_absent else "uncovered"
+        changes.append(AcceptedChange(str(runs.id), verdict))
+    return changes
+
+
+def _leaf_change(aligned: _AlignedAccept, backend: str, name: str, checked: Checked) -> AcceptedChange:
+    cases, pair = aligned.cases, aligned.results.get((backend, name))
+    runs, figures = cases.run(backend), checked[pair].assessment if pair else None
+    id = runs.id.leaf(name)
+    verdict = (
+        checked[pair].verdict
+        if pair
+        else "missing"
+        if name not in runs.new
+        else "inputs"
+        if name in runs.old
+        else "added"
     )
-    return [*(yield from together(jobs)), *_of_runs(merged, case, with_leaves, old, new)]
-
-
-def _of_runs(
-    merged: Merged, case: Case, with_leaves: set[str], old: Source, new: Source
-) -> Iterator[AcceptedChange]:
-    for backend, _ in merged.changed:
-        if backend not in with_leaves:
-            was, now = (side.case is not None and backend in side.case.backends for side in (old, new))
-            yield AcceptedChange(
-                Place.of(case, backend).id(), "uncovered" if was and now else "added" if now else "missing"
-            )
-
-
-def _change(merged: Merged, place: Place, name: str, old: Source, new: Source) -> Job[AcceptedChange]:
-    change = yield from _measured(merged, place, name, old, new)
-    was, now = (reference_of((side.snapshot, side.case), "", given=False) for side in (old, new))
-    if name not in merged.new_references or merged.new_inputs or not was or not now or name not in now:
+    if figures is not None and not figures.nonfinite:
+        change = AcceptedChange(
+            str(id), verdict, _error(figures.old_accuracy), _error(figures.new_accuracy), _moved(figures)
+        )
+    else:
+        after = None if figures else _own_error(id, runs.new, cases.new)
+        change = AcceptedChange(str(id), verdict, _own_error(id, runs.old, cases.old), after)
+    if name not in aligned.references:
         return change
-    figures = (yield from judge_leaf(RunPair(place, was, now), name)).assessment
+    figures = checked[aligned.references[name]].assessment
     moved = _moved(figures) if figures and not figures.nonfinite else None
     return replace(change, new_reference=moved is None or moved > _NEGLIGIBLE * (change.before or 0))
 
 
-def _measured(merged: Merged, place: Place, name: str, old: Source, new: Source) -> Job[AcceptedChange]:
-    backend, id = place.backend or "", place.id(name)
-    was, now = old.view(backend, name), new.view(backend, name)
-    if was and now and not merged.new_inputs:
-        finding = yield from _judged(place, name, was, now, old)
-        figures = finding.assessment
-        if figures is not None and not figures.nonfinite:
-            before, after = _error(figures.old_accuracy), _error(figures.new_accuracy)
-            return AcceptedChange(id, finding.verdict, before, after, _moved(figures))
-        if figures is not None:
-            return AcceptedChange(id, finding.verdict, (yield from _own_error(place, name, was, old)))
-        verdict = finding.verdict
-    else:
-        verdict = "inputs" if was and now else "added" if now else "missing"
-    before = yield from _own_error(place, name, was, old)
-    return AcceptedChange(id, verdict, before, (yield from _own_error(place, name, now, new)))
-
-
-def _judged(place: Place, name: str, was: View, now: View, true: Source) -> Job[Finding]:
-    reference = reference_of((true.snapshot, true.case), place.backend or "", given=False)
-    return (yield from judge_leaf(RunPair(place, was, now, reference, always_measure=True), name))
-
-
-def _own_error(place: Place, name: str, view: View | None, source: Source) -> Job[float | None]:
-    figures = (yield from _judged(place, name, view, view, source)).assessment if view else None
+def _own_error(id: TensorId, side: RunRef, case: Case | None) -> float | None:
+    """Return one side's error against its own reference, for a result that cannot be held to the other side."""
+    if (id.name or "") not in side:
+        return None
+    pair = TensorPair(id, side, side, reference_of(side.snapshot, case), Tolerance(), always_measure=True)
+    figures = judge_pair(pair).assessment
     return _error(figures.old_accuracy) if figures else None
 
 

@@ -7,15 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from numdiff.dtypes import find_dtype
-from numdiff.judge.comparison import Comparison
-from numdiff.judge.demands import Coverage, Demands, Upgrade
-from numdiff.judge.finding import Finding
-from numdiff.judge.signoff import ChecklistItem
-from numdiff.judge.waiving import CaseFinder
-from numdiff.rule import glob_matches
-from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, MUTATED, OUTPUT, join_id, role
+from numdiff.judge.policy.rules import Coverage, ReleaseRequirements, Upgrade
+from numdiff.judge.results import ChecklistItem, Comparison, Finding
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, MUTATED, OUTPUT, glob_matches, join_id, role
 from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.settings import flatten_settings, value_text
+from numdiff.snapshot.settings import value_text
 
 _PASSES = {OUTPUT: "forward", MUTATED: "forward", GRAD: "backward", GRAD_BROADCAST: "backward"}
 
@@ -40,9 +36,8 @@ def coverage_item(
 def _covered(new: Snapshot, measured: list[Finding]) -> Covered:
     """A case's dtype is its ``dtype`` axis, so that a float32 statistic of a bfloat16 case covers no float32."""
     covered: Covered = defaultdict(set)
-    cases = CaseFinder(new)
     for finding in measured:
-        case = cases(finding)
+        case = new.case(finding.origin)
         swept = find_dtype(case.params.get("dtype", "")) if case else None
         dtype = swept.name if swept else finding.new and finding.new.dtype
         stage = _PASSES.get(role(finding.name or ""), "forward")
@@ -75,14 +70,14 @@ def device_item(new: Snapshot, measured: list[Finding], device: str | None) -> C
     title = "New ran on the required device"
     if device is None:
         return ChecklistItem("device", title, "not required", ("the policy requires none",))
-    settings, cases = flatten_settings(new.manifest.environment), CaseFinder(new)
+    settings = new.settings
     usual = (
         f"{settings['device.type']} {settings.get('device.name', '')}" if "device.type" in settings else None
     )
     wrong: dict[str, None] = {}
     seen: dict[str, None] = {}
     for finding in measured:
-        case, backend = cases(finding), finding.backend or ""
+        case, backend = new.case(finding.origin), finding.backend or ""
         where = (case.device if case else None) or usual
         if case is None or where is None:
             return ChecklistItem("device", title, "unproven", (f"{new.location} does not say where it ran",))
@@ -127,7 +122,7 @@ def upgrade_item(old: Snapshot, new: Snapshot, upgrades: Sequence[Upgrade]) -> C
     title = "The expected upgrade happened"
     if not upgrades:
         return ChecklistItem("upgrade", title, "not required", ("the policy expects none",))
-    was, now = (flatten_settings(side.manifest.environment) for side in (old, new))
+    was, now = old.settings, new.settings
     if not was or not now:
         return ChecklistItem("upgrade", title, "unproven", ("a side records no environment",))
     faults = [fault for each in upgrades if (fault := _fault(each, was.get(each.path), now.get(each.path)))]
@@ -157,22 +152,22 @@ def _names(wanted: str, value: Any) -> bool:
     return all(has_words(name, wanted) for name in value_text(value).split(" and "))
 
 
-def environment_item(comparison: Comparison, old: Snapshot, demands: Demands) -> ChecklistItem:
+def environment_item(
+    comparison: Comparison, old: Snapshot, requirements: ReleaseRequirements
+) -> ChecklistItem:
     title = "Nothing else in the environment changed"
     if not old.manifest.environment or not comparison.new.manifest.environment:
         return ChecklistItem("environment", title, "unproven", ("a side records no environment",))
-    expected = {path for each in demands.upgrades for path in (each.path, *_IMPLIED.get(each.path, ()))}
+    expected = {path for each in requirements.upgrades for path in (each.path, *_IMPLIED.get(each.path, ()))}
     allowed: list[str] = []
     others: list[str] = []
     for each in comparison.environment:
         if each.path not in expected:
-            free = any(_covers(pattern, each.path) for pattern in (*_ALWAYS, *demands.may_change))
+            free = any(_covers(pattern, each.path) for pattern in (*_ALWAYS, *requirements.may_change))
             (allowed if free else others).append(_change(each.path, each.old, each.new))
     if others:
         return ChecklistItem("environment", title, "failed", tuple(others))
-    same = len(
-        flatten_settings(old.manifest.environment).keys() - {each.path for each in comparison.environment}
-    )
+    same = len(old.settings.keys() - {each.path for each in comparison.environment})
     return ChecklistItem(
         "environment",
         title,

@@ -1,1 +1,1 @@
-"""From measurements and a policy to findings. Nothing here prints."""
+"""Turning two snapshots and a policy into findings. Start reading at ``pipeline``. Nothing here prints."""

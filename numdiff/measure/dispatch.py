@@ -33,7 +33,7 @@ _numpy_only = ContextVar("by_definition_only", default=False)
 
 
 def measure(
-    jobs: Sequence[StatsRequest], *, advance: Advance | None = None, peaks: Peaks | None = None
+    requests: Sequence[StatsRequest], *, advance: Advance | None = None, peaks: Peaks | None = None
 ) -> list[ErrorStats | DamagedError]:
     """Each job's totals, or the error that kept its bytes from being read.
 
@@ -43,9 +43,9 @@ def measure(
     tell = advance or (lambda place, elements: None)
     found: _StatsByIndex = {}
     for engine in (_on_numpy,) if _numpy_only.get() else (_on_gpu, on_cpu, _on_numpy):
-        if len(found) < len(jobs):
-            found |= engine(jobs, [place for place in range(len(jobs)) if place not in found], tell)
-    return [found[place] for place in range(len(jobs))]
+        if len(found) < len(requests):
+            found |= engine(requests, [place for place in range(len(requests)) if place not in found], tell)
+    return [found[place] for place in range(len(requests))]
 
 
 @contextmanager
@@ -58,39 +58,43 @@ def numpy_only() -> Iterator[None]:
         _numpy_only.reset(token)
 
 
-def _on_gpu(jobs: Sequence[StatsRequest], places: list[int], advance: Advance) -> _StatsByIndex:
+def _on_gpu(requests: Sequence[StatsRequest], places: list[int], advance: Advance) -> _StatsByIndex:
     found: _StatsByIndex = {}
     for place in places:
-        if _suits_gpu(jobs[place]) and _repays_triton(jobs[place]) and (totals := _by_triton(jobs[place])):
+        if (
+            _suits_gpu(requests[place])
+            and _repays_triton(requests[place])
+            and (totals := _by_triton(requests[place]))
+        ):
             found[place] = totals
-            advance(place, jobs[place].old.size)
+            advance(place, requests[place].old.size)
     return found
 
 
-def _suits_gpu(job: StatsRequest) -> bool:
-    if device_bytes(job.old) is None or job.old.size < SMALLEST_ON_GPU or _gpu_failures:
+def _suits_gpu(request: StatsRequest) -> bool:
+    if device_bytes(request.old) is None or request.old.size < SMALLEST_ON_GPU or _gpu_failures:
         return False
-    tensors = [device_bytes(array) for array in (job.old, job.new, job.reference or job.old)]
+    tensors = [device_bytes(array) for array in (request.old, request.new, request.reference or request.old)]
     if any(tensor is None or not tensor.is_cuda or tensor.device != tensors[0].device for tensor in tensors):
         return False
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("", "0", "false", "off", "no", "n")
 
 
-def _repays_triton(job: StatsRequest) -> bool:
+def _repays_triton(request: StatsRequest) -> bool:
     """Whether the kernel can take the job, and this process has had enough like it to repay compiling."""
     from numdiff.measure.gpu.variants import kind_of
 
-    if (kind := kind_of(job)) is None:
+    if (kind := kind_of(request)) is None:
         return False
-    _asked_on_gpu[kind] += job.old.size
+    _asked_on_gpu[kind] += request.old.size
     return _asked_on_gpu[kind] >= REPAYS_TRITON
 
 
-def _by_triton(job: StatsRequest) -> ErrorStats | None:
+def _by_triton(request: StatsRequest) -> ErrorStats | None:
     try:
         from numdiff.measure.gpu import engine
 
-        return engine.measure(job, with_trial=True)
+        return engine.measure(request, with_trial=True)
     except Exception as error:  # Triton is itself under test, and may be missing, too old or broken.
         _gpu_failures.append(type(error).__name__)
         if not isinstance(error, ModuleNotFoundError):
@@ -101,8 +105,10 @@ def _by_triton(job: StatsRequest) -> ErrorStats | None:
         return None
 
 
-def _on_cpu(jobs: Sequence[StatsRequest], places: list[int], advance: Advance, peaks: Peaks) -> _StatsByIndex:
-    if not (places := _worth_a_kernel(jobs, places)):
+def _on_cpu(
+    requests: Sequence[StatsRequest], places: list[int], advance: Advance, peaks: Peaks
+) -> _StatsByIndex:
+    if not (places := _worth_a_kernel(requests, places)):
         return {}
     from numdiff.measure.cpu import engine
 
@@ -111,25 +117,27 @@ def _on_cpu(jobs: Sequence[StatsRequest], places: list[int], advance: Advance, p
         tell(batch[0].old.size)
         return totals
 
-    large = [place for place in places if jobs[place].old.size > PIECE]
-    small = [place for place in places if jobs[place].old.size <= PIECE]
+    large = [place for place in places if requests[place].old.size > PIECE]
+    small = [place for place in places if requests[place].old.size <= PIECE]
     totals = engine.measure_large(
-        [jobs[at] for at in large], _kernel, lambda at, done: advance(large[at], done), peaks
+        [requests[at] for at in large], _kernel, lambda at, done: advance(large[at], done), peaks
     )
     return dict(zip(large, totals, strict=True)) | _in_batches(
-        jobs, small, advance, measure_alike, _KERNEL_BATCH
+        requests, small, advance, measure_alike, _KERNEL_BATCH
     )
 
 
-def _worth_a_kernel(jobs: Sequence[StatsRequest], places: list[int]) -> list[int]:
+def _worth_a_kernel(requests: Sequence[StatsRequest], places: list[int]) -> list[int]:
     """Those that a CPU kernel can take, once this process has had enough of them to repay its start."""
-    if sum(jobs[place].old.size for place in places) < SMALLEST_CALL:
+    if sum(requests[place].old.size for place in places) < SMALLEST_CALL:
         return []
     from numdiff.measure.record_layout import is_supported, suits_float32
 
-    needs_care = {place: not suits_float32(jobs[place]) for place in places if is_supported(jobs[place])}
+    needs_care = {
+        place: not suits_float32(requests[place]) for place in places if is_supported(requests[place])
+    }
     for place, careful in needs_care.items():
-        _asked[careful] += jobs[place].old.size
+        _asked[careful] += requests[place].old.size
     if sum(_asked.values()) < REPAYS_LOADING:
         return []
     ready = {careful: _kernel(careful, 0) for careful in set(needs_care.values())}
@@ -144,40 +152,52 @@ def _kernel(careful: bool, elements: int) -> Callable[..., object] | None:
     return kernel_cache.kernel(careful=careful, may_compile=_asked[careful] >= REPAYS_COMPILING)
 
 
-def _on_numpy(jobs: Sequence[StatsRequest], places: list[int], advance: Advance) -> _StatsByIndex:
-    return _in_batches(jobs, places, advance, numpy_engine.measure_alike, PIECE)
+def _on_numpy(requests: Sequence[StatsRequest], places: list[int], advance: Advance) -> _StatsByIndex:
+    return _in_batches(requests, places, advance, numpy_engine.measure_alike, PIECE)
 
 
 def _in_batches(
-    jobs: Sequence[StatsRequest], places: list[int], advance: Advance, engine: _Alike, elements: int
+    requests: Sequence[StatsRequest], places: list[int], advance: Advance, engine: _Alike, elements: int
 ) -> _StatsByIndex:
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for place in places:
-        groups[_batch_key(jobs[place])].append(place)
+        groups[_batch_key(requests[place])].append(place)
     found: _StatsByIndex = {}
     for group in groups.values():
-        together = min(max(elements // jobs[group[0]].old.size, 1), PIECE)
+        together = min(max(elements // requests[group[0]].old.size, 1), PIECE)
         for start in range(0, len(group), together):
-            found |= _measure_batch(jobs, group[start : start + together], advance, engine)
+            found |= _measure_batch(requests, group[start : start + together], advance, engine)
     return found
 
 
-def _batch_key(job: StatsRequest) -> Hashable:
-    tensors = job.old.shape, job.old.dtype, job.new.dtype, job.reference and job.reference.dtype
-    limits = job.local is None, job.tolerance, job.ulps, job.bitwise, job.forgive, job.places_only
-    return tensors, limits, job.dtype, job.step, job.smallest
+def _batch_key(request: StatsRequest) -> Hashable:
+    tensors = (
+        request.old.shape,
+        request.old.dtype,
+        request.new.dtype,
+        request.reference and request.reference.dtype,
+    )
+    limits = (
+        request.local is None,
+        request.tolerance,
+        request.ulps,
+        request.bitwise,
+        request.forgive,
+        request.places_only,
+    )
+    return tensors, limits, request.dtype, request.step, request.smallest
 
 
 def _measure_batch(
-    jobs: Sequence[StatsRequest], places: list[int], advance: Advance, engine: _Alike
+    requests: Sequence[StatsRequest], places: list[int], advance: Advance, engine: _Alike
 ) -> _StatsByIndex:
     def tell(elements: int) -> None:
         for place in places:
             advance(place, elements)
 
     try:
-        return dict(zip(places, engine([jobs[place] for place in places], tell), strict=True))
+        return dict(zip(places, engine([requests[place] for place in places], tell), strict=True))
     except DamagedError as error:
         if len(places) == 1:
             return {places[0]: error}
-        return {place: _measure_batch(jobs, [place], advance, engine)[place] for place in places}
+        return {place: _measure_batch(requests, [place], advance, engine)[place] for place in places}

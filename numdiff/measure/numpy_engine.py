@@ -48,50 +48,53 @@ class _Base(NamedTuple):
     visible: Values
 
 
-def measure_alike(jobs: Sequence[StatsRequest], advance: Callable[[int], None]) -> list[ErrorStats]:
+def measure_alike(requests: Sequence[StatsRequest], advance: Callable[[int], None]) -> list[ErrorStats]:
     """Measure jobs that differ only in their data, ``floor`` and ``local``; ``advance`` hears of elements."""
-    return _measure_pieces(jobs, pieces(tiling(jobs[0].old.shape)), advance)
+    return _measure_pieces(requests, pieces(tiling(requests[0].old.shape)), advance)
 
 
-def measure_part(jobs: Sequence[StatsRequest], part: Piece) -> list[ErrorStats]:
+def measure_part(requests: Sequence[StatsRequest], part: Piece) -> list[ErrorStats]:
     """The same for a rectangle that another engine left."""
-    return _measure_pieces(jobs, split_piece(part), lambda elements: None)
+    return _measure_pieces(requests, split_piece(part), lambda elements: None)
 
 
 def _measure_pieces(
-    jobs: Sequence[StatsRequest], cover: Iterable[Piece], advance: Callable[[int], None]
+    requests: Sequence[StatsRequest], cover: Iterable[Piece], advance: Callable[[int], None]
 ) -> list[ErrorStats]:
     totals: list[ErrorStats] = []
     with np.errstate(all="ignore"):
         for piece in cover:
-            part = _measure_piece(jobs, piece)
+            part = _measure_piece(requests, piece)
             totals = list(map(merge_stats, totals, part)) if totals else part
             advance(piece.size)
     return totals
 
 
-def _measure_piece(jobs: Sequence[StatsRequest], piece: Piece) -> list[ErrorStats]:
-    job = jobs[0]
-    stored = read_piece([job.old for job in jobs], piece), read_piece([job.new for job in jobs], piece)
+def _measure_piece(requests: Sequence[StatsRequest], piece: Piece) -> list[ErrorStats]:
+    request = requests[0]
+    stored = (
+        read_piece([request.old for request in requests], piece),
+        read_piece([request.new for request in requests], piece),
+    )
     wide = np.result_type(*stored, np.float64)
     old, new, reference = stored[0].astype(wide), stored[1].astype(wide), None
-    if job.reference is not None:
-        reference = read_piece([job.reference for job in jobs if job.reference], piece)
+    if request.reference is not None:
+        reference = read_piece([request.reference for request in requests if request.reference], piece)
         reference = reference.astype(np.result_type(reference, wide))
     found, mismatched = _zero_nonfinite(old, new, reference)
-    gap = _diff(job, old, new, stored, mismatched)
-    base = _base(jobs, old if reference is None else reference, piece)
-    z = _steps(new, base, job.step)
-    found |= _differences(gap, piece) | _norms(old, new, gap.error, job.old.size) | _base_stats(base, gap)
-    found |= _limits(jobs, piece, gap, np.abs(z), base.scale)
-    if job.forgive:
-        kept = np.abs(z) <= _local_limits(jobs)
+    gap = _diff(request, old, new, stored, mismatched)
+    base = _base(requests, old if reference is None else reference, piece)
+    z = _steps(new, base, request.step)
+    found |= _differences(gap, piece) | _norms(old, new, gap.error, request.old.size) | _base_stats(base, gap)
+    found |= _limits(requests, piece, gap, np.abs(z), base.scale)
+    if request.forgive:
+        kept = np.abs(z) <= _local_limits(requests)
         new, z = np.where(kept, new, base.values), z * kept
-    found["new"] = _deviations(new, z, base, job.old.size)
-    found["old"], found["rms_base"] = [None] * len(jobs), found["rms_old"]
+    found["new"] = _deviations(new, z, base, request.old.size)
+    found["old"], found["rms_base"] = [None] * len(requests), found["rms_old"]
     if reference is not None:
-        found["old"] = _deviations(old, _steps(old, base, job.step), base, job.old.size)
-        found["rms_base"] = rms(_parts(reference), job.old.size)
+        found["old"] = _deviations(old, _steps(old, base, request.step), base, request.old.size)
+        found["rms_base"] = rms(_parts(reference), request.old.size)
     return list(
         map(ErrorStats._make, zip(*(_as_list(found[name]) for name in ErrorStats._fields), strict=True))
     )
@@ -115,10 +118,10 @@ def _zero_nonfinite(old: Values, new: Values, reference: Values | None) -> tuple
 
 
 def _diff(
-    job: StatsRequest, old: Values, new: Values, stored: tuple[Values, Values], mismatched: Values
+    request: StatsRequest, old: Values, new: Values, stored: tuple[Values, Values], mismatched: Values
 ) -> _Diff:
-    if job.dtype.inexact:
-        ulps, rose = ulp_distance(_parts(old), _parts(new), job.dtype)
+    if request.dtype.inexact:
+        ulps, rose = ulp_distance(_parts(old), _parts(new), request.dtype)
         error = exact = np.abs(new - old)
     else:
         ulps, rose = integer_distance(*stored)
@@ -160,13 +163,13 @@ def _norms(old: Values, new: Values, error: Values, size: int) -> Columns:
     }
 
 
-def _base(jobs: Sequence[StatsRequest], values: Values, piece: Piece) -> _Base:
-    job, magnitude = jobs[0], np.abs(values)
-    unmasked = np.where(magnitude < mask_value(job.dtype), magnitude, 0)
-    around = scales(unmasked.reshape(len(jobs), len(piece.rows), -1), piece.tiles)
+def _base(requests: Sequence[StatsRequest], values: Values, piece: Piece) -> _Base:
+    request, magnitude = requests[0], np.abs(values)
+    unmasked = np.where(magnitude < mask_value(request.dtype), magnitude, 0)
+    around = scales(unmasked.reshape(len(requests), len(piece.rows), -1), piece.tiles)
     own = np.maximum(magnitude, around.reshape(values.shape))
-    scale = np.maximum(own, np.array([[max(job.floor, job.smallest)] for job in jobs]))
-    normal = magnitude >= job.smallest
+    scale = np.maximum(own, np.array([[max(request.floor, request.smallest)] for request in requests]))
+    normal = magnitude >= request.smallest
     weight = _divide(values, np.maximum(own, math.ulp(0)))
     return _Base(values, scale, weight, normal, normal & (magnitude >= VISIBLE * scale))
 
@@ -212,33 +215,38 @@ def _deviations(side: Values, z: Values, base: _Base, size: int) -> list[SideSta
     return list(map(SideStats._make, zip(*map(_as_list, columns), strict=True)))
 
 
-def _local_limits(jobs: Sequence[StatsRequest]) -> Values:
-    return np.array([[job.local] for job in jobs])
+def _local_limits(requests: Sequence[StatsRequest]) -> Values:
+    return np.array([[request.local] for request in requests])
 
 
-def _limits(jobs: Sequence[StatsRequest], piece: Piece, gap: _Diff, abs_z: Values, scale: Values) -> Columns:
+def _limits(
+    requests: Sequence[StatsRequest], piece: Piece, gap: _Diff, abs_z: Values, scale: Values
+) -> Columns:
     """Hold each element to the job's limits."""
-    job, error, ulps = jobs[0], gap.error, gap.ulps
+    request, error, ulps = requests[0], gap.error, gap.ulps
     beyond, share = gap.mismatched, np.zeros(error.shape)
     allowed = np.broadcast_to(np.inf, error.shape)
-    if job.local is not None:
-        local = _local_limits(jobs)
-        beyond, share, allowed = beyond | (abs_z > local), abs_z / local, scale * (local * job.step)
-    if job.tolerance is not None:
-        allowed = job.tolerance[1] + job.tolerance[0] * np.abs(gap.old)
-        beyond = beyond | (error > allowed if job.dtype.inexact else _greater(ulps, allowed))
+    if request.local is not None:
+        local = _local_limits(requests)
+        beyond, share, allowed = beyond | (abs_z > local), abs_z / local, scale * (local * request.step)
+    if request.tolerance is not None:
+        allowed = request.tolerance[1] + request.tolerance[0] * np.abs(gap.old)
+        beyond = beyond | (error > allowed if request.dtype.inexact else _greater(ulps, allowed))
         share = np.fmax(share, error / allowed)
-    if job.ulps is not None:
-        beyond, share = beyond | _greater(ulps, job.ulps), np.fmax(share, ulps.astype(np.float64) / job.ulps)
-    if job.bitwise:
-        differs = read_piece([j.old for j in jobs], piece, bits=True) != read_piece(
-            [j.new for j in jobs], piece, bits=True
+    if request.ulps is not None:
+        beyond, share = (
+            beyond | _greater(ulps, request.ulps),
+            np.fmax(share, ulps.astype(np.float64) / request.ulps),
+        )
+    if request.bitwise:
+        differs = read_piece([j.old for j in requests], piece, bits=True) != read_piece(
+            [j.new for j in requests], piece, bits=True
         )
         beyond, share = beyond | differs, np.where(differs, np.inf, share)
     share[gap.mismatched] = np.inf
     at = share.argmax(axis=1)
     found = {"worst": _take(share, at), "worst_at": piece.flat(at), "worst_allowed": _take(allowed, at)}
-    return found | {"beyond": _count(beyond), "box": bounding_boxes(beyond, piece, job.old.shape)}
+    return found | {"beyond": _count(beyond), "box": bounding_boxes(beyond, piece, request.old.shape)}
 
 
 def _greater(counts: Values, limit: Values | float) -> Values:

@@ -72,9 +72,11 @@ _COPIED = _fields("sum_rel sum_ulps weight changed max_rel max_base max_abs wors
 _SQUARES = _fields("error_squares old_squares new_squares base_squares")
 
 
-def is_supported(job: StatsRequest) -> bool:
+def is_supported(request: StatsRequest) -> bool:
     """Whether a kernel can take the job: real floating types of whole bytes, with a sign and a zero."""
-    return _is_supported(job.old.shape, job.old.dtype, job.new.dtype, (job.reference or job.old).dtype)
+    return _is_supported(
+        request.old.shape, request.old.dtype, request.new.dtype, (request.reference or request.old).dtype
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -83,48 +85,59 @@ def _is_supported(shape: tuple[int, ...], *dtypes: DType) -> bool:
     return plain and len(_row_axes(shape)) <= ROW_AXES
 
 
-def suits_float32(job: StatsRequest) -> bool:
+def suits_float32(request: StatsRequest) -> bool:
     """Whether the quick kernel may try."""
-    for limit in (max(job.floor, 1), job.local, *(job.tolerance or ())):
+    for limit in (max(request.floor, 1), request.local, *(request.tolerance or ())):
         if limit and not TINY_QUICK < limit < 1 / TINY_QUICK:
             return False
-    return job.old.dtype is job.new.dtype and job.dtype.bits <= 32 and not job.forgive
+    return request.old.dtype is request.new.dtype and request.dtype.bits <= 32 and not request.forgive
 
 
-def is_explicit(job: StatsRequest) -> bool:
-    return job.tolerance is not None or job.ulps is not None or job.bitwise
+def is_explicit(request: StatsRequest) -> bool:
+    return request.tolerance is not None or request.ulps is not None or request.bitwise
 
 
-def settings(jobs: Sequence[StatsRequest], *, careful: bool) -> NDArray[np.float64]:
+def settings(requests: Sequence[StatsRequest], *, careful: bool) -> NDArray[np.float64]:
     """The fields of ``SETTING`` for each of some like jobs. A limit that they lack is infinite."""
-    job, axes = jobs[0], _row_axes(jobs[0].old.shape)
+    request, axes = requests[0], _row_axes(requests[0].old.shape)
     exponent, mantissa = (-1022, 52) if careful else (-126, 23)
     strides, lengths = zip(*axes, *[(1, 1)] * (ROW_AXES - len(axes)), strict=True)
-    limits = *(job.tolerance or (0.0, math.inf)), math.inf if job.ulps is None else job.ulps
-    values = mask_value(job.dtype), 2.0 ** (exponent - job.dtype.min_exponent), mantissa - job.dtype.mantissa
-    modes = inner(job.old.shape), len(axes), job.bitwise, job.forgive, is_explicit(job), job.places_only
-    found = np.empty((len(jobs), ROW_LENGTHS + ROW_AXES))
-    found[:] = job.step, job.smallest, 0, 0, *limits, *values, *modes, *strides, *lengths
-    found[:, SETTING.floor] = [max(job.floor, job.smallest) for job in jobs]
-    found[:, SETTING.local] = [math.inf if job.local is None else job.local for job in jobs]
+    limits = *(request.tolerance or (0.0, math.inf)), math.inf if request.ulps is None else request.ulps
+    values = (
+        mask_value(request.dtype),
+        2.0 ** (exponent - request.dtype.min_exponent),
+        mantissa - request.dtype.mantissa,
+    )
+    modes = (
+        inner(request.old.shape),
+        len(axes),
+        request.bitwise,
+        request.forgive,
+        is_explicit(request),
+        request.places_only,
+    )
+    found = np.empty((len(requests), ROW_LENGTHS + ROW_AXES))
+    found[:] = request.step, request.smallest, 0, 0, *limits, *values, *modes, *strides, *lengths
+    found[:, SETTING.floor] = [max(request.floor, request.smallest) for request in requests]
+    found[:, SETTING.local] = [math.inf if request.local is None else request.local for request in requests]
     return found
 
 
-def unsound(records: Records, job: StatsRequest, *, careful: bool) -> NDArray[np.bool_]:
+def unsound(records: Records, request: StatsRequest, *, careful: bool) -> NDArray[np.bool_]:
     """For each record, whether something in it overflowed or underflowed, or needed more care."""
     if records.shape == (1, FIELDS):  # As for each window, where plain floats are several times quicker.
-        return np.array([not is_sound(records[0], job, careful=careful)])
+        return np.array([not is_sound(records[0], request, careful=careful)])
     with np.errstate(all="ignore"):
-        return np.logical_not(_is_sound(records.T, records[:, : len(_SUMS)].sum(axis=1), job, careful))
+        return np.logical_not(_is_sound(records.T, records[:, : len(_SUMS)].sum(axis=1), request, careful))
 
 
-def is_sound(record: Records, job: StatsRequest, *, careful: bool) -> bool:
+def is_sound(record: Records, request: StatsRequest, *, careful: bool) -> bool:
     """The opposite, for one record."""
     fields = record.tolist()
-    return bool(_is_sound(fields, sum(fields[: len(_SUMS)]), job, careful))
+    return bool(_is_sound(fields, sum(fields[: len(_SUMS)]), request, careful))
 
 
-def _is_sound(fields: Any, total: Any, job: StatsRequest, careful: bool) -> Any:
+def _is_sound(fields: Any, total: Any, request: StatsRequest, careful: bool) -> Any:
     """Each field, and the total of the sums, is a float or an array with a value for each record."""
     least = (
         TINY_CAREFUL if careful else TINY_QUICK
@@ -136,11 +149,11 @@ def _is_sound(fields: Any, total: Any, job: StatsRequest, careful: bool) -> Any:
     for error in _ERRORS:
         sound &= (fields[error] == 0) | (fields[error] >= least)
     sound &= (old >= least**2) | (fields[_F.nonzero] == 0)
-    if not careful or job.new.dtype.bits == 64:  # Else none of new's squares can underflow.
+    if not careful or request.new.dtype.bits == 64:  # Else none of new's squares can underflow.
         sound &= (new >= least**2) | (fields[_F.nonzero] + fields[_F.from_zero] == 0)
     if not careful:
         sound &= (fields[_F.new_side_max_z] <= Z_CAP) & (fields[_F.old_side_max_z] <= Z_CAP)
-        sound &= fields[_F.max_base] < mask_value(job.dtype)
+        sound &= fields[_F.max_base] < mask_value(request.dtype)
     return sound
 
 
@@ -159,12 +172,12 @@ def combined(records: Records) -> Records:
     return found
 
 
-def totals(job: StatsRequest, record: Records, elements: int) -> ErrorStats:
+def totals(request: StatsRequest, record: Records, elements: int) -> ErrorStats:
     """The totals of one sound record that covers so many elements."""
-    values, size = record.tolist(), job.old.size
-    if job.reference is None:
+    values, size = record.tolist(), request.old.size
+    if request.reference is None:
         values[_F.base_squares] = values[_F.old_squares]
-    if job.reference is None and not job.forgive:
+    if request.reference is None and not request.forgive:
         values[_F.new_side_squares], values[_F.new_side_max_abs] = (
             values[_F.error_squares],
             values[_F.max_abs],
@@ -188,9 +201,9 @@ def totals(job: StatsRequest, record: Records, elements: int) -> ErrorStats:
             *(int(record.view(np.uint64)[_F.max_ulp]), max_abs, max_abs_at, worst, worst_at, allowed),
             *[math.sqrt(total / size) for total in squares],
             _cosine(old, new, error, values[_F.product]),
-            _box(job.old.shape, values) if values[_F.beyond] else None,
+            _box(request.old.shape, values) if values[_F.beyond] else None,
             _deviation(values, _F.new_side_squares, _F.new_side_max_abs, size),
-            job.reference and _deviation(values, _F.old_side_squares, _F.old_side_max_abs, size),
+            request.reference and _deviation(values, _F.old_side_squares, _F.old_side_max_abs, size),
         )
     )
 

@@ -15,7 +15,7 @@ is the reference if the job has one, and else old. For a measured element whose 
     z      = (side - x) / (scale * job.step)         (clipped to +-Z_CAP)
     change = (side - x) / x                          (for *visible* elements)
 
-``x`` is *normal* if ``|x| >= job.smallest``, and *visible* if also ``|x| >= VISIBLE * scale``.
+``x`` is *normal* if ``|x| >= request.smallest``, and *visible* if also ``|x| >= VISIBLE * scale``.
 """
 
 import math

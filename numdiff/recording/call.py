@@ -7,8 +7,8 @@ from torch import nn
 from numdiff.recording.arguments import ArgTemplate
 from numdiff.recording.state import Generators
 from numdiff.snapshot.ids import UPSTREAM, role
-from numdiff.snapshot.manifest import Case, Run
-from numdiff.snapshot.recordings import LEFT_OUT, Timing
+from numdiff.snapshot.manifest import Case, Run, StoredNote
+from numdiff.snapshot.recordings import Timing
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class ModuleCall:
         for name, passes in self.passes.items():  # ``autograd.grad`` computes only what it is asked for.
             maker, run = (self.parent, self.case.inputs) if role(name) == UPSTREAM else (self, self.results)
             if maker is not None and len(passes) < maker._most_passes():
-                run.notes.append(LEFT_OUT + name)
+                run.notes.append(StoredNote.GRADIENT_LEFT_OUT.sentence(name))
         reference = self.case.reference
         return replace(
             self.case,

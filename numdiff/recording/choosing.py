@@ -10,8 +10,7 @@ from torch import nn
 from numdiff.capture.leaves import encode_value
 from numdiff.errors import NumdiffError
 from numdiff.recording.arguments import distinct
-from numdiff.rule import glob_matches
-from numdiff.snapshot.ids import PARAM
+from numdiff.snapshot.ids import PARAM, glob_matches
 from numdiff.snapshot.recordings import BUFFER, ROOT, SETTING
 
 _LONGEST_SETTING = 16  # Of a tuple, such as a kernel's size. A longer one is data.

@@ -31,9 +31,9 @@ from numdiff.recording.replay import ModuleReplay, Rerun, replay
 from numdiff.recording.state import Generators, SavedState
 from numdiff.recording.tensor_store import TensorStore, fingerprint
 from numdiff.snapshot.ids import GRAD, MUTATED, OUTPUT, UPSTREAM, case_key
-from numdiff.snapshot.manifest import Case, Run
+from numdiff.snapshot.manifest import Case, Run, StoredNote
 from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.recordings import BYPASSED, DUMP, Timing, timing_of
+from numdiff.snapshot.recordings import DUMP, Timing, timing_of
 
 _SLOT = "_compiled_call_impl"
 Function = Callable[..., Any]
@@ -246,8 +246,8 @@ class Recorder:
 
 
 def _note_bypass(run: Run) -> None:
-    if BYPASSED not in run.notes:
-        run.notes.append(BYPASSED)
+    if not StoredNote.SECOND_ORDER.find(run):
+        run.notes.append(StoredNote.SECOND_ORDER.sentence())
 
 
 def _state(tensor: Tensor) -> tuple[str | None, int]:

@@ -22,8 +22,8 @@ from numdiff.recording.state import SavedState, as_reference, back_at, without_c
 from numdiff.recording.tensor_store import TensorStore, fingerprint, load
 from numdiff.snapshot.ids import GRAD, MUTATED, OUTPUT, PARAM, UPSTREAM, role
 from numdiff.snapshot.manifest import Entry, Failure, Run
-from numdiff.snapshot.reader import Store
 from numdiff.snapshot.recordings import BUFFER, DUMP, passed_through
+from numdiff.snapshot.tensors import Store
 
 _WIDE = (torch.float64, torch.complex128)
 

@@ -16,9 +16,9 @@ from numdiff.recording.choosing import ModuleSelection, choose
 from numdiff.recording.destination import Destination, open_destination
 from numdiff.recording.recorder import Recorder
 from numdiff.recording.tensor_store import TensorStore, writing_to
-from numdiff.snapshot.manifest import Manifest
+from numdiff.snapshot.manifest import RECORDING, Manifest
 from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.recordings import RECORDING, replayed_from
+from numdiff.snapshot.recordings import replayed_from
 from numdiff.snapshot.writing.local import new_manifest
 
 _busy: set[torch.nn.Module] = set()

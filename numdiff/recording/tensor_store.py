@@ -9,17 +9,18 @@ from pathlib import Path
 import torch
 
 from numdiff.arrays import Array
-from numdiff.capture.leaves import Leaves, MemoryStore, leaves_to_run
+from numdiff.capture.leaves import Leaves, leaves_to_run
 from numdiff.capture.materialize import materialize
 from numdiff.capture.tensors import on_host
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.ids import FileNames
 from numdiff.snapshot.integrity import digest
 from numdiff.snapshot.manifest import RESERVED_NAMES, Case, Entry, Run, files_of
-from numdiff.snapshot.reader import SafetensorsStore, Store
+from numdiff.snapshot.reader import SafetensorsStore
 from numdiff.snapshot.storage.folder import LocalFolder
 from numdiff.snapshot.storage.safetensors_io import write_tensors
 from numdiff.snapshot.summary import summarise
+from numdiff.snapshot.tensors import MemoryStore, Store
 
 
 @contextmanager

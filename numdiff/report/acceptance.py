@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from numdiff.judge.finding import FAILING
-from numdiff.judge.ratchet import Drift, drifts
+from numdiff.judge.verdicts import FAILING
 from numdiff.report import overview
 from numdiff.report.terminal import layout
+from numdiff.snapshot.baseline_drift import BaselineDrift, baseline_drifts
 from numdiff.snapshot.manifest import AcceptedChange, AcceptRecord
 from numdiff.snapshot.reader import Snapshot
 from numdiff.text import counted, cut, figure, table
@@ -33,7 +33,7 @@ def render(
             [notes, [f"NOTHING TO ACCEPT  {old.location} already has what was chosen of {new.location}"]]
         )
     changes = history[-1].changes
-    found = {each.id: each for each in drifts(history, (change.id for change in changes))}
+    found = {each.id: each for each in baseline_drifts(history, (change.id for change in changes))}
     ordered = sorted(changes, key=lambda each: (each.verdict not in FAILING, -(each.moved or 0)))
     header, *rows = table(
         [_COLUMNS, *(_row(change, found.get(change.id)) for change in ordered)], right=range(2, 6)
@@ -60,7 +60,7 @@ def render(
     )
 
 
-def _row(change: AcceptedChange, drift: Drift | None) -> tuple[str, ...]:
+def _row(change: AcceptedChange, drift: BaselineDrift | None) -> tuple[str, ...]:
     return (
         change.verdict,
         change.id,

@@ -1,23 +1,22 @@
 """What the HTML report shows of each failure: its lines, a heat map, a histogram and the code's diff."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby, zip_longest
 from typing import Any
 
-from numdiff.diagnosis.groups import Diagnosis, Group
+from numdiff.diagnosis.error_map import ErrorMap, arrays_to_map, error_map
+from numdiff.diagnosis.groups import Diagnosis, FailureGroup
+from numdiff.diagnosis.kernel_diff import code_change
 from numdiff.diagnosis.patterns import has_plain_positions
-from numdiff.diagnosis.profile import Profile, profile
 from numdiff.diagnosis.sample import Pattern
-from numdiff.diagnosis.subject import pair_of
 from numdiff.errors import DamagedError
-from numdiff.judge.code import code_change
-from numdiff.judge.comparison import Comparison
-from numdiff.judge.finding import Finding
+from numdiff.judge.results import Comparison, Finding
 from numdiff.report.details import Line, context_of, details
 from numdiff.report.explanation import bar_shares, level_names, map_caption, worst_rows
 from numdiff.report.overview import explain_command, setting_text
-from numdiff.text import shell_line, shortened
+from numdiff.text import shell_line, truncate
 
 _CARDS = 200  # About 3 MB of maps at most.
 _ELEMENTS = 1 << 28  # Read for the maps of each group's further members; its first always has one.
@@ -51,7 +50,11 @@ def cards(comparison: Comparison, found: Diagnosis) -> list[list[Card]]:
     shown: dict[str, str] = {}
     left = _ELEMENTS
     for place, (number, finding) in enumerate(chosen):
-        left -= finding.pair.old.size if finding.pair and number in made else 0
+        left -= (
+            math.prod(finding.operands.shape)
+            if finding.operands and finding.values_fail and number in made
+            else 0
+        )
         mapped = number not in made or left >= 0
         card = _card(
             comparison, finding, found, found.groups[number], f"failure-{place + 1}", shown, mapped=mapped
@@ -64,7 +67,7 @@ def _card(
     comparison: Comparison,
     finding: Finding,
     found: Diagnosis,
-    group: Group,
+    group: FailureGroup,
     anchor: str,
     shown: dict[str, str],
     *,
@@ -83,7 +86,7 @@ def _card(
         group.traits,
         len(group.findings),
         [
-            (label, shortened(text, _WIDTH))
+            (label, truncate(text, _WIDTH))
             for label, text in details(
                 finding, look and replace(look, patterns=()), context_of(comparison, finding)
             )
@@ -100,8 +103,8 @@ def _card(
 
 def _plots(comparison: Comparison, finding: Finding) -> dict[str, Any] | None:
     try:
-        pair = pair_of(comparison, finding)
-        found = pair and profile(pair, **_MAP)
+        pair = arrays_to_map(comparison, finding)
+        found = pair and error_map(pair, **_MAP)
     except DamagedError:
         return None
     if not found or not found.worst:
@@ -121,7 +124,7 @@ def _plots(comparison: Comparison, finding: Finding) -> dict[str, Any] | None:
     }
 
 
-def _paths(found: Profile) -> Iterator[tuple[int, str]]:
+def _paths(found: ErrorMap) -> Iterator[tuple[int, str]]:
     """For each level that occurs, an SVG path of its runs of cells."""
     paths: dict[int, list[str]] = {}
     for row, levels in enumerate(found.levels.tolist()):

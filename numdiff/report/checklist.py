@@ -5,14 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from numdiff.judge.comparison import Comparison
-from numdiff.judge.finding import Finding
-from numdiff.judge.runs import Place
-from numdiff.judge.selection import leaf_names
-from numdiff.judge.signoff import Checklist, ChecklistItem
-from numdiff.judge.waivers import WaiverUse
+from numdiff.judge.policy.waiver import WaiverUse
+from numdiff.judge.results import Checklist, ChecklistItem, Comparison, Finding
+from numdiff.judge.verdicts import VERDICTS
 from numdiff.report import overview
-from numdiff.text import counted, cut, figure, percent, shell_line, shortened
+from numdiff.snapshot.manifest import leaf_names
+from numdiff.text import counted, cut, figure, percent, shell_line, truncate
 
 MARKS = {"ticked": "[x]", "failed": "[ ] FAILED", "unproven": "[ ] NO EVIDENCE", "not required": "[-]"}
 WORST = 5
@@ -22,9 +20,7 @@ _ON_PAGE = 200
 
 
 def facts(item: ChecklistItem, limit: int | None = _FACTS) -> list[str]:
-    if limit is None or len(item.evidence) <= limit + 1:
-        return list(item.evidence)
-    return [*item.evidence[:limit], f"and {len(item.evidence) - limit:,} more"]
+    return cut(item.evidence, limit, more="and {:,} more")
 
 
 def waiver_text(use: WaiverUse) -> str:
@@ -50,7 +46,7 @@ def not_covered(comparison: Comparison) -> list[str]:
         comparison.findings, lambda each: [each.reason or ""] * (each.passed is None)
     )
     added = overview.grouped(comparison.findings, lambda each: ["only in new"] * (each.verdict == "added"))
-    return [*_left_out(comparison), *(shortened(str(group), 400) for group in (*uncovered, *added))]
+    return [*_left_out(comparison), *(truncate(str(group), 400) for group in (*uncovered, *added))]
 
 
 def _left_out(comparison: Comparison) -> list[str]:
@@ -61,10 +57,10 @@ def _left_out(comparison: Comparison) -> list[str]:
         for case in (comparison.old.manifest.cases if comparison.old else ())
         for backend, run in case.backends.items()
         for name in leaf_names(run)
-        if not Place.of(case, backend).is_selected(comparison.only, [name])
+        if not case.run_id(backend).is_selected(comparison.only, [name])
     )
     said = f"--only left out {counted(kernels.total(), 'result')} of old, in {', '.join(kernels)}"
-    return [shortened(said, 400)] * bool(kernels)
+    return [truncate(said, 400)] * bool(kernels)
 
 
 def worst(comparison: Comparison, count: int = WORST) -> list[Finding]:
@@ -85,7 +81,7 @@ def worst(comparison: Comparison, count: int = WORST) -> list[Finding]:
 def worst_text(finding: Finding) -> str:
     measured = finding.assessment
     if measured is None or not measured.max_abs_error:
-        return shortened(finding.reason or "", 200)
+        return truncate(finding.reason or "", 200)
     used = measured.limit_used or 0
     share = (
         f", {percent(used)} of its limit"
@@ -115,7 +111,7 @@ def warnings(comparison: Comparison) -> list[str]:
     """Those that no failure carries."""
     others = [each for each in comparison.findings if each.passed is not False]
     groups = overview.grouped(others, lambda each: each.warnings)
-    return [*comparison.incomplete, *comparison.warnings, *(shortened(str(group), 400) for group in groups)]
+    return [*comparison.incomplete, *comparison.warnings, *(truncate(str(group), 400) for group in groups)]
 
 
 def remarks(comparison: Comparison) -> Iterator[tuple[str, list[str]]]:
@@ -130,7 +126,11 @@ def remarks(comparison: Comparison) -> Iterator[tuple[str, list[str]]]:
 
 def accept_command(comparison: Comparison) -> tuple[str, ...]:
     """After a check that fails in a way that can be accepted."""
-    failures = [each for each in comparison.failures if each.verdict not in ("corrupt", "error", "inputs")]
+    failures = [
+        each
+        for each in comparison.failures
+        if VERDICTS[each.verdict].about_kernel and not VERDICTS[each.verdict].broken
+    ]
     if comparison.command != "check" or comparison.old is None or not failures:
         return ()
     sides = [
@@ -166,7 +166,7 @@ def _item_lines(item: ChecklistItem, everything: bool) -> list[str]:
     said = facts(item, None if everything else _FACTS)
     if item.state in ("ticked", "not required"):
         return [f"{MARKS[item.state]} {item.title}: {'; '.join(said)}"]
-    return [f"{MARKS[item.state]}  {item.title}", *(f"      {shortened(fact, 400)}" for fact in said)]
+    return [f"{MARKS[item.state]}  {item.title}", *(f"      {truncate(fact, 400)}" for fact in said)]
 
 
 def _section(title: str, lines: Sequence[str], limit: int | None) -> list[str]:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from numdiff.dtypes import DTYPES
-from numdiff.judge.inventory import Inventory, InventoryItem
-from numdiff.judge.layouts import shape_text
 from numdiff.report.overview import headline
 from numdiff.report.terminal import layout
+from numdiff.snapshot.inventory import Inventory, InventoryItem
 from numdiff.snapshot.manifest import Entry, Summary
 from numdiff.snapshot.settings import flatten_settings
-from numdiff.text import counted, figure, shortened, table
+from numdiff.snapshot.tensors import shape_text
+from numdiff.text import counted, figure, table, truncate
 
 _COLUMNS = (
     *("id", "dtype", "shape", "stride", "layout", "contiguous", "device", "requires_grad"),
@@ -21,7 +21,7 @@ def render(inventory: Inventory, *, colour: bool = False) -> str:
     items = inventory.items
     rows = [_row(item, item.entry) for item in items if item.entry]
     tensors = table([_COLUMNS, *rows], right=range(8, 15)) if rows else []
-    remarks = [f"note {item.id}: {shortened(note, 400)}" for item in items for note in item.notes]
+    remarks = [f"note {item.id}: {truncate(note, 400)}" for item in items for note in item.notes]
     faults = [f"FAIL {item.id}: {item.fault}" for item in items if item.fault]
     return layout(
         [list(_header(inventory)), tensors, remarks, faults, [_ending(inventory, len(rows))]], colour=colour
@@ -35,7 +35,7 @@ def _header(inventory: Inventory) -> Iterator[str]:
     yield "  ".join(filter(None, [snapshot.location, made, ", ".join(headline(snapshot).values())]))
     if inventory.pattern is None:
         settings = [
-            (path, shortened(str(value), 100))
+            (path, truncate(str(value), 100))
             for path, value in flatten_settings(manifest.environment).items()
         ]
         yield from (f"  {line}" for line in table(settings))

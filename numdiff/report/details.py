@@ -4,22 +4,22 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from numdiff.diagnosis.groups import Group
-from numdiff.diagnosis.patterns import Look
-from numdiff.judge.assessment import Assessment, Worst
-from numdiff.judge.code import code_change
-from numdiff.judge.comparison import Comparison
-from numdiff.judge.finding import Finding, Side
+from numdiff.diagnosis.groups import FailureGroup
+from numdiff.diagnosis.kernel_diff import code_change
+from numdiff.diagnosis.patterns import Inspection
+from numdiff.judge.results import Comparison, Finding, notes_of_kind
+from numdiff.judge.tolerance.assessment import Assessment, Element
 from numdiff.rule import limits_text
-from numdiff.text import counted, distinct_figures, figure, index_text, shell_line
+from numdiff.snapshot.tensors import TensorSpec
+from numdiff.text import counted, distinct_figures, figure, index_text, shell_line, shorten
 
-Line = tuple[str, str]
+Line = tuple[str, str]  # A label and a text.
+COMMAND_LABEL = "to mend"  # The line with this label is a command, so a report must never cut it short.
 
-_ALL_ZERO = "proves little: it is all zero"
 _LISTED = 3
 
 
-def details(finding: Finding, look: Look | None = None, context: Iterable[Line] = ()) -> Iterator[Line]:
+def details(finding: Finding, look: Inspection | None = None, context: Iterable[Line] = ()) -> Iterator[Line]:
     """``context`` is what the rest of the comparison says of it."""
     assessment = finding.assessment
     if finding.reason:
@@ -34,15 +34,17 @@ def details(finding: Finding, look: Look | None = None, context: Iterable[Line] 
     yield from (("warning", warning) for warning in finding.warnings)
     yield from (("note", note) for note in notes_of(finding))
     if finding.command:
-        yield "to mend", shell_line(finding.command)
+        yield COMMAND_LABEL, shell_line(finding.command)
 
 
 def notes_of(finding: Finding) -> tuple[str, ...]:
     """That a tensor is all zero weakens a pass. Of a failure, the pattern says it."""
-    return finding.notes if finding.passed is not False else tuple(n for n in finding.notes if n != _ALL_ZERO)
+    if finding.passed is not False:
+        return finding.notes
+    return tuple(note for note in finding.notes if note not in notes_of_kind(finding, "all_zero"))
 
 
-def context_of(comparison: Comparison, finding: Finding, group: Group | None = None) -> Iterator[Line]:
+def context_of(comparison: Comparison, finding: Finding, group: FailureGroup | None = None) -> Iterator[Line]:
     """Its place in the order of execution, the failures like it, and the code that changed."""
     if finding.id == comparison.first_divergence:
         yield "first", "the first divergence in execution order"
@@ -56,12 +58,16 @@ def context_of(comparison: Comparison, finding: Finding, group: Group | None = N
         yield "code", "changed " * bool(change.kinds) + change.sentence
 
 
-def _alike(finding: Finding, group: Group) -> str:
+def _alike(finding: Finding, group: FailureGroup) -> str:
     others = [each for each in group.findings if each is not finding]
     prefix = f"{finding.kernel}/" * all(each.kernel == finding.kernel for each in others)
-    listed = "  ".join(each.id.removeprefix(prefix) for each in others[:_LISTED])
+    listed = "  ".join(
+        shorten(
+            [each.id.removeprefix(prefix) for each in others[:_LISTED]], _LISTED, "...", total=len(others)
+        )
+    )
     like = "with this pattern" if group.pattern else "like it"
-    return f"{len(others):,} more {like}: {listed}{'  ...' * (len(others) > _LISTED)}"
+    return f"{len(others):,} more {like}: {listed}"
 
 
 def followers_text(followers: list[Finding]) -> Iterator[str]:
@@ -97,7 +103,7 @@ def tolerance_text(finding: Finding) -> str:
     return f"{limits_text(tolerance.rule) or 'default limits'} ({origin})"
 
 
-def position_text(index: tuple[int, ...], side: Side | None) -> str:
+def position_text(index: tuple[int, ...], side: TensorSpec | None) -> str:
     if side and side.shape and -1 in side.shape:
         return f"{index_text(index)} (batch row {index[0]}, position {index[side.shape.index(-1)]})"
     return index_text(index)
@@ -125,7 +131,7 @@ def _measured(finding: Finding, assessment: Assessment) -> Iterator[Line]:
     yield "tolerance", f"{tolerance_text(finding)} for {dtypes_text(finding)}{_use(assessment)}"
 
 
-def _where(assessment: Assessment, side: Side | None) -> str:
+def _where(assessment: Assessment, side: TensorSpec | None) -> str:
     shape = side.shape if side and side.shape else ()
     total = "" if -1 in shape else f" of {math.prod(shape):,}"
     said = f"{assessment.exceeding:,}{total} element{'' if total == ' of 1' else 's'}"
@@ -140,7 +146,7 @@ def _where(assessment: Assessment, side: Side | None) -> str:
     return said if set(axes) == {":"} else f"{said}, all in [{', '.join(axes)}]"
 
 
-def _element(finding: Finding, element: Worst) -> str:
+def _element(finding: Finding, element: Element) -> str:
     values = [element.old, element.new, *([] if element.reference is None else [element.reference])]
     named = zip((*labels(finding), "reference"), distinct_figures(*values), strict=False)
     said = f"{position_text(element.index, finding.new)} ({', '.join(f'{a} {b}' for a, b in named)})"

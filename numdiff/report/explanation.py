@@ -3,13 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from numdiff.diagnosis.origins import Origins
-from numdiff.diagnosis.patterns import has_plain_positions, look_at
-from numdiff.diagnosis.profile import LEVELS, Profile, profile
-from numdiff.diagnosis.subject import pair_of
-from numdiff.judge.code import code_change
-from numdiff.judge.comparison import Comparison
-from numdiff.judge.finding import Finding
+from numdiff.diagnosis.error_map import LEVELS, ErrorMap, arrays_to_map, error_map
+from numdiff.diagnosis.kernel_diff import code_change
+from numdiff.diagnosis.patterns import has_plain_positions, inspect_failure
+from numdiff.judge.results import Comparison, Finding
 from numdiff.report import terminal
 from numdiff.report.details import context_of, dtypes_text, labels
 from numdiff.report.overview import setting_text
@@ -22,23 +19,22 @@ _BAR = 40
 
 def render(comparison: Comparison, finding: Finding, *, colour: bool = False, glyphs: bool = True) -> str:
     """Without ``glyphs`` the map and the bars are ASCII."""
-    origins = Origins(comparison.new)
-    look = look_at(finding, origins) if finding.passed is False else None
+    look = inspect_failure(comparison, finding) if finding.passed is False else None
     sections = [
         list(terminal.header(comparison, everything=True, narrowing=False)),
         terminal.block(finding, look, context_of(comparison, finding), whole=True),
         *_values(comparison, finding, _SHADES if glyphs else _PLAIN_SHADES),
-        _traceback(origins, finding),
+        _traceback(comparison, finding),
         *_code(comparison, finding),
     ]
     return terminal.layout(sections, colour=colour)
 
 
 def _values(comparison: Comparison, finding: Finding, shades: str) -> Iterator[list[str]]:
-    pair = pair_of(comparison, finding)
+    pair = arrays_to_map(comparison, finding)
     if pair is None:
         return
-    found = profile(pair, **_MAP)
+    found = error_map(pair, **_MAP)
     if not found.worst:
         yield [f"all {counted(pair.old.size, 'value')} of {dtypes_text(finding)} are equal"]
         return
@@ -51,7 +47,7 @@ def _values(comparison: Comparison, finding: Finding, shades: str) -> Iterator[l
     yield [f"error map of {map_caption(found)}{stored}", *_map(found, shades)]
 
 
-def worst_rows(found: Profile, finding: Finding) -> list[tuple[str, ...]]:
+def worst_rows(found: ErrorMap, finding: Finding) -> list[tuple[str, ...]]:
     """A row of titles, then one for each element."""
     referenced = any(each.reference is not None for each in found.worst)
     rows = [("index", *labels(finding), *["reference"] * referenced, "error")]
@@ -61,32 +57,32 @@ def worst_rows(found: Profile, finding: Finding) -> list[tuple[str, ...]]:
     return rows
 
 
-def bar_shares(found: Profile) -> list[float]:
+def bar_shares(found: ErrorMap) -> list[float]:
     """On a log scale, so that one element shows beside millions."""
     most = math.log1p(max(count for _, count in found.histogram))
     return [math.log1p(count) / most for _, count in found.histogram]
 
 
-def map_caption(found: Profile) -> str:
+def map_caption(found: ErrorMap) -> str:
     size, cell = ("{:,} x {:,}".format(*each) for each in (found.matrix, found.cell))
     return f"{size}, " + (
         "a cell for each element" if found.cell == (1, 1) else f"the largest in each {cell}"
     )
 
 
-def level_names(found: Profile) -> list[str]:
+def level_names(found: ErrorMap) -> list[str]:
     """For each level of the map, from 0."""
     bounds = [f"to {figure(found.largest / 10**power)}" for power in reversed(range(LEVELS))]
     return ["equal", *bounds, "NaN or infinity"]
 
 
-def _histogram(found: Profile, mark: str) -> list[str]:
+def _histogram(found: ErrorMap, mark: str) -> list[str]:
     bars = (mark * math.ceil(share * _BAR) for share in bar_shares(found))
     rows = [(name, f"{count:,}", bar) for (name, count), bar in zip(found.histogram, bars, strict=True)]
     return [*table(rows, right=(0, 1)), "(bars on a log scale)"]
 
 
-def _map(found: Profile, shades: str) -> Iterator[str]:
+def _map(found: ErrorMap, shades: str) -> Iterator[str]:
     levels, last = found.levels, str(found.matrix[1] - 1)
     margin = len(str(found.matrix[0]))
     yield f"  {'':{margin}} 0" + (last.rjust(levels.shape[1] - 1) if levels.shape[1] > len(last) + 1 else "")
@@ -96,8 +92,8 @@ def _map(found: Profile, shades: str) -> Iterator[str]:
     yield "  " + "   ".join(f"{shades[level]} {name}" for level, name in names if (levels == level).any())
 
 
-def _traceback(origins: Origins, finding: Finding) -> list[str]:
-    run = origins.run(finding) if finding.name is None else None
+def _traceback(comparison: Comparison, finding: Finding) -> list[str]:
+    run = comparison.new.run(finding.origin).run if finding.name is None else None
     text = run.failure.traceback if run and run.failure else None
     return ["where it stopped", *(f"  {line}" for line in text.splitlines())] if text else []
 

@@ -6,15 +6,16 @@ from dataclasses import asdict
 from typing import Any
 
 from numdiff.diagnosis.groups import THOROUGH, Diagnosis, diagnose
-from numdiff.diagnosis.patterns import Look, known_region
-from numdiff.judge.assessment import Accuracy, Assessment, Worst
-from numdiff.judge.code import CodeChange, changed_runs, code_change
-from numdiff.judge.comparison import Comparison, Difference
-from numdiff.judge.finding import Finding, Side
+from numdiff.diagnosis.kernel_diff import CodeChange, changed_runs, code_change
+from numdiff.diagnosis.patterns import Inspection, known_region
+from numdiff.judge.results import Comparison, Finding
+from numdiff.judge.tolerance.assessment import Accuracy, Assessment, Element
 from numdiff.report.checklist import json_fields
 from numdiff.report.details import notes_of
 from numdiff.rule import stated
 from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.settings import Difference
+from numdiff.snapshot.tensors import TensorSpec
 from numdiff.text import shell_line
 
 FORMAT = 1
@@ -78,7 +79,9 @@ def _explanations(comparison: Comparison, found: Diagnosis) -> dict[str, Any]:
             {"pattern": group.pattern, "traits": group.traits, "ids": [each.id for each in group.findings]}
             for group in found.groups
         ],
-        "code_changes": [{"id": run, **_code(change)} for run, change in changed_runs(comparison).items()],
+        "code_changes": [
+            {"id": str(run), **_code(change)} for run, change in changed_runs(comparison).items()
+        ],
     }
 
 
@@ -90,7 +93,7 @@ def _code(change: CodeChange) -> dict[str, Any]:
     }
 
 
-def _explained(comparison: Comparison, finding: Finding, look: Look | None) -> dict[str, Any]:
+def _explained(comparison: Comparison, finding: Finding, look: Inspection | None) -> dict[str, Any]:
     if finding.passed is not False:
         return {"follows": finding.follows, "patterns": (), "hint": None, "code": None}
     change = code_change(comparison, finding)
@@ -135,7 +138,7 @@ def finding_record(finding: Finding) -> dict[str, Any]:
     return record
 
 
-def _side(side: Side | None) -> dict[str, Any] | None:
+def _side(side: TensorSpec | None) -> dict[str, Any] | None:
     if side is None:
         return None
     if side.dtype is None:
@@ -179,7 +182,7 @@ def _measurements(measured: Assessment) -> dict[str, Any]:
     }
 
 
-def _element(element: Worst) -> dict[str, Any]:
+def _element(element: Element) -> dict[str, Any]:
     values = {name: _strict(getattr(element, name)) for name in ("old", "new", "reference")}
     return {"index": element.index, **values, "allowed": _finite(element.allowed)}
 

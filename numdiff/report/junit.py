@@ -7,12 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from numdiff.judge.comparison import Comparison
-from numdiff.judge.finding import Finding
-from numdiff.judge.signoff import ChecklistItem
+from numdiff.judge.results import ChecklistItem, Comparison, Finding
+from numdiff.judge.verdicts import VERDICTS
 from numdiff.report import overview
 from numdiff.report.details import details
-from numdiff.text import printable, shortened
+from numdiff.text import printable, truncate
 
 _MESSAGE_WIDTH = 400
 _MAX_TEXT = 100_000  # libxml2, which many readers use, refuses a text of 10 MB.
@@ -52,7 +51,7 @@ def _case(group: str, name: str, tag: str, kind: str, message: str, lines: Itera
     text = "\n".join(_legal(line) for said in lines for line in said.split("\n"))[:_MAX_TEXT]
     if tag != "system-out":
         typed = {} if tag == "skipped" else {"type": kind}
-        SubElement(case, tag, typed, message=_legal(shortened(message, _MESSAGE_WIDTH))).text = text
+        SubElement(case, tag, typed, message=_legal(truncate(message, _MESSAGE_WIDTH))).text = text
     elif text:
         SubElement(case, tag).text = text
     return case
@@ -60,7 +59,7 @@ def _case(group: str, name: str, tag: str, kind: str, message: str, lines: Itera
 
 def _finding(finding: Finding) -> Element:
     tag = {True: "system-out", None: "skipped", False: "failure"}[finding.passed]
-    tag = "error" if finding.verdict in ("error", "corrupt") else tag
+    tag = "error" if VERDICTS[finding.verdict].broken else tag
     told = finding.passed is not True or finding.problems or finding.warnings
     lines = [f"{label}: {text}" for label, text in details(finding)] if told else []
     message = f"{finding.verdict}: {finding.reason}" if finding.reason else finding.verdict

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from numdiff.diagnosis.groups import diagnose
-from numdiff.judge.comparison import Comparison
-from numdiff.judge.signoff import Checklist
+from numdiff.judge.results import Checklist, Comparison
 from numdiff.report import checklist as gate
 from numdiff.report import overview, terminal
 from numdiff.report.details import context_of
-from numdiff.text import printable, shell_line, shortened
+from numdiff.text import printable, shell_line, truncate
 
 MAX_BYTES = 60_000  # GitHub takes a comment of 65,536 characters. The rest is for a line of the user's own.
 
@@ -58,7 +57,7 @@ def render(comparison: Comparison) -> str:
 
 def code(text: str, *, width: int = _WIDTH) -> str:
     """A code span."""
-    text = printable(shortened(text, width))
+    text = printable(truncate(text, width))
     text = _within(text, width) or " "
     fence = "`" * (_longest_run(text) + 1)
     pad = " " * ("`" in (text[0], text[-1]))

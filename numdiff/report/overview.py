@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from numdiff.judge.code import changed_runs
-from numdiff.judge.comparison import Comparison, Difference
-from numdiff.judge.finding import FAILING, UNCOVERED, Finding
+from numdiff.diagnosis.kernel_diff import changed_runs
+from numdiff.judge.results import Comparison, Finding
+from numdiff.judge.verdicts import FAILING
 from numdiff.rule import stated
-from numdiff.snapshot.ids import join_id
 from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.settings import flatten_settings, value_text
-from numdiff.text import counted, figure, percent, shortened
+from numdiff.snapshot.settings import Difference, flatten_settings, value_text
+from numdiff.text import counted, figure, first_of, percent, truncate
 
 # The settings that head a report, and the word before each one's value.
 _HEADLINE = {
@@ -38,7 +37,7 @@ def settings_line(environment: dict[str, Any]) -> str:
 def _main_settings(environment: dict[str, Any]) -> dict[str, str]:
     settings = flatten_settings(environment)
     return {
-        path: shortened(f"{word}{settings[path]}", 60) for path, word in _HEADLINE.items() if path in settings
+        path: truncate(f"{word}{settings[path]}", 60) for path, word in _HEADLINE.items() if path in settings
     }
 
 
@@ -75,7 +74,7 @@ def other_differences(comparison: Comparison) -> list[Difference]:
 
 
 def setting_text(value: Any) -> str:
-    return shortened(value_text(value), 60)
+    return truncate(value_text(value), 60)
 
 
 def general_notes(comparison: Comparison, *, narrowing: bool = True) -> Iterator[str]:
@@ -94,8 +93,7 @@ class RemarkGroup:
     findings: list[Finding]
 
     def __str__(self) -> str:
-        more = f" (and {len(self.findings) - 1:,} more like it)" if len(self.findings) > 1 else ""
-        return f"{self.findings[0].id}{more}" + (f": {self.text}" if self.text else "")
+        return first_of([each.id for each in self.findings]) + (f": {self.text}" if self.text else "")
 
 
 def grouped(findings: Iterable[Finding], said: Callable[[Finding], Iterable[str]]) -> list[RemarkGroup]:
@@ -163,8 +161,8 @@ def _of_findings(comparison: Comparison) -> tuple[str, str]:
 
 def _tally(comparison: Comparison) -> Iterator[str]:
     for name, count in comparison.counts.items():
-        if name == UNCOVERED and comparison.old is None:
-            outcomes = Counter(each.outcome for each in comparison.findings if each.verdict == UNCOVERED)
+        if name == "uncovered" and comparison.old is None:
+            outcomes = Counter(each.outcome for each in comparison.findings if each.verdict == "uncovered")
             yield f"{count:,} uncovered ({', '.join(f'{n:,} {outcome}' for outcome, n in outcomes.items())})"
         elif name not in FAILING:
             yield f"{count:,} {name}"
@@ -174,27 +172,26 @@ def _tally(comparison: Comparison) -> Iterator[str]:
 
 
 def passing_code_changes(comparison: Comparison) -> list[str]:
-    """What changed in the runs that have no failure, with like ones folded together.
+    """Return what changed in the code of the runs that have no failure, with like changes folded together.
 
-    Those of kernels with no failure come first: no other line tells of them.
+    The kernels with no failure come first, since no other line tells of them.
     """
-    failed = {join_id(each.case, each.backend or "") for each in comparison.failures}
-    failed |= {each.id for each in comparison.failures}
+    failed = {each.origin.leaf(None) for each in comparison.failures}
+    kernels = {each.kernel for each in comparison.failures}
     runs = defaultdict(list)
-    kernels = tuple({f"{each.kernel}/" for each in comparison.failures})
-    for run, change in sorted(changed_runs(comparison).items(), key=lambda item: item[0].startswith(kernels)):
-        if run not in failed and run.rpartition("/")[0] not in failed:
-            runs[change.sentence].append(run)
-    return [
-        f"{first}{f' (and {len(more):,} more like it)' * bool(more)}: no failure, with changed {sentence}"
-        for sentence, (first, *more) in runs.items()
-    ]
+    for run, change in sorted(changed_runs(comparison).items(), key=lambda item: item[0].kernel in kernels):
+        if run not in failed and run._replace(backend=None) not in failed:
+            runs[change.sentence].append(str(run))
+    return [f"{first_of(ids)}: no failure, with changed {sentence}" for sentence, ids in runs.items()]
 
 
 def explain_command(comparison: Comparison, finding: Finding) -> tuple[str, ...]:
     words = [*(side.location for side in comparison.sides.values()), finding.id]
     guard = ["--"] if any(word.startswith("-") for word in words) else []
-    files = {"policy": comparison.policy_file, "reference": comparison.reference}
+    files = {
+        "policy": comparison.policy_file,
+        "reference": comparison.reference and comparison.reference.location,
+    }
     flags = [f"--{name}={location}" for name, location in files.items() if location]
     return ("numdiff", "explain", *flags, *_limit_flags(finding), *guard, *words)
 
@@ -219,4 +216,4 @@ def next_command(comparison: Comparison) -> tuple[str, ...]:
     if not useful:
         return ()
     first = comparison.first_divergence
-    return explain_command(comparison, min(useful, key=lambda each: (each.id != first, not each.pair)))
+    return explain_command(comparison, min(useful, key=lambda each: (each.id != first, not each.values_fail)))

@@ -10,14 +10,14 @@ from typing import Any
 
 from numdiff import __version__
 from numdiff.diagnosis.groups import THOROUGH, Diagnosis, diagnose
-from numdiff.judge.comparison import Comparison
-from numdiff.judge.finding import FAILING, VERDICTS, Finding
-from numdiff.judge.layouts import shape_text
+from numdiff.judge.results import Comparison, Finding
+from numdiff.judge.verdicts import FAILING, VERDICTS
 from numdiff.report import overview
 from numdiff.report.cards import cards
 from numdiff.report.checklist import page_content
 from numdiff.report.details import dtypes_text, followers_text
 from numdiff.report.terminal import remarks
+from numdiff.snapshot.tensors import shape_text
 from numdiff.text import printable
 
 _TEMPLATES = Path(__file__).parent / "templates"
@@ -105,7 +105,7 @@ def _cell(findings: list[Finding] | None) -> dict[str, str] | None:
     if failures:
         worst = min(failures, key=lambda each: FAILING.index(each.verdict))
     else:
-        worst = max(findings, key=lambda each: VERDICTS.index(each.verdict))
+        worst = max(findings, key=lambda each: list(VERDICTS).index(each.verdict))
     count = len(failures) or sum(each.verdict == worst.verdict for each in findings)
     return {
         "state": state(worst),

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from numdiff.diagnosis.origins import Origins
-from numdiff.diagnosis.subject import Sides, sides_of
 from numdiff.errors import NumdiffError
-from numdiff.judge.comparison import Comparison
-from numdiff.judge.finding import Finding
+from numdiff.judge.measure import arrays_behind
+from numdiff.judge.pairs import runs_behind
+from numdiff.judge.results import Comparison, Finding
+from numdiff.judge.verdicts import VERDICTS
 from numdiff.report.repro_call import ScriptCall, literal
 from numdiff.report.repro_check import check_of
 from numdiff.snapshot.ids import OUTPUT, case_identity, case_key, role
-from numdiff.snapshot.manifest import Case, Run
-from numdiff.snapshot.recordings import RECORDING
+from numdiff.snapshot.manifest import RECORDING, Case, Run, timeout_of
+from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.storage.safetensors_io import write_tensors
 
 _TEMPLATE = Path(__file__).parent / "templates" / "repro.py.txt"
@@ -52,15 +52,14 @@ def write_repro(comparison: Comparison, finding: Finding, path: str, *, force: b
     script = Path(path).expanduser()
     if script.suffix != ".py":
         raise NumdiffError(f"--repro needs a file name that ends in .py, not {path!r}")
-    origins = Origins(comparison.new)
-    case, run, target = _reproducible(finding, origins)
+    case, run, target = _reproducible(finding, comparison.new)
     data, folder = script.with_suffix(".safetensors"), script.with_name(f"{script.stem}_code")
     sources = {folder / "kernels" / name: text for name, text in _built_in_sources(target).items()}
     kernel_file = Path(target.partition(".py:")[0].removesuffix(".py") + ".py")
     _check_free([script, data, *sources], kernel_file, force)
-    settings = _settings(finding, case, run, origins) | _code(target, script, built_in=bool(sources))
+    settings = _settings(finding, case, run, comparison.new) | _code(target, script, built_in=bool(sources))
     call = ScriptCall(comparison.new, case, settings["device"])
-    settings |= _body(finding, sides_of(comparison, finding), case, run, call)
+    settings |= _body(comparison, finding, case, run, call)
     text = _rendered(settings | {"data": data.name, "copied": folder.name * bool(sources)})
     try:
         write_tensors(data, call.arrays)
@@ -86,9 +85,10 @@ def _rendered(settings: dict[str, Any]) -> str:
     return templates.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(settings)
 
 
-def _body(finding: Finding, sides: Sides, case: Case, run: Run, call: ScriptCall) -> dict[str, Any]:
+def _body(comparison: Comparison, finding: Finding, case: Case, run: Run, call: ScriptCall) -> dict[str, Any]:
     """The call, the check, and the helpers that they need."""
-    check = check_of(finding, sides, call)
+    sides, arrays = runs_behind(comparison, finding), arrays_behind(comparison, finding)
+    check = check_of(finding, sides, call, floor=arrays.floor if arrays and finding.values_fail else 0.0)
     runs = [view.run for view in (sides.old, sides.new, sides.reference) if view]
     names = {name for each in runs for name in (*each.tensors, *each.values) if role(name) == OUTPUT}
     if any(entry.parts for each in runs for entry in each.tensors.values()):
@@ -104,18 +104,19 @@ def _body(finding: Finding, sides: Sides, case: Case, run: Run, call: ScriptCall
     return check | {"run": lines} | {helper: helper in call.needs for helper in _HELPERS}
 
 
-def _reproducible(finding: Finding, origins: Origins) -> tuple[Case, Run, str]:
-    manifest, case, run = origins.snapshot.manifest, origins.case(finding), origins.run(finding)
+def _reproducible(finding: Finding, snapshot: Snapshot) -> tuple[Case, Run, str]:
+    manifest, case = snapshot.manifest, snapshot.case(finding.origin)
+    run = case.run(finding.backend or "") if case else None
     info = manifest.kernels.get(finding.kernel)
     if manifest.kind == RECORDING:
         why = "a recording holds no code to run; declare the module as a numdiff.Kernel, and capture that"
     elif manifest.kind != "capture" or (run is not None and not (info and info.target)):
-        why = f"{origins.snapshot.location} holds no kernel's inputs; only 'numdiff capture' stores them"
+        why = f"{snapshot.location} holds no kernel's inputs; only 'numdiff capture' stores them"
     elif finding.passed is not False:
         why = f"the finding does not fail: it is {finding.verdict}"
     elif case is None or run is None or not isinstance(case.inputs.tree, dict) or not (info and info.target):
-        why = f"{origins.snapshot.location} holds no run of one backend, with its inputs, under this id"
-    elif finding.verdict in ("inputs", "corrupt"):
+        why = f"{snapshot.location} holds no run of one backend, with its inputs, under this id"
+    elif not VERDICTS[finding.verdict].about_kernel:
         why = f"the verdict {finding.verdict!r} is about the snapshots, not the kernel"
     else:
         return case, run, info.target
@@ -155,8 +156,8 @@ def _code(target: str, script: Path, *, built_in: bool) -> dict[str, Any]:
     return {"modules": [], "file": os.path.basename(source), "place": place}
 
 
-def _settings(finding: Finding, case: Case, run: Run, origins: Origins) -> dict[str, Any]:
-    settings, device = origins.settings, re.sub(r"\W.*", "", case.device or "cpu", flags=re.DOTALL)
+def _settings(finding: Finding, case: Case, run: Run, snapshot: Snapshot) -> dict[str, Any]:
+    settings, device = snapshot.settings, re.sub(r"\W.*", "", case.device or "cpu", flags=re.DOTALL)
     named = ((path.removeprefix("variables."), str(value)) for path, value in settings.items())
     variables = {name: value for name, value in named if _VARIABLES.fullmatch(name) and value.isalnum()}
     interpreted = device not in ("cuda", "xpu") or variables.get("TRITON_INTERPRET") == "1"
@@ -165,7 +166,6 @@ def _settings(finding: Finding, case: Case, run: Run, origins: Origins) -> dict[
         for path in ("torch.version", "triton.version", "cuda.version", "device.name")
         if path in settings
     ]
-    timeout = re.search(r"--timeout (\d+\.?\d*)", run.failure.message) if run.failure else None
     tuned = dict(_autotuned(run))
     unseen = interpreted and (run.interpreted or run.triton) and (run.failure or not run.code)
     return {
@@ -182,8 +182,8 @@ def _settings(finding: Finding, case: Case, run: Run, origins: Origins) -> dict[
         "flags": list(_flag_lines(settings)),
         "interpreted": interpreted,
         "autotuned": tuned if tuned or unseen else None,
-        "timeout": float(timeout[1]) if timeout and finding.name is None else None,
-        "unwritten": bool(origins.unwritten(finding)),
+        "timeout": timeout_of(run.failure) if run.failure and finding.name is None else None,
+        "unwritten": bool(snapshot.run(finding.origin).unwritten(finding.name or "")),
     }
 
 

@@ -3,36 +3,36 @@
 import math
 from typing import Any
 
-from numdiff.diagnosis.subject import Sides
 from numdiff.dtypes import DTYPES, DType
-from numdiff.judge.default_rule import step
-from numdiff.judge.finding import Finding
-from numdiff.judge.runs import View
+from numdiff.judge.pairs import RunPair
+from numdiff.judge.results import Finding
+from numdiff.judge.tolerance.thresholds import step
 from numdiff.report.repro_call import ScriptCall, literal
 from numdiff.rule import stated
 from numdiff.snapshot.ids import MUTATED, role
 from numdiff.snapshot.manifest import Entry
+from numdiff.snapshot.reader import RunRef
 
 _RUNS_OF_A_RACE = 20
 
 
-def check_of(finding: Finding, sides: Sides, call: ScriptCall) -> dict[str, Any]:
+def check_of(finding: Finding, sides: RunPair, call: ScriptCall, *, floor: float) -> dict[str, Any]:
     """``check`` names the template's branch."""
     name, racing = finding.name, "nondeterministic" in finding.problems
     check = {"check": "runs", "name": name, "good": None, "runs": _RUNS_OF_A_RACE if racing else 1}
     if name is None:
         return check
-    good = sides.old if sides.old is not None and name in sides.old else sides.new if racing else None
+    good = sides.old if name in sides.old else sides.new if racing else None
     if good is None:
         return check | {"check": "absent"}
     if name in good.run.tensors:
         entry = good.run.tensors[name]
-        return check | _of_numbers(finding, sides, call, _result("good", good, name, call), entry)
+        return check | _of_numbers(finding, sides, call, _result("good", good, name, call), entry, floor)
     value = good.run.values.get(name)
     if isinstance(value, dict) and "object" in value:
         return check | {"check": "present"}
     if _is_number(value):
-        return check | _of_numbers(finding, sides, call, _result("good", good, name, call), None)
+        return check | _of_numbers(finding, sides, call, _result("good", good, name, call), None, floor)
     absent = value is None or role(name) == MUTATED
     return check | ({"check": "absent"} if absent else {"check": "plain", "good": call.plain(value)})
 
@@ -41,7 +41,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, float) or (isinstance(value, dict) and bool(value.keys() & {"float", "complex"}))
 
 
-def _result(key: str, view: View, name: str, call: ScriptCall, entry: Entry | None = None) -> str:
+def _result(key: str, view: RunRef, name: str, call: ScriptCall, entry: Entry | None = None) -> str:
     if name not in view.run.tensors:
         value = view.run.values[name]
         dtype = "complex128" if isinstance(value, dict) and "complex" in value else "float64"
@@ -50,7 +50,7 @@ def _result(key: str, view: View, name: str, call: ScriptCall, entry: Entry | No
     return call.tensor(key, entry, view.snapshot) + ".to_dense()" * ("indices" in entry.parts)
 
 
-def _alike(key: str, view: View | None, name: str, good: Entry | None, call: ScriptCall) -> str | None:
+def _alike(key: str, view: RunRef | None, name: str, good: Entry | None, call: ScriptCall) -> str | None:
     """Another side's result, if it has the good one's shape. Of a result that varied, its furthest run."""
     if view is None or name not in view:
         return None
@@ -68,7 +68,7 @@ def _alike(key: str, view: View | None, name: str, good: Entry | None, call: Scr
 
 
 def _of_numbers(
-    finding: Finding, sides: Sides, call: ScriptCall, good: str, entry: Entry | None
+    finding: Finding, sides: RunPair, call: ScriptCall, good: str, entry: Entry | None, floor: float
 ) -> dict[str, Any]:
     rule = finding.tolerance.rule if finding.tolerance else None
     limits = {key: value for key, value in stated(rule).items() if not isinstance(value, str)} if rule else {}
@@ -90,7 +90,7 @@ def _of_numbers(
     }
     if entry is not None and (finding.assessment is None or not math.prod(entry.shape)):
         return check | {"check": "shape"}
-    floor = max(finding.pair.floor if finding.pair else 0.0, 2.0**dtype.min_exponent if dtype else 1.0)
+    floor = max(floor, 2.0**dtype.min_exponent if dtype else 1.0)
     if limited and not limits.get("exact"):
         return check | {"check": "limits", "limits": limits, "beyond": _beyond(limits, dtype, floor)}
     if limited or dtype is None:

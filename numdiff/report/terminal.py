@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from numdiff.diagnosis.groups import Group, diagnose
-from numdiff.diagnosis.patterns import Look, look_at
-from numdiff.judge.comparison import Comparison
-from numdiff.judge.finding import UNCOVERED, Finding
-from numdiff.judge.signoff import Checklist
+from numdiff.diagnosis.groups import FailureGroup, diagnose
+from numdiff.diagnosis.patterns import Inspection, inspect_failure
+from numdiff.judge.results import Checklist, Comparison, Finding
 from numdiff.report import checklist, overview
 from numdiff.report.details import (
+    COMMAND_LABEL,
     Line,
     context_of,
     details,
@@ -17,7 +16,7 @@ from numdiff.report.details import (
     position_text,
     tolerance_text,
 )
-from numdiff.text import cut, figure, percent, printable, shell_line, shortened, table
+from numdiff.text import cut, figure, listed, percent, printable, shell_line, table, truncate
 
 SCREEN_LINES = 40
 
@@ -35,7 +34,9 @@ _COLOURS = {
 }
 _REMARKS: dict[str, Callable[[Finding], Iterable[str]]] = {
     "WARNING": lambda each: each.warnings,
-    UNCOVERED: lambda each: [each.reason or ""] * (each.passed is None and each.reason not in each.warnings),
+    "uncovered": lambda each: (
+        [each.reason or ""] * (each.passed is None and each.reason not in each.warnings)
+    ),
     "added": lambda each: [""] * (each.verdict == "added"),
     "note": lambda each: each.notes,
 }
@@ -98,25 +99,25 @@ def header(comparison: Comparison, *, everything: bool, narrowing: bool = True) 
 
 
 def block(
-    finding: Finding, look: Look | None = None, context: Iterable[Line] = (), *, whole: bool = False
+    finding: Finding, look: Inspection | None = None, context: Iterable[Line] = (), *, whole: bool = False
 ) -> list[str]:
     """All that is known of one finding."""
     word = {False: "FAIL", True: "pass", None: "-"}[finding.passed]
     lines = [f"{word} {finding.verdict:<7} {finding.id}".rstrip()]
     for label, text in details(finding, look, context):
-        parts = text.splitlines() if whole else [text if label == "to mend" else shortened(text, _WIDTH)]
+        parts = text.splitlines() if whole else [text if label == COMMAND_LABEL else truncate(text, _WIDTH)]
         lines += [f"  {'' if number else label:<10} {part}" for number, part in enumerate(parts)]
     return lines
 
 
-def failure_sections(failures: Sequence[Finding], room: int) -> list[list[str]]:
-    """Of tensors that are in no snapshot."""
-    blocks = (block(each, look_at(each)) for each in failures)
-    return _fitted(blocks, [_named(each) for each in failures], room)
+def failure_sections(comparison: Comparison, room: int) -> list[list[str]]:
+    """Return a block for each failure, ungrouped, in about ``room`` lines. ``assert_close`` reports in this way."""
+    blocks = (block(each, inspect_failure(comparison, each)) for each in comparison.failures)
+    return _fitted(blocks, [_named(each) for each in comparison.failures], room)
 
 
-def _named(finding: Finding, more: str = "") -> str:
-    return f"FAIL {finding.verdict:<7} {finding.id}{more}"
+def _named(finding: Finding, text: str | None = None) -> str:
+    return f"FAIL {finding.verdict:<7} {finding.id if text is None else text}"
 
 
 def _fitted(blocks: Iterable[list[str]], names: Sequence[str], room: int) -> list[list[str]]:
@@ -146,15 +147,16 @@ def _groups(comparison: Comparison, room: int) -> list[list[str]]:
     return [*_fitted(blocks, names, room - len(folded) - bool(folded)), folded]
 
 
-def _summary(group: Group, look: Look | None) -> str:
-    more = f" and {len(group.findings) - 1:,} more" * (len(group.findings) > 1)
+def _summary(group: FailureGroup, look: Inspection | None) -> str:
     seen = (
         [f"{each.observation.partition(':')[0]}, likely {each.cause}" for each in look.patterns]
         if look
         else []
     )
     said = "; ".join([*seen, *filter(None, [look.hint if look else None]), *group.traits])
-    return more + (f": {shortened(said, _WIDTH * 3 // 4)}" if said else "")
+    return listed([each.id for each in group.findings], 1) + (
+        f": {truncate(said, _WIDTH * 3 // 4)}" if said else ""
+    )
 
 
 def _every_failure(comparison: Comparison) -> Iterator[list[str]]:
@@ -173,14 +175,14 @@ def remarks(comparison: Comparison, *, limit: int | None, gate: bool = True) -> 
     yield from (f"WARNING   {warning}" for warning in comparison.incomplete)
     yield from cut([f"WARNING   {warning}" for warning in comparison.warnings], limit, "WARNING   ")
     for label, texts in checklist.remarks(comparison) if gate else ():
-        yield from cut([f"{label:<9} {shortened(text, _WIDTH)}" for text in texts], limit, f"{label:<9} ")
+        yield from cut([f"{label:<9} {truncate(text, _WIDTH)}" for text in texts], limit, f"{label:<9} ")
     for label, said in _REMARKS.items():
         if limit is None:
             texts = [f"{each.id}: {text}" for each in others for text in said(each) if text]
         else:
-            texts = [shortened(str(group), _WIDTH) for group in overview.grouped(others, said)]
+            texts = [truncate(str(group), _WIDTH) for group in overview.grouped(others, said)]
         yield from cut([f"{label:<9} {text}" for text in texts], limit, f"{label:<9} ")
-    changes = [f"note      {shortened(note, _WIDTH)}" for note in overview.passing_code_changes(comparison)]
+    changes = [f"note      {truncate(note, _WIDTH)}" for note in overview.passing_code_changes(comparison)]
     yield from cut(changes, limit, "note      ")
 
 

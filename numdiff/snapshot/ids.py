@@ -3,7 +3,11 @@
 import hashlib
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from numdiff.errors import NumdiffError
 
 # The first part of a tensor's name says what it is.
 OUTPUT = "output"
@@ -16,15 +20,52 @@ PARAM = "param"  # Among the inputs: a backend module's parameters and buffers.
 # Ends the name of a change that only the pass from the broadcast upstream gradient made.
 IN_BROADCAST = " (in the broadcast pass)"
 
+_SUGGESTED_FROM = 2000  # Ids searched for the nearest to a glob that matches none.
+
+
 _MAX_NAME_BYTES = 150  # File systems allow 255; this leaves room for a suffix and for Windows' whole path.
 _UNFIT_IN_KEY = re.compile(r"[%/,=\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNFIT_IN_PATH = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f\ud800-\udfff]|[. ]\Z|\A\.')
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|\Z)", re.IGNORECASE)
 
 
+class TensorId(NamedTuple):
+    """The address of a tensor in a snapshot. Without a name it is a run's, and without a backend a case's.
+
+    ``str`` gives the id that users see, such as ``softmax/cols=1025/triton/grad.x``. Any part may itself hold a
+    slash, so that text is never split into its parts again.
+    """
+
+    kernel: str
+    key: str  # The case's parameters: "rows=64,cols=1025".
+    backend: str | None = None  # It may also be "inputs" or "reference". It is "" in a plain file.
+    name: str | None = None
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, self))
+
+    @property
+    def case(self) -> str:
+        """The id of the case, as text."""
+        return join_id(self.kernel, self.key)
+
+    def leaf(self, name: str | None) -> "TensorId":
+        """Return the id of a tensor in the same run, or with None the id of that run."""
+        return TensorId(self.kernel, self.key, self.backend, name)
+
+    def is_selected(self, patterns: Sequence[str], names: Iterable[str]) -> bool:
+        """Return whether the globs pick this run, its case, or any of its tensors with these names."""
+        return not patterns or selects(patterns, [self.case, str(self), *(str(self.leaf(n)) for n in names)])
+
+
 def role(name: str) -> str:
     """``grad`` for ``grad.param.weight``."""
     return name.partition(".")[0]
+
+
+def follows_upstream(name: str) -> bool:
+    """Return whether a result depends on the stored upstream gradients."""
+    return role(name) == GRAD or name.startswith(f"{MUTATED}.{UPSTREAM}.")
 
 
 def join_id(*parts: str) -> str:
@@ -73,3 +114,47 @@ def _folded(name: str) -> str:
 
 def _percent(found: re.Match[str]) -> str:
     return "".join(f"%{byte:02X}" for byte in found[0].encode(errors="surrogatepass"))
+
+
+def glob_matches(pattern: str, text: str) -> bool:
+    """Whether ``text`` matches. Only ``*`` and ``?`` are special, so that any id can be pasted as a glob."""
+    position = 0
+    pieces = _glob_pieces(pattern)
+    for piece in pieces:  # Piece by piece: one regular expression could backtrack without end.
+        found = piece.search(text, position)
+        if found is None:
+            return False
+        position = found.end()
+    return True
+
+
+@cache
+def _glob_pieces(pattern: str) -> list[re.Pattern[str]]:
+    pieces = [re.escape(piece).replace(r"\?", ".") for piece in pattern.split("*")]
+    pieces[0] = r"\A" + pieces[0]
+    pieces[-1] += r"\Z"
+    return [re.compile(piece, re.DOTALL) for piece in pieces]
+
+
+def id_matches(pattern: str, id: str) -> bool:
+    """A pattern without wildcards also picks all that lies below it: a kernel, a case or a backend."""
+    if "*" in pattern or "?" in pattern:
+        return glob_matches(pattern, id)
+    return id == pattern or id.startswith(pattern.removesuffix("/") + "/")
+
+
+def selects(patterns: Sequence[str], ids: Iterable[str]) -> bool:
+    """Whether any of the ids is picked. No patterns pick everything."""
+    return not patterns or any(id_matches(pattern, id) for id in ids for pattern in patterns)
+
+
+def no_match(pattern: str, ids: Sequence[str]) -> NumdiffError:
+    from difflib import get_close_matches
+
+    said, word = f"{pattern!r} matches no id", pattern.strip("*/")
+    if word and any(word in id for id in ids):
+        return NumdiffError(f"{said}: a glob must match the whole id, so try {f'*{word}*'!r}")
+    parts = {part for id in ids[:_SUGGESTED_FROM] for part in (id, *id.split("/"))}
+    for nearest in get_close_matches(word, parts, n=1):
+        return NumdiffError(f"{said}: did you mean {pattern.replace(word, nearest)!r}?")
+    return NumdiffError(f"{said}; ids look like {ids[-1]!r}" if ids else f"{said}: there are none")

@@ -1,20 +1,39 @@
-"""A tensor's digest: of its dtype and shape too, since a changed header leaves the bytes alone."""
+"""Computing the digests of stored tensors, and checking that a snapshot's files still match them."""
 
 import hashlib
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
-from numdiff.arrays import Array
+from numdiff.arrays import Array, Bytes
+from numdiff.dtypes import DTYPES
 from numdiff.errors import DamagedError
-from numdiff.snapshot.manifest import Case, Entry, Run, entries_of, runs_of, texts_of
-from numdiff.snapshot.reader import SafetensorsStore, Snapshot, Store
+from numdiff.snapshot.manifest import (
+    Case,
+    Entry,
+    entries_of,
+    map_entries,
+    runs_of,
+    texts_of,
+    with_parts_and_repeats,
+)
+from numdiff.snapshot.reader import RunRef, SafetensorsStore, Snapshot
 from numdiff.snapshot.serde import dumps
 from numdiff.snapshot.storage.code_texts import read_text
+from numdiff.snapshot.storage.folder import Folder
 from numdiff.snapshot.summary import summarise
+from numdiff.snapshot.tensors import Store
+
+ParallelMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
 def digest(array: Array) -> str:
+    """Return a tensor's digest. It covers the dtype and shape too, since editing a header leaves the bytes alone."""
     import xxhash
 
     state = xxhash.xxh3_128(f"{array.dtype.name}[{','.join(map(str, array.shape))}]".encode())
@@ -23,74 +42,137 @@ def digest(array: Array) -> str:
     return f"xxh3-128:{state.hexdigest()}"
 
 
-# Digests and summaries for a case whose files are written, taken from the files themselves.
+def add_digests(case: Case, store: Store, *, mapper: ParallelMap = map) -> Case:
+    """Return the case with a digest and a summary for each tensor, computed from the stored bytes.
 
-Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+    ``mapper`` may be a thread pool's ``map``. A summary that a worker computed on its device is kept.
+    """
 
-
-def add_digests(case: Case, store: Store, *, mapper: Mapper = map) -> Case:
-    """``mapper`` may be a thread pool's ``map``. A summary that a worker took on its device is kept."""
-    entries = list(entries_of(case))
-
-    def measure(entry: Entry) -> dict[str, Any]:
+    def complete(entry: Entry) -> Entry:
         array = store.array(entry)
-        return {"digest": digest(array), "summary": entry.summary or summarise(array)}
+        return replace(entry, digest=digest(array), summary=entry.summary or summarise(array))
 
-    found = dict(zip(map(id, entries), mapper(measure, entries), strict=True))
-
-    def sealed(entry: Entry) -> Entry:
-        parts = {name: sealed(part) for name, part in entry.parts.items()}
-        return replace(entry, parts=parts, repeats=list(map(sealed, entry.repeats)), **found[id(entry)])
-
-    def sealed_run(run: Run) -> Run:
-        return replace(run, tensors={name: sealed(entry) for name, entry in run.tensors.items()})
-
-    return replace(
-        case,
-        inputs=sealed_run(case.inputs),
-        reference=case.reference and sealed_run(case.reference),
-        backends={name: sealed_run(run) for name, run in case.backends.items()},
-    )
+    completed = iter(mapper(complete, list(entries_of(case))))
+    return map_entries(case, lambda _: next(completed))
 
 
-def is_intact(case: Case, store: Store) -> bool:
-    try:
-        if isinstance(store, SafetensorsStore):
-            for name in texts_of(case):
-                read_text(store.folder, name)
-            if case.trace and not store.folder.size(case.trace):
-                return False
-        return all(digest(store.array(entry)) == entry.digest for entry in entries_of(case))
-    except DamagedError:
-        return False
+def matches_digest(store: Store, entry: Entry) -> bool:
+    """Read a tensor, and return whether it has the entry's digest. Raises ``DamagedError`` if it cannot be read."""
+    return digest(store.array(entry)) == entry.digest
 
 
-# Whether a snapshot's files are still what was captured, and the digest that identifies it.
+def is_edited(run: RunRef, name: str) -> bool:
+    """Return whether a tensor's bytes changed after capture. Whoever reads an unreadable tensor reports that."""
+    entry = run.run.tensors.get(name)
+    for each in with_parts_and_repeats(entry) if entry else ():
+        with suppress(DamagedError):
+            if each.digest is not None and not matches_digest(run.snapshot.store, each):
+                return True
+    return False
 
 
 def integrity_faults(snapshot: Snapshot, cases: Iterable[Case]) -> Iterator[str]:
-    """Reads every byte of the cases."""
+    """Read every byte of the cases, and yield a sentence for each thing that is damaged, edited or added."""
     texts: set[str] = set()
     for case in cases:
         texts |= texts_of(case)
-        for entry in entries_of(case):
-            try:
-                if digest(snapshot.store.array(entry)) != entry.digest:
-                    yield f"{entry.key!r} in {snapshot.folder.describe(entry.file)} does not match its digest"
-            except DamagedError as error:
-                yield str(error)
+        yield from _tensor_faults(case, snapshot.store, snapshot.folder)
         yield from (said for _, run in runs_of(case) for _, said in snapshot.unlisted(case, run))
-    for name in sorted(texts):
+    yield from _text_faults(texts, snapshot.folder)
+
+
+def first_fault(snapshot: Snapshot, cases: Iterable[Case]) -> str | None:
+    """Return the first of ``integrity_faults``, without reading further."""
+    return next(integrity_faults(snapshot, cases), None)
+
+
+def is_intact(case: Case, folder: Folder) -> bool:
+    """Return whether every file that the case needs is in the folder, as it was captured."""
+    try:
+        if case.trace and not folder.size(case.trace):
+            return False
+    except DamagedError:
+        return False
+    return not any(
+        chain(_text_faults(texts_of(case), folder), _tensor_faults(case, SafetensorsStore(folder), folder))
+    )
+
+
+def _tensor_faults(case: Case, store: Store, folder: Folder) -> Iterator[str]:
+    for entry in entries_of(case):
         try:
-            read_text(snapshot.folder, name)
+            if not matches_digest(store, entry):
+                yield f"{entry.key!r} in {folder.describe(entry.file)} does not match its digest"
         except DamagedError as error:
             yield str(error)
 
 
-def first_fault(snapshot: Snapshot, cases: Iterable[Case]) -> str | None:
-    return next(integrity_faults(snapshot, cases), None)
+def _text_faults(names: Iterable[str], folder: Folder) -> Iterator[str]:
+    for name in sorted(names):
+        try:
+            read_text(folder, name)
+        except DamagedError as error:
+            yield str(error)
 
 
 def manifest_digest(snapshot: Snapshot) -> str:
-    """Of the manifest as it was read, so that neither the location nor git's line endings change it."""
+    """Return a digest of the parsed manifest, which neither the location nor git's line endings change."""
     return f"sha256:{hashlib.sha256(dumps(snapshot.manifest).encode()).hexdigest()}"
+
+
+def trusting_digests(snapshot: Snapshot, case: Case | None) -> Snapshot:
+    """Return the snapshot for ``--trust-digests``, in which one case's files are opened only when they are read."""
+    if case is None or not isinstance(snapshot.store, SafetensorsStore):
+        return snapshot
+    sizes: Counter[str] = Counter()
+    for entry in {(each.file, each.key): each for each in entries_of(case)}.values():
+        sizes[entry.file] += entry.nbytes
+    return replace(snapshot, store=_TrustingStore(snapshot, sizes))
+
+
+def are_trusted_equal(old: Array, new: Array) -> bool:
+    """Return whether both arrays come from ``trusting_digests``, and their manifests record the same digest."""
+    one, other = old.source, new.source
+    return (
+        isinstance(one, _LazySource)
+        and isinstance(other, _LazySource)
+        and one.entry.digest == other.entry.digest
+    )
+
+
+@dataclass(frozen=True)
+class _TrustingStore:
+    snapshot: Snapshot
+    tensor_bytes: Counter[str]  # By file.
+
+    def array(self, entry: Entry) -> Array:
+        """Take the dtype and shape from the manifest, unless the file is gone or too short for its tensors."""
+        store, summary = self.snapshot.store, entry.summary
+        if (
+            entry.digest is None
+            or entry.dtype not in DTYPES
+            or min(entry.shape, default=1) < 0
+            or summary is None
+            or summary.nan >= math.prod(entry.shape)  # A tensor that is all NaN must not count as identical.
+            or self.snapshot.folder.size(entry.file) <= self.tensor_bytes[entry.file]
+        ):
+            return store.array(entry)
+        return Array(DTYPES[entry.dtype], tuple(entry.shape), _LazySource(store, entry))
+
+
+@dataclass(frozen=True, eq=False)
+class _LazySource:
+    """The bytes of a tensor whose file has not been opened yet."""
+
+    store: Store
+    entry: Entry
+
+    def read(self, start: int, stop: int) -> Bytes:
+        return self._array.source.read(start, stop)
+
+    @cached_property
+    def _array(self) -> Array:
+        array, entry = self.store.array(self.entry), self.entry
+        if (array.dtype.name, list(array.shape)) != (entry.dtype, entry.shape):
+            raise DamagedError(f"{entry.file}: {entry.key!r} is not the tensor that the manifest describes")
+        return array

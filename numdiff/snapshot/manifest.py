@@ -1,9 +1,14 @@
 """What a manifest holds. docs/format.md describes the same records as JSON."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Any, Literal, get_args
+
+from numdiff.dtypes import DTYPES
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, OUTPUT, TensorId, join_id, role
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -12,8 +17,52 @@ CODE = "code"  # The folder of texts that cases share, each named by its digest.
 TRACE = "trace.json"  # In a case's folder.
 RESERVED_NAMES = (MANIFEST, JOURNAL)  # At the root; no kernel gets one for its folder.
 
+RECORDING = "recording"  # The manifest's kind.
+
+
 Stage = Literal["inputs", "fwd", "bwd", "bwd_broadcast"]
 FailureKind = Literal["exception", "out_of_memory", "int32_overflow", "device_error", "crash", "timeout"]
+
+
+STAGES: tuple[Stage, ...] = get_args(Stage)
+_STAGE_OF_ROLE = {OUTPUT: 1, GRAD: 2, GRAD_BROADCAST: 3}
+_STAGE_WORDS = {
+    "inputs": "while making the inputs",
+    "fwd": "in the forward pass",
+    "bwd": "in the backward pass",
+    "bwd_broadcast": "in the backward pass from a broadcast gradient",
+}
+_FAILURE_WORDS = {
+    "exception": "raised an exception",
+    "out_of_memory": "ran out of memory",
+    "int32_overflow": "overflowed int32",
+    "device_error": "hit a device error",
+    "crash": "crashed",
+    "timeout": "timed out",
+}
+
+
+class StoredNote(Enum):
+    """The kinds of note in ``Run.notes`` that decisions depend on.
+
+    Format 1 stores a note as a sentence. Each value here is how that sentence begins, so it is part of the format
+    and must never be reworded. No other code looks inside a stored note.
+    """
+
+    BACKWARD_SKIPPED = "the backward pass was skipped: "  # The kernel's reason follows.
+    TRACE_INCOMPLETE = "the trace is incomplete: "  # The reason follows.
+    # A replay makes one backward pass from the summed upstream gradients, so it cannot repeat the next two.
+    SECOND_ORDER = "a gradient of a gradient entered this call beside its outputs"
+    GRADIENT_LEFT_OUT = "a backward pass left out "  # The gradient's name follows.
+
+    def sentence(self, detail: str = "") -> str:
+        """Return the note as it is stored."""
+        return self.value + detail
+
+    def find(self, run: "Run", detail: str | None = None) -> str | None:
+        """Return the run's first note of this kind, which must have this ``detail`` if one is given."""
+        notes = (note for note in run.notes if note.startswith(self.value))
+        return next((note for note in notes if detail is None or note == self.sentence(detail)), None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +110,12 @@ class Entry:
     blocksize: list[int] | None = None  # Of a block-sparse tensor.
     parts: dict[str, "Entry"] = field(default_factory=dict)  # "indices"; or "offsets" and maybe "lengths".
     unwritten: int = 0  # Elements that are, or were computed from, memory that the kernel never wrote.
-    repeats: list["Entry"] = field(default_factory=list)  # The runs furthest from this, the first one.
+    repeats: list["Entry"] = field(default_factory=list)  # The later runs that were furthest from this one.
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the stored values. A dtype that this release does not know counts as one byte."""
+        return math.prod(self.shape) * DTYPES.get(self.dtype, DTYPES["uint8"]).bits // 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +124,10 @@ class Failure:
     message: str
     stage: Stage = "fwd"
     traceback: str | None = None
+
+    def describe(self, label: str) -> str:
+        """Return a sentence that says how and when the run called ``label`` failed."""
+        return f"{label} {_FAILURE_WORDS[self.kind]} {_STAGE_WORDS[self.stage]}: {self.message}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +185,26 @@ class Run:
     notes: list[str] = field(default_factory=list)
     code: LaunchedCode | None = None
 
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors or name in self.values or name in self.unread
+
+    def stop_reason(self, label: str) -> str | None:
+        """Return a sentence that says why the run failed or was skipped, or None if it ran to its end."""
+        if self.failure is not None:
+            return self.failure.describe(label)
+        return None if self.skipped is None else f"{label} was skipped: {self.skipped}"
+
+    def stopped_before(self, name: str) -> bool:
+        """Return whether the run failed or was skipped before it could make this result."""
+        if self.failure is not None:
+            return STAGES.index(self.failure.stage) <= _STAGE_OF_ROLE.get(role(name), len(STAGES))
+        if role(name) in (GRAD, GRAD_BROADCAST) and StoredNote.BACKWARD_SKIPPED.find(self):
+            return name not in self
+        return self.skipped is not None and role(name) not in map(role, leaf_names(self))
+
+
+NO_RUN = Run()  # Stands for a run that a snapshot does not have. It is never filled in.
+
 
 @dataclass(frozen=True, slots=True)
 class Case:
@@ -142,7 +220,15 @@ class Case:
 
     @property
     def id(self) -> str:
-        return "/".join(filter(None, (self.kernel, self.key)))
+        return join_id(self.kernel, self.key)
+
+    def run_id(self, backend: str | None = None) -> TensorId:
+        """Return the id of one of the case's runs, or without a backend that of the case."""
+        return TensorId(self.kernel, self.key, backend)
+
+    def run(self, label: str) -> Run | None:
+        """Return a backend's run, or the case's "inputs" or "reference"."""
+        return self.backends.get(label) or {"inputs": self.inputs, "reference": self.reference}.get(label)
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,12 +302,40 @@ def float_of(value: Any) -> float | complex | None:
     return value if isinstance(value, float) else None
 
 
+def timeout_failure(seconds: float, stage: Stage) -> Failure:
+    """Return the failure of a run that took too long. Format 1 stores the limit only in this message."""
+    return Failure("timeout", f"timed out: no result within --timeout {seconds:g} s", stage)
+
+
+def timeout_of(failure: Failure) -> float | None:
+    """Return the limit in seconds that ``timeout_failure`` was given, or None for any other failure."""
+    found = re.search(r"--timeout (\d+\.?\d*)", failure.message) if failure.kind == "timeout" else None
+    return float(found[1]) if found else None
+
+
+def leaf_names(*runs: Run) -> list[str]:
+    """Return the name of each tensor, plain value and unread object in any of the runs, in order."""
+    return list(
+        {name: None for run in runs for leaves in (run.tensors, run.values, run.unread) for name in leaves}
+    )
+
+
 def runs_of(case: Case) -> Iterator[tuple[str, Run]]:
     """Each run with the name that it has in ids: the inputs, the reference, then the backends."""
     yield "inputs", case.inputs
     if case.reference is not None:
         yield "reference", case.reference
     yield from case.backends.items()
+
+
+def ids_below(case: Case) -> Iterator[str]:
+    """The ids of the case, of its backends and of their results."""
+    case_id = case.id
+    yield case_id
+    for backend, run in case.backends.items():
+        yield join_id(case_id, backend)
+        for name in leaf_names(run):
+            yield join_id(case_id, backend, name)
 
 
 def with_parts_and_repeats(entry: Entry) -> Iterator[Entry]:
@@ -236,6 +350,35 @@ def entries_of(case: Case) -> Iterator[Entry]:
     for _, run in runs_of(case):
         for entry in run.tensors.values():
             yield from with_parts_and_repeats(entry)
+
+
+def map_runs(case: Case, change: Callable[[Run], Run]) -> Case:
+    """Return the case with ``change`` applied to each of its runs, in the order of ``runs_of``."""
+    return replace(
+        case,
+        inputs=change(case.inputs),
+        reference=case.reference and change(case.reference),
+        backends={name: change(run) for name, run in case.backends.items()},
+    )
+
+
+def map_entry(entry: Entry, change: Callable[[Entry], Entry]) -> Entry:
+    """Return the entry with ``change`` applied to it, and then to its parts and repeats."""
+    changed = change(entry)
+    if not entry.parts and not entry.repeats:
+        return changed
+    parts = {name: map_entry(part, change) for name, part in entry.parts.items()}
+    return replace(changed, parts=parts, repeats=[map_entry(each, change) for each in entry.repeats])
+
+
+def map_entries(case: Case, change: Callable[[Entry], Entry]) -> Case:
+    """Return the case with ``change`` applied to every stored tensor, in the order of ``entries_of``."""
+    return map_runs(
+        case,
+        lambda run: replace(
+            run, tensors={name: map_entry(each, change) for name, each in run.tensors.items()}
+        ),
+    )
 
 
 def texts_of(case: Case) -> set[str]:

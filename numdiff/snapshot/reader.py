@@ -1,37 +1,43 @@
 """Opening a snapshot, and the tensors that its manifest lists."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from typing import Any, Protocol
+from functools import cached_property, lru_cache, partial
+from typing import Any
 
 from numdiff.arrays import Array
+from numdiff.capture_options import CaptureOptions
 from numdiff.errors import DamagedError, NumdiffError
-from numdiff.snapshot.ids import case_identity, is_safe_path
+from numdiff.snapshot.ids import GRAD, TensorId, case_identity, is_safe_path, join_id, no_match, role, selects
 from numdiff.snapshot.manifest import (
     FORMAT,
     JOURNAL,
     MANIFEST,
+    NO_RUN,
+    RECORDING,
     Case,
     Entry,
     Manifest,
     Run,
+    Summary,
     entries_of,
     files_of,
+    float_of,
+    ids_below,
+    leaf_names,
     with_parts_and_repeats,
 )
 from numdiff.snapshot.serde import RecordError, from_json
+from numdiff.snapshot.settings import flatten_settings
 from numdiff.snapshot.storage.folder import Folder, read_file
 from numdiff.snapshot.storage.safetensors_io import as_declared, read_tensors, refuse_lfs_pointer
+from numdiff.snapshot.summary import summarise
+from numdiff.snapshot.tensors import LoadedTensor, Store, TensorSpec, load_tensor
+from numdiff.text import counted
 
 MAX_MANIFEST_BYTES = 1 << 30  # About three million tensors.
-_OPEN_HEADERS = 32
-
-
-class Store(Protocol):
-    def array(self, entry: Entry) -> Array:
-        """The tensor as it is in its file now, which may not be what the entry says. Raises ``DamagedError``."""
+_CACHED_HEADERS = 4096  # Enough for the files of one batch of the judging pipeline.
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +48,24 @@ class Snapshot:
     manifest: Manifest
     store: Store
     folder: Folder
+
+    @cached_property
+    def _cases(self) -> dict[str, Case]:
+        return {case_identity(case.kernel, case.key): case for case in self.manifest.cases}
+
+    def case(self, like: Case | TensorId) -> Case | None:
+        """Return the case with the same kernel and parameters, in whatever order its key lists them."""
+        return self._cases.get(case_identity(like.kernel, like.key))
+
+    def run(self, id: TensorId, label: str = "it") -> "RunRef":
+        """Return the run that ``id`` lies in. It is empty, and ``is_absent``, if the snapshot has no such run."""
+        case = self.case(id)
+        return RunRef(self, (case and case.run(id.backend or "")) or NO_RUN, label)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The recorded environment, by dotted path."""
+        return flatten_settings(self.manifest.environment)
 
     @property
     def incomplete(self) -> str | None:
@@ -76,10 +100,79 @@ class Snapshot:
                 yield key, f"{key!r} was added to {self.folder.describe(file)} after capture"
 
 
+@dataclass(frozen=True)
+class RunRef:
+    """A run, together with the snapshot that holds its bytes."""
+
+    snapshot: Snapshot
+    run: Run
+    label: str  # What messages call it: "old", "new", "the reference", or a backend's name.
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.run
+
+    @property
+    def is_absent(self) -> bool:
+        return self.run is NO_RUN
+
+    def tensor(self, name: str) -> LoadedTensor:
+        """Open one tensor. Raises ``DamagedError`` if it cannot be read."""
+        return load_tensor(self.snapshot.store, self.run.tensors[name])
+
+    def repeats(self, name: str) -> list[LoadedTensor]:
+        """Open the stored later runs of a tensor that varied from run to run."""
+        entry = self.run.tensors.get(name)
+        return [load_tensor(self.snapshot.store, repeat) for repeat in entry.repeats] if entry else []
+
+    def number(self, name: str) -> float | complex | None:
+        """Return the result if it is a Python float or complex number."""
+        return float_of(self.run.values.get(name))
+
+    def spec(self, name: str) -> TensorSpec | None:
+        """Return the result as the manifest describes it, or None if it is absent or unread."""
+        entry = self.run.tensors.get(name)
+        if entry is not None:
+            shape = entry.shape if entry.full_shape is None else entry.full_shape
+            return TensorSpec(entry.dtype, tuple(shape), entry.layout)
+        return TensorSpec(value=self.run.values[name]) if name in self.run.values else None
+
+    def summary(self, name: str) -> Summary | None:
+        """Return the summary that was stored at capture, or else compute one."""
+        entry = self.run.tensors.get(name)
+        try:
+            return (entry.summary or summarise(self.snapshot.store.array(entry))) if entry else None
+        except DamagedError:
+            return None
+
+    @cached_property
+    def largest_gradient(self) -> float:
+        """The largest RMS among the gradients from the random upstream gradient."""
+        summaries = [self.summary(name) for name in self.run.tensors if role(name) == GRAD]
+        return max((summary.rms for summary in summaries if summary), default=0.0)
+
+    def unwritten(self, name: str) -> int:
+        """Return how many elements came from memory that the kernel never wrote, in its worst run."""
+        entry = self.run.tensors.get(name)
+        if entry is None or not (entry.unwritten or entry.repeats):
+            return 0
+        return max(each.unwritten for each in (entry, *entry.repeats))
+
+    def unwritten_text(self, name: str) -> str | None:
+        """Return a sentence about those elements, or None if there are none."""
+        if not (count := self.unwritten(name)):
+            return None
+        return f"{counted(count, 'element')} in {self.label} came from memory that was never written"
+
+
+def paired_cases(old: Snapshot, new: Snapshot) -> list[tuple[Case | None, Case | None]]:
+    """Return each case as old and new have it: old's in their order, and then those that only new has."""
+    return [(old._cases.get(each), new._cases.get(each)) for each in {**old._cases, **new._cases}]
+
+
 class SafetensorsStore:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self._header = lru_cache(_OPEN_HEADERS)(partial(_header_or_damage, folder))
+        self._header = lru_cache(_CACHED_HEADERS)(partial(_header_or_damage, folder))
 
     def array(self, entry: Entry) -> Array:
         arrays = self._header(entry.file)
@@ -100,6 +193,44 @@ def _header_or_damage(folder: Folder, path: str) -> dict[str, Array] | str:
         return read_tensors(folder, path)
     except DamagedError as error:
         return str(error)
+
+
+def stored_options(snapshot: Snapshot) -> list[CaptureOptions]:
+    """Return the options of the snapshot's own capture, and then those of each capture that was accepted into it."""
+    records = {"request": snapshot.manifest.request}
+    records |= {
+        f"accepts.{index}.request": each.request for index, each in enumerate(snapshot.manifest.accepts)
+    }
+    options = []
+    for where, record in records.items():
+        try:
+            options.append(from_json(CaptureOptions, record))
+        except RecordError as error:
+            raise NumdiffError(f"the manifest of {snapshot.location} is damaged: {where}.{error}") from None
+    return options
+
+
+def judged_runs(snapshot: Snapshot, case: Case) -> list[tuple[str, Run]]:
+    """The runs whose leaves can have findings. In a recording, one module's inputs are another's results."""
+    inputs = [("inputs", case.inputs)] if snapshot.manifest.kind == RECORDING else []
+    return [*inputs, *case.backends.items()]
+
+
+def _all_ids(snapshot: Snapshot) -> Iterator[str]:
+    for case in snapshot.manifest.cases:
+        if snapshot.manifest.kind == RECORDING:
+            yield from (join_id(case.id, "inputs", name) for name in leaf_names(case.inputs))
+        yield from ids_below(case)
+
+
+def require_matches(patterns: Sequence[str], snapshots: Sequence[Snapshot]) -> None:
+    """A mistyped filter would narrow a comparison unseen, so each must pick something."""
+    if not patterns:
+        return
+    ids = [id for snapshot in snapshots for id in _all_ids(snapshot)]
+    for pattern in patterns:
+        if not selects([pattern], ids):
+            raise no_match(pattern, ids)
 
 
 def read_snapshot(folder: Folder, location: str) -> Snapshot:

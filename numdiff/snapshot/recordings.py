@@ -7,7 +7,6 @@ from numdiff.snapshot.ids import UPSTREAM, role
 from numdiff.snapshot.manifest import Case
 from numdiff.snapshot.reader import Snapshot
 
-RECORDING = "recording"  # The manifest's kind.
 ROOT = "(model)"  # The name of the module that was given to ``record``.
 
 # Among a call's inputs, besides ``param`` and ``upstream``.
@@ -16,10 +15,6 @@ HELD = "held"  # A tensor inside an argument that is no container, such as a cac
 BUFFER = "buffer"
 SETTING = "setting"  # A plain attribute, such as ``eps``.
 DUMP = "dump"  # Among the results of a dump's case.
-
-# Notes on a call's runs. A replay makes one backward pass from the summed upstream gradients, so it can repeat neither.
-BYPASSED = "a gradient of a gradient entered this call beside its outputs"
-LEFT_OUT = "a backward pass left out "  # And a gradient's name.
 
 
 @dataclass(slots=True)

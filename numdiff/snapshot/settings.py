@@ -1,13 +1,37 @@
-"""Nested settings, such as a recorded environment, one at a time."""
+"""Comparing and merging nested settings, such as the environments that two snapshots recorded."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from numdiff.snapshot.manifest import Run
+
+Environment = dict[str, Any]
+
+# The parts of one snapshot may come from machines that differ in these, as those of a CI matrix or a cluster do.
+_MACHINE_SETTINGS = (
+    *("cpu.", "device.name", "device.capability", "device.multiprocessors", "cuda.driver", "rocm.driver"),
+    *("variables.OMP_NUM_THREADS", "variables.MKL_NUM_THREADS", "variables.OPENBLAS_NUM_THREADS"),
+    "git.dirty",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    """A setting that differs between two sides. None stands for a setting that is absent."""
+
+    path: str  # "triton.version"
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        return f"{self.path} {value_text(self.old)} -> {value_text(self.new)}"
+
 
 def walk_settings(settings: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Each setting that has a value, with the keys that lead to it. A key may itself hold dots."""
+    """Yield each setting that has a value, with the keys that lead to it. A key may itself hold dots."""
     for key, value in settings.items():
         if isinstance(value, dict):
             yield from (((key, *path), leaf) for path, leaf in walk_settings(value))
@@ -16,40 +40,72 @@ def walk_settings(settings: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...]
 
 
 def flatten_settings(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The same by their dotted paths."""
+    """Return the settings by their dotted paths."""
     return {prefix + ".".join(path): value for path, value in walk_settings(settings)}
 
 
 def value_text(value: Any) -> str:
+    """Return a setting's value as a message gives it."""
     return "unset" if value is None else str(value)
 
 
-# Whether cases from two environments may stand in one snapshot, and the environment that it then records.
-#
-# The software must be the same. The machines may differ, as those of a CI matrix or a cluster do, but never silently.
+def diff_settings(old: dict[str, Any], new: dict[str, Any]) -> list[Difference]:
+    """Return a difference for each key whose values differ, in the order of the keys. Both sides are JSON values.
 
-Environment = dict[str, Any]
+    All settings are compared here: environments, launch configurations and capture options.
+    """
+    if old == new:  # This is the usual case, and it spares the import.
+        return []
+    from deepdiff import DeepDiff
 
-_MACHINE_SETTINGS = (
-    *("cpu.", "device.name", "device.capability", "device.multiprocessors", "cuda.driver", "rocm.driver"),
-    *(
-        "variables.OMP_NUM_THREADS",
-        "variables.MKL_NUM_THREADS",
-        "variables.OPENBLAS_NUM_THREADS",
-        "git.dirty",
-    ),
-)
+    # By default DeepDiff skips keys such as __version__, reports two unlike dicts as one change, and reads a
+    # reordered list as an insertion and a removal.
+    tree = DeepDiff(
+        old,
+        new,
+        view="tree",
+        ignore_private_variables=False,
+        threshold_to_diff_deeper=0,
+        zip_ordered_iterables=True,
+    )
+    changed = {level.path(output_format="list")[0] for levels in tree.values() for level in levels}
+    return [Difference(key, old.get(key), new.get(key)) for key in {**old, **new} if key in changed]
 
 
-def software_differences(first: Environment, second: Environment) -> list[tuple[str, Any, Any]]:
-    """Each as its dotted path and the two values. None stands for one that is absent."""
-    one, other = flatten_settings(first), flatten_settings(second)
-    found = [(path, one.get(path), other.get(path)) for path in {**one, **other}]
-    return [each for each in found if each[1] != each[2] and not each[0].startswith(_MACHINE_SETTINGS)]
+def environment_differences(
+    old: Environment, new: Environment, runs: Iterable[tuple[Run, Run]] = ()
+) -> list[Difference]:
+    """Return how two environments differ, and then how the flags differ that these pairs of runs set themselves."""
+    if not old or not new:  # Plain files record no environment.
+        return []
+    defaults = flatten_settings(old), flatten_settings(new)
+    found = sorted(diff_settings(*defaults), key=lambda each: each.path)
+    for flags in {
+        repr(flags): flags for was, now in runs if (flags := (was.flags, now.flags))[0] != flags[1]
+    }.values():
+        own = [flatten_settings(each, "flags.") for each in flags]
+        paths = {**own[0], **own[1]}
+        in_force = [default | each for default, each in zip(defaults, own, strict=True)]
+        found += diff_settings(*({path: side.get(path) for path in paths} for side in in_force))
+    return list({repr(each): each for each in found}.values())
+
+
+def software_differences(first: Environment, second: Environment) -> list[Difference]:
+    """Return the differences that forbid putting cases from both environments into one snapshot."""
+    return diff_settings(
+        *(
+            {
+                path: value
+                for path, value in flatten_settings(each).items()
+                if not path.startswith(_MACHINE_SETTINGS)
+            }
+            for each in (first, second)
+        )
+    )
 
 
 def merge_environments(environments: Sequence[Environment]) -> tuple[Environment, list[str]]:
-    """The first, with all the values wherever the machines differ; and a note on each such setting."""
+    """Return one environment that lists every value where the machines differ, and a note on each such setting."""
     result, notes, settings = (
         deepcopy(environments[0]),
         [],

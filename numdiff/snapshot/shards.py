@@ -2,29 +2,25 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from numdiff.capture_options import option_label
 from numdiff.errors import DamagedError, NumdiffError
 from numdiff.snapshot.integrity import is_intact
 from numdiff.snapshot.manifest import Case, Manifest, ShardPlan, files_of
-from numdiff.snapshot.reader import SafetensorsStore, Snapshot
-from numdiff.snapshot.settings import merge_environments, software_differences
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.settings import diff_settings, merge_environments, software_differences
 from numdiff.snapshot.storage.folder import LocalFolder, copy_files, map_in_threads
 from numdiff.snapshot.storage.urls import Url
 from numdiff.snapshot.writing.local import new_manifest
 from numdiff.snapshot.writing.writer import SnapshotWriter, open_writer
+from numdiff.text import shorten
 
 _LISTED = 12
 _CASES_AT_ONCE = 4
-_OPTIONS = {
-    "targets": "the kernels named",
-    "backends": "--backend",
-    "axes": "--set",
-    "inherited_axes": "--set",
-}
 
 
 def merge_shards(
@@ -80,13 +76,29 @@ def _shard(snapshot: Snapshot) -> tuple[int, int, ShardPlan]:
 
 
 def _require_alike(first: Snapshot, other: Snapshot) -> None:
-    found = [
-        f"{what} is {_text(one)} in {first.location} and {_text(two)} in {other.location}"
-        for what, one, two in _settings(first, other)
-        if one != two
+    """Raise unless both shards were made by the same software, from the same options and kernels."""
+    names = {**first.manifest.request, **other.manifest.request}
+    shared = [name for name in first.manifest.kernels if name in other.manifest.kernels]
+    differences = [
+        *diff_settings(
+            *(
+                {"the number of shards": _shard(part)[1], "numdiff's version": part.manifest.numdiff}
+                for part in (first, other)
+            )
+        ),
+        *software_differences(first.manifest.environment, other.manifest.environment),
+        *(
+            replace(each, path=option_label(each.path))
+            for each in diff_settings(_options(first, names), _options(other, names))
+        ),
+        *diff_settings(_kernel_settings(first, shared), _kernel_settings(other, shared)),
     ]
+    found = []
+    for each in differences:
+        one, two = ("absent" if value is None else value for value in (each.old, each.new))
+        found.append(f"{each.path} is {one} in {first.location} and {two} in {other.location}")
     if found:
-        raise NumdiffError(f"cannot merge shards of different captures: {_listed(found, '; ')}")
+        raise NumdiffError(f"cannot merge shards of different captures: {'; '.join(shorten(found, _LISTED))}")
     if _shard(first)[2].plan != _shard(other)[2].plan:
         raise NumdiffError(
             f"cannot merge shards of different captures: {first.location} and {other.location} are parts of "
@@ -95,32 +107,17 @@ def _require_alike(first: Snapshot, other: Snapshot) -> None:
         )
 
 
-def _settings(first: Snapshot, other: Snapshot) -> Iterator[tuple[str, Any, Any]]:
-    one, two = first.manifest, other.manifest
-    yield "the number of shards", _shard(first)[1], _shard(other)[1]
-    yield "numdiff's version", one.numdiff, two.numdiff
-    yield from software_differences(one.environment, two.environment)
-    for name in {**one.request, **two.request}:
-        was, now = (each.request.get(name, "the default") for each in (one, two))
-        if name == "targets":  # Each machine may have its checkout in another folder.
-            was, now = (
-                [*map(os.path.basename, map(str, each))] if type(each) is list else each
-                for each in (was, now)
-            )
-        yield _OPTIONS.get(name, f"--{name.replace('_', '-')}"), was, now
-    yield "the digest of the kernels' code", one.code_digest, two.code_digest
-    for name in one.kernels.keys() & two.kernels.keys():
-        for field in ("backends", "reference", "rules"):
-            yield f"{name}'s {field}", getattr(one.kernels[name], field), getattr(two.kernels[name], field)
+def _options(part: Snapshot, names: Iterable[str]) -> dict[str, Any]:
+    options = {name: part.manifest.request.get(name, "the default") for name in names}
+    if isinstance(options.get("targets"), list):  # Each machine may have its checkout in another folder.
+        options["targets"] = [os.path.basename(str(target)) for target in options["targets"]]
+    return options
 
 
-def _text(value: Any) -> str:
-    return "absent" if value is None else str(value)
-
-
-def _listed(texts: Sequence[str], separator: str = ", ", *, total: int | None = None) -> str:
-    more = (len(texts) if total is None else total) - _LISTED
-    return separator.join([*texts[:_LISTED], *([f"and {more:,} more"] if more > 0 else [])])
+def _kernel_settings(part: Snapshot, names: list[str]) -> dict[str, Any]:
+    kernels, compared = part.manifest.kernels, ("backends", "reference", "rules")
+    settings = {f"{name}'s {field}": getattr(kernels[name], field) for name in names for field in compared}
+    return {"the digest of the kernels' code": part.manifest.code_digest} | settings
 
 
 def _require_each_once(parts: list[Snapshot]) -> None:
@@ -134,10 +131,12 @@ def _require_each_once(parts: list[Snapshot]) -> None:
     ]
     if lacking := count - len(holders):
         numbers = range(1, min(count, len(holders) + _LISTED) + 1)
-        missing = _listed([f"{each}/{count}" for each in numbers if each not in holders], total=lacking)
+        missing = ", ".join(
+            shorten([f"{each}/{count}" for each in numbers if each not in holders], _LISTED, total=lacking)
+        )
         faults.insert(0, f"shard {missing} is missing" if lacking == 1 else f"shards {missing} are missing")
     if faults:
-        raise NumdiffError(f"cannot merge: {_listed(faults, '; ')}")
+        raise NumdiffError(f"cannot merge: {'; '.join(shorten(faults, _LISTED))}")
 
 
 def _require_apart(parts: list[Snapshot], place: Path | Url) -> None:
@@ -175,7 +174,7 @@ def _already_copied(earlier: Snapshot | None, cases: list[Case], place: Path | U
         raise NumdiffError(
             f"cannot resume {place}: it holds other cases than these parts; replace it with --force"
         )
-    return [case for case in earlier.manifest.cases if is_intact(case, earlier.store)]
+    return [case for case in earlier.manifest.cases if is_intact(case, earlier.folder)]
 
 
 def _copy(part: Snapshot, case: Case, writer: SnapshotWriter) -> None:
@@ -184,7 +183,7 @@ def _copy(part: Snapshot, case: Case, writer: SnapshotWriter) -> None:
         copy_files(part.folder, files_of(case), writer.root)
     except DamagedError as error:
         raise NumdiffError(f"cannot merge: {error}. {advice}") from None
-    if not is_intact(case, SafetensorsStore(LocalFolder(str(writer.root)))):
+    if not is_intact(case, LocalFolder(str(writer.root))):
         raise NumdiffError(
             f"cannot merge: the files of {case.id} in {part.location} are damaged: they do not match their "
             f"digests. {advice}"

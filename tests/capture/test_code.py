@@ -5,7 +5,8 @@ import pytest
 from captures import capture, digests, write_kernels
 
 import numdiff
-from numdiff.judge.code import changed_runs
+from numdiff.diagnosis.kernel_diff import changed_runs
+from numdiff.snapshot.ids import TensorId
 from numdiff.snapshot.integrity import is_intact
 from numdiff.snapshot.manifest import files_of
 from numdiff.snapshot.storage.code_texts import read_text
@@ -139,7 +140,7 @@ def test_each_text_is_stored_once_and_holds_no_path(folder, old):
 
 def test_compare_names_what_changed_and_nothing_else(old, new):
     changes = changed_runs(numdiff.compare(old.path, new.path))
-    assert {run: change.sentence for run, change in changes.items()} == {
+    assert {str(run): change.sentence for run, change in changes.items()} == {
         f"plain/n={n}/{backend}": sentence
         for n in (1, 2)
         for backend, sentence in [
@@ -147,7 +148,7 @@ def test_compare_names_what_changed_and_nothing_else(old, new):
             ("resized", "launch configuration of copy: BLOCK 16 -> 32"),
         ]
     }
-    ((_, lines),) = changes["plain/n=1/edited"].diffs()
+    ((_, lines),) = changes[TensorId("plain", "n=1", "edited")].diffs()
     assert [line for line in lines[2:] if line[0] in "+-"] == [
         "-    return x * SCALE",
         "+    return x + SCALE",
@@ -186,7 +187,7 @@ def test_no_code_leaves_no_source_anywhere(new, private):
 
 
 def test_no_code_still_shows_a_change(old, private):
-    change = changed_runs(numdiff.compare(old.path, private.path))["plain/n=1/edited"]
+    change = changed_runs(numdiff.compare(old.path, private.path))[TensorId("plain", "n=1", "edited")]
     assert change.diffs() == [("source of edited", ["no diff: new was captured with --no-code"])]
 
 

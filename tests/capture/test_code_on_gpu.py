@@ -4,7 +4,7 @@ import pytest
 from captures import capture, digests, write_kernels
 
 import numdiff
-from numdiff.judge.code import changed_runs
+from numdiff.diagnosis.kernel_diff import changed_runs
 
 pytestmark = pytest.mark.gpu
 
@@ -79,7 +79,8 @@ def test_inductors_code_is_the_same_in_another_process(snapshots):
 
 
 def test_a_block_size_and_tf32_are_named(snapshots):
-    changes = changed_runs(numdiff.compare(*(side.path for side in snapshots)))
+    comparison = numdiff.compare(*(side.path for side in snapshots))
+    changes = {str(run): change for run, change in changed_runs(comparison).items()}
     assert changes["own/x=1000/fixed"].sentence.startswith(
         "launch configuration of double: BLOCK 1024 -> 512"
     )

@@ -9,7 +9,7 @@ from numdiff import Kernel, NumdiffError
 from numdiff.capture.plan.axes import parse_values
 from numdiff.capture.plan.cases import plan_tasks
 from numdiff.capture.plan.sweep import reading_notes
-from numdiff.capture.protocol import CaptureOptions
+from numdiff.capture_options import CaptureOptions
 
 SWEEP = {"B": [4, 8], "sparsity": [0.1, 0.5], "dtype": [torch.float32]}
 

@@ -3,8 +3,8 @@ import threading
 import numpy as np
 
 from numdiff.arrays import from_numpy
-from numdiff.capture.leaves import MemoryStore
 from numdiff.capture.worker.background_writer import BackgroundWriter
+from numdiff.snapshot.tensors import MemoryStore
 
 
 def store(name):

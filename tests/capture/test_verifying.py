@@ -9,12 +9,13 @@ from snapshots import case, in_memory
 import numdiff
 from numdiff.capture.driver.supervisor import OutputOptions
 from numdiff.capture.driver.supervisor import capture as run_capture
-from numdiff.capture.protocol import CaptureOptions, WorkerOptions
+from numdiff.capture.protocol import WorkerOptions
 from numdiff.capture.tensors import flat_bytes, to_array
 from numdiff.capture.worker.verify import forget_findings, verified_cases, verify_folder, verify_on_device
+from numdiff.capture_options import CaptureOptions
 from numdiff.formats.opening import open_snapshot
-from numdiff.judge.policy import Policy
-from numdiff.judge.verifying import verify_snapshot
+from numdiff.judge.modes.verify import verify_snapshot
+from numdiff.judge.policy.rules import Policy
 from numdiff.snapshot.integrity import add_digests
 from numdiff.snapshot.manifest import entries_of
 from numdiff.snapshot.serde import to_json
@@ -56,7 +57,7 @@ def test_a_summary_from_the_device_is_not_taken_again(tmp_path, monkeypatch):
     x = np.linspace(-1, 1, 64, dtype="float32")
     snapshot = in_memory(case({"eager": {"output": x}}, reference={"output": x.astype("float64")}))
     summarised = []
-    for module in ("capture.verifying", "judge.stated_limit", "snapshot.sealing"):
+    for module in ("capture.worker.verify", "judge.measure", "snapshot.integrity"):
         monkeypatch.setattr(
             f"numdiff.{module}.summarise", lambda array: summarised.append(array) or summarise(array)
         )

@@ -141,7 +141,7 @@ def test_an_accident_is_never_a_verdict(inside, monkeypatch, error, status, said
     def fail(*arguments, **options):
         raise error
 
-    monkeypatch.setattr("numdiff.judge.jobs.assess", fail)
+    monkeypatch.setattr("numdiff.judge.check.check_values", fail)
     result = inside("compare", "old", "close")
     assert (result.exit_code, said in result.output) == (status, True)
 

@@ -1,27 +1,46 @@
 """Each fault is planted, so its pattern is known by construction."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import pytest
 import torch
 from sides import array, normal
 
 from numdiff.arrays import Array
-from numdiff.diagnosis.patterns import look_at
-from numdiff.judge.assessment import Pair
-from numdiff.judge.finding import Finding, Side
-from numdiff.judge.values import assess
+from numdiff.diagnosis.patterns import find_patterns
+from numdiff.judge.results import Finding, Operands
+from numdiff.judge.tolerance.assessment import ArrayPair
+from numdiff.judge.tolerance.values import assess
 from numdiff.rule import Rule
+from numdiff.snapshot.ids import TensorId
+from numdiff.snapshot.tensors import TensorSpec
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 SHAPES = [(48, 130), (3, 16, 200), (256, 1025)]  # The last is sampled.
 
 
+class Failure(NamedTuple):
+    finding: Finding
+    pair: ArrayPair
+
+    @property
+    def passed(self):
+        return self.finding.passed
+
+
 def failure(old, new, reference=None, rule=None):
-    pair = Pair(array(old), array(new), None if reference is None else array(reference), rule)
+    pair = ArrayPair(array(old), array(new), None if reference is None else array(reference), rule)
     (measured,) = assess([pair])
-    side = Side(pair.new.dtype.name, pair.new.shape)
-    return Finding("t", measured.verdict, old=side, new=side, assessment=measured, pair=pair)
+    side, operands = TensorSpec(pair.new.dtype.name, pair.new.shape), Operands(pair.new.shape)
+    origin = TensorId("t", "")
+    return Failure(
+        Finding(origin, measured.verdict, old=side, new=side, assessment=measured, operands=operands), pair
+    )
+
+
+def look_at(failure):
+    return find_patterns(*failure)
 
 
 def seen(*sides, **options):
@@ -261,7 +280,7 @@ def test_the_look_reads_a_bounded_part_of_a_large_tensor():
             return finding.pair.new.source.read(start, stop)
 
     counted = replace(finding.pair, new=Array(finding.pair.new.dtype, x.shape, Counting()))
-    assert [each.kind for each in look_at(replace(finding, pair=counted)).patterns] == ["scale"]
+    assert [each.kind for each in look_at(finding._replace(pair=counted)).patterns] == ["scale"]
     assert 0 < sum(read) <= 4 << 16
 
 

@@ -3,12 +3,12 @@ import pytest
 from snapshots import normal
 
 from numdiff.arrays import from_numpy
-from numdiff.diagnosis.profile import NONFINITE, profile
-from numdiff.judge.assessment import Pair
+from numdiff.diagnosis.error_map import NONFINITE, error_map
+from numdiff.judge.tolerance.assessment import ArrayPair
 
 
 def profiled(old, new):
-    return profile(Pair(from_numpy(old), from_numpy(new)), height=7, width=11)
+    return error_map(ArrayPair(from_numpy(old), from_numpy(new)), height=7, width=11)
 
 
 @pytest.mark.parametrize("shape", [(), (5,), (300, 301), (2, 70_001), (4, 5, 6, 1)], ids=str)

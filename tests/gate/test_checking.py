@@ -13,7 +13,7 @@ from snapshots import case, write
 from numdiff import NumdiffError
 from numdiff.cli.app import _guarded
 from numdiff.formats.opening import open_snapshot
-from numdiff.gate.checking import check_request
+from numdiff.gate.checking import check_options
 from numdiff.snapshot.manifest import KernelInfo
 
 KERNELS = """
@@ -191,10 +191,10 @@ def test_built_in_kernels_come_from_the_baseline_by_their_own_names(tmp_path):
     edit_manifest(
         root, kernels={name: KernelInfo(["eager"], target=target) for name, target in targets.items()}
     )
-    assert check_request(open_snapshot(root), []).targets == ["softmax", "torch_ops"]
-    assert check_request(open_snapshot(root), ["k.py"], only=["softmax"]).targets == ["k.py", "softmax"]
+    assert check_options(open_snapshot(root), []).targets == ["softmax", "torch_ops"]
+    assert check_options(open_snapshot(root), ["k.py"], only=["softmax"]).targets == ["k.py", "softmax"]
     with pytest.raises(NumdiffError, match="matches no id"):
-        check_request(open_snapshot(root), [], only=["softmx"])
+        check_options(open_snapshot(root), [], only=["softmx"])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 from command import ROOT, environment
 from gating import policy
 
-from numdiff.judge.policy_file import load_policy
+from numdiff.judge.policy.config import load_policy
 
 PAGE = (ROOT / "docs/release.md").read_text()
 PATH = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from snapshots import case, changed, crashed, in_memory, jagged, normal, nudged, run, sparse, tensor
 
-from numdiff.judge.comparing import compare_snapshots
-from numdiff.judge.policy import Policy
-from numdiff.judge.verifying import verify_snapshot
+from numdiff.judge.modes.compare import compare_snapshots
+from numdiff.judge.modes.verify import verify_snapshot
+from numdiff.judge.policy.rules import Policy
 from numdiff.report import json_report, terminal
 from numdiff.rule import Rule
 

@@ -2,11 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from numdiff.judge.code import changed_runs, code_change
-from numdiff.judge.comparison import Comparison, Difference
-from numdiff.judge.finding import Finding
+from numdiff.diagnosis.kernel_diff import changed_runs, code_change
+from numdiff.judge.results import Comparison, Finding
+from numdiff.snapshot.ids import TensorId
 from numdiff.snapshot.manifest import Case, KernelLaunch, LaunchedCode, Manifest, Run
 from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.settings import Difference
 from numdiff.snapshot.storage.code_texts import text_name, write_file
 from numdiff.snapshot.storage.folder import LocalFolder
 
@@ -15,7 +16,7 @@ KERNEL = KernelLaunch(
 )
 BACKWARD = replace(KERNEL, name="back", stage="bwd")
 GRAPH = KernelLaunch("inductor", "the forward graph", generated="g.py")
-FINDING = Finding("k/a=1,b=2/triton/output", "values", "k", "k/a=1,b=2", "triton", "output")
+FINDING = Finding(TensorId("k", "a=1,b=2", "triton", "output"), "values")
 
 
 def ran(*kernels, stages=("fwd", "bwd"), **fields):
@@ -114,7 +115,7 @@ def test_the_sentence_claims_only_what_was_recorded(old, new, kinds, sentence):
     comparison = compared(old, new)
     change = code_change(comparison, FINDING)
     assert (change.kinds, change.sentence) == (kinds, sentence)
-    assert changed_runs(comparison) == ({"k/a=1,b=2/triton": change} if kinds else {})
+    assert changed_runs(comparison) == ({FINDING.origin.leaf(None): change} if kinds else {})
 
 
 def test_launch_differences_are_values():

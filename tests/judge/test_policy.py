@@ -3,7 +3,7 @@ from snapshots import case, crashed, normal, pair, verdicts, write
 
 import numdiff
 from numdiff import NumdiffError, Rule
-from numdiff.judge.policy_file import MAX_POLICY_BYTES, load_policy
+from numdiff.judge.policy.config import MAX_POLICY_BYTES, load_policy
 
 X = normal(8, 16)
 OFF = X * 1.01

@@ -6,9 +6,9 @@ import pytest
 from gating import policy, waiver
 
 from numdiff import NumdiffError
-from numdiff.judge.demands import CheckDefaults, Coverage, Demands, Upgrade
-from numdiff.judge.policy_file import load_policy
-from numdiff.judge.waivers import Waiver
+from numdiff.judge.policy.config import load_policy
+from numdiff.judge.policy.rules import CheckDefaults, Coverage, ReleaseRequirements, Upgrade
+from numdiff.judge.policy.waiver import Waiver
 
 CLEAN = """
 [[waiver]]
@@ -45,7 +45,7 @@ def test_the_clean_file(tmp_path):
             max_abs_error=1e-3,
         ),
     )
-    assert found.demands == Demands(
+    assert found.requirements == ReleaseRequirements(
         coverage=(Coverage(kernels=("a", "b"), dtypes=("bfloat16",), backward=True),),
         device="cuda",
         upgrades=(Upgrade("triton.version", "3.6", "3.7"),),

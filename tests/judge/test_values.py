@@ -11,8 +11,8 @@ from sides import array, judged, normal
 from numdiff.arrays import Array, MemorySource
 from numdiff.dtypes import DTYPES
 from numdiff.errors import DamagedError
-from numdiff.judge.assessment import Pair
-from numdiff.judge.values import assess
+from numdiff.judge.tolerance.assessment import ArrayPair
+from numdiff.judge.tolerance.values import assess
 from numdiff.rule import Rule
 
 NAN, INF = math.nan, math.inf
@@ -36,7 +36,7 @@ def float4(*codes):
 
 def test_equal_bytes_are_identical_and_the_reference_is_not_read():
     x = array(normal(300, 100))
-    assert assess([Pair(x, x, Array(x.dtype, x.shape, Damaged()))])[0].verdict == "identical"
+    assert assess([ArrayPair(x, x, Array(x.dtype, x.shape, Damaged()))])[0].verdict == "identical"
 
 
 def test_always_measure_gives_the_accuracy_of_identical_tensors():
@@ -55,7 +55,7 @@ def test_a_difference_in_the_last_byte_of_a_long_tensor_is_found():
 
 def test_empty_tensors_are_identical():
     empty = Array(DTYPES["float32"], (0, 3), Damaged())
-    assert assess([Pair(empty, empty)])[0].verdict == "identical"
+    assert assess([ArrayPair(empty, empty)])[0].verdict == "identical"
 
 
 def test_all_nan_on_both_sides_proves_nothing():
@@ -82,14 +82,14 @@ def test_wrong_values_are_reported_beside_a_nan():
 def test_a_damaged_tensor_does_not_hide_the_others_of_its_batch(readable):
     ones, twos = array(torch.ones(4)), array(torch.full((4,), 2.0))
     broken = Array(ones.dtype, (4,), Damaged(readable))
-    found = assess([Pair(ones, twos), Pair(ones, broken), Pair(ones, ones)])
+    found = assess([ArrayPair(ones, twos), ArrayPair(ones, broken), ArrayPair(ones, ones)])
     assert [each.verdict for each in found] == ["values", "corrupt", "identical"]
     assert "truncated" in found[1].reason
 
 
 def test_progress_adds_up_to_the_bytes_of_both_sides():
     x, heard = normal(1500, 1500), []
-    pairs = [Pair(array(x), array(x)), Pair(array(x.float()), array(x.half()), array(2 * x))]
+    pairs = [ArrayPair(array(x), array(x)), ArrayPair(array(x.float()), array(x.half()), array(2 * x))]
     assess(pairs, progress=heard.append)
     assert sum(heard) == 1500**2 * (16 + 6)
     assert len(heard) > 4
@@ -165,7 +165,7 @@ def test_unordered_sorts_each_row():
     assert judged(old, old.flip(1)).verdict == "values"
     assert judged(old, old.flip(1), rule=rule).verdict == "close"
     assert judged(old, old.flip(0), rule=rule).verdict == "values"
-    assert assess([Pair(float4(1, 2, 3, 12), float4(3, 12, 2, 1), rule=rule)])[0].max_abs_error == 0
+    assert assess([ArrayPair(float4(1, 2, 3, 12), float4(3, 12, 2, 1), rule=rule)])[0].max_abs_error == 0
 
 
 def test_another_of_olds_runs_may_meet_a_users_limits():
@@ -178,7 +178,10 @@ def test_float4_may_move_to_a_neighbour_and_no_further():
     codes = [2, 3, 4, 5, 6, 7, 12, 13] * 8
     old = float4(*codes)
     near, far = (float4(*codes[:5], code, *codes[6:]) for code in (6, 2))
-    assert [each.verdict for each in assess([Pair(old, near), Pair(old, far)])] == ["close", "values"]
+    assert [each.verdict for each in assess([ArrayPair(old, near), ArrayPair(old, far)])] == [
+        "close",
+        "values",
+    ]
 
 
 def test_a_bare_exponent_may_move_to_a_neighbour_and_no_further():

@@ -9,8 +9,8 @@ import pytest
 
 from numdiff.arrays import Array, MemorySource
 from numdiff.dtypes import DTYPES
-from numdiff.judge.assessment import Pair
-from numdiff.judge.values import assess
+from numdiff.judge.tolerance.assessment import ArrayPair
+from numdiff.judge.tolerance.values import assess
 from numdiff.rule import Rule
 
 SHAPES = [(2,), (4,), (3, 2), (20, 18), (2, 3, 50)]
@@ -39,7 +39,9 @@ def random_pair(seed):
         return Array(own, shape, MemorySource(data))
 
     reference, noise = side() if choose.random() < 0.5 else None, (side(),) * (choose.random() < 0.2)
-    return Pair(side(), side(), reference, choose.choice(RULES), noise, choose.choice([0, 0, 0, 1.0]), True)
+    return ArrayPair(
+        side(), side(), reference, choose.choice(RULES), noise, choose.choice([0, 0, 0, 1.0]), True
+    )
 
 
 @pytest.mark.filterwarnings("error")

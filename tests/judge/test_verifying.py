@@ -185,15 +185,10 @@ def test_another_yardstick_than_the_one_asked_for_is_named(tmp_path):
     assert numdiff.verify(root, against="mine", only="op").notes == ()
 
 
-def test_no_reason_of_the_default_rule_speaks_of_old():
-    from numdiff.judge.assessment import Assessment
-    from numdiff.judge.default_ruling import _REASONS
-    from numdiff.judge.finding import Finding
-    from numdiff.judge.yardstick import _calling_old
-
-    for template in _REASONS.values():
-        was, now = (
-            template.format(value=9, limit=3, base=base, direction="towards") for base in ("old", "eager")
-        )
-        finding = Finding("t", "values", reason=was, assessment=Assessment("values"))
-        assert _calling_old(finding, "eager").reason == now
+@pytest.mark.parametrize("anchor", ["eager", "old style"])
+def test_a_reason_calls_the_other_backend_by_its_name(tmp_path, anchor):
+    root = write(
+        tmp_path / "one", case({anchor: {"output": GOOD}, "mine": {"output": GOOD * np.float32(1.01)}})
+    )
+    (failure,) = numdiff.verify(root).failures
+    assert f" {anchor}, allowed" in failure.reason and " old, " not in failure.reason

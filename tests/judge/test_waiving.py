@@ -6,8 +6,8 @@ from gating import EARLIER, LATER, TRUE, X, policy, waiver
 from snapshots import case, changed, crashed, pair, tensor, write
 
 import numdiff
-from numdiff.judge.policy_file import load_policy
-from numdiff.judge.waiving import with_waivers
+from numdiff.judge.policy.config import load_policy
+from numdiff.judge.waivers import with_waivers
 
 OFF = changed(X, (0, 0), X[0, 0] + 0.25)
 NAN = changed(X, (0, 1), np.nan)

@@ -22,7 +22,7 @@ from collections import Counter
 {setup}
 import numpy as np
 from numdiff.arrays import from_numpy
-from numdiff.judge.assessment import Pair
+from numdiff.judge.tolerance.assessment import Pair
 from numdiff.judge.values import assess
 from numdiff.measure import engines
 old = np.linspace(1, 2, {size}, dtype=np.float32)

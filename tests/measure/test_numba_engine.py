@@ -23,10 +23,9 @@ from engine_cases import (
 from numdiff.arrays import Array, MemorySource
 from numdiff.dtypes import DTYPES
 from numdiff.errors import DamagedError
-from numdiff.judge import default_ruling, values
-from numdiff.judge.assessment import Pair
-from numdiff.judge.jobs import finish
-from numdiff.judge.values import assess
+from numdiff.judge.tolerance import default_rule
+from numdiff.judge.tolerance.assessment import ArrayPair
+from numdiff.judge.tolerance.values import assess
 from numdiff.measure import dispatch, numpy_engine, threads
 from numdiff.measure.cpu import engine, windows
 from numdiff.measure.stats import LOCATION_FIELDS, StatsRequest
@@ -167,7 +166,7 @@ def test_totals_do_not_depend_on_the_number_of_threads(monkeypatch):
     "rule", [None, Rule(rtol=2**-7, atol=1e-5), Rule(ulps=2), Rule(outliers=5), Rule(exact=True)]
 )
 def test_a_verdict_does_not_depend_on_the_engine(rule):
-    pairs = [Pair(job.old, job.new, job.reference, rule) for job in map(seeded_job, range(60))]
+    pairs = [ArrayPair(job.old, job.new, job.reference, rule) for job in map(seeded_job, range(60))]
     with dispatch.numpy_only():
         true = assess(pairs)
     assert {each.verdict for each in true} >= {"values", "nonfinite"}
@@ -193,10 +192,12 @@ def test_a_guess_at_the_limit_changes_only_the_number_of_passes(
     if change == "nan":
         new[200, 5] = torch.nan
     job, asked = make_job(old, new), []
-    pair = Pair(job.old, job.new, rule=Rule(outliers=outliers))
+    pair = ArrayPair(job.old, job.new, rule=Rule(outliers=outliers))
     (true,) = assess([pair])
-    monkeypatch.setattr(default_ruling, "_WORTH_A_GUESS", 0)
-    monkeypatch.setattr(values, "measure", lambda jobs, **_: asked.extend(jobs) or dispatch.measure(jobs))
+    monkeypatch.setattr(default_rule, "_WORTH_A_GUESS", 0)
+    monkeypatch.setattr(
+        dispatch, "measure", lambda jobs, measure=dispatch.measure, **_: asked.extend(jobs) or measure(jobs)
+    )
     (found,) = assess([pair])
     assert asked[0].local > 20
     assert (repr(found), found.verdict, len(asked)) == (repr(true), verdict, passes)
@@ -208,10 +209,12 @@ def test_the_guess_serves_with_a_reference_too(monkeypatch, verdict):
     old.view(torch.int16).bitwise_or_(0x70)
     near = (old.view(torch.int16) ^ 1).view(old.dtype)
     job, asked = make_job(old, near if verdict == "close" else old * 1.5, (old.double() + near) / 2), []
-    pair = Pair(job.old, job.new, job.reference)
+    pair = ArrayPair(job.old, job.new, job.reference)
     (true,) = assess([pair])
-    monkeypatch.setattr(default_ruling, "_WORTH_A_GUESS", 0)
-    monkeypatch.setattr(values, "measure", lambda jobs, **_: asked.extend(jobs) or dispatch.measure(jobs))
+    monkeypatch.setattr(default_rule, "_WORTH_A_GUESS", 0)
+    monkeypatch.setattr(
+        dispatch, "measure", lambda jobs, measure=dispatch.measure, **_: asked.extend(jobs) or measure(jobs)
+    )
     (found,) = assess([pair])
     assert (repr(found), found.verdict, len(asked)) == (repr(true), verdict, 1)
 
@@ -250,12 +253,12 @@ def test_the_definition_decides_what_is_within_float32_of_a_limit():
     job = make_job(*tensors("float32", (100, 700), "plain")[:2])
 
     def judged(least):
-        return (yield [Pair(job.old, job.new, rule=Rule(min_sqnr=least))])[0]
+        return assess([ArrayPair(job.old, job.new, rule=Rule(min_sqnr=least))])[0]
 
     with dispatch.numpy_only():
-        true = finish(judged(0)).sqnr_db
-    assert finish(judged(0)).sqnr_db != true
-    assert [finish(judged(true + off)).verdict for off in (-1e-10, 1e-10)] == ["close", "values"]
+        true = judged(0).sqnr_db
+    assert judged(0).sqnr_db != true
+    assert [judged(true + off).verdict for off in (-1e-10, 1e-10)] == ["close", "values"]
 
 
 def test_an_element_exactly_at_the_limit_is_within_it():

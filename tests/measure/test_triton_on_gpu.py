@@ -83,12 +83,12 @@ def test_only_the_runs_that_need_care_are_measured_again(triton_engine, monkeypa
 
 @pytest.mark.parametrize("kind", ["plain", "far", "rows", "nonfinite"])
 def test_a_verdict_is_the_same_on_the_gpu_and_on_the_host(kind):
-    from numdiff.judge.assessment import Pair
-    from numdiff.judge.values import assess
+    from numdiff.judge.tolerance.assessment import ArrayPair
+    from numdiff.judge.tolerance.values import assess
 
     sides = tensors("float32", (2048, 1024), kind)[:2]
     host, device = (
-        assess([Pair(*(to_array(side.to(place)) for side in sides))])[0] for place in ("cpu", "cuda")
+        assess([ArrayPair(*(to_array(side.to(place)) for side in sides))])[0] for place in ("cpu", "cuda")
     )
     assert (device.verdict, device.max_abs, device.region) == (host.verdict, host.max_abs, host.region)
     assert device.worst is host.worst is None or astuple(device.worst)[:3] == astuple(host.worst)[:3]
@@ -126,12 +126,12 @@ def test_an_element_exactly_at_the_limit_is_within_it(triton_engine, power):
 
 
 def test_each_comparison_reads_the_values_that_it_shows_afresh():
-    from numdiff.judge.assessment import Pair
-    from numdiff.judge.values import assess
+    from numdiff.judge.tolerance.assessment import ArrayPair
+    from numdiff.judge.tolerance.values import assess
 
     old = torch.randn(1024, 1024, device="cuda")
     new = old.clone()
-    pair = Pair(to_array(old), to_array(new))
+    pair = ArrayPair(to_array(old), to_array(new))
     assert assess([pair])[0].verdict == "identical"
     for row, value in ((0, 50.0), (0, 60.0), (700, 70.0)):
         new.copy_(old)[row, 3] = value

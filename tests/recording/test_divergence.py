@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 from torch import nn
 
 import numdiff
-from numdiff.judge.tracing import UNJUDGED
 
 both = pytest.mark.parametrize("replay", [False, True])
 
@@ -105,7 +104,7 @@ def test_rounding_passes(tmp_path, dtype, replay):
     in_halves(new.blocks[0].up) if dtype is torch.bfloat16 else reordered(new)
     result = compared(tmp_path, build(dtype), new, replay=replay)
     assert result.passed and result.counts["close"], numdiff.render(result)
-    assert not replay or not any(each.reason == UNJUDGED for each in result.findings)
+    assert not replay or not any(each.cause == "accumulated_rounding" for each in result.findings)
 
 
 def test_what_rounding_could_hide_is_said_with_the_advice_to_replay(tmp_path):

@@ -6,7 +6,6 @@ from models import WrongBackward, compared, recorded
 from torch import nn
 
 import numdiff
-from numdiff.judge.tracing import NOT_REPLAYED
 
 
 class Gate(nn.Module):
@@ -48,7 +47,7 @@ def penalised_loss(model):
 def test_the_same_code_passes_with_a_warning_and_two_replays_leave_nothing_out(tmp_path, run):
     result = compared(tmp_path, critic(), critic(), run, replay=True)
     assert result.passed, numdiff.render(result)
-    assert "1/call=1/grad.input.0" in [each.id for each in result.findings if each.reason == NOT_REPLAYED]
+    assert "1/call=1/grad.input.0" in [each.id for each in result.findings if each.cause == "not_replayed"]
     assert "compare the two replays" in result.warnings[0]
     again = recorded(critic(), tmp_path / "again", run, inputs_from=tmp_path / "old")
     assert set(numdiff.compare(tmp_path / "new", again).counts) == {"identical"}
@@ -64,7 +63,7 @@ def test_nothing_is_excused_without_a_second_pass_or_without_a_replay(tmp_path):
     assert first_order.passed and "uncovered" not in first_order.counts
     plain = compared(tmp_path / "b", critic(), critic(wrong=True), penalised_loss)
     assert {"2/call=1/grad.input.0", "1/call=1/grad.input.0"} < {each.id for each in plain.failures}
-    assert NOT_REPLAYED not in [each.reason for each in plain.findings]
+    assert "not_replayed" not in [each.cause for each in plain.findings]
 
 
 def test_a_pass_that_stops_short_excuses_only_the_gradients_that_it_left_out(tmp_path):
@@ -78,6 +77,6 @@ def test_a_pass_that_stops_short_excuses_only_the_gradients_that_it_left_out(tmp
 
     same = compared(tmp_path / "a", critic(), critic(), run, replay=True)
     assert same.passed, numdiff.render(same)
-    assert "5/call=1/grad.param.weight" in [each.id for each in same.findings if each.reason == NOT_REPLAYED]
+    assert "5/call=1/grad.param.weight" in [each.id for each in same.findings if each.cause == "not_replayed"]
     wrong = compared(tmp_path / "b", critic(), critic(wrong=True), run, replay=True)
     assert [each.id for each in wrong.failures] == ["2/call=1/grad.input.0"]

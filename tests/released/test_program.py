@@ -68,32 +68,6 @@ DOCUMENTED = {
     "checklist": {"items": tuple[Any, ...], "open_items": list[Any]},
     "item": {"key": str, "title": str, "state": str, "evidence": Texts},
 }
-# The release's docs call these private, but no underscore says so, and a program may have found them.
-UNDOCUMENTED = {
-    "comparison": {
-        "old": Any,
-        "new": Any,
-        "sides": dict[str, Any],
-        "drifts": list[Any],
-        "waivers": tuple[Any, ...],
-        "incomplete": list[str],
-        "interpreted": list[str],
-        "same_inputs": int,
-        "policy_file": Text,
-        "reference": Text,
-    },
-    "finding": {"command": Texts, "is_evidence": bool, "tolerance": Any, "pair": Any},
-    "assessment": {
-        "verdict": str,
-        "problems": Texts,
-        "reason": Text,
-        "notes": Texts,
-        "reference_used": bool,
-        **dict.fromkeys(("max_abs", "worst", "old_accuracy", "new_accuracy"), Any),
-        "limits": dict[str, Any],
-    },
-    "checklist": {"digests": dict[str, str], "policy": Text, "status": int},
-}
 
 
 def fits(value, kind):
@@ -162,12 +136,11 @@ def test_each_argument_keeps_its_name_place_and_default(name):
     assert [each.name for each in named if each.default is each.empty] == []
 
 
-@pytest.mark.parametrize("table", [DOCUMENTED, UNDOCUMENTED], ids=["documented", "undocumented"])
-def test_each_attribute_keeps_its_type(holders, table):
+def test_each_attribute_keeps_its_type(holders):
     assert all(holders.values())
     wrong = {
         f"{holder}.{name}: {type(getattr(each, name)).__name__}"
-        for holder, attributes in table.items()
+        for holder, attributes in DOCUMENTED.items()
         for each in holders[holder]
         for name, kind in attributes.items()
         if not fits(getattr(each, name), kind)

@@ -8,8 +8,8 @@ from markdown_it import MarkdownIt
 from snapshots import case, crashed, in_memory
 
 import numdiff
-from numdiff.judge.comparing import compare_snapshots
-from numdiff.judge.policy import Policy
+from numdiff.judge.modes.compare import compare_snapshots
+from numdiff.judge.policy.rules import Policy
 from numdiff.report import markdown
 from numdiff.text import printable
 

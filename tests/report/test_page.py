@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from snapshots import case, changed, crashed, in_memory, normal
 
-from numdiff.judge.comparing import compare_snapshots
-from numdiff.judge.policy import Policy
+from numdiff.judge.modes.compare import compare_snapshots
+from numdiff.judge.policy.rules import Policy
 from numdiff.report import page
 
 ODD = '</script><img src="x.png" onerror="document.title=1">\u202e{{ 7*7 }}'

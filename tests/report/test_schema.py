@@ -9,7 +9,7 @@ from report_schema import schema, validate
 from snapshots import jagged, pair, sparse, write_plain
 
 import numdiff
-from numdiff.judge.finding import VERDICTS
+from numdiff.judge.verdicts import VERDICTS
 from numdiff.report import json_report
 
 

@@ -16,7 +16,7 @@ OLD, NEW = "snapshots/h100", "snapshots/h100-tf32"
 def test_it_opens_whole(location):
     snapshot = open_snapshot(ROOT / location)
     assert snapshot.manifest.format == 1 and snapshot.incomplete is None
-    assert all(is_intact(case, snapshot.store) for case in snapshot.manifest.cases)
+    assert all(is_intact(case, snapshot.folder) for case in snapshot.manifest.cases)
     listed = {(entry.file, entry.key) for case in snapshot.manifest.cases for entry in entries_of(case)}
     stored = set()
     for file in (ROOT / location).rglob("*.safetensors"):

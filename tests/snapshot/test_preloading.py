@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from numdiff.arrays import MemorySource, from_numpy
-from numdiff.judge.assessment import Pair
+from numdiff.judge.tolerance.assessment import ArrayPair
 from numdiff.snapshot.storage.folder import FileSource, LocalFolder
 from numdiff.snapshot.storage.safetensors_io import preload, read_tensors, write_tensors
 
@@ -49,5 +49,5 @@ def test_what_a_shortened_file_lacks_is_left_out(arrays, tmp_path):
 
 
 def test_a_pair_of_other_arrays_keeps_every_other_field():
-    pair = Pair(*(field.name for field in dataclasses.fields(Pair)))
+    pair = ArrayPair(*(field.name for field in dataclasses.fields(ArrayPair)))
     assert pair.of(1, 2) == dataclasses.replace(pair, old=1, new=2)

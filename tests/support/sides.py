@@ -4,8 +4,8 @@ import torch
 
 from numdiff.arrays import Array, MemorySource
 from numdiff.dtypes import DTYPES
-from numdiff.judge.assessment import Pair
-from numdiff.judge.values import assess
+from numdiff.judge.tolerance.assessment import ArrayPair
+from numdiff.judge.tolerance.values import assess
 
 
 def array(tensor):
@@ -15,7 +15,9 @@ def array(tensor):
 
 def judged(old, new, reference=None, *, noise=(), **options):
     reference = None if reference is None else array(reference)
-    return assess([Pair(array(old), array(new), reference, noise=tuple(map(array, noise)), **options)])[0]
+    return assess([ArrayPair(array(old), array(new), reference, noise=tuple(map(array, noise)), **options)])[
+        0
+    ]
 
 
 def normal(*shape, seed=0):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from numdiff.arrays import Array, MemorySource, from_numpy
-from numdiff.capture.leaves import MemoryStore, encode_value
+from numdiff.capture.leaves import encode_value
 from numdiff.dtypes import DTYPES
 from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, role
 from numdiff.snapshot.integrity import add_digests
@@ -13,6 +13,7 @@ from numdiff.snapshot.manifest import FORMAT, Case, Entry, Failure, KernelInfo, 
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.storage.folder import LocalFolder
 from numdiff.snapshot.storage.safetensors_io import write_tensors
+from numdiff.snapshot.tensors import MemoryStore
 from numdiff.snapshot.writing.local import new_manifest, write_manifest
 
 ENVIRONMENT = {

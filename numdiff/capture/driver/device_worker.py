@@ -12,9 +12,10 @@ from pathlib import Path
 
 from numdiff.capture.driver.process import WorkerEvent, WorkerProcess
 from numdiff.capture.failures import at_large_size, from_exit
-from numdiff.capture.protocol import CaptureOptions, CaseJob, WorkerOptions
+from numdiff.capture.protocol import CaseJob, WorkerOptions
+from numdiff.capture_options import CaptureOptions
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.manifest import Case, Failure, Stage
+from numdiff.snapshot.manifest import Case, Failure, Stage, timeout_failure
 from numdiff.snapshot.serde import from_json
 
 
@@ -95,9 +96,7 @@ class DeviceWorker:
     def _failure(self, event: WorkerEvent, worker: WorkerProcess) -> Failure:
         stage: Stage = self._step["stage"] if self._step else "inputs"
         if event["event"] == "late":
-            return Failure(
-                "timeout", f"timed out: no result within --timeout {self._worker_options.timeout:g} s", stage
-            )
+            return timeout_failure(self._worker_options.timeout, stage)
         if event["event"] == "lost":
             failure = from_json(Failure, event["failure"])
         else:

@@ -15,7 +15,8 @@ from typing import Any, Protocol
 from numdiff.capture.driver.device_worker import DeviceWorker
 from numdiff.capture.driver.process import WorkerProcess
 from numdiff.capture.plan.replay import input_files
-from numdiff.capture.protocol import CaptureOptions, CapturePlan, CaseJob, SizeEstimate, WorkerOptions
+from numdiff.capture.protocol import CapturePlan, CaseJob, SizeEstimate, WorkerOptions
+from numdiff.capture_options import CaptureOptions
 from numdiff.snapshot.integrity import add_digests
 from numdiff.snapshot.manifest import Case
 from numdiff.snapshot.reader import SafetensorsStore, Snapshot

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from numdiff.capture.failures import from_exit
-from numdiff.capture.protocol import CaptureOptions, CapturePlan, SizeEstimate, WorkerOptions
+from numdiff.capture.protocol import CapturePlan, SizeEstimate, WorkerOptions
+from numdiff.capture_options import CaptureOptions
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.serde import dumps, from_json
 

@@ -12,7 +12,8 @@ from numdiff.capture.driver.executor import Executor, Workload, local_executor
 from numdiff.capture.driver.output_folder import check_space, fresh_folder
 from numdiff.capture.plan.replay import case_slot, finished_cases, with_stored_inputs
 from numdiff.capture.plan.sharding import Shard, take_shard
-from numdiff.capture.protocol import CaptureOptions, CapturePlan, CaseJob, SizeEstimate, WorkerOptions
+from numdiff.capture.protocol import CapturePlan, CaseJob, SizeEstimate, WorkerOptions
+from numdiff.capture_options import CaptureOptions
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import Case, Manifest
 from numdiff.snapshot.reader import Snapshot

@@ -18,7 +18,7 @@ import torch
 
 from numdiff.capture import devices
 from numdiff.capture.hooks.launch_log import LaunchLog
-from numdiff.snapshot.manifest import Failure, KernelLaunch, LaunchedCode, Run, Stage
+from numdiff.snapshot.manifest import Failure, KernelLaunch, LaunchedCode, Run, Stage, StoredNote
 
 TraceEvent = dict[str, Any]
 
@@ -63,7 +63,7 @@ class ProfiledRun:
         if self.device.type == "cuda" and not why and not (self.whole and self.events):
             why = "torch's profiler did not report the GPU's kernels"
         if why and self.log.tracing:
-            run = replace(run, notes=[*run.notes, f"the trace is incomplete: {why}"])
+            run = replace(run, notes=[*run.notes, StoredNote.TRACE_INCOMPLETE.sentence(why)])
         if self.device.type != "cuda":
             return run
         if why:

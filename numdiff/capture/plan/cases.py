@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from numdiff.capture.kernel import Kernel, rules_of
 from numdiff.capture.plan.sweep import MAX_CASES, SweepPoint, grids_of, points_of, too_many
-from numdiff.capture.protocol import CaptureOptions, CaseJob
+from numdiff.capture.protocol import CaseJob
+from numdiff.capture_options import CaptureOptions, values_in
 from numdiff.errors import NumdiffError, unknown
 from numdiff.rule import stated
 from numdiff.snapshot.ids import FileNames, case_identity, case_key, join_id
@@ -79,15 +80,14 @@ def _baseline_points(
     """A sweep that has grown at its front must not push a case out, so ``--num-inputs`` is a last resort."""
     for choice in request.choices:
         grids = grids_of(kernel, choice.size)
-        chosen = CaptureOptions(axes=choice.axes, layouts=choice.layouts)
         for limit in (None, choice.num_inputs):
             try:
-                points = points_of(kernel, grids, replace(chosen, num_inputs=limit))
+                points = points_of(kernel, grids, replace(choice, num_inputs=limit))
             except NumdiffError:
                 if not choice.axes and limit == choice.num_inputs:  # Else a --set value may be gone.
                     raise
             else:
-                yield from _variants(points, chosen)
+                yield from _variants(points, choice)
                 break
 
 
@@ -95,9 +95,8 @@ def cases_not_in_baseline(kernels: list[Kernel], request: CaptureOptions) -> dic
     """The ids, by slot, of the cases that a baseline's own options would choose now, and that are not to be run."""
     found = {}
     for kernel, choice in itertools.product(kernels, request.choices):
-        chosen = CaptureOptions(axes=choice.axes, num_inputs=choice.num_inputs, layouts=choice.layouts)
         with contextlib.suppress(NumdiffError):  # A --set value may be gone.
-            for _, _, params in _variants(points_of(kernel, grids_of(kernel, choice.size), chosen), chosen):
+            for _, _, params in _variants(points_of(kernel, grids_of(kernel, choice.size), choice), choice):
                 found[case_identity(kernel.name, case_key(params))] = join_id(kernel.name, case_key(params))
     return {slot: id for slot, id in found.items() if slot not in request.held}
 
@@ -105,9 +104,7 @@ def cases_not_in_baseline(kernels: list[Kernel], request: CaptureOptions) -> dic
 def options_for(job: CaseJob, request: CaptureOptions) -> CaptureOptions:
     """With the passes that a baseline holds of this case."""
     held = request.held.get(case_identity(job.kernel, case_key(job.params)))
-    if held is None:
-        return request
-    return replace(request, mode=held.mode, broadcast=held.broadcast, configs=held.configs)
+    return request if held is None else replace(request, **values_in(held, "passes"))
 
 
 def _require_known(what: str, names: list[str], known: list[str]) -> None:

@@ -1,17 +1,18 @@
 """``--inputs-from``: which of an old snapshot's cases a job replays, and the options that it inherits."""
 
-from dataclasses import fields, replace
+from dataclasses import asdict, replace
+from typing import Any
 
 from numdiff.capture.plan.catalogue import is_built_in
-from numdiff.capture.protocol import CaptureOptions, CapturePlan, CaseJob
+from numdiff.capture.protocol import CapturePlan, CaseJob
+from numdiff.capture_options import CaptureOptions, option_label, sweep_of
 from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_snapshot
 from numdiff.snapshot.ids import case_identity, case_key
 from numdiff.snapshot.integrity import is_intact
 from numdiff.snapshot.manifest import Case, with_parts_and_repeats
-from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.serde import RecordError, from_json
-from numdiff.snapshot.settings import flatten_settings, value_text
+from numdiff.snapshot.reader import Snapshot, stored_options
+from numdiff.snapshot.settings import diff_settings, flatten_settings, value_text
 from numdiff.snapshot.storage.folder import LocalFolder
 
 
@@ -24,30 +25,19 @@ def open_inputs(location: str) -> Snapshot:
     return snapshot
 
 
-def options_of(snapshot: Snapshot) -> CaptureOptions:
-    try:
-        return from_json(CaptureOptions, snapshot.manifest.request)
-    except RecordError as error:
-        raise NumdiffError(f"the manifest of {snapshot.location} is damaged: request.{error}") from None
-
-
-def inheriting(request: CaptureOptions, old: Snapshot, *, size_given: bool) -> CaptureOptions:
-    """The request, with the old capture's choice of cases wherever it makes none of its own."""
-    before = options_of(old)
-    if not request.targets and not all(map(is_built_in, before.targets)):
+def replay_options(given: dict[str, Any], old: Snapshot) -> CaptureOptions:
+    """Return the options that the user gave, by name, with old's choice of cases wherever they make none."""
+    before = stored_options(old)[0]
+    if not given.get("targets") and not all(map(is_built_in, before.targets)):
         theirs = ", ".join(target for target in before.targets if not is_built_in(target))
         raise NumdiffError(
             f"{old.location} holds kernels from {theirs}: name the files or modules to capture"
         )
-    return replace(
-        request,
-        targets=request.targets or before.targets,
-        inherited_axes={**before.inherited_axes, **before.axes},
-        size=request.size if size_given else before.size,
-        num_inputs=request.num_inputs or before.num_inputs,
-        layouts=request.layouts or before.layouts,
-        inputs_from=old.manifest.id,
+    sweep = sweep_of(before)
+    inherited = replace(
+        sweep, targets=before.targets, axes={}, inherited_axes=sweep.axes, inputs_from=old.manifest.id
     )
+    return replace(inherited, **given)
 
 
 def case_slot(work: CaseJob | Case) -> str:
@@ -76,8 +66,6 @@ def input_files(job: CaseJob) -> set[str]:
 
 # ``--resume``: making sure that a capture goes on as it began, and finding what is left.
 
-_OPTIONS = {"targets": "the kernels", "backends": "--backend", "axes": "--set", "inherited_axes": "--set"}
-
 
 def finished_cases(
     earlier: Snapshot, request: CaptureOptions, plan: CapturePlan, shard: list[int] | None = None
@@ -88,16 +76,13 @@ def finished_cases(
     if earlier.manifest.shard != shard:
         was, now = ("/".join(map(str, each or ())) or "none" for each in (earlier.manifest.shard, shard))
         raise NumdiffError(f"{refusal}: --shard changed from {was} to {now}; {advice}")
-    before = options_of(earlier)
-    for each in fields(CaptureOptions):
-        was, now = getattr(before, each.name), getattr(request, each.name)
-        if was != now:
-            option = _OPTIONS.get(each.name, f"--{each.name.replace('_', '-')}")
-            raise NumdiffError(f"{refusal}: {option} changed from {was} to {now}; {advice}")
-    old, new = flatten_settings(earlier.manifest.environment), flatten_settings(plan.environment)
-    for path in {**old, **new}:
-        if path != "git.dirty" and old.get(path) != new.get(path):
-            change = f"{path} changed from {value_text(old.get(path))} to {value_text(new.get(path))}"
+    for each in diff_settings(asdict(stored_options(earlier)[0]), asdict(request)):
+        raise NumdiffError(
+            f"{refusal}: {option_label(each.path)} changed from {each.old} to {each.new}; {advice}"
+        )
+    for each in diff_settings(earlier.settings, flatten_settings(plan.environment)):
+        if each.path != "git.dirty":
+            change = f"{each.path} changed from {value_text(each.old)} to {value_text(each.new)}"
             raise NumdiffError(f"{refusal}: {change}; {advice}")
     if earlier.manifest.code_digest != plan.code_digest:
         if earlier.manifest.complete:
@@ -111,5 +96,5 @@ def finished_cases(
         for case in earlier.manifest.cases
         if case_slot(case) in backends
         and set(backends[case_slot(case)]) <= set(case.backends)
-        and is_intact(case, earlier.store)
+        and is_intact(case, earlier.folder)
     ]

@@ -11,7 +11,7 @@ from typing import Any
 from numdiff.capture.failures import summary_of
 from numdiff.capture.kernel import Kernel
 from numdiff.capture.plan.axes import axis_text, parse_values, reading_note
-from numdiff.capture.protocol import CaptureOptions
+from numdiff.capture_options import CaptureOptions
 from numdiff.errors import NumdiffError
 
 MAX_CASES = 100_000

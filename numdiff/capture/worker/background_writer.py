@@ -5,9 +5,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from numdiff.capture.leaves import MemoryStore
 from numdiff.snapshot.storage.code_texts import write_file
 from numdiff.snapshot.storage.safetensors_io import write_tensors
+from numdiff.snapshot.tensors import MemoryStore
 
 _MAX_WAITING_BYTES = 2 << 30
 _THREADS = 4

@@ -17,21 +17,21 @@ from numdiff.capture.hooks.launch_log import LaunchLog
 from numdiff.capture.hooks.profiling import MARGINS, ProfiledRun
 from numdiff.capture.hooks.triton_launches import PinnedConfig, TritonActivity, watch_triton
 from numdiff.capture.kernel import Skip, reset_compiler
-from numdiff.capture.leaves import MemoryStore
 from numdiff.capture.materialize import extent
 from numdiff.capture.plan.cases import CaseTask, describe_kernel, options_for
 from numdiff.capture.poison import poison_byte
-from numdiff.capture.protocol import CaptureOptions
 from numdiff.capture.tensors import flat_bytes, to_array
 from numdiff.capture.worker.case_files import CaseFiles
 from numdiff.capture.worker.forward_backward import BackendCall, PassResult, Upstream, run_forward_backward
 from numdiff.capture.worker.inputs import FILE, CaseInputs, key_of, prepare_inputs, shape_key
 from numdiff.capture.worker.repeats import run_repeatedly
 from numdiff.capture.worker.verify import forget_findings, verify_on_device
+from numdiff.capture_options import CaptureOptions
 from numdiff.dtypes import DTYPES
 from numdiff.measure.dispatch import SMALLEST_ON_GPU
 from numdiff.snapshot.ids import OUTPUT, FileNames, role
-from numdiff.snapshot.manifest import Case, Entry, Failure, Run, Stage
+from numdiff.snapshot.manifest import Case, Entry, Failure, Run, Stage, StoredNote
+from numdiff.snapshot.tensors import MemoryStore
 
 INPUTS, REFERENCE = "inputs", "reference"
 _VERIFYING = "/verifying"  # A step that no backend can be named like.
@@ -266,7 +266,7 @@ def _merge_passes(
 
     notes = [note for result in results for note in result.run.notes]
     if outcome.skipped is not None:
-        notes.append(f"the backward pass was skipped: {outcome.skipped}")
+        notes.append(StoredNote.BACKWARD_SKIPPED.sentence(outcome.skipped))
     return Run(
         values=stored({name: value for result in results for name, value in result.run.values.items()}),
         unread=stored({name: why for result in results for name, why in result.run.unread.items()}),

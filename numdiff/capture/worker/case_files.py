@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field, replace
 
 from numdiff.capture.hooks.profiling import TraceEvent, trace_file
-from numdiff.capture.leaves import MemoryStore
 from numdiff.capture.tensors import on_host
 from numdiff.snapshot.ids import MUTATED, OUTPUT, FileNames, role
 from numdiff.snapshot.manifest import TRACE, Entry
+from numdiff.snapshot.tensors import MemoryStore
 
 
 @dataclass

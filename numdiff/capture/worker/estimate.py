@@ -14,9 +14,10 @@ from torch.overrides import TorchFunctionMode
 from numdiff.capture.leaves import flatten
 from numdiff.capture.modules import module_of, state_of
 from numdiff.capture.plan.cases import CaseTask
-from numdiff.capture.protocol import CaptureOptions, SizeEstimate
+from numdiff.capture.protocol import SizeEstimate
 from numdiff.capture.rng import Rng
 from numdiff.capture.worker.inputs import call_inputs, shape_key
+from numdiff.capture_options import CaptureOptions
 from numdiff.snapshot.serde import dumps, from_json
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.randint)

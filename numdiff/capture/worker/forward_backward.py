@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from numdiff.capture import devices
-from numdiff.capture.leaves import Leaves, MemoryStore, decode_value, flatten, leaves_to_run, rebuild
+from numdiff.capture.leaves import Leaves, decode_value, flatten, leaves_to_run, rebuild
 from numdiff.capture.materialize import InputTensor, materialize
 from numdiff.capture.modules import module_of, state_of, with_weights
 from numdiff.capture.poison import fill_new_memory
@@ -17,6 +17,7 @@ from numdiff.capture.worker.inputs import CaseInputs, random_upstream, upstream_
 from numdiff.capture.worker.mutation import MutationWatch
 from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, IN_BROADCAST, OUTPUT, PARAM, UPSTREAM
 from numdiff.snapshot.manifest import Run, Stage
+from numdiff.snapshot.tensors import MemoryStore
 
 Upstream = Literal["random", "broadcast"]
 

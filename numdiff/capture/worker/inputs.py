@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from numdiff.arrays import Array, MemorySource
-from numdiff.capture.leaves import Leaves, MemoryStore, flatten, has_special_types, type_name
+from numdiff.capture.leaves import Leaves, flatten, has_special_types, type_name
 from numdiff.capture.modules import module_of, state_of
 from numdiff.capture.plan.cases import CaseTask, with_layout
 from numdiff.capture.plan.discovery import seed_everything
@@ -23,8 +23,9 @@ from numdiff.errors import NumdiffError
 from numdiff.measure.bitwise import same_bytes
 from numdiff.snapshot.ids import PARAM, UPSTREAM, case_key
 from numdiff.snapshot.manifest import Entry, Run
-from numdiff.snapshot.reader import SafetensorsStore, Store
+from numdiff.snapshot.reader import SafetensorsStore
 from numdiff.snapshot.storage.folder import LocalFolder
+from numdiff.snapshot.tensors import MemoryStore, Store
 
 FILE = "inputs.safetensors"
 

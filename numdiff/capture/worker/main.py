@@ -31,10 +31,11 @@ from numdiff.capture.plan.cases import (
 )
 from numdiff.capture.plan.discovery import code_digest, load_kernels
 from numdiff.capture.plan.sweep import reading_notes
-from numdiff.capture.protocol import QUICK_SET, CaptureOptions, CapturePlan, CaseJob
+from numdiff.capture.protocol import QUICK_SET, CapturePlan, CaseJob
 from numdiff.capture.worker.background_writer import BackgroundWriter
 from numdiff.capture.worker.case import DeviceLost, WorkerContext, run_case
 from numdiff.capture.worker.estimate import estimate_all
+from numdiff.capture_options import CaptureOptions
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import Stage
 from numdiff.snapshot.serde import dumps, from_json

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from numdiff.arrays import Array
 from numdiff.capture.poison import count_unwritten, may_be_poison, zero_byte
 from numdiff.capture.worker.forward_backward import BackendCall, PassResult, run_forward_backward
-from numdiff.judge.assessment import Pair
-from numdiff.judge.values import assess
+from numdiff.judge.tolerance.assessment import ArrayPair
+from numdiff.judge.tolerance.values import assess
 from numdiff.measure.bitwise import same_bytes
 from numdiff.snapshot.ids import MUTATED, role
 from numdiff.snapshot.manifest import Entry, Run, float_of
@@ -92,7 +92,7 @@ def _same_form(first: PassResult, later: PassResult, name: str) -> bool:
 
 
 def _measure_repeat(number: int, first: Array, other: Array) -> _Repeat:
-    (found,) = assess([Pair(first, other)])
+    (found,) = assess([ArrayPair(first, other)])
     return _Repeat(number, other, (found.nonfinite, found.limit_used or 0.0), found.max_abs_error or 0.0)
 
 

@@ -11,13 +11,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from numdiff.judge.finding import Finding
-from numdiff.judge.policy import Policy
-from numdiff.judge.verifying import verify_snapshot
+from numdiff.judge.modes.verify import verify_snapshot
+from numdiff.judge.policy.rules import Policy
+from numdiff.judge.results import Finding
 from numdiff.snapshot.manifest import FORMAT, Case, KernelInfo, Manifest, Run
-from numdiff.snapshot.reader import Snapshot, Store
+from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.storage.folder import LocalFolder
 from numdiff.snapshot.summary import summarise
+from numdiff.snapshot.tensors import Store
 
 _POLICY = "policy"
 _FINDINGS = ".findings"
@@ -49,11 +50,12 @@ def verify_on_device(case: Case, kernel: KernelInfo, store: Store, folder: str, 
     case = replace(case, reference=case.reference and summarised(case.reference), backends=backends)
     manifest = Manifest(FORMAT, complete=True, kernels={case.kernel: kernel}, cases=[case])
     policy = pickle.loads(Path(folder, _POLICY).read_bytes())
-    comparison = verify_snapshot(Snapshot(case.id, manifest, store, LocalFolder(folder)), policy)
+    comparison = verify_snapshot(
+        Snapshot(case.id, manifest, store, LocalFolder(folder)), replace(policy, waivers=())
+    )
     if not comparison.failures:
-        findings = [replace(finding, pair=None) for finding in comparison.findings]
         written = Path(folder, str(index))
-        written.write_bytes(pickle.dumps((case.id, findings)))
+        written.write_bytes(pickle.dumps((case.id, comparison.findings)))
         written.rename(written.with_suffix(_FINDINGS))
     return case
 

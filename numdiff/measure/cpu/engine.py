@@ -28,70 +28,78 @@ _own = threading.local()
 
 
 def measure_large(
-    jobs: Sequence[StatsRequest], kernels: Kernels, advance: Callable[[int, int], None], peaks: Peaks
+    requests: Sequence[StatsRequest], kernels: Kernels, advance: Callable[[int, int], None], peaks: Peaks
 ) -> list[ErrorStats | DamagedError]:
     """Each supported job's totals, or the error that kept its bytes from being read. Windows run in parallel."""
-    settings = cache(lambda place, careful: record_layout.settings([jobs[place]], careful=careful))
+    settings = cache(lambda place, careful: record_layout.settings([requests[place]], careful=careful))
 
     def work(task: tuple[int, Piece]) -> tuple[int, int, _Part | DamagedError]:
         place, window = task
         try:
-            return place, window.size, _measure_window(jobs[place], window, kernels, partial(settings, place))
+            return (
+                place,
+                window.size,
+                _measure_window(requests[place], window, kernels, partial(settings, place)),
+            )
         except DamagedError as error:
             return place, window.size, error
 
-    for array in (array for job in jobs for array in (job.old, job.new, job.reference or job.old)):
+    for array in (
+        array
+        for request in requests
+        for array in (request.old, request.new, request.reference or request.old)
+    ):
         if device_bytes(array) is not None:
             array.raw(0, 1)  # Waits for the caller's stream, which other threads know nothing of.
     parts = defaultdict(list)
     tasks = (
         (place, window)
-        for place, job in enumerate(jobs)
-        for window in _needed_windows(peaks, job, windows(job))
+        for place, request in enumerate(requests)
+        for window in _needed_windows(peaks, request, windows(request))
     )
     for place, size, part in in_parallel(work, tasks):
         parts[place].append((size, part))
         advance(place, size)
-    for place, job in enumerate(jobs):
-        _remember_peaks(peaks, job, [_peak(part) for _, part in parts[place]])
-    return [_joined(job, parts[place]) for place, job in enumerate(jobs)]
+    for place, request in enumerate(requests):
+        _remember_peaks(peaks, request, [_peak(part) for _, part in parts[place]])
+    return [_joined(request, parts[place]) for place, request in enumerate(requests)]
 
 
-def measure_alike(jobs: Sequence[StatsRequest], kernels: Kernels) -> list[ErrorStats]:
+def measure_alike(requests: Sequence[StatsRequest], kernels: Kernels) -> list[ErrorStats]:
     """Small jobs that differ only in their data, ``floor`` and ``local``."""
-    (window,) = windows(jobs[0])
-    descriptions, _held = described_alike(jobs, window)
-    found, left = np.empty((len(jobs), record_layout.FIELDS)), np.arange(len(jobs))
-    for careful in _precisions(jobs):
+    (window,) = windows(requests[0])
+    descriptions, _held = described_alike(requests, window)
+    found, left = np.empty((len(requests), record_layout.FIELDS)), np.arange(len(requests))
+    for careful in _precisions(requests):
         if left.size and (kernel := kernels(careful, window.size * left.size)):
-            settings = record_layout.settings(jobs, careful=careful)
+            settings = record_layout.settings(requests, careful=careful)
             found[left] = written = _run(kernel, descriptions[left], settings[left])
-            left = left[record_layout.unsound(written, jobs[0], careful=careful)]
+            left = left[record_layout.unsound(written, requests[0], careful=careful)]
     unsound = left.tolist()
-    defined = numpy_engine.measure_part([jobs[place] for place in unsound], window) if unsound else []
+    defined = numpy_engine.measure_part([requests[place] for place in unsound], window) if unsound else []
     by_place = dict(zip(unsound, defined, strict=True))
     return [
-        by_place.get(place) or record_layout.totals(job, found[place], window.size)
-        for place, job in enumerate(jobs)
+        by_place.get(place) or record_layout.totals(request, found[place], window.size)
+        for place, request in enumerate(requests)
     ]
 
 
-def _precisions(jobs: Sequence[StatsRequest]) -> tuple[bool, ...]:
+def _precisions(requests: Sequence[StatsRequest]) -> tuple[bool, ...]:
     """Whether each kernel to try is the careful one."""
-    return (False, True) if all(map(record_layout.suits_float32, jobs)) else (True,)
+    return (False, True) if all(map(record_layout.suits_float32, requests)) else (True,)
 
 
 def _measure_window(
-    job: StatsRequest, window: Piece, kernels: Kernels, settings: Callable[[bool], NDArray[np.float64]]
+    request: StatsRequest, window: Piece, kernels: Kernels, settings: Callable[[bool], NDArray[np.float64]]
 ) -> _Part:
-    description, _held = described(job, window)
-    for careful in _precisions([job]):
+    description, _held = described(request, window)
+    for careful in _precisions([request]):
         if kernel := kernels(careful, window.size):
             record, limits = np.zeros((1, record_layout.FIELDS)), settings(careful)
             kernel(description.buffer_info()[0], address(limits), address(record), _scratch())
-            if not record_layout.unsound(record, job, careful=careful)[0]:
+            if not record_layout.unsound(record, request, careful=careful)[0]:
                 return record[0]
-    return numpy_engine.measure_part([job], window)[0]
+    return numpy_engine.measure_part([request], window)[0]
 
 
 def _run(
@@ -122,14 +130,16 @@ def _peak(part: _Part | DamagedError) -> float:
     return part.new.max_z if isinstance(part, ErrorStats) and not part.nonfinite else math.inf
 
 
-def _joined(job: StatsRequest, parts: list[tuple[int, _Part | DamagedError]]) -> ErrorStats | DamagedError:
+def _joined(
+    request: StatsRequest, parts: list[tuple[int, _Part | DamagedError]]
+) -> ErrorStats | DamagedError:
     for _, part in parts:
         if isinstance(part, DamagedError):
             return part
     found = [part for _, part in parts if isinstance(part, ErrorStats)]
     if written := [(size, part) for size, part in parts if isinstance(part, np.ndarray)]:
         sizes, rows = zip(*written, strict=True)
-        found.append(record_layout.totals(job, record_layout.combined(np.array(rows)), sum(sizes)))
+        found.append(record_layout.totals(request, record_layout.combined(np.array(rows)), sum(sizes)))
     return reduce(merge_stats, found)
 
 
@@ -139,19 +149,29 @@ def _joined(job: StatsRequest, parts: list[tuple[int, _Part | DamagedError]]) ->
 _SURELY_BELOW = 1 - 1e-4  # Far more than the engines differ by.
 
 
-def _remember_peaks(peaks: Peaks, job: StatsRequest, found: Sequence[float]) -> None:
-    if not job.places_only and not job.forgive:
-        peaks[_peaks_key(job)] = found
+def _remember_peaks(peaks: Peaks, request: StatsRequest, found: Sequence[float]) -> None:
+    if not request.places_only and not request.forgive:
+        peaks[_peaks_key(request)] = found
 
 
-def _needed_windows(peaks: Peaks, job: StatsRequest, windows: Iterable[Piece]) -> Iterable[Piece]:
+def _needed_windows(peaks: Peaks, request: StatsRequest, windows: Iterable[Piece]) -> Iterable[Piece]:
     """Where only places are wanted, the windows that may hold the worst element or one beyond the limit."""
-    only_local = job.tolerance is None and job.ulps is None and not job.bitwise
-    if not (job.places_only and only_local and job.local and (known := peaks.get(_peaks_key(job)))):
+    only_local = request.tolerance is None and request.ulps is None and not request.bitwise
+    if not (
+        request.places_only and only_local and request.local and (known := peaks.get(_peaks_key(request)))
+    ):
         return windows
-    least = min(job.local, max(known)) * _SURELY_BELOW
+    least = min(request.local, max(known)) * _SURELY_BELOW
     return compress(windows, [peak >= least for peak in known])
 
 
-def _peaks_key(job: StatsRequest) -> Hashable:
-    return job.old, job.new, job.reference, job.dtype, job.step, job.smallest, job.floor
+def _peaks_key(request: StatsRequest) -> Hashable:
+    return (
+        request.old,
+        request.new,
+        request.reference,
+        request.dtype,
+        request.step,
+        request.smallest,
+        request.floor,
+    )

@@ -29,44 +29,44 @@ BUFFER, BUFFERS = tiles.SEGMENT * tiles.SEGMENTS + 80, 10
 _LANES = 16  # The most that a register has.
 
 
-def windows(job: StatsRequest) -> Iterator[Piece]:
+def windows(request: StatsRequest) -> Iterator[Piece]:
     return pieces(
-        tiles.tiling(job.old.shape), WINDOW_BYTES * 8 // sum(side.dtype.bits for side in _sides(job))
+        tiles.tiling(request.old.shape), WINDOW_BYTES * 8 // sum(side.dtype.bits for side in _sides(request))
     )
 
 
-def described(job: StatsRequest, window: Piece) -> tuple["array[int]", list[list[Bytes]]]:
+def described(request: StatsRequest, window: Piece) -> tuple["array[int]", list[list[Bytes]]]:
     """The description, and the bytes that it points into."""
     rows, columns, stride = window.rows, window.columns, window.tiles.columns
     if len(columns) == stride:
         spans = [(rows.start * stride, rows.stop * stride)]
     else:
         spans = [(row * stride + columns.start, row * stride + columns.stop) for row in rows]
-    held = [[np.ascontiguousarray(side.raw(*span)) for span in spans] for side in _sides(job)]
-    return _description(job, window, held), held
+    held = [[np.ascontiguousarray(side.raw(*span)) for span in spans] for side in _sides(request)]
+    return _description(request, window, held), held
 
 
 def described_alike(
-    jobs: Sequence[StatsRequest], window: Piece
+    requests: Sequence[StatsRequest], window: Piece
 ) -> tuple[NDArray[np.int64], list[list[Bytes]]]:
     """The same for each of some like jobs, of which the window covers every element."""
-    sides = zip(*map(_sides, jobs), strict=True)
+    sides = zip(*map(_sides, requests), strict=True)
     held = [[np.concatenate([each.source.read(0, each.nbytes) for each in side])] for side in sides]
-    found = np.tile(_description(jobs[0], window, held), (len(jobs), 1))
+    found = np.tile(_description(requests[0], window, held), (len(requests), 1))
     for number, (data,) in enumerate(held):
         found[:, FIRST_SIDE + number * (FIRST_ROW + 1) + FIRST_ROW] += np.arange(
-            0, data.size, data.size // len(jobs)
+            0, data.size, data.size // len(requests)
         )
     return found, held
 
 
-def _description(job: StatsRequest, window: Piece, held: list[list[Bytes]]) -> "array[int]":
+def _description(request: StatsRequest, window: Piece, held: list[list[Bytes]]) -> "array[int]":
     rows, columns, stride = window.rows, window.columns, window.tiles.columns
     found = array(
         "q", (len(rows), len(columns), rows.start, columns.start, stride, *_tile_sizes(window.tiles))
     )
-    found.extend((len(held), 2 * BUFFER if job.reference else 0, FIRST_ROW + len(held[0])))
-    for side, parts in zip(_sides(job), held, strict=True):
+    found.extend((len(held), 2 * BUFFER if request.reference else 0, FIRST_ROW + len(held[0])))
+    for side, parts in zip(_sides(request), held, strict=True):
         storage, size = _STORAGES.get(side.dtype.name, FLOAT8), side.dtype.bits // 8
         table = address(value_table(side.dtype)) if storage == FLOAT8 else 0
         found.extend((storage, size, table, stride * size if len(parts) == 1 else 0, *map(address, parts)))
@@ -84,5 +84,9 @@ def _tile_sizes(tiling: tiles.Tiling) -> tuple[int, ...]:
     return tiling.height, tiling.width, tiling.segment, tiling.height * across, across * run, run
 
 
-def _sides(job: StatsRequest) -> tuple[Array, ...]:
-    return (job.old, job.new) if job.reference is None else (job.old, job.new, job.reference)
+def _sides(request: StatsRequest) -> tuple[Array, ...]:
+    return (
+        (request.old, request.new)
+        if request.reference is None
+        else (request.old, request.new, request.reference)
+    )

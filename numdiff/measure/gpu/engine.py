@@ -15,41 +15,41 @@ from numdiff.measure.stats import ErrorStats, StatsRequest
 _LONGEST_RUN = 128  # Tiles. A longer sum would lose float32's precision.
 
 
-def measure(job: StatsRequest, *, with_trial: bool = False) -> ErrorStats | None:
+def measure(request: StatsRequest, *, with_trial: bool = False) -> ErrorStats | None:
     """The totals of a supported job on one device, or None if its values are too extreme for the kernel."""
-    device = device_bytes(job.old).device
+    device = device_bytes(request.old).device
     if device.index is not None and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return measure(job, with_trial=with_trial)
-    quick = record_layout.suits_float32(job)
-    plan = _plan(job, device, careful=not quick, with_trial=with_trial)
+            return measure(request, with_trial=with_trial)
+    quick = record_layout.suits_float32(request)
+    plan = _plan(request, device, careful=not quick, with_trial=with_trial)
     if not quick:
-        return _carefully(job, plan, device, [(0, plan.tiles)], np.empty((0, FIELDS)))
+        return _carefully(request, plan, device, [(0, plan.tiles)], np.empty((0, FIELDS)))
     run = _run(plan, device, plan.tiles)
     runs = -(-plan.tiles // run)
     found = torch.empty((runs, FIELDS), dtype=torch.float64, device=device)
-    plan.measure(runs, job, (found, found), plan.tiles, run)
-    result = _combined(job, plan, found)
-    if record_layout.is_sound(result, job, careful=False):
-        return _totals(job, result)
+    plan.measure(runs, request, (found, found), plan.tiles, run)
+    result = _combined(request, plan, found)
+    if record_layout.is_sound(result, request, careful=False):
+        return _totals(request, result)
     each = found.cpu().numpy()
-    unsound = record_layout.unsound(each, job, careful=False)
+    unsound = record_layout.unsound(each, request, careful=False)
     starts = (np.flatnonzero(unsound) * run).tolist()
     spans = [(start, min(start + run, plan.tiles)) for start in starts]
-    plan = _plan(job, device, careful=True, with_trial=with_trial)
-    return _carefully(job, plan, device, spans, each[~unsound])
+    plan = _plan(request, device, careful=True, with_trial=with_trial)
+    return _carefully(request, plan, device, spans, each[~unsound])
 
 
-def _plan(job: StatsRequest, device: torch.device, *, careful: bool, with_trial: bool) -> LaunchPlan:
-    plan = plan_for(job, device, careful=careful)
+def _plan(request: StatsRequest, device: torch.device, *, careful: bool, with_trial: bool) -> LaunchPlan:
+    plan = plan_for(request, device, careful=careful)
     if with_trial and not plan.tried:
-        self_test.hold(measure, job, careful)
+        self_test.hold(measure, request, careful)
         plan.tried = True
     return plan
 
 
 def _carefully(
-    job: StatsRequest, plan: LaunchPlan, device: torch.device, spans: list[tuple[int, int]], kept: Records
+    request: StatsRequest, plan: LaunchPlan, device: torch.device, spans: list[tuple[int, int]], kept: Records
 ) -> ErrorStats | None:
     """Measure some ``spans`` of tiles, cut up so that even one keeps the GPU busy. The rest have their records."""
     run = _run(plan, device, sum(stop - start for start, stop in spans) or 1)
@@ -58,10 +58,14 @@ def _carefully(
     found[len(spans) :] = torch.from_numpy(kept)
     if spans:
         plan.measure(
-            len(spans), job, (found, torch.tensor(spans, dtype=torch.int32, device=device)), plan.tiles, run
+            len(spans),
+            request,
+            (found, torch.tensor(spans, dtype=torch.int32, device=device)),
+            plan.tiles,
+            run,
         )
-    result = _combined(job, plan, found)
-    return _totals(job, result) if record_layout.is_sound(result, job, careful=True) else None
+    result = _combined(request, plan, found)
+    return _totals(request, result) if record_layout.is_sound(result, request, careful=True) else None
 
 
 def _run(plan: LaunchPlan, device: torch.device, tiles: int) -> int:
@@ -76,26 +80,29 @@ def _programs(device: torch.device, threads: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count * (RESIDENT // threads)
 
 
-def _combined(job: StatsRequest, plan: LaunchPlan, found: torch.Tensor) -> Records:
+def _combined(request: StatsRequest, plan: LaunchPlan, found: torch.Tensor) -> Records:
     """What ``combine`` makes of the records. The GPU writes it to pinned memory, which saves a copy."""
     out = torch.empty(FIELDS + 7, dtype=torch.float64, device="cpu", pin_memory=found.is_cuda)
-    plan.combine(FIELDS, job, (found, out), found.shape[0])
+    plan.combine(FIELDS, request, (found, out), found.shape[0])
     result: Records = out.numpy()
     if found.is_cuda:
         torch.cuda.current_stream().synchronize()
     return result
 
 
-def _totals(job: StatsRequest, result: Records) -> ErrorStats:
+def _totals(request: StatsRequest, result: Records) -> ErrorStats:
     # The quick kernel knows the largest z to 20 bits, yet one that is exactly at a limit must be within it.
     z, is_worst = (
         result.item(-1),
-        not (job.forgive or record_layout.is_explicit(job) or result.item(FIELD.nonfinite)),
+        not (request.forgive or record_layout.is_explicit(request) or result.item(FIELD.nonfinite)),
     )
-    if is_worst and job.local is not None and (z > job.local or not result.item(FIELD.beyond)):
-        result[FIELD.new_side_max_z], result[FIELD.worst] = z, z / job.local
-    totals, values = record_layout.totals(job, result[:FIELDS], job.old.size), result[FIELDS:].tobytes()
-    for at, side in ((0, job.old), (8, job.new), (16, job.reference)):
+    if is_worst and request.local is not None and (z > request.local or not result.item(FIELD.beyond)):
+        result[FIELD.new_side_max_z], result[FIELD.worst] = z, z / request.local
+    totals, values = (
+        record_layout.totals(request, result[:FIELDS], request.old.size),
+        result[FIELDS:].tobytes(),
+    )
+    for at, side in ((0, request.old), (8, request.new), (16, request.reference)):
         if side is not None:  # A report shows these values.
             size = side.dtype.bits // 8
             remember(side, "max_abs", totals.max_abs_at * size, values[at : at + size])

@@ -39,9 +39,9 @@ class Launcher:
     known: tuple[int, ...] = ()
 
     def __call__(
-        self, programs: int, job: StatsRequest, buffers: tuple[torch.Tensor, torch.Tensor], *counts: int
+        self, programs: int, request: StatsRequest, buffers: tuple[torch.Tensor, torch.Tensor], *counts: int
     ) -> None:
-        sides, chosen = (job.old, job.new, job.reference or job.old), self.chosen
+        sides, chosen = (request.old, request.new, request.reference or request.old), self.chosen
         if self.compiled is not None:
             addresses = [tensor.data_ptr() for tensor in (*map(device_bytes, sides), *buffers)]
             self.compiled[programs, 1, 1](*addresses, *self.known, *counts, chosen)
@@ -66,19 +66,30 @@ class LaunchPlan:
 _plans: dict[Hashable, LaunchPlan] = {}
 
 
-def plan_for(job: StatsRequest, device: torch.device, *, careful: bool) -> LaunchPlan:
+def plan_for(request: StatsRequest, device: torch.device, *, careful: bool) -> LaunchPlan:
     """Its key holds all that Triton specialises a kernel on: types, alignment and sizes."""
     sides = [
         (side.dtype, device_bytes(side).data_ptr() % 16)
-        for side in (job.old, job.new, job.reference or job.old)
+        for side in (request.old, request.new, request.reference or request.old)
     ]
-    limits = job.floor, job.local, job.tolerance, job.ulps, job.bitwise, job.forgive, job.reference is None
-    key = device, careful, job.old.shape, job.dtype, job.step, job.smallest, limits, *sides
+    limits = (
+        request.floor,
+        request.local,
+        request.tolerance,
+        request.ulps,
+        request.bitwise,
+        request.forgive,
+        request.reference is None,
+    )
+    key = device, careful, request.old.shape, request.dtype, request.step, request.smallest, limits, *sides
     if (plan := _plans.get(key)) is None:
-        tiles, aligned = tiling(job.old.shape), (sides[0][1] | sides[1][1]) % (job.old.dtype.bits // 4) == 0
-        chosen = variant(job, careful=careful, ptx=_has_ptx(device), aligned=aligned)
+        tiles, aligned = (
+            tiling(request.old.shape),
+            (sides[0][1] | sides[1][1]) % (request.old.dtype.bits // 4) == 0,
+        )
+        chosen = variant(request, careful=careful, ptx=_has_ptx(device), aligned=aligned)
         constants = [_table(dtype, device) for dtype, _ in sides]
-        constants.append(torch.from_numpy(record_layout.settings([job], careful=careful)).to(device))
+        constants.append(torch.from_numpy(record_layout.settings([request], careful=careful)).to(device))
         sizes = tiles.rows, tiles.columns, tiles.height, tiles.segment
         if len(_plans) >= _KEPT:
             _plans.clear()

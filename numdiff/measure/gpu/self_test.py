@@ -23,11 +23,11 @@ _MAY_TIE = ("worst_at", "worst_allowed", "box")
 _passed: set[Hashable] = set()
 
 
-def hold(engine: Callable[[StatsRequest], ErrorStats | None], job: StatsRequest, careful: bool) -> None:
+def hold(engine: Callable[[StatsRequest], ErrorStats | None], request: StatsRequest, careful: bool) -> None:
     """Raise ``RuntimeError`` if ``engine`` is wrong on a job like this one."""
-    if (kind := (kind_of(job), careful)) in _passed:
+    if (kind := (kind_of(request), careful)) in _passed:
         return
-    trial = _like(job, careful)
+    trial = _like(request, careful)
     (true,) = numpy_engine.measure_alike([trial], lambda elements: None)
     if (found := engine(trial)) is None:
         raise RuntimeError("as this Triton compiles it, it declines ordinary values")
@@ -36,20 +36,20 @@ def hold(engine: Callable[[StatsRequest], ErrorStats | None], job: StatsRequest,
     _passed.add(kind)
 
 
-def _like(job: StatsRequest, careful: bool) -> StatsRequest:
+def _like(request: StatsRequest, careful: bool) -> StatsRequest:
     """Every sum has terms of mostly one sign, so that it has a size to be compared at."""
-    generator, shape = torch.Generator("cpu").manual_seed(0), _smaller(job.old.shape)
+    generator, shape = torch.Generator("cpu").manual_seed(0), _smaller(request.old.shape)
     true, share = torch.rand((2, math.prod(shape)), generator=generator, dtype=torch.float64, device="cpu")
     true = (true - 0.3) * 64
-    old, new = true * (1 - job.dtype.eps * share), true * (1 + job.dtype.eps * share)
+    old, new = true * (1 - request.dtype.eps * share), true * (1 + request.dtype.eps * share)
     old[1::97], new[2::89] = 0, 0
     new[5::101] *= -1
     new[-1] = 100
     if careful:
         old[0] = new[0] = new[3] = math.nan
-    sides = _placed(old, shape, job.old), _placed(new, shape, job.new)
-    reference = job.reference and _placed(true, shape, job.reference)
-    return replace(job, old=sides[0], new=sides[1], reference=reference, places_only=False)
+    sides = _placed(old, shape, request.old), _placed(new, shape, request.new)
+    reference = request.reference and _placed(true, shape, request.reference)
+    return replace(request, old=sides[0], new=sides[1], reference=reference, places_only=False)
 
 
 def _smaller(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -34,36 +34,36 @@ class Variant:
     bitwise: bool
 
 
-def variant(job: StatsRequest, *, careful: bool, ptx: bool, aligned: bool) -> Variant:
+def variant(request: StatsRequest, *, careful: bool, ptx: bool, aligned: bool) -> Variant:
     """``aligned``: old and new start where two of their values could be one word."""
-    across, width, padded, overlaps = _layout(job.old.shape)
-    explicit, bits = record_layout.is_explicit(job), job.dtype.bits
-    plain = not (careful or job.reference or explicit)
-    paired = plain and aligned and bits >= 16 and width > 32 and tiling(job.old.shape).columns % 2 == 0
+    across, width, padded, overlaps = _layout(request.old.shape)
+    explicit, bits = record_layout.is_explicit(request), request.dtype.bits
+    plain = not (careful or request.reference or explicit)
+    paired = plain and aligned and bits >= 16 and width > 32 and tiling(request.old.shape).columns % 2 == 0
     halves, words = paired and bits == 16, width // (1 + paired)
     # Few threads share a tile's fixed costs, but with too few the tiles under way no longer fit in the cache.
     threads = 32 if halves else 64 if plain else 128
     return Variant(
         careful,
         ptx,
-        long=job.old.size >= _LONG,
+        long=request.old.size >= _LONG,
         across=across,
         width=width,
         padded=padded,
         overlaps=overlaps,
-        joined=record_layout.inner(job.old.shape) > 1,
+        joined=record_layout.inner(request.old.shape) > 1,
         parts=1 + paired,
         halves=halves,
         words=words,
         threads=min(threads, words),
         chunk=min(512 // (bits * (1 + paired)) if plain else 32, words),
-        shift=(52 if careful else 23) - job.dtype.mantissa,
-        narrow=job.dtype.min_exponent > -126,
+        shift=(52 if careful else 23) - request.dtype.mantissa,
+        narrow=request.dtype.min_exponent > -126,
         # No sound tile's scale is below that of one value in an otherwise empty segment.
-        floored=careful or max(job.floor, job.smallest) > record_layout.TINY_QUICK / 16,
-        reference=job.reference is not None,
+        floored=careful or max(request.floor, request.smallest) > record_layout.TINY_QUICK / 16,
+        reference=request.reference is not None,
         explicit=explicit,
-        bitwise=job.bitwise,
+        bitwise=request.bitwise,
     )
 
 
@@ -75,12 +75,18 @@ def for_combining(chosen: Variant) -> Variant:
     return replace(whole, joined=False, shift=0, narrow=False, floored=True, explicit=False, bitwise=False)
 
 
-def kind_of(job: StatsRequest) -> Hashable:
+def kind_of(request: StatsRequest) -> Hashable:
     """Equal for jobs that mostly share a variant, and None if the kernel cannot take the job."""
-    if not record_layout.is_supported(job):
+    if not record_layout.is_supported(request):
         return None
-    dtypes = job.old.dtype, job.new.dtype, job.reference and job.reference.dtype
-    return _layout(job.old.shape), dtypes, record_layout.is_explicit(job), job.bitwise, job.forgive
+    dtypes = request.old.dtype, request.new.dtype, request.reference and request.reference.dtype
+    return (
+        _layout(request.old.shape),
+        dtypes,
+        record_layout.is_explicit(request),
+        request.bitwise,
+        request.forgive,
+    )
 
 
 @lru_cache(maxsize=1024)

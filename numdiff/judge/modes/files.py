@@ -1,0 +1,53 @@
+"""Findings about what a case's files hold, besides the results that are judged."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from numdiff.errors import DamagedError
+from numdiff.judge.results import Finding, make_finding, with_warnings
+from numdiff.snapshot.integrity import is_edited
+from numdiff.snapshot.manifest import Case, runs_of
+from numdiff.snapshot.reader import RunRef, Snapshot
+
+
+def unlisted_tensors(sides: Iterable[tuple[Snapshot, Case | None]], labels: Collection[str]) -> list[Finding]:
+    """Return a finding for each tensor that was added by hand to the files of the runs with these labels.
+
+    No kernel made such a tensor, so it neither passes nor fails.
+    """
+    found: dict[tuple[str, str], list[str]] = {}
+    cases = [(snapshot, case) for snapshot, case in sides if case]
+    for snapshot, case in cases:
+        for label, run in runs_of(case):
+            for name, said in snapshot.unlisted(case, run) if label in labels else ():
+                found.setdefault((label, name), []).append(said)
+    return [
+        with_warnings(
+            make_finding(cases[0][1].run_id(label).leaf(name), "uncovered", "no manifest lists it"), said
+        )
+        for (label, name), said in found.items()
+    ]
+
+
+def damaged_references(case: Case, references: Iterable[RunRef | None]) -> list[Finding]:
+    """Return a finding for each reference tensor that cannot be read. The results are judged without it."""
+    damage: dict[str, str] = {}
+    for reference in {id(each.run): each for each in references if each}.values():
+        for name in reference.run.tensors:
+            try:
+                reference.tensor(name)
+            except DamagedError as error:
+                damage.setdefault(name, str(error))
+    return [make_finding(case.run_id("reference").leaf(name), "corrupt", why) for name, why in damage.items()]
+
+
+def damaged_inputs(snapshot: Snapshot, case: Case) -> Iterator[Finding]:
+    """Yield a finding for each input that is unreadable or edited. With one snapshot, only the digests show that."""
+    inputs = RunRef(snapshot, case.inputs, "inputs")
+    for name, entry in case.inputs.tensors.items():
+        try:
+            inputs.tensor(name)
+            if is_edited(inputs, name):
+                where = snapshot.folder.describe(entry.file)
+                raise DamagedError(f"{name!r} in {where} does not match its digest: it changed after capture")
+        except DamagedError as error:
+            yield make_finding(case.run_id("inputs").leaf(name), "corrupt", str(error))

@@ -1,0 +1,121 @@
+"""In a recording, which differences may be nothing but the rounding of earlier modules, carried forward."""
+
+import math
+from typing import NamedTuple
+
+from numdiff.dtypes import DTYPES
+from numdiff.judge.pairs import TensorPair
+from numdiff.judge.results import Finding
+from numdiff.judge.tolerance.thresholds import step
+from numdiff.snapshot.ids import GRAD, PARAM, UPSTREAM, role
+from numdiff.snapshot.manifest import Run
+
+# A sharp softmax or a sum that cancels multiplies a relative error. docs/models.md has the largest factor seen.
+GAIN = 16
+# Drift flips a ReLU's mask or an argmax wherever a value lies within it of the threshold. The share of such
+# values is about the drift itself; this factor leaves room for values that crowd around the threshold.
+_FLIPS = 64
+_FLIPS_BY_CHANCE = 2
+# Rounding moves many elements each in its own direction. It scales them all alike only through a shared factor.
+_SCALE_GAIN = 4
+_MANY = 16  # The tensor's energy, in units of its largest element's. A peaked softmax's gradient has about 2.
+_CANCELLED = 1 / 8  # A sum of unrelated terms is rarely this much smaller than their norm.
+
+
+class UpstreamSize(NamedTuple):
+    """A call's largest upstream gradient, whose rows the gradient of a bias sums."""
+
+    norm: float = 0.0
+    size: int = 0
+
+
+def relative_error(finding: Finding) -> float:
+    """The RMS of the difference, as a share of old's; 1 where that is undefined."""
+    measured = finding.assessment
+    if measured is None or not measured.max_abs_error:
+        return 0.0
+    return 1.0 if measured.sqnr_db is None else 10 ** (-measured.sqnr_db / 20)
+
+
+def is_only_values(finding: Finding) -> bool:
+    """Whether it fails the default rule, and nothing else. A limit that the user gave is never excused."""
+    default = finding.tolerance is not None and finding.tolerance.rule is None
+    return default and finding.problems == ("values",) and finding.assessment is not None
+
+
+def within_gain(finding: Finding, drift: float) -> bool:
+    return relative_error(finding) <= max(GAIN * drift, _step(finding))
+
+
+def is_scaled(finding: Finding, pair: TensorPair, drift: float) -> bool:
+    """Whether the error is mostly one wrong factor on a broad tensor, and a larger one than drift explains."""
+    measured, old = finding.assessment, pair.old.summary(finding.name or "")
+    if measured is None or old is None or not old.rms or not old.max_abs:
+        return False
+    assert finding.old is not None
+    broad = math.prod(finding.old.shape or ()) * (old.rms / old.max_abs) ** 2 >= _MANY
+    new, error = pair.new.summary(finding.name or ""), relative_error(finding)
+    size = (new.rms or 0.0) / old.rms if new else 0.0
+    across = size * math.sqrt(max(1 - (measured.cosine_similarity or 0) ** 2, 0))
+    return broad and error > max(_SCALE_GAIN * drift, 2 * _step(finding), 2 * across)
+
+
+def may_be_flips(finding: Finding, drift: float) -> bool:
+    """Whether only a few elements fail, in a gradient or in integers: those are not continuous in the inputs."""
+    assert finding.assessment is not None and finding.old is not None
+    if _step(finding) and not (finding.name or "").startswith(f"{GRAD}.input."):
+        return False
+    size = math.prod(finding.old.shape or ())
+    return 0 < finding.assessment.exceeding <= _FLIPS_BY_CHANCE + size * min(_FLIPS * drift, 1 / GAIN)
+
+
+def is_parameter_gradient(finding: Finding) -> bool:
+    return (finding.name or "").startswith(f"{GRAD}.{PARAM}.")
+
+
+def is_noise(finding: Finding, pair: TensorPair, upstream: UpstreamSize, drift: float) -> bool:
+    """Whether a parameter's gradient is what a cancellation left, and is off by no more than its terms' rounding.
+
+    The true gradient of a bias before a batch norm, or of attention's key bias, is 0.
+    """
+    old, new = (side.summary(finding.name or "") for side in (pair.old, pair.new))
+    if not is_parameter_gradient(finding) or not old or not new or not old.rms or not new.rms:
+        return False
+    assert finding.old is not None
+    if max(old.rms, new.rms) < _step(finding) * pair.old.largest_gradient:
+        return True
+    shape = finding.old.shape or ()
+    terms = upstream.norm / math.sqrt(shape[0]) if len(shape) == 1 else 0.0
+    error = relative_error(finding) * old.rms
+    return old.rms < _CANCELLED * terms and error <= max(_step(finding), drift) * terms
+
+
+def may_be_narrow_sum(finding: Finding, pair: TensorPair, upstream: UpstreamSize) -> bool:
+    """Whether a half-precision gradient of a bias or a scale is off by no more than another order of its sum.
+
+    On a CPU, torch's layer norm sums these in their own dtype, a part for each thread. Such errors grow with the
+    root of the number of rows. Unlike those of a wrong factor, they do not follow the gradient's direction.
+    """
+    entry, measured = pair.old.run.tensors.get(finding.name or ""), finding.assessment
+    if entry is None:
+        return False
+    narrow = entry.dtype in ("bfloat16", "float16") and entry.device == "cpu" and len(entry.shape) == 1
+    if not narrow or not is_parameter_gradient(finding) or measured is None or measured.reference_used:
+        return False
+    error, across = relative_error(finding), 1 - (measured.cosine_similarity or 0) ** 2
+    growth = min(math.sqrt(upstream.size / entry.shape[0]), GAIN)
+    return error <= growth * _step(finding) and across >= error**2 / 2
+
+
+def upstream_of(inputs: Run) -> UpstreamSize:
+    found = [
+        UpstreamSize(entry.summary.rms * math.sqrt(math.prod(entry.shape)), math.prod(entry.shape))
+        for name, entry in inputs.tensors.items()
+        if role(name) == UPSTREAM and entry.summary
+    ]
+    return max(found, default=UpstreamSize())
+
+
+def _step(finding: Finding) -> float:
+    dtype = DTYPES.get((finding.old and finding.old.dtype) or "")
+    return step(dtype.part) if dtype and dtype.inexact else 0.0

@@ -1,0 +1,122 @@
+"""Judging two recordings of a model, in the order of execution."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from numdiff.errors import NumdiffError
+from numdiff.judge.modes.divergence import DivergenceTracer
+from numdiff.judge.modes.timeline import CallScope, TimelineEvent, align_call, annotate_call
+from numdiff.judge.pairs import CasePair
+from numdiff.judge.pipeline import judge
+from numdiff.judge.results import Comparison, Finding, with_notes
+from numdiff.judge.tolerance.values import Progress
+from numdiff.snapshot.ids import selects
+from numdiff.snapshot.manifest import RECORDING, StoredNote
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.recordings import never_called, replayed_from, timing_of
+from numdiff.text import counted, shorten
+
+
+def judge_recordings(
+    comparison: Comparison, cases: Sequence[CasePair], progress: Progress | None
+) -> Comparison:
+    """A filter narrows only the report: what lies upstream of a finding decides what it means."""
+    old, new = comparison.old, comparison.new
+    assert old is not None
+    replay = _is_replay(old, new)
+    by_case = judge(cases, align_call, annotate_call, progress)
+    events = sorted((event for found in by_case for event in found), key=lambda event: event.order)
+    calls = [event for event in events if event.finding.verdict != "added"]
+    tracer = DivergenceTracer(
+        replay, {event.own: event.finding.kernel for event in calls}, _bypassed(old, new)
+    )
+    findings = _note_changed_settings(events, [tracer.trace(event) for event in events])
+    findings = _narrow(findings, comparison.only)
+    first = next((each.id for each in findings if each.passed is False), None)
+    return replace(
+        comparison,
+        findings=findings,
+        first_divergence=first,
+        notes=(*comparison.notes, *_notes(old, new, replay=replay)),
+        warnings=(*comparison.warnings, *_advice(findings, old, new, replay=replay)),
+    )
+
+
+def _is_replay(old: Snapshot, new: Snapshot) -> bool:
+    for one, other in ((old, new), (new, old)):
+        if one.manifest.kind != RECORDING:
+            raise NumdiffError(
+                f"{other.location} is a recording of a model, but {one.location} is not: record both sides"
+            )
+        source = replayed_from(one)
+        if source and source not in (other.manifest.id, replayed_from(other)):
+            raise NumdiffError(
+                f"{one.location} is a replay of another recording than {other.location}: "
+                "compare it with the one that it was replayed from"
+            )
+    return bool(replayed_from(old) or replayed_from(new))
+
+
+def _bypassed(old: Snapshot, new: Snapshot) -> set[CallScope]:
+    """By old's timing, as the events are."""
+    if bool(replayed_from(old)) == bool(replayed_from(new)):
+        return set()
+    cases = (new if replayed_from(old) else old).manifest.cases
+    ids = {case.id for case in cases if any(map(StoredNote.SECOND_ORDER.find, case.backends.values()))}
+    timings = (timing_of(case, old) for case in old.manifest.cases if case.id in ids)
+    return {(timing.rank, timing.enter) for timing in timings}
+
+
+def _note_changed_settings(events: list[TimelineEvent], findings: list[Finding | None]) -> list[Finding]:
+    """Each failure of a call names the settings that changed there."""
+    changes: dict[str, list[str]] = {}
+    for event, finding in zip(events, findings, strict=True):
+        if event.kind == "setting" and finding:
+            changes.setdefault(finding.case, []).extend(finding.warnings)
+    return [
+        with_notes(each, changes.get(each.case, ())) if each.passed is False else each
+        for each in findings
+        if each is not None
+    ]
+
+
+def _narrow(findings: list[Finding], only: Sequence[str]) -> list[Finding]:
+    kept = [each for each in findings if selects(only, [each.case, each.id])]
+    ids = {each.id for each in kept}
+    return [
+        with_notes(replace(each, follows=None), [f"it is downstream of {each.follows}"])
+        if each.follows and each.follows not in ids
+        else each
+        for each in kept
+    ]
+
+
+def _notes(old: Snapshot, new: Snapshot, *, replay: bool) -> Iterator[str]:
+    if replay:
+        yield "a replay: each module ran on the same stored inputs, so each failure is its own"
+    was, now = never_called(old), never_called(new)
+    for names, where in [(was, "")] if was == now else [(was, " in old"), (now, " in new")]:
+        if names:
+            shown = shorten(names, 6, "and {:,} more (numdiff show)")
+            yield f"never called{where}, so not recorded: {', '.join(shown)}"
+
+
+def _advice(findings: list[Finding], old: Snapshot, new: Snapshot, *, replay: bool) -> Iterator[str]:
+    unseen = set(never_called(new)) if new.manifest.request.get("compiled") else set()
+    if any(each.verdict == "missing" and each.kernel in unseen for each in findings):
+        yield (
+            "new cannot see the calls inside a compiled module: record both sides "
+            "with a depth that ends at that module (depth=0 for the whole model)"
+        )
+    if count := sum(each.cause == "not_replayed" for each in findings):
+        yield (
+            f"{counted(count, 'gradient')} cannot be judged, as a replay cannot repeat "
+            "a gradient of a gradient, or a backward pass through a part of the model: "
+            "replay old's code too, and compare the two replays"
+        )
+    count = sum(each.cause in ("accumulated_rounding", "narrow_sum") for each in findings)
+    if count and not replay:
+        yield (
+            f"{counted(count, 'tensor')} cannot be judged, as rounding has accumulated and "
+            f"could hide a fault: replay with numdiff.record(..., inputs_from={old.location!r})"
+        )

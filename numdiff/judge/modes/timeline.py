@@ -1,0 +1,202 @@
+"""The tensors and plain values of two recordings, each judged alone, in the order of execution."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+from numdiff.judge.modes.files import damaged_references, unlisted_tensors
+from numdiff.judge.modes.propagation import UpstreamSize, upstream_of
+from numdiff.judge.pairs import CasePair, RunPair, TensorPair, reference_of
+from numdiff.judge.pipeline import Checked, judge_pair
+from numdiff.judge.results import Finding, make_finding, with_notes, with_problem
+from numdiff.snapshot.ids import GRAD, OUTPUT, PARAM, UPSTREAM, role
+from numdiff.snapshot.manifest import Case
+from numdiff.snapshot.recordings import (
+    BUFFER,
+    DUMP,
+    HELD,
+    INPUT,
+    SETTING,
+    Timing,
+    passed_through,
+    replayed_from,
+    timing_of,
+)
+
+# Those that happen at one time are listed in this order.
+EventKind = Literal["call", "input", "setting", "weight", "result", "upstream", "gradient", "dump"]
+CallScope = tuple[int, int]  # The own code of one call: its rank, and when it was entered. At 0, the user's.
+
+_KINDS: dict[str, EventKind] = {
+    INPUT: "input",
+    HELD: "input",
+    SETTING: "setting",
+    PARAM: "weight",
+    BUFFER: "weight",
+    UPSTREAM: "upstream",
+    GRAD: "gradient",
+    DUMP: "dump",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class TimelineEvent:
+    kind: EventKind
+    finding: Finding
+    timing: Timing
+    pair: TensorPair | None = None  # It is None for a finding about the whole call.
+    upstream: UpstreamSize = UpstreamSize()  # noqa: RUF009 (frozen)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """A backward pass undoes its forward pass, last call first, and precedes the next forward pass."""
+        timing = self.timing
+        if self.kind == "gradient":
+            time = timing.backward, 1, -timing.enter
+        elif self.kind == "upstream" or (self.kind == "dump" and timing.backward):
+            time = timing.backward, 1, -timing.exit
+        else:
+            time = timing.exit if self.kind == "result" else timing.enter, 0, 0
+        return *time, get_args(EventKind).index(self.kind), timing.rank
+
+    @property
+    def own(self) -> CallScope:
+        return self.timing.rank, self.timing.enter
+
+    @property
+    def caller(self) -> CallScope:
+        return self.timing.rank, self.timing.parent
+
+    @property
+    def maker(self) -> CallScope:
+        return self.own if self.kind in ("result", "gradient") else self.caller
+
+    @property
+    def user(self) -> CallScope:
+        return self.caller if self.kind in ("result", "gradient", "dump") else self.own
+
+
+@dataclass(frozen=True, slots=True)
+class AlignedCall:
+    """One call of one module in both recordings."""
+
+    cases: CasePair
+    timing: Timing  # It is old's, which also says who called whom.
+    whole: Finding | None = (
+        None  # A finding about the call as a whole, unless it ran to its end on both sides.
+    )
+    leaves: Sequence[TensorPair] = ()
+
+    @property
+    def pairs(self) -> list[TensorPair]:
+        return [pair for pair in self.leaves if not _is_same_setting(pair)]
+
+
+def align_call(cases: CasePair) -> AlignedCall:
+    """Pair a call's inputs as well as its results, since one module's inputs are another's results."""
+    old, new = cases.old, cases.new
+    timing = timing_of(cases.case, cases.snapshots[0 if old else 1])
+    if (whole := _whole_call(cases)) is not None:
+        return AlignedCall(cases, timing, whole)
+    assert old is not None and new is not None
+    timing.backward = timing.backward or timing_of(new, cases.snapshots[1]).backward
+    replay, copied = any(map(replayed_from, cases.snapshots)), set(_no_longer_copied(old, new))
+    inputs, results = cases.run("inputs"), cases.run("")
+    leaves = [
+        runs.pair(name)
+        for runs in (inputs, results)
+        for name in runs.names()
+        if (name not in copied or name in runs.new)
+        and (runs is results or _is_compared(inputs, name, outermost=not timing.parent, replay=replay))
+    ]
+    return AlignedCall(cases, timing, leaves=leaves)
+
+
+def _whole_call(cases: CasePair) -> Finding | None:
+    id, runs = cases.case.run_id(), cases.run("")
+    if runs.old.is_absent:
+        return make_finding(id, "added")
+    was, now = runs.old.run.failure, runs.new.run.failure
+    if not (runs.new.is_absent or was or now):
+        return None
+    if (tolerance := cases.rules.tolerance(id.leaf(OUTPUT), None)).ignores:
+        return make_finding(id, "uncovered", tolerance.ignored_text(), tolerance=tolerance)
+    if was:
+        return make_finding(id, "uncovered", was.describe("old"))
+    if now:
+        return make_finding(id, "error", now.describe("new"))
+    return make_finding(id, "missing", "it ran in old, but not in new")
+
+
+def _no_longer_copied(old: Case, new: Case) -> Iterator[str]:
+    """Old's gradients through a plain copy, where new hands on the input itself and so has none of its own."""
+    for output in new.backends[""].tensors:
+        if source := passed_through(new, output):
+            entering, leaving = f"{UPSTREAM}.{output}", f"{GRAD}.{source}"
+            one, other = old.inputs.tensors.get(entering), old.backends[""].tensors.get(leaving)
+            if one and other and one.digest == other.digest:
+                yield from (entering, leaving)
+
+
+def _is_compared(inputs: RunPair, name: str, *, outermost: bool, replay: bool) -> bool:
+    """Return whether to judge an input. Libraries rename and reorder what they pass between their modules."""
+    if name in inputs.old and name in inputs.new:
+        return name not in inputs.old.run.unread or name not in inputs.new.run.unread
+    if name in inputs.old.run.values or name in inputs.new.run.values:
+        return False
+    if role(name) == INPUT:
+        return outermost and not replay
+    if role(name) == PARAM:
+        return name.count(".") == 1  # A child's parameter is here on one side if the child ran on the other.
+    return role(name) == UPSTREAM and not (outermost and replay)
+
+
+def _is_same_setting(pair: TensorPair) -> bool:
+    return role(pair.name) == SETTING and pair.old.spec(pair.name) == pair.new.spec(pair.name)
+
+
+def annotate_call(aligned: AlignedCall, checked: Checked) -> list[TimelineEvent]:
+    """Return the call's findings as events, each still without regard to the calls before it."""
+    cases, timing = aligned.cases, aligned.timing
+    if aligned.whole is not None:
+        return [TimelineEvent("call", aligned.whole, timing)]
+    upstream = upstream_of(cases.case.inputs)
+    events = [
+        TimelineEvent(
+            _KINDS.get(role(pair.name), "result"), _annotate_leaf(pair, checked), timing, pair, upstream
+        )
+        for pair in aligned.leaves
+    ]
+    damaged = damaged_references(cases.case, [reference_of(*side) for side in cases.sides])
+    unlisted = unlisted_tensors(cases.sides, ["inputs", "reference", ""])
+    return events + [TimelineEvent("call", each, timing) for each in (*damaged, *unlisted)]
+
+
+def _annotate_leaf(pair: TensorPair, checked: Checked) -> Finding:
+    if pair not in checked:
+        return pair.finding("identical")
+    finding = checked[pair]
+    if role(pair.name) == OUTPUT:
+        finding = with_notes(finding, [f"in new: {note}" for note in pair.new.run.notes])
+    if not _rests_on_new_reference(pair, finding):
+        return finding
+    # A reference that new's code computed shares new's faults, so it may excuse rounding but never favour new.
+    if judge_pair(replace(pair, old=pair.new, new=pair.old)).passed is not False:
+        return replace(finding, verdict="close")
+    alone = judge_pair(replace(pair, reference=None))
+    said = (
+        "new's code gives another result than old's even in float64, or old was much less accurate: "
+        "to tell which, replay old's code too, and compare the two replays"
+    )
+    return with_notes(alone, [said]) if alone.passed is False else with_problem(finding, "values", said)
+
+
+def _rests_on_new_reference(pair: TensorPair, finding: Finding) -> bool:
+    reference = pair.reference
+    if (
+        reference is None
+        or reference.snapshot is not pair.new.snapshot
+        or pair.name not in reference.run.tensors
+    ):
+        return False
+    return finding.verdict in ("close", "improved") and not pair.tolerance.has_limits

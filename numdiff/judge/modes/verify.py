@@ -1,0 +1,483 @@
+"""Verifying one snapshot: each backend's results are held to the float64 reference.
+
+One backend of each case is the *anchor*: ``--against``, or else eager, or else the first. It is held to the limit
+for its dtype. The others are compared with it, so they may be a few times as wrong as it is. Reports call the
+anchor the yardstick.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from numdiff.dtypes import DTYPES
+from numdiff.errors import NumdiffError, unknown
+from numdiff.judge.measure import is_measurable
+from numdiff.judge.modes.files import damaged_inputs, damaged_references, unlisted_tensors
+from numdiff.judge.pairs import RunPair, TensorPair
+from numdiff.judge.pipeline import Checked, byte_counter, judge, judge_pair
+from numdiff.judge.policy.rules import (
+    Policy,
+    Rulebook,
+    Tolerance,
+    rulebook_for,
+    unused_kernel_rules,
+    unused_rules,
+)
+from numdiff.judge.results import (
+    Comparison,
+    Finding,
+    Outcome,
+    as_uncovered,
+    make_finding,
+    notes_of_kind,
+    with_notes,
+    with_problem,
+    with_warnings,
+)
+from numdiff.judge.verdicts import VERDICTS
+from numdiff.judge.waivers import with_waivers
+from numdiff.rule import Rule
+from numdiff.snapshot.ids import MUTATED, TensorId, role, selects
+from numdiff.snapshot.manifest import NO_RUN, RECORDING, Case, Run, StoredNote, ids_below, leaf_names
+from numdiff.snapshot.reader import RunRef, Snapshot, require_matches
+from numdiff.text import counted
+
+_EAGER = "eager"
+_GROSS = 8  # No conditioning of a problem excuses an error of so many times its limit.
+_WIDEST = ("float64", "complex128")
+_OUTCOMES: dict[bool | None, Outcome] = {True: "pass", False: "fail", None: "cannot verify"}
+
+
+def verify_snapshot(
+    snapshot: Snapshot,
+    policy: Policy,
+    *,
+    against: str | None = None,
+    max_rel_error: float | None = None,
+    progress: Callable[[int, int], None] | None = None,
+    known: Mapping[str, list[Finding]] | None = None,
+) -> Comparison:
+    """Judge every backend of the snapshot under the policy, waivers included.
+
+    ``known`` has the findings, by case id, that a capture already reached on the device under the same policy.
+    """
+    _check_request(snapshot, against, max_rel_error)
+    require_matches(policy.only, [snapshot])
+    rules = cache(lambda kernel: _for_verify(rulebook_for(policy, snapshot, kernel, command="verify")))
+    by_case = dict(known or {})
+    cases = [
+        _VerifyCase(
+            snapshot,
+            case,
+            _choose_anchor(snapshot, case, against),
+            rules(case.kernel),
+            policy.only,
+            max_rel_error,
+        )
+        for case in snapshot.manifest.cases
+        if case.id not in by_case and selects(policy.only, ids_below(case))
+    ]
+    results = judge(cases, _align_case, _annotate_case, byte_counter(progress, snapshot, snapshot))
+    by_case |= {each.case.id: findings for each, findings in zip(cases, results, strict=True)}
+    comparison = Comparison(
+        "verify",
+        None,
+        snapshot,
+        [finding for case in snapshot.manifest.cases for finding in by_case.get(case.id, ())],
+        only=policy.only,
+        notes=tuple(_note_other_anchors(snapshot, against, policy.only)),
+        warnings=(*unused_rules(policy, [snapshot], "verify"), *unused_kernel_rules(snapshot)),
+        policy_file=policy.named,
+    )
+    return with_waivers(comparison, policy)
+
+
+def _check_request(snapshot: Snapshot, against: str | None, max_rel_error: float | None) -> None:
+    if snapshot.manifest.kind == RECORDING:
+        raise NumdiffError(
+            f"{snapshot.location} is a recording of a model, so it has no backends to verify: "
+            "record again with inputs_from, and compare the two"
+        )
+    if snapshot.manifest.kind != "capture":
+        raise NumdiffError(
+            f"{snapshot.location} is not a capture, so it holds no backends and reference to verify: "
+            "use 'numdiff compare OLD NEW --reference PATH'"
+        )
+    backends = {backend: None for case in snapshot.manifest.cases for backend in case.backends}
+    if against is not None and against not in backends:
+        raise unknown("backend", against, backends)
+    if max_rel_error is not None and not 0 < max_rel_error < math.inf:
+        raise NumdiffError(f"the largest relative error must be a finite number above 0, not {max_rel_error}")
+
+
+def _for_verify(rules: Rulebook) -> Rulebook:
+    """Drop ``exact`` and ``ulps``, which are meant for two captures of one backend. None has the reference's bits."""
+    tolerances = (
+        replace(each, rule=replace(each.rule or Rule(), exact=False, ulps=None)) for each in rules.tolerances
+    )
+    return replace(rules, tolerances=tuple(tolerances))
+
+
+def _choose_anchor(snapshot: Snapshot, case: Case, against: str | None) -> str:
+    info = snapshot.manifest.kernels.get(case.kernel)
+    choices = (against, _EAGER, *(info.backends if info else ()), *case.backends)
+    return next((backend for backend in choices if backend is not None and backend in case.backends), "")
+
+
+def _note_other_anchors(snapshot: Snapshot, against: str | None, only: tuple[str, ...]) -> Iterator[str]:
+    lacking = (
+        case for case in snapshot.manifest.cases if against and case.backends and against not in case.backends
+    )
+    counts = Counter(
+        _choose_anchor(snapshot, case, against) for case in lacking if selects(only, ids_below(case))
+    )
+    for backend, count in counts.items():
+        yield f"{backend} is the yardstick in {counted(count, 'case')} without {against}"
+
+
+@dataclass(frozen=True)
+class _VerifyCase:
+    """One case, and how it is to be verified."""
+
+    snapshot: Snapshot
+    case: Case
+    anchor: str
+    rules: Rulebook
+    only: Sequence[str]
+    max_rel_error: float | None
+
+    @property
+    def source(self) -> str | None:
+        """The backend whose float64 run is the reference, or "reference" if the kernel declares its own."""
+        info = self.snapshot.manifest.kernels.get(self.case.kernel)
+        return info.reference if info else None
+
+    @cached_property
+    def reference(self) -> RunRef:
+        return RunRef(self.snapshot, self.case.reference or NO_RUN, "the reference")
+
+    @cached_property
+    def runs(self) -> dict[str, RunRef]:
+        return {backend: RunRef(self.snapshot, run, backend) for backend, run in self.case.backends.items()}
+
+    def pair_with(self, old: RunRef, backend: str, name: str) -> TensorPair:
+        """Pair a backend's result with the same result of another run, under the default rule."""
+        runs = RunPair(
+            self.case.run_id(backend),
+            old,
+            self.runs[backend],
+            self.reference,
+            self.rules,
+            always_measure=True,
+        )
+        return runs.pair(name)
+
+    def pair_alone(self, backend: str, name: str) -> TensorPair:
+        """Pair a backend's result with the reference. Rules go by the backend's dtype, not the reference's."""
+        own = self.pair_with(self.runs[backend], backend, name)
+        exact = is_measurable(self.reference, own.new, name)
+        return TensorPair(
+            own.id,
+            self.reference,
+            own.new,
+            None,
+            own.tolerance,
+            old_is_exact=exact,
+            max_rel_error=self.max_rel_error,
+        )
+
+    def has_user_limits(self, backend: str, name: str) -> bool:
+        return self.max_rel_error is not None or self.pair_alone(backend, name).tolerance.has_limits
+
+    def is_plain(self, backend: str | None) -> bool:
+        """Return whether a backend is PyTorch's own operators, whose float64 code is apart from the other dtypes'."""
+        run = self.case.backends.get(_EAGER)
+        return backend == _EAGER and not (run and run.triton)
+
+    def can_blame(self, backend: str) -> bool:
+        """Return whether the reference is sound, and owes nothing to this backend."""
+        return self.source != backend and (self.source in (None, "reference") or self.is_plain(self.source))
+
+    def no_reference_text(self) -> str:
+        why = self.reference.run.stop_reason("it")
+        return f"there is no reference: {why}" if why else "there is no reference"
+
+
+# Align: the anchor against the reference and against its own repeats, and each other backend against the anchor.
+
+
+@dataclass(frozen=True)
+class _AlignedVerify:
+    case: _VerifyCase
+    names: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # For each backend, the results that it should have.
+    anchor: dict[str, TensorPair] = field(default_factory=dict)  # By name.
+    repeats: dict[str, TensorPair] = field(default_factory=dict)  # By name, where the anchor's runs differ.
+    others: dict[tuple[str, str], TensorPair] = field(default_factory=dict)  # By backend and name.
+
+    @property
+    def pairs(self) -> list[TensorPair]:
+        return [*self.anchor.values(), *self.repeats.values(), *self.others.values()]
+
+
+def _align_case(case: _VerifyCase) -> _AlignedVerify:
+    aligned = _AlignedVerify(case)
+    if case.case.inputs.stop_reason("") or not case.runs:
+        return aligned
+    anchor = case.runs[case.anchor]
+    for backend, own in case.runs.items():
+        is_anchor = backend == case.anchor
+        aligned.names[backend] = _expected_names(
+            own.run, (case.reference if is_anchor else anchor).run, mutations=not is_anchor
+        )
+        for name in aligned.names[backend]:
+            if is_anchor:
+                aligned.anchor[name] = case.pair_alone(backend, name)
+                if (first := _first_run(anchor, name)) is not None:
+                    aligned.repeats[name] = case.pair_with(first, backend, name)
+            elif case.case.run_id(backend).is_selected(case.only, [name]) and (
+                name in anchor or _is_mutation(anchor, own, name)
+            ):
+                aligned.others[backend, name] = case.pair_with(anchor, backend, name)
+    return aligned
+
+
+def _expected_names(own: Run, model: Run, *, mutations: bool) -> list[str]:
+    """Return a run's own results, and those of ``model`` that it should have made too."""
+    lacking = (name for name in leaf_names(model) if name not in own and not own.stopped_before(name))
+    return leaf_names(own) + [name for name in lacking if mutations or role(name) != MUTATED]
+
+
+def _first_run(anchor: RunRef, name: str) -> RunRef | None:
+    """Return the run without the later values of one result, or None if that result did not vary."""
+    run, entry = anchor.run, anchor.run.tensors.get(name)
+    if name not in run.varying and not (entry and entry.repeats):
+        return None
+    tensors = run.tensors | {name: replace(entry, repeats=[])} if entry else {}
+    return RunRef(anchor.snapshot, replace(run, tensors=tensors, varying=[]), "its first run")
+
+
+def _is_mutation(anchor: RunRef, own: RunRef, name: str) -> bool:
+    return role(name) == MUTATED and not (anchor.run.stopped_before(name) or own.run.stopped_before(name))
+
+
+# Annotate: decide what each finding proves, given how the anchor did and where the reference came from.
+
+
+class _AnchorResult(NamedTuple):
+    """How the anchor itself did on one result."""
+
+    alone: Finding
+    unstable: str | None = None  # How it varies from run to run, if that is beyond the limit.
+
+
+def _annotate_case(aligned: _AlignedVerify, checked: Checked) -> list[Finding]:
+    case, stored = aligned.case, aligned.case.case
+    stopped = _stopped(stored.run_id(), "the case", stored.inputs)
+    if stopped or not stored.backends:
+        findings = [stopped or make_finding(stored.run_id(), "uncovered", "no backend ran")]
+    else:
+        findings = [
+            *damaged_inputs(case.snapshot, stored),
+            *damaged_references(stored, [case.reference]),
+            *_annotate_backends(aligned, checked),
+            *unlisted_tensors([(case.snapshot, stored)], ["inputs", "reference", *stored.backends]),
+        ]
+    return [replace(each, outcome=each.outcome or _OUTCOMES[each.passed]) for each in findings]
+
+
+def _annotate_backends(aligned: _AlignedVerify, checked: Checked) -> Iterator[Finding]:
+    case = aligned.case
+    anchors = {name: _anchor_result(aligned, name, checked) for name in aligned.anchor}
+    for backend, names in aligned.names.items():
+        id = case.case.run_id(backend)
+        if id.is_selected(case.only, [*names, *anchors]):
+            yield from _about_run(case, id, names)
+        for name in (name for name in names if id.is_selected(case.only, [name])):
+            pair, anchor = aligned.others.get((backend, name)), anchors.get(name)
+            if backend == case.anchor:
+                finding = _verify_anchor(case, anchors[name])
+            elif pair is None or (
+                anchor and anchor.alone.verdict == "corrupt" and not _is_mutation(pair.old, pair.new, name)
+            ):
+                finding = _judge_alone(case, backend, name)
+            else:
+                finding = _verify_other(case, pair, checked[pair], anchor)
+            yield _finish(case, backend, name, finding)
+
+
+def _stopped(id: TensorId, label: str, run: Run) -> Finding | None:
+    reason = run.stop_reason(label)
+    return make_finding(id, "error" if run.failure else "uncovered", reason) if reason else None
+
+
+def _about_run(case: _VerifyCase, id: TensorId, names: list[str]) -> Iterator[Finding]:
+    """Yield the findings about a backend's run as a whole."""
+    backend = id.backend or ""
+    run = case.case.backends[backend]
+    stopped = _stopped(id, backend, run)
+    if stopped:
+        yield as_uncovered(stopped, f"ignored: {stopped.reason}") if _ignores_all(case, id) else stopped
+        return
+    if skipped := StoredNote.BACKWARD_SKIPPED.find(run):
+        yield make_finding(id, "uncovered", skipped)
+    if not names:
+        yield make_finding(id, "uncovered", "it has no results")
+
+
+def _ignores_all(case: _VerifyCase, id: TensorId) -> bool:
+    """Return whether the rules ignore, for this backend, every tensor that any run of the case made."""
+    runs = [case.reference.run, *case.case.backends.values()]
+    dtypes = {name: entry.dtype for run in runs for name, entry in run.tensors.items()} or {"": ""}
+    return all(case.rules.tolerance(id.leaf(name), dtype).ignores for name, dtype in dtypes.items())
+
+
+def _anchor_result(aligned: _AlignedVerify, name: str, checked: Checked) -> _AnchorResult:
+    alone = _annotate_alone(aligned.case, aligned.anchor[name], checked[aligned.anchor[name]])
+    if name not in aligned.repeats:
+        return _AnchorResult(alone)
+    repeated = checked[aligned.repeats[name]]
+    alone = with_notes(alone, notes_of_kind(repeated, "varies"), "varies")
+    return _AnchorResult(alone, repeated.reason if "nondeterministic" in repeated.problems else None)
+
+
+def _judge_alone(case: _VerifyCase, backend: str, name: str) -> Finding:
+    """Judge a backend against the reference alone, where the anchor turned out to be of no help."""
+    pair = case.pair_alone(backend, name)
+    return _annotate_alone(case, pair, judge_pair(pair))
+
+
+def _annotate_alone(case: _VerifyCase, pair: TensorPair, finding: Finding) -> Finding:
+    """Leave a result that the reference lacks unverified, unless it is an input that a custom kernel changed."""
+    reference = case.reference.run
+    mutates = (
+        role(pair.name) == MUTATED
+        and reference.tensors
+        and not reference.failure
+        and not case.is_plain(pair.id.backend)
+    )
+    if not (pair.name in reference or mutates or pair.tolerance.ignores or finding.verdict == "corrupt"):
+        finding = pair.finding("uncovered", case.no_reference_text())
+    return replace(finding, against="reference")
+
+
+def _verify_anchor(case: _VerifyCase, result: _AnchorResult) -> Finding:
+    finding, anchor = result.alone, case.anchor
+    if finding.verdict == "corrupt":
+        return finding
+    if result.unstable:
+        return _with_unstable_anchor(case, finding, result.unstable)
+    if finding.passed is not False or case.has_user_limits(anchor, finding.name or ""):
+        return finding
+    said = f"the yardstick, {anchor}, is itself past the limit for its dtype: {finding.reason}"
+    excused = case.source == anchor or (
+        case.is_plain(anchor) and not (case.can_blame(anchor) and _is_gross(finding))
+    )
+    return _unverified(finding, said) if excused else with_warnings(finding, [said])
+
+
+def _verify_other(
+    case: _VerifyCase, pair: TensorPair, relative: Finding, anchor: _AnchorResult | None
+) -> Finding:
+    """Decide on another backend's result. ``relative`` is its finding against the anchor."""
+    # A reference that this backend computed, and that the anchor does not confirm, must not speak for it.
+    if case.source == pair.id.backend and anchor is not None and not anchor.alone.passed:
+        return replace(judge_pair(replace(pair, reference=None)), against=case.anchor)
+    relative = replace(relative, against=case.anchor)
+    if anchor is None or relative.assessment is None or not is_measurable(pair.old, pair.new, pair.name):
+        return relative
+    finding = _verify_values(case, pair, relative, anchor)
+    if "dtype" in relative.problems and "dtype" not in finding.problems:  # That fails however the values did.
+        assert relative.old is not None and relative.new is not None
+        return with_problem(
+            finding, "dtype", f"{case.anchor} gives {relative.old.dtype}, not {relative.new.dtype}"
+        )
+    return finding
+
+
+def _verify_values(case: _VerifyCase, pair: TensorPair, relative: Finding, anchor: _AnchorResult) -> Finding:
+    backend, name = pair.new.label, pair.name
+    if name not in case.reference:
+        if anchor.unstable and not _is_beyond_noise(relative):
+            return _with_unstable_anchor(case, relative, anchor.unstable)
+        if case.max_rel_error is not None:
+            held = replace(pair, tolerance=Tolerance(), old_is_exact=True, max_rel_error=case.max_rel_error)
+            relative = replace(judge_pair(held), against=case.anchor)
+        return with_notes(relative, [f"judged against {case.anchor} alone; {case.no_reference_text()}"])
+    by_user = case.has_user_limits(backend, name)
+    if anchor.alone.passed and not anchor.unstable and not by_user:
+        return relative
+    alone = _judge_alone(case, backend, name)
+    if alone.passed is not False or by_user or (case.can_blame(case.anchor) and _is_gross(alone)):
+        return alone
+    if anchor.unstable and not _is_beyond_noise(relative):
+        return _with_unstable_anchor(case, alone, anchor.unstable)
+    if any(VERDICTS[problem].numeric for problem in relative.problems):
+        return relative
+    return _unverified(
+        alone, f"{backend} is no worse than {case.anchor}, but both are past the limit: {alone.reason}"
+    )
+
+
+def _is_gross(finding: Finding) -> bool:
+    used = finding.assessment.limit_used if finding.assessment else None
+    by_dtype = finding.tolerance is not None and finding.tolerance.source == "verify"
+    return finding.verdict != "values" or not by_dtype or used is None or used > _GROSS
+
+
+def _is_beyond_noise(relative: Finding) -> bool:
+    """Return whether a result is far past limits that already allow for the anchor's own variation."""
+    found = relative.assessment
+    return (
+        relative.passed is False
+        and found is not None
+        and bool(found.nonfinite or (found.limit_used or 0) > _GROSS)
+    )
+
+
+def _unverified(finding: Finding, reason: str) -> Finding:
+    return with_warnings(as_uncovered(finding, reason), [reason])
+
+
+def _with_unstable_anchor(case: _VerifyCase, finding: Finding, how: str) -> Finding:
+    reason = f"the yardstick is nondeterministic: {how}"
+    if finding.backend == case.anchor and not case.is_plain(case.anchor):
+        finding = with_problem(finding, "nondeterministic", reason)
+    else:
+        finding = _unverified(finding, reason)
+    return replace(finding, outcome="baseline nondeterministic")
+
+
+def _finish(case: _VerifyCase, backend: str, name: str, finding: Finding) -> Finding:
+    """Take back a pass that only shows that a backend agrees with itself, and fail any unwritten memory."""
+    is_source = case.source in (
+        backend,
+        backend.partition("@")[0],
+    )  # It may be one configuration of the source.
+    if finding.passed and is_source and not case.is_plain(backend) and name in case.reference:
+        finding = as_uncovered(
+            finding,
+            f"{backend} is its own reference and is not plain PyTorch, so a bug would be in both: "
+            "declare an 'eager' backend first, or give reference=",
+        )
+    if case.source == backend and finding.verdict == "identical" and not _was_widened(case.case, finding):
+        said = "proves nothing: in these dtypes the reference is the same computation"
+        finding = with_notes(replace(finding, assessment=None), [said])
+    unwritten = case.runs[backend].unwritten_text(name)
+    if unwritten and finding.cause != "unwritten_memory":
+        nonfinite = finding.assessment is not None and finding.assessment.nonfinite
+        finding = replace(
+            with_problem(finding, "nonfinite" if nonfinite else "values", unwritten), outcome=None
+        )
+    return finding
+
+
+def _was_widened(case: Case, finding: Finding) -> bool:
+    """Return whether the reference had more bits than this result: some input was cast up, and it is no float64."""
+    dtypes = filter(None, (DTYPES.get(entry.dtype) for entry in case.inputs.tensors.values()))
+    widened = any(each.inexact and each.name not in _WIDEST for each in dtypes)
+    return widened and not (finding.new is not None and finding.new.dtype in _WIDEST)

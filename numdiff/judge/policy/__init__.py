@@ -1,0 +1,1 @@
+"""What the user asked for: limits, waivers and release requirements, and the file that holds them."""

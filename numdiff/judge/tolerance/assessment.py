@@ -1,0 +1,214 @@
+"""What goes into judging one tensor's values, and what comes out."""
+
+import math
+import struct
+from dataclasses import dataclass, field
+from typing import Any
+
+from numdiff.arrays import Array
+from numdiff.judge.verdicts import Verdict
+from numdiff.measure.stats import ErrorStats, SideStats
+from numdiff.rule import Rule
+
+Number = int | float | complex
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayPair:
+    """Two arrays of one shape, in any dtypes, with all that is known of what their values should be."""
+
+    old: Array
+    new: Array
+    reference: Array | None = None  # It has the same shape.
+    rule: Rule | None = None  # None, or a rule without limits, means the default rule.
+    noise: tuple[Array, ...] = ()  # Old's other runs, where they differed. They are harmless by definition.
+    floor: float = 0.0  # A lower bound on the scale, where the values are what a cancellation left.
+    always_measure: bool = False  # Measure against the reference even when old's and new's bytes are equal.
+    old_label: str = "old"  # What a reason calls old.
+
+    def with_arrays(self, old: Array, new: Array) -> "ArrayPair":
+        """Return a copy with other old and new arrays. It takes a quarter of the time that ``replace`` takes."""
+        return ArrayPair(
+            old, new, self.reference, self.rule, self.noise, self.floor, self.always_measure, self.old_label
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Element:
+    """One element, and the error that its limit allows."""
+
+    index: tuple[int, ...]
+    old: Number
+    new: Number
+    reference: Number | None = None
+    allowed: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Accuracy:
+    """One side's error against the reference."""
+
+    rel_rms_error: float
+    max_abs_error: float
+
+
+@dataclass(frozen=True, slots=True)
+class Assessment:
+    """The verdict on a pair's values, with its evidence. A figure is None where it is undefined.
+
+    The errors are of new against old, over the elements finite in both. ``uncovered`` means that both sides
+    are all NaN; ``corrupt``, that reading raised ``DamagedError``, whose message is ``reason``.
+    """
+
+    verdict: Verdict
+    problems: tuple[Verdict, ...] = ()  # Which of "nonfinite" and "values" apply.
+    reason: str | None = None  # For a failure: the limit that was exceeded, with both figures.
+    notes: tuple[str, ...] = ()
+    limits: dict[str, float | bool] = field(default_factory=dict)  # Those applied, by name.
+    limit_used: float | None = None  # The largest share of any limit; above 1 fails.
+    max_abs_error: int | float | None = None
+    max_abs: Element | None = None  # Where that error is.
+    max_rel_error: float | None = None
+    max_ulp_error: int | None = None
+    rms_error: float | None = None
+    sqnr_db: float | None = None
+    cosine_similarity: float | None = None
+    mean_rel_error: float | None = None
+    bias_ulps: float | None = None  # Positive: away from zero.
+    rtol_to_pass: float | None = None  # The smallest that passes alone.
+    atol_to_pass: float | None = None
+    old_accuracy: Accuracy | None = None
+    new_accuracy: Accuracy | None = None
+    reference_used: bool = False
+    exceeding: int = 0  # Elements beyond their limit, mismatched NaN and infinities included.
+    nonfinite: int = 0  # Elements whose NaN or infinity is not matched on the other side.
+    worst: Element | None = None  # For a failure: the element furthest beyond its limit.
+    region: tuple[tuple[int, int], ...] | None = None  # The half-open box around the failing elements.
+    trusted: bool = False  # The values were not read, because their recorded digests agree.
+
+
+# From an engine's totals and a ruling on them to an ``Assessment``.
+
+# Keeps the smallest passing rtol passing after rtol * |old| is rounded, in float32 too.
+_RTOL_MARGIN = 1 + 2.0**-20
+# For one value of a usual type, this is several times quicker than decoding it as an array.
+_FORMATS = {"float16": "<e", "float32": "<f", "float64": "<d"}
+
+
+@dataclass(frozen=True, slots=True)
+class RuleResult:
+    """What a rule made of the finite values. ``stats`` are those of the limits that it applied."""
+
+    stats: ErrorStats
+    limits: dict[str, float | bool]
+    used: float
+    reason: str | None = None  # None if they pass.
+    improved: bool = False
+    referenced: bool = False
+    notes: tuple[str, ...] = ()
+
+
+def build_assessment(pair: ArrayPair, result: RuleResult, first: ErrorStats) -> Assessment:
+    """``first`` is of the first pass, which took in the reference even if the ruling then did not."""
+    stats = result.stats
+    problems: tuple[Verdict, ...] = ("values",) if result.reason else ()
+    reason = result.reason or None
+    if stats.nonfinite:
+        problems = ("nonfinite", *problems)
+        reason = "; ".join(filter(None, (_nonfinite_reason(stats.nonfinite), reason)))
+    verdict: Verdict = problems[0] if problems else "improved" if result.improved else "close"
+    located = bool(problems and stats.beyond)
+    old_accuracy, new_accuracy = accuracies(first)
+    return Assessment(
+        verdict,
+        problems,
+        reason,
+        result.notes,
+        result.limits,
+        result.used if math.isfinite(result.used) else None,
+        **(_figures(pair, stats) if stats.measured else {}),
+        old_accuracy=old_accuracy,
+        new_accuracy=new_accuracy,
+        reference_used=result.referenced,
+        exceeding=stats.beyond if located else 0,
+        nonfinite=stats.nonfinite,
+        worst=_worst(pair, stats) if located else None,
+        region=stats.box if located else None,
+    )
+
+
+def accuracies(stats: ErrorStats) -> tuple[Accuracy | None, Accuracy | None]:
+    """Old's and new's, where there is a finite reference."""
+    if stats.old is None or stats.bad_reference or not stats.measured:
+        return None, None
+    return _accuracy(stats.old, stats.rms_base), _accuracy(stats.new, stats.rms_base)
+
+
+def sqnr_db(stats: ErrorStats) -> float:
+    """Infinite where there is no error, or no signal."""
+    if not stats.rms_error or not stats.rms_old:
+        return -math.inf if stats.max_abs and not stats.rms_old else math.inf
+    return 20 * (math.log10(stats.rms_old) - math.log10(stats.rms_error))
+
+
+def mean_rel_error(stats: ErrorStats) -> float | None:
+    return _ratio(stats.sum_rel) / stats.nonzero if stats.nonzero else None
+
+
+def _ratio(value: float) -> float:
+    """The modulus of a complex128 can overflow, and a ratio of two such is then no number."""
+    return math.inf if math.isnan(value) else value
+
+
+def _accuracy(side: SideStats, scale: float) -> Accuracy:
+    return Accuracy(side.rms / scale if scale else math.inf if side.max_abs else 0.0, side.max_abs)
+
+
+def _figures(pair: ArrayPair, stats: ErrorStats) -> dict[str, Any]:
+    sqnr = sqnr_db(stats)
+    hopeless = stats.nonfinite or stats.max_abs == math.inf
+    rtol = _ratio(stats.max_rel) * _RTOL_MARGIN
+    atol = float(stats.max_abs)
+    return {
+        "max_abs_error": stats.max_abs,
+        "max_abs": _element(pair, stats.max_abs_at) if stats.max_abs else None,
+        "max_rel_error": _ratio(stats.max_rel) if stats.nonzero else None,
+        "max_ulp_error": stats.max_ulp,
+        "rms_error": stats.rms_error * math.sqrt(pair.old.size / stats.measured),
+        "sqnr_db": sqnr if math.isfinite(sqnr) else None,
+        "cosine_similarity": max(-1.0, min(stats.cosine, 1.0)) if stats.rms_old and stats.rms_new else None,
+        "mean_rel_error": mean_rel_error(stats),
+        "bias_ulps": stats.sum_ulps / stats.measured,
+        "rtol_to_pass": None if hopeless or stats.from_zero or rtol == math.inf else rtol,
+        "atol_to_pass": None
+        if hopeless
+        else atol
+        if atol >= stats.max_abs
+        else math.nextafter(atol, math.inf),
+    }
+
+
+def _nonfinite_reason(count: int) -> str:
+    return f"{count:,} {'element has' if count == 1 else 'elements have'} a NaN or infinity that the other side lacks"
+
+
+def _worst(pair: ArrayPair, stats: ErrorStats) -> Element:
+    known = math.isfinite(stats.worst_allowed) and not stats.nonfinite
+    return _element(pair, stats.worst_at, stats.worst_allowed if known else None)
+
+
+def _element(pair: ArrayPair, at: int, allowed: float | None = None) -> Element:
+    index, rest = [], at
+    for length in reversed(pair.old.shape):
+        rest, place = divmod(rest, length)
+        index.append(place)
+    reference = None if pair.reference is None else _value(pair.reference, at)
+    return Element(tuple(reversed(index)), _value(pair.old, at), _value(pair.new, at), reference, allowed)
+
+
+def _value(array: Array, at: int) -> Number:
+    code = _FORMATS.get(array.dtype.name)
+    value: Number = (
+        struct.unpack(code, array.raw(at, at + 1).tobytes())[0] if code else array.values(at, at + 1).item()
+    )
+    return value

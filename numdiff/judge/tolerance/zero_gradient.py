@@ -1,0 +1,53 @@
+"""The scale of a gradient whose true value is zero, so that what was computed is only rounding noise.
+
+A softmax's gradient from an upstream gradient of ones is the commonest. Judged at its own scale, such noise
+would fail on every harmless change; it is judged at the scale of the terms that cancelled.
+"""
+
+from numdiff.dtypes import DTYPES
+from numdiff.judge.tolerance.thresholds import step
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, role
+from numdiff.snapshot.reader import RunRef
+
+_CANCELLED = 1 / 8  # Noise in bfloat16 and float8 reaches a few hundredths of the terms' size.
+_ZERO_IN_FLOAT64 = 1e-12  # Some thousands of float64 steps.
+_BELOW_ANY_NOISE = 1e-20  # A ten-thousandth of a float64 step: only a real value is this small.
+_AGREEMENT = 0.1  # Noise is unrelated to the reference; a real value has its size.
+_WIDEST_STEP = step(DTYPES["float32"])
+_STEPS_OF_A_REAL_VALUE = 16  # Keeps a real value far beyond every limit, were it to become zero.
+
+
+def scale_floor(old: RunRef, reference: RunRef | None, name: str) -> float:
+    """A lower bound on the scale at which ``name`` is judged; 0 for nearly every tensor."""
+    if role(name) not in (GRAD, GRAD_BROADCAST) or old.snapshot.manifest.kind != "capture":
+        return 0.0
+    own, dtype = _rms(old, name), DTYPES.get(old.run.tensors[name].dtype)
+    if own is None or dtype is None:
+        return 0.0
+    true = None if reference is None else _rms(reference, name)
+    scale = max(_twin_scale(old, name, own), _sibling_scale(reference, true))
+    # In float64 the reference is the same computation, so their agreement says nothing.
+    if true and dtype.mantissa < 52 and abs(own - true) <= _AGREEMENT * true:
+        return min(scale, own / (_STEPS_OF_A_REAL_VALUE * max(dtype.eps, _WIDEST_STEP)))
+    return 0.0 if 0 < own < _BELOW_ANY_NOISE * scale else scale
+
+
+def _rms(run: RunRef, name: str) -> float | None:
+    summary = run.summary(name)
+    return None if summary is None else summary.rms
+
+
+def _twin_scale(old: RunRef, name: str, own: float) -> float:
+    """That of the same gradient from the random upstream gradient, where this one is far smaller."""
+    if role(name) != GRAD_BROADCAST:
+        return 0.0
+    twin = _rms(old, GRAD + name.removeprefix(GRAD_BROADCAST)) or 0.0
+    return twin if own < _CANCELLED * twin else 0.0
+
+
+def _sibling_scale(reference: RunRef | None, true: float | None) -> float:
+    """That of the run's largest gradient, where the reference says that this one is zero."""
+    if reference is None or true is None:
+        return 0.0
+    largest = reference.largest_gradient
+    return largest if true <= _ZERO_IN_FLOAT64 * largest else 0.0
