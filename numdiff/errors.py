@@ -21,6 +21,20 @@ class DamagedError(NumdiffError):
     """One stored file cannot be read. The files beside it may be sound."""
 
 
+class IncompatibleError(NumdiffError):
+    """The installed version of a library lacks a private name that numdiff needs. That is never a kernel's fault."""
+
+    def __init__(self, library: str, version: str, name: str) -> None:
+        super().__init__(library, version, name)
+
+    def __str__(self) -> str:
+        library, version, name = self.args
+        return (
+            f"{library} {version} does not have {name}, a private name that numdiff needs: "
+            f"upgrade numdiff, or use another version of {library}"
+        )
+
+
 def unknown(what: str, name: str, known: Iterable[str]) -> NumdiffError:
     """The error for a mistyped name, with the nearest known one, or else the choices."""
     from difflib import get_close_matches

@@ -17,7 +17,8 @@ from numdiff.snapshot.manifest import MANIFEST, entries_of
 from numdiff.snapshot.reader import Snapshot, read_snapshot
 from numdiff.snapshot.storage.folder import LocalFolder
 from numdiff.snapshot.storage.safetensors_io import write_tensors
-from numdiff.snapshot.writing.local import new_manifest, open_folder_writer
+from numdiff.snapshot.writing.local import new_manifest
+from numdiff.snapshot.writing.writer import open_writer
 
 _FILE = "value.safetensors"
 _PLAIN = re.compile(r"[a-z0-9][a-z0-9_.,=+\[\]-]{0,79}")
@@ -89,7 +90,7 @@ class Baselines:
             return
         case = add_digests(new.manifest.cases[0], new.store)
         manifest = new_manifest(kind="value", planned=1)
-        with open_folder_writer(path, force=True) as writer:
+        with open_writer(path, force=True) as writer:
             writer.begin(manifest, [])
             write_tensors(
                 writer.root / _FILE, {entry.key: new.store.array(entry) for entry in entries_of(case)}

@@ -11,7 +11,7 @@ from numdiff.snapshot.manifest import Case, Failure, FailureKind, Stage, map_run
 
 _MAX_MESSAGE = 2000
 _FRAMES = 8
-_CAPTURE_CODE = str(Path(__file__).parent)
+_OWN_CODE = (str(Path(__file__).parent), str(Path(__file__).parents[1] / "compat"), "<frozen")
 _KINDS: dict[FailureKind, str] = {
     "out_of_memory": r"MemoryError|out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc",
     "int32_overflow": r"32BitIndex|32.?bit index|INT(32)?_MAX|int32_t>::max|numeric_limits<int>::max"
@@ -34,7 +34,7 @@ def summary_of(error: BaseException) -> str:
 def user_frames(error: BaseException) -> list[str]:
     """The last frames outside numdiff. Files go by their name alone: snapshots get shared."""
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith((_CAPTURE_CODE, "<frozen"))]
+    theirs = [frame for frame in frames if not frame.filename.startswith(_OWN_CODE)]
     return [f"{Path(frame.filename).name}, line {frame.lineno}: {frame.line}" for frame in theirs[-_FRAMES:]]
 
 

@@ -1,13 +1,13 @@
 """How a kernel is declared."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import torch
 
+from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError
 from numdiff.rule import Rule
 
@@ -132,11 +132,11 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
         return torch.compile(function, **{"fullgraph": True, "dynamic": False, **options})
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if build() is function or torch._dynamo.config.disable:
+        if build() is function or torch_private.dynamo_config().disable:
             raise NumdiffError(
                 "torch.compile is switched off: unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE"
             )
-        with torch._dynamo.config.patch(suppress_errors=False):
+        with torch_private.dynamo_config().patch(suppress_errors=False):
             return build()(*args, **kwargs)
 
     return functools.update_wrapper(call, function, updated=())
@@ -147,5 +147,5 @@ def reset_compiler() -> None:
 
     Otherwise the second shape compiles a dynamic graph, and the ninth runs eager with only a log line.
     """
-    if "torch._dynamo" in sys.modules:
-        torch._dynamo.reset()
+    if torch_private.is_dynamo_loaded():
+        torch_private.reset_dynamo()

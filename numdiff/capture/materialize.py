@@ -11,6 +11,7 @@ import torch
 from numdiff.arrays import Array
 from numdiff.capture.poison import poison_byte
 from numdiff.capture.tensors import as_bits, flat_bytes
+from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import Entry
 from numdiff.snapshot.tensors import Store
@@ -25,14 +26,15 @@ class InputTensor:
 
     def dense(self) -> torch.Tensor:
         """The memory that a kernel could change."""
-        leaf = self.leaf.detach()
-        return leaf if leaf.layout == torch.strided else leaf._values() if leaf.is_sparse else leaf.values()
+        return torch_private.stored_values(self.leaf.detach())
 
     def gradient(self) -> torch.Tensor | None:
         grad = self.leaf.grad
         if grad is None or not self.tensor.is_nested:
             return grad
-        return jagged(grad, self.tensor.offsets(), self.tensor.lengths(), self.tensor._ragged_idx)
+        return jagged(
+            grad, self.tensor.offsets(), self.tensor.lengths(), torch_private.ragged_axis(self.tensor)
+        )
 
 
 def materialize(
@@ -106,7 +108,7 @@ def _strided(
     tensor = values.new_empty(0).set_(storages[group], entry.offset, values.shape, stride)
     _write(tensor, values, entry)
     tensor = tensor.conj() if entry.conj else tensor
-    return (torch._neg_view(tensor) if entry.neg else tensor).detach()
+    return (torch_private.negated_view(tensor) if entry.neg else tensor).detach()
 
 
 def _write(tensor: torch.Tensor, values: torch.Tensor, entry: Entry) -> None:

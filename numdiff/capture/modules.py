@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from numdiff.compat import torch_private
+
 _MAX_WRAPPERS = 16
 
 
@@ -22,11 +24,17 @@ def module_of(backend: Any) -> torch.nn.Module | None:
     return None
 
 
+def _tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    return torch_private.parameter_table(module), torch_private.buffer_table(module)
+
+
 def _slots(module: torch.nn.Module) -> Iterator[tuple[str, Any, str]]:
     """Each tensor's name, and where it is kept. A compiled module has the names of the one inside it."""
     for path, owner in module.named_modules():
-        prefix = "".join(f"{part}." for part in path.split(".") if part not in ("", "_orig_mod"))
-        for table in (owner._parameters, owner._buffers):
+        prefix = "".join(
+            f"{part}." for part in path.split(".") if part not in ("", torch_private.COMPILED_CHILD)
+        )
+        for table in _tables(owner):
             yield from ((prefix + key, table, key) for key, tensor in table.items() if tensor is not None)
 
 
@@ -38,7 +46,7 @@ def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 @contextmanager
 def with_weights(module: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> Iterator[None]:
     """The module with other tensors in place of its own, which stay as they are whatever it does."""
-    tables = [table for owner in module.modules() for table in (owner._parameters, owner._buffers)]
+    tables = [table for owner in module.modules() for table in _tables(owner)]
     originals = [(table, dict(table.items())) for table in tables]
     attributes = [(vars(owner), dict(vars(owner))) for owner in module.modules()]
     for name, table, key in list(_slots(module)):

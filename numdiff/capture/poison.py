@@ -15,13 +15,12 @@ import torch
 
 from numdiff.arrays import Array
 from numdiff.capture.tensors import as_bits, flat_bytes
+from numdiff.compat import torch_private
 
-# Inductor's generated code allocates past the dispatcher, through these, and binds them as it is loaded.
-_INDUCTOR_ALLOCATORS = ("_empty_strided_cpu", "_empty_strided_cuda", "_empty_strided_xpu")
 _LAYOUT_KEYS = {
     torch.strided: "",
     torch.sparse_coo: "Sparse",
-    torch._mkldnn: "Mkldnn",
+    torch_private.mkldnn_layout(): "Mkldnn",
     torch.jagged: "NestedTensor",
 }
 
@@ -51,7 +50,7 @@ def fill_new_memory(byte_for: Callable[[str], int]) -> Iterator[None]:
         yield
     finally:
         _fills.pop()
-        library._destroy()
+        torch_private.unregister(library)
 
 
 def _allocate(operator: Any, *args: Any, **options: Any) -> torch.Tensor:
@@ -64,16 +63,13 @@ def _allocate(operator: Any, *args: Any, **options: Any) -> torch.Tensor:
     return tensor if prefix else _filled(tensor)
 
 
-@functools.cache
-def _keys(prefix: str, device_type: str) -> Any:
-    name = prefix + torch._C._dispatch_key_for_device(device_type)
-    return torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name))
+_keys = functools.cache(torch_private.dispatch_keys)
 
 
 def _filled(tensor: torch.Tensor) -> torch.Tensor:
     if not _fills:
         return tensor
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with torch_private.without_dispatch_modes(), torch_private.without_function_modes():
         if not tensor.is_meta and (storage := tensor.untyped_storage()).nbytes():
             byte = _fills[-1](str(tensor.dtype).removeprefix("torch."))
             if tensor.is_cpu:
@@ -85,10 +81,7 @@ def _filled(tensor: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _wrap_inductor_allocators() -> None:
-    guards = torch._C._dynamo.guards
-    for name in _INDUCTOR_ALLOCATORS:
-        if hasattr(guards, name):
-            setattr(guards, name, functools.partial(_allocate_for_inductor, getattr(guards, name)))
+    torch_private.wrap_inductor_allocators(_allocate_for_inductor)
 
 
 def _allocate_for_inductor(allocate: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from numdiff.arrays import Array, Bytes, MemorySource
+from numdiff.compat import torch_private
 from numdiff.dtypes import DTYPES, DType
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import Entry
@@ -52,7 +53,7 @@ def dtype_of(tensor: torch.Tensor) -> DType:
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as integers, which every device can copy and compare. Any lazy conj or neg is dropped."""
     plain = tensor.conj() if tensor.is_conj() else tensor
-    plain = torch._neg_view(plain) if plain.is_neg() else plain
+    plain = torch_private.negated_view(plain) if plain.is_neg() else plain
     plain = torch.view_as_real(plain) if plain.element_size() == 16 else plain
     return plain.view(_SAME_SIZE[plain.element_size()])
 
@@ -130,7 +131,7 @@ def _unwrap(tensor: torch.Tensor) -> torch.Tensor:
         raise UnstorableError("it is on the meta device, so it has no values")
     if tensor.is_mkldnn:
         return tensor.to_dense()
-    if tensor._is_zerotensor():
+    if torch_private.is_zero_tensor(tensor):
         return torch.zeros_like(tensor)
     if hasattr(tensor, "to_local"):  # A DTensor: each rank stores its own part.
         return _unwrap(tensor.to_local())
@@ -163,7 +164,7 @@ def _jagged_components(tensor: Any) -> tuple[torch.Tensor, dict[str, torch.Tenso
             tensor = torch.nested.nested_tensor(list(tensor.unbind()), layout=torch.jagged)
         except RuntimeError:
             raise UnstorableError("it is a nested tensor with more than one ragged axis") from None
-    ragged = tensor._ragged_idx
+    ragged = torch_private.ragged_axis(tensor)
     shape = [-1 if axis == ragged else int(size) for axis, size in enumerate(tensor.shape)]
     values, offsets, lengths = tensor.values(), tensor.offsets(), tensor.lengths()
     parts = {"offsets": offsets} if lengths is None else {"offsets": offsets, "lengths": lengths}

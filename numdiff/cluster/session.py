@@ -13,6 +13,7 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 from numdiff.cluster.files import Unreachable
+from numdiff.compat.ray_private import without_api_server
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.storage.urls import Url
 
@@ -43,14 +44,6 @@ def connected(address: str) -> Iterator[None]:
             raise NumdiffError(f"Ray could not run the job: {last_line(error)}") from None
         finally:
             ray.shutdown()
-
-
-@contextlib.contextmanager
-def without_api_server() -> Iterator[None]:
-    """Even with the dashboard and usage statistics off, Ray's API server asks three clouds' metadata services
-    which of them it runs on. No setting stops that, and tasks do not need the server."""
-    with mock.patch("ray._private.node.Node.start_api_server"):
-        yield
 
 
 def _import_ray() -> Any:

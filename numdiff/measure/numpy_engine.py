@@ -90,14 +90,12 @@ def _measure_piece(requests: Sequence[StatsRequest], piece: Piece) -> list[Error
     if request.forgive:
         kept = np.abs(z) <= _local_limits(requests)
         new, z = np.where(kept, new, base.values), z * kept
-    found["new"] = _deviations(new, z, base, request.old.size)
+    found["new"] = _side_stats(new, z, base, request.old.size)
     found["old"], found["rms_base"] = [None] * len(requests), found["rms_old"]
     if reference is not None:
-        found["old"] = _deviations(old, _steps(old, base, request.step), base, request.old.size)
+        found["old"] = _side_stats(old, _steps(old, base, request.step), base, request.old.size)
         found["rms_base"] = rms(_parts(reference), request.old.size)
-    return list(
-        map(ErrorStats._make, zip(*(_as_list(found[name]) for name in ErrorStats._fields), strict=True))
-    )
+    return _rows(ErrorStats, found)
 
 
 def _zero_nonfinite(old: Values, new: Values, reference: Values | None) -> tuple[Columns, Values]:
@@ -193,26 +191,31 @@ def _steps(side: Values, base: _Base, step: float) -> Values:
     return z
 
 
-def _deviations(side: Values, z: Values, base: _Base, size: int) -> list[SideStats]:
+def _side_stats(side: Values, z: Values, base: _Base, size: int) -> list[SideStats]:
     error, abs_z = side - base.values, np.abs(z)
     change = np.divide(error, base.values, out=np.zeros_like(error), where=base.visible)
     drift, zero = np.clip(change.real, -ROUGH, ROUGH), side == 0
     if np.iscomplexobj(change):
         drift = np.nan_to_num(drift)
-    columns = (
-        np.abs(error).max(axis=1),
-        abs_z.max(axis=1),
-        rms(_parts(error), size),
-        abs_z.sum(axis=1),
-        _dot(abs_z, np.abs(base.weight)),
-        _dot(z, base.weight),
-        drift.sum(axis=1),
-        _dot(drift, drift),
-        _count((np.abs(change) > ROUGH) & ~zero),
-        _count(zero & base.normal),
-        _count(zero & base.visible),
-    )
-    return list(map(SideStats._make, zip(*map(_as_list, columns), strict=True)))
+    columns = {
+        "max_abs": np.abs(error).max(axis=1),
+        "max_z": abs_z.max(axis=1),
+        "rms": rms(_parts(error), size),
+        "abs_z": abs_z.sum(axis=1),
+        "abs_weighted": _dot(abs_z, np.abs(base.weight)),
+        "weighted": _dot(z, base.weight),
+        "drift": drift.sum(axis=1),
+        "drift_squared": _dot(drift, drift),
+        "rough": _count((np.abs(change) > ROUGH) & ~zero),
+        "zeroed": _count(zero & base.normal),
+        "zeroed_visible": _count(zero & base.visible),
+    }
+    return _rows(SideStats, columns)
+
+
+def _rows(kind: Any, columns: Columns) -> list[Any]:
+    """Return an instance of the named tuple ``kind`` for each request, with every field taken by its name."""
+    return list(map(kind._make, zip(*(_as_list(columns[name]) for name in kind._fields), strict=True)))
 
 
 def _local_limits(requests: Sequence[StatsRequest]) -> Values:

@@ -8,9 +8,8 @@ goes from the quick kernel to the careful one, and from there to the NumPy engin
 
 import math
 from collections import namedtuple
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -58,18 +57,21 @@ ROW_LENGTHS = SETTING.row_strides + ROW_AXES
 TINY_QUICK, TINY_CAREFUL = 2.0**-60, 2.0**-480
 
 
-def _fields(names: str) -> Callable[[list[float]], tuple[float, ...]]:
-    return itemgetter(*(getattr(FIELD, name) for name in names.split()))
+def _copied(kind: Any, prefix: str = "") -> list[tuple[str, int, bool]]:
+    """List the statistics that a record holds under their own name: the name, its index, and whether it counts."""
+    return [
+        (name, getattr(FIELD, prefix + name), getattr(annotation, "__origin__", annotation) is int)
+        for name, annotation in kind.__annotations__.items()
+        if hasattr(FIELD, prefix + name) and name != "max_ulp"
+    ]
 
 
 _F = FIELD
 _ERRORS = _F.max_abs, _F.new_side_max_abs, _F.old_side_max_abs
-_COUNTS = _fields(
-    "skipped nonfinite both_nan bad_reference nonzero from_zero normal negative beyond "
-    "sum_exponents max_abs_at worst_at"
-)
-_COPIED = _fields("sum_rel sum_ulps weight changed max_rel max_base max_abs worst worst_allowed")
-_SQUARES = _fields("error_squares old_squares new_squares base_squares")
+
+
+_COPIED = _copied(ErrorStats)
+_COPIED_BY_SIDE = {side: _copied(SideStats, f"{side}_side_") for side in ("new", "old")}
 
 
 def is_supported(request: StatsRequest) -> bool:
@@ -157,7 +159,7 @@ def _is_sound(fields: Any, total: Any, request: StatsRequest, careful: bool) -> 
     return sound
 
 
-def combined(records: Records) -> Records:
+def combine_records(records: Records) -> Records:
     """One record for all the tiles of these."""
     found, sums = np.zeros(FIELDS), len(_SUMS)
     found[:sums] = records[:, :sums].sum(axis=0)
@@ -172,7 +174,7 @@ def combined(records: Records) -> Records:
     return found
 
 
-def totals(request: StatsRequest, record: Records, elements: int) -> ErrorStats:
+def to_stats(request: StatsRequest, record: Records, elements: int) -> ErrorStats:
     """The totals of one sound record that covers so many elements."""
     values, size = record.tolist(), request.old.size
     if request.reference is None:
@@ -182,30 +184,29 @@ def totals(request: StatsRequest, record: Records, elements: int) -> ErrorStats:
             values[_F.error_squares],
             values[_F.max_abs],
         )
-    skipped, *counts, sum_exponents, max_abs_at, worst_at = map(int, _COUNTS(values))
-    sum_rel, sum_ulps, weight, changed, max_rel, max_base, max_abs, worst, allowed = _COPIED(values)
-    error, old, new, _ = squares = _SQUARES(values)
-    return ErrorStats._make(
-        (
-            *(
-                elements - skipped,
-                *counts,
-                sum_rel,
-                sum_ulps,
-                sum_exponents,
-                weight,
-                changed,
-                max_rel,
-                max_base,
-            ),
-            *(int(record.view(np.uint64)[_F.max_ulp]), max_abs, max_abs_at, worst, worst_at, allowed),
-            *[math.sqrt(total / size) for total in squares],
-            _cosine(old, new, error, values[_F.product]),
-            _box(request.old.shape, values) if values[_F.beyond] else None,
-            _deviation(values, _F.new_side_squares, _F.new_side_max_abs, size),
-            request.reference and _deviation(values, _F.old_side_squares, _F.old_side_max_abs, size),
-        )
+    error, old, new = values[_F.error_squares], values[_F.old_squares], values[_F.new_squares]
+    return ErrorStats(
+        **_by_name(values, _COPIED),
+        measured=elements - int(values[_F.skipped]),
+        max_ulp=int(record.view(np.uint64)[_F.max_ulp]),
+        rms_error=math.sqrt(error / size),
+        rms_old=math.sqrt(old / size),
+        rms_new=math.sqrt(new / size),
+        rms_base=math.sqrt(values[_F.base_squares] / size),
+        cosine=_cosine(old, new, error, values[_F.product]),
+        box=_box(request.old.shape, values) if values[_F.beyond] else None,
+        new=_side_stats(values, "new", size),
+        old=_side_stats(values, "old", size) if request.reference else None,
     )
+
+
+def _side_stats(values: list[float], side: str, size: int) -> SideStats:
+    squares = values[getattr(_F, f"{side}_side_squares")]
+    return SideStats(**_by_name(values, _COPIED_BY_SIDE[side]), rms=math.sqrt(squares / size))
+
+
+def _by_name(values: list[float], copied: list[tuple[str, int, bool]]) -> dict[str, Any]:
+    return {name: int(values[index]) if counts else values[index] for name, index, counts in copied}
 
 
 def _cosine(old: float, new: float, error: float, product: float) -> float:
@@ -213,11 +214,6 @@ def _cosine(old: float, new: float, error: float, product: float) -> float:
         return 0.0
     # Near 1 the law of cosines is far more precise: the rounding of the two large sums cancels.
     return ((old + new - error) / 2 if error < min(old, new) else product) / math.sqrt(old) / math.sqrt(new)
-
-
-def _deviation(values: list[float], sums: int, maxima: int, size: int) -> SideStats:
-    rms, counts = math.sqrt(values[sums] / size), map(int, values[sums + 6 : sums + 9])
-    return SideStats._make((*values[maxima : maxima + 2], rms, *values[sums + 1 : sums + 6], *counts))
 
 
 def _box(shape: tuple[int, ...], values: list[float]) -> tuple[tuple[int, int], ...] | None:

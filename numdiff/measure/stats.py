@@ -19,9 +19,10 @@ is the reference if the job has one, and else old. For a measured element whose 
 """
 
 import math
+import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from numdiff.arrays import Array
 from numdiff.dtypes import DType
@@ -32,6 +33,15 @@ Z_CAP = 2.0**60
 VISIBLE = 2.0**-16
 # A change of more than this share of the value is *rough*: no rounding of 16 bits or more explains it.
 ROUGH = 2.0**-3
+
+
+# Each statistic is declared with the function that joins its values for two parts of a tensor.
+Count = Annotated[int, operator.add]
+Sum = Annotated[float, operator.add]
+Max = Annotated[float, max]
+Rms = Annotated[
+    float, math.hypot
+]  # An RMS divides by the whole tensor's size, also when it covers only a part.
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,48 +69,48 @@ class StatsRequest:
 class SideStats(NamedTuple):
     """One side against the base."""
 
-    max_abs: float  # Of side - x.
-    max_z: float
-    rms: float  # Of side - x, as ``ErrorStats.rms_error`` is.
-    abs_z: float  # Sum of |z|.
-    abs_weighted: float  # Sum of |z * weight|.
-    weighted: float  # Sum of z * weight (for complex values, the real part with weight conjugated).
-    drift: float  # Sum of change clipped to +-ROUGH (for complex values, of its real part).
-    drift_squared: float  # Sum of the squares of the same.
-    rough: int  # Visible elements with |change| > ROUGH that are not 0 in this side.
-    zeroed: int  # Normal elements that are 0 in this side.
-    zeroed_visible: int  # Those of them that are visible.
+    max_abs: Max  # Of side - x.
+    max_z: Max
+    rms: Rms  # Of side - x, as ``ErrorStats.rms_error`` is.
+    abs_z: Sum  # Sum of |z|.
+    abs_weighted: Sum  # Sum of |z * weight|.
+    weighted: Sum  # Sum of z * weight (for complex values, the real part with weight conjugated).
+    drift: Sum  # Sum of change clipped to +-ROUGH (for complex values, of its real part).
+    drift_squared: Sum  # Sum of the squares of the same.
+    rough: Count  # Visible elements with |change| > ROUGH that are not 0 in this side.
+    zeroed: Count  # Normal elements that are 0 in this side.
+    zeroed_visible: Count  # Those of them that are visible.
 
 
 class ErrorStats(NamedTuple):
     """Indices are flat. An RMS divides by the whole tensor's size, so that parts join by ``hypot``."""
 
-    measured: int
-    nonfinite: int  # A NaN or infinity on one side that the other side does not have.
-    both_nan: int
-    bad_reference: int  # Measured elements whose reference is not finite; it counts as 0.
-    nonzero: int  # Measured elements where old is not 0.
-    from_zero: int  # Those where old is 0 and new is not.
-    normal: int
-    negative: int  # Those whose base is below 0, or complex.
-    beyond: int
-    sum_rel: float  # Of |new - old| / |old| over the nonzero elements.
-    sum_ulps: float  # Of the signed distance in ULPs, positive where new is further from 0 on old's side.
-    sum_exponents: int  # Of floor(log2(scale)) over the normal elements.
-    weight: float  # Sum of |weight|^2: about the number of elements that carry the tensor.
-    changed: float  # The same, over the elements where new is not old.
-    max_rel: float
-    max_base: float  # The largest |x|.
-    max_ulp: int
+    measured: Count
+    nonfinite: Count  # A NaN or infinity on one side that the other side does not have.
+    both_nan: Count
+    bad_reference: Count  # Measured elements whose reference is not finite; it counts as 0.
+    nonzero: Count  # Measured elements where old is not 0.
+    from_zero: Count  # Those where old is 0 and new is not.
+    normal: Count
+    negative: Count  # Those whose base is below 0, or complex.
+    beyond: Count
+    sum_rel: Sum  # Of |new - old| / |old| over the nonzero elements.
+    sum_ulps: Sum  # Of the signed distance in ULPs, positive where new is further from 0 on old's side.
+    sum_exponents: Count  # Of floor(log2(scale)) over the normal elements.
+    weight: Sum  # Sum of |weight|^2: about the number of elements that carry the tensor.
+    changed: Sum  # The same, over the elements where new is not old.
+    max_rel: Max
+    max_base: Max  # The largest |x|.
+    max_ulp: Annotated[int, max]
     max_abs: int | float  # Of new - old; an exact int between integers.
     max_abs_at: int
     worst: float  # The largest share of its limit that an element uses; inf for a mismatched NaN.
     worst_at: int
     worst_allowed: float  # The absolute error allowed there by ``local`` or ``tolerance``, else inf.
-    rms_error: float
-    rms_old: float
-    rms_new: float
-    rms_base: float
+    rms_error: Rms
+    rms_old: Rms
+    rms_new: Rms
+    rms_base: Rms
     cosine: float  # Of old and new; 0 if either is all 0.
     box: tuple[tuple[int, int], ...] | None  # Half-open, on each axis, around the elements beyond.
     new: SideStats
@@ -114,41 +124,39 @@ LOCATION_FIELDS = (
     "worst_at",
     "worst_allowed",
 )  # All that ``StatsRequest.local`` changes.
-_SUMS = ErrorStats._fields[: ErrorStats._fields.index("max_rel")]
-_NORMS = ("rms_error", "rms_old", "rms_new", "rms_base")
 
 
 def merge_stats(a: ErrorStats, b: ErrorStats) -> ErrorStats:
-    """The totals of two disjoint parts of one job."""
-    norms = {name: math.hypot(getattr(a, name), getattr(b, name)) for name in _NORMS}
+    """Return the statistics of two disjoint parts of one tensor together."""
+    joined = _join(a, b)
     largest = max(a, b, key=lambda part: (part.max_abs, -part.max_abs_at))
     worst = max(a, b, key=lambda part: (part.worst, -part.worst_at))
-    old, new = norms["rms_old"] or 1, norms["rms_new"] or 1
+    old, new = joined["rms_old"] or 1, joined["rms_new"] or 1
+    box = a.box or b.box
+    if a.box and b.box:
+        box = tuple((min(p[0], q[0]), max(p[1], q[1])) for p, q in zip(a.box, b.box, strict=True))
     return ErrorStats(
-        **{name: getattr(a, name) + getattr(b, name) for name in _SUMS},
-        **norms,  # type: ignore[arg-type]
-        max_rel=max(a.max_rel, b.max_rel),
-        max_base=max(a.max_base, b.max_base),
-        max_ulp=max(a.max_ulp, b.max_ulp),
+        **joined,
         max_abs=largest.max_abs,
         max_abs_at=largest.max_abs_at,
         worst=worst.worst,
         worst_at=worst.worst_at,
         worst_allowed=worst.worst_allowed,
         cosine=sum(part.cosine * (part.rms_old / old) * (part.rms_new / new) for part in (a, b)),
-        box=tuple((min(p[0], q[0]), max(p[1], q[1])) for p, q in zip(a.box, b.box, strict=True))
-        if a.box and b.box
-        else a.box or b.box,
-        new=_merge_deviations(a.new, b.new),
-        old=a.old and b.old and _merge_deviations(a.old, b.old),
+        box=box,
+        new=SideStats(**_join(a.new, b.new)),
+        old=a.old and b.old and SideStats(**_join(a.old, b.old)),
     )
 
 
-def _merge_deviations(a: SideStats, b: SideStats) -> SideStats:
-    sums = (p + q for p, q in zip(a[3:], b[3:], strict=True))
-    return SideStats._make(
-        (max(a.max_abs, b.max_abs), max(a.max_z, b.max_z), math.hypot(a.rms, b.rms), *sums)
-    )
+def _join(a: NamedTuple, b: NamedTuple) -> dict[str, Any]:
+    """Join the statistics that were declared with a function for it, by name."""
+    kinds = type(a).__annotations__.items()
+    return {
+        name: kind.__metadata__[0](getattr(a, name), getattr(b, name))
+        for name, kind in kinds
+        if hasattr(kind, "__metadata__")
+    }
 
 
 # For each job's tensors and scales, each window's largest |z|; infinite where a NaN is mismatched.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from numdiff.capture.leaves import Leaves, flatten
+from numdiff.compat import torch_private
 from numdiff.snapshot.recordings import HELD, INPUT
 
 _HELD_DEPTH = 4  # A cache, its list of layers, a layer and its keys.
@@ -24,7 +25,9 @@ def input_leaves(module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping
 
 def _required(module: torch.nn.Module) -> list[str]:
     try:
-        parameters = inspect.signature(getattr(module, "_orig_mod", module).forward).parameters.values()
+        parameters = inspect.signature(
+            getattr(module, torch_private.COMPILED_CHILD, module).forward
+        ).parameters.values()
     except (TypeError, ValueError):
         return []
     positional = (each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
@@ -47,7 +50,7 @@ def reshapes(outputs: Mapping[str, torch.Tensor], inputs: Mapping[str, torch.Ten
     def span(tensor: torch.Tensor) -> tuple[object, ...]:
         if tensor.layout != torch.strided or tensor.is_nested or not tensor.is_contiguous():
             return (id(tensor),)
-        base = tensor if tensor._base is None else tensor._base
+        base = tensor if (viewed := torch_private.view_base(tensor)) is None else viewed
         return id(base), tensor.storage_offset(), tensor.numel(), tensor.dtype
 
     spans = {span(each): name for name, each in inputs.items()}

@@ -1,6 +1,6 @@
 """Which of a model's modules are recorded, and the weights and settings that count as each one's own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from numdiff.capture.leaves import encode_value
+from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError
 from numdiff.recording.arguments import distinct
 from numdiff.snapshot.ids import PARAM, glob_matches
@@ -24,16 +25,16 @@ class ModuleSelection:
 
     def parameters(self, module: nn.Module, called: set[nn.Module]) -> dict[str, torch.Tensor]:
         """Its own, and those of the modules below it that no call of their own accounts for."""
-        return self._tensors(PARAM, "_parameters", _below(module, called))
+        return self._tensors(PARAM, torch_private.parameter_table, _below(module, called))
 
     def borrowed(self, module: nn.Module, called: set[nn.Module]) -> dict[str, torch.Tensor]:
         """The other parameters below it, each once. Its own code may use them, as a tied output layer does."""
         own = set(map(id, self.parameters(module, called).values()))
-        below = distinct(self._tensors(PARAM, "_parameters", _below(module, ())))
+        below = distinct(self._tensors(PARAM, torch_private.parameter_table, _below(module, ())))
         return {name: tensor for name, tensor in below.items() if id(tensor) not in own}
 
     def buffers(self, module: nn.Module) -> dict[str, torch.Tensor]:
-        return self._tensors(BUFFER, "_buffers", _below(module, self.names))
+        return self._tensors(BUFFER, torch_private.buffer_table, _below(module, self.names))
 
     def settings(self, module: nn.Module) -> dict[str, Any]:
         found = {
@@ -46,13 +47,13 @@ class ModuleSelection:
         return {name: value for name, value in found.items() if value is not NotImplemented}
 
     def _tensors(
-        self, role: str, table: str, owners: Iterator[tuple[str, nn.Module]]
+        self, role: str, table: Callable[[nn.Module], dict[str, Any]], owners: Iterator[tuple[str, nn.Module]]
     ) -> dict[str, torch.Tensor]:
         return {
             f"{role}.{prefix}{key}": tensor
             for prefix, owner in owners
             if owner in self.wanted
-            for key, tensor in getattr(owner, table).items()
+            for key, tensor in table(owner).items()
             if tensor is not None and not nn.parameter.is_lazy(tensor)
         }
 
@@ -61,7 +62,9 @@ def _below(module: nn.Module, apart: Any, prefix: str = "") -> Iterator[tuple[st
     yield prefix, module
     for name, child in module.named_children():
         if child not in apart:
-            yield from _below(child, apart, prefix if name == "_orig_mod" else f"{prefix}{name}.")
+            yield from _below(
+                child, apart, prefix if name == torch_private.COMPILED_CHILD else f"{prefix}{name}."
+            )
 
 
 def _setting(value: Any) -> Any:
@@ -87,9 +90,9 @@ def choose(model: Any, include: Sequence[str], exclude: Sequence[str], depth: in
         level = sum(_is_callable(modules[each]) for each in line)
         if not _is_callable(module) or (depth is not None and level > depth):
             continue
-        if parts[-1] == "_orig_mod":  # Its wrapper is recorded in its place.
+        if parts[-1] == torch_private.COMPILED_CHILD:  # Its wrapper is recorded in its place.
             continue
-        if any(_is_compiled(modules[each]) for each in ("", *line[:-1])):
+        if any(torch_private.is_compiled(modules[each]) for each in ("", *line[:-1])):
             choice.compiled.append(name.replace("_orig_mod.", ""))
         else:
             choice.names[module] = name
@@ -111,10 +114,6 @@ def _unwrapped(model: Any) -> nn.Module:
 def _is_callable(module: nn.Module) -> bool:
     """A ``ModuleList`` is not."""
     return "forward" in vars(module) or type(module).forward is not nn.Module.forward
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 def _any_matches(patterns: Sequence[str], names: Sequence[str]) -> bool:

@@ -1,21 +1,21 @@
 """The folder that a recording goes to: of one process, or shared by the ranks of a distributed job."""
 
 import contextlib
-import os
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-import filelock
 import torch.distributed as distributed
 
+from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError
 from numdiff.recording.tensor_store import writing_to
-from numdiff.snapshot.manifest import Case, Manifest, files_of
+from numdiff.snapshot.manifest import Manifest
 from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.writing.local import FolderWriter, check_folder, open_folder_writer
+from numdiff.snapshot.writing.local import FolderWriter, SharedFolderWriter, check_folder, open_folder_writer
 
 _recorded: Counter[Path] = Counter()  # How often this rank has recorded to each folder.
 
@@ -63,49 +63,22 @@ def _alone(writer: FolderWriter, manifest: Manifest) -> Destination:
 
 
 def _join(path: Path, manifest: Manifest, *, force: bool) -> Destination:
-    """The first rank to come begins the snapshot, and the last to finish completes it. No rank waits for another."""
-    root, rank, ranks = path.resolve(), distributed.get_rank(), distributed.get_world_size()
-    identity = _shared_id(root)
-    root.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(root / ".lock")
-    with lock:
-        folder = _working_folder(path, identity, force=force)
-        writer, present = FolderWriter(root, folder, None), check_folder(folder, force=True, resume=False)
-        if present is None or present.manifest.id != identity:
-            waiting = {"ranks": ranks, "missing_ranks": list(range(ranks))}
-            writer.begin(replace(manifest, id=identity, request=manifest.request | waiting), [])
-            _delete_files(folder, present.manifest.cases if present else [])
+    """Return the destination of one rank of a distributed job, whose ranks all write one snapshot."""
+    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    request = manifest.request | {"ranks": ranks, "missing_ranks": list(range(ranks))}
+    shared = replace(manifest, id=_shared_id(path.resolve()), request=request)
+    writer = SharedFolderWriter(path, shared, require_free=partial(_refuse, force=force))
 
     def close(own: Manifest, whole: bool) -> None:
-        with lock:
-            shared = check_folder(folder, force=True, resume=False)
-            if shared is None or shared.manifest.id != identity:
-                raise NumdiffError(f"{path} was replaced while rank {rank} was recording to it")
-            merged = _merged(shared.manifest, own, rank if whole else None)
-            if merged.request["missing_ranks"]:
-                writer.begin(merged, merged.cases)
-            else:
-                writer.finish(replace(merged, planned=len(merged.cases)))
+        writer.update(lambda shared: _merged(shared, own, rank if whole else None))
 
-    return Destination(folder, rank, close)
-
-
-def _working_folder(path: Path, identity: str, *, force: bool) -> Path:
-    """Beside a snapshot that is to be replaced, which stays until the last rank has finished."""
-    root, present = path.resolve(), check_folder(path, force=True, resume=False)
-    if present is None or present.manifest.id == identity:
-        return root
-    _refuse(present, force=force)
-    if os.path.ismount(root):
-        raise NumdiffError(f"{path} is a mount point, so it cannot be replaced: record into a folder in it")
-    (staging := root.with_name(f".{root.name}.numdiff-new")).mkdir(exist_ok=True)
-    return staging
+    return Destination(writer.root, rank, close)
 
 
 def _shared_id(root: Path) -> str:
     """The same on every rank, and never that of an earlier job, whose parts must not count for this one."""
     _recorded[root] += 1
-    store = distributed.distributed_c10d._get_default_store()
+    store = torch_private.default_store()
     job = store.compare_set("numdiff.record", "", uuid.uuid4().hex).decode()
     return uuid.uuid5(uuid.UUID(job), str(_recorded[root])).hex
 
@@ -119,12 +92,8 @@ def _merged(shared: Manifest, own: Manifest, finished: int | None) -> Manifest:
         "never_called": [name for name in idle if name not in called],
     }
     environment = own.environment if finished == 0 or not shared.environment else shared.environment
-    return replace(shared, cases=cases, request=request, environment=environment)
-
-
-def _delete_files(root: Path, cases: list[Case]) -> None:
-    for file in set().union(*map(files_of, cases)):
-        (root / file).unlink(missing_ok=True)
-        for folder in list(Path(file).parents)[:-1]:
-            with contextlib.suppress(OSError):
-                (root / folder).rmdir()
+    complete = not request["missing_ranks"]
+    planned = len(cases) if complete else None
+    return replace(
+        shared, cases=cases, request=request, environment=environment, complete=complete, planned=planned
+    )

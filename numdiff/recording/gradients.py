@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numdiff.compat import torch_private
 from numdiff.recording.graph import Convert, Edges, NodeRange, SideEntries, Sum, same
 
 Keep = Callable[[str, Tensor], None]
@@ -24,9 +25,10 @@ class Boundary:
     def __init__(self, inputs: Mapping[str, Tensor], handles: list[Any]) -> None:
         self._inputs = {name: each for name, each in inputs.items() if each.requires_grad}
         self._before = {
-            name: (each._version, _place(each), _base(each)) for name, each in self._inputs.items()
+            name: (torch_private.version_counter(each), _place(each), _base(each))
+            for name, each in self._inputs.items()
         }
-        start = torch._C._autograd._get_sequence_nr()
+        start = torch_private.next_sequence_number()
         self._span = NodeRange(start, start, handles)
 
     def close(
@@ -42,7 +44,7 @@ class Boundary:
 
         ``borrowed`` are the weights of the modules that it called, which its own code may use as well.
         """
-        self._span.end = torch._C._autograd._get_sequence_nr()
+        self._span.end = torch_private.next_sequence_number()
         made = {name: each for name, each in outputs.items() if self._span.holds(each.grad_fn)}
         edges, nodes = self._span.edges([each.grad_fn for each in made.values()])
         places = {_place(each) for each in made.values()}
@@ -56,7 +58,7 @@ class Boundary:
         for name, (version, place, base) in self._before.items():
             total = Sum(partial(gradient, name))
             self._span.along(edges[place], total, same)
-            if base and self._inputs[name]._version != version:
+            if base and torch_private.version_counter(self._inputs[name]) != version:
                 self._span.along(edges[base[0]], total, base[1])
         self._of_parameters(parameters, borrowed, edges, nodes, gradient)
 
@@ -124,7 +126,7 @@ def _place(tensor: Tensor) -> Hashable:
 
 def _base(view: Tensor) -> tuple[Hashable, Convert] | None:
     """Where the gradient of a view's base goes, and how to cut the view's part from it."""
-    base = view._base
+    base = torch_private.view_base(view)
     if base is None or view.is_nested or base.is_nested or view.dtype != base.dtype:
         return None
     if view.layout != torch.strided or base.layout != torch.strided:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numdiff.compat import torch_private
+
 Convert = Callable[[Tensor], Tensor]
 Edges = dict[Hashable, list[tuple[Any, int]]]  # For each place that gradients go to, the nodes' slots.
 
@@ -29,7 +31,7 @@ class Sum:
         if self.keep and self.arrived >= self.expected:
             self.flush()
         elif self.keep and self.arrived == 1:  # A backward pass may leave out a part of the graph.
-            torch.autograd.Variable._execution_engine.queue_callback(self.flush)
+            torch_private.after_backward_pass(self.flush)
 
     def take(self) -> Tensor | None:
         total, self.total, self.arrived = self.total, None, 0
@@ -51,7 +53,7 @@ class NodeRange:
     def holds(self, node: Any) -> bool:
         """Each thread numbers its own nodes, and a checkpoint repeats a call on its device's thread."""
         made = node is not None and not hasattr(node, "variable")
-        return made and self.start <= node._sequence_nr() < self.end
+        return made and self.start <= torch_private.sequence_number(node) < self.end
 
     def edges(self, roots: list[Any]) -> tuple[Edges, list[Any]]:
         edges: Edges = defaultdict(list)
@@ -102,22 +104,22 @@ class SideEntries:
 
     def __init__(self, span: NodeRange, outputs: list[Any], entered: Callable[[], None]) -> None:
         self._span, self._entered = span, entered
-        self._outputs = {(node._sequence_nr(), number) for node, number in outputs}
+        self._outputs = {(torch_private.sequence_number(node), number) for node, number in outputs}
         self._reached: list[Any] | None = []
         span.handles += [node.register_prehook(self._before_output) for node, _ in outputs]
 
     def _before_output(self, entering: Any) -> None:
         if torch.is_grad_enabled() and self._reached is not None:
             if not self._reached:
-                torch.autograd.Variable._execution_engine.queue_callback(self._watch)
-            self._reached.append(torch._C._current_autograd_node())
+                torch_private.after_backward_pass(self._watch)
+            self._reached.append(torch_private.current_node())
 
     def _watch(self) -> None:
         (edges, _), self._reached = self._span.edges(self._reached or []), None
         for place in edges:
             if not isinstance(place, tuple) or not self._span.holds(place[0]):
                 continue
-            if (place[0]._sequence_nr(), place[1]) not in self._outputs:
+            if (torch_private.sequence_number(place[0]), place[1]) not in self._outputs:
                 self._span.from_outside(place, edges, lambda _: self._entered(), same)
 
 

@@ -7,7 +7,7 @@ path and so change the results, and would be copied and pickled with the model.
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from numdiff.capture.leaves import Leaves, flatten
+from numdiff.compat import torch_private
 from numdiff.recording.arguments import (
     ArgTemplate,
     distinct,
@@ -35,7 +36,6 @@ from numdiff.snapshot.manifest import Case, Run, StoredNote
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.recordings import DUMP, Timing, timing_of
 
-_SLOT = "_compiled_call_impl"
 Function = Callable[..., Any]
 
 
@@ -63,18 +63,14 @@ class Recorder:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        before = {module: vars(module).get(_SLOT) for module in self._choice.names}
-        try:
-            for module, compiled in before.items():
-                vars(module)[_SLOT] = partial(self._on_call, module, compiled or module._call_impl)
-            yield
-        finally:
-            for handle in self._handles:
-                handle.remove()
-            for module, compiled in before.items():
-                vars(module).pop(_SLOT, None)
-                if compiled is not None:
-                    vars(module)[_SLOT] = compiled
+        with ExitStack() as stack:
+            for module in self._choice.names:
+                stack.enter_context(torch_private.intercept_calls(module, self._on_call))
+            try:
+                yield
+            finally:
+                for handle in self._handles:
+                    handle.remove()
 
     def dump(self, name: str, value: Any) -> None:
         side, backward = self._thread.side, _in_backward()
@@ -241,7 +237,7 @@ class Recorder:
     def _keep_gradient(self, call: ModuleCall, run: Run, prefix: str, name: str, gradient: Tensor) -> None:
         call.timing.backward = call.timing.backward or self._clock
         self._returning = call.timing.exit if prefix == UPSTREAM else call.timing.enter
-        call.passes.setdefault(f"{prefix}.{name}", set()).add(torch._C._current_graph_task_id())
+        call.passes.setdefault(f"{prefix}.{name}", set()).add(torch_private.current_backward_pass())
         self._tensor_store.add(call.case, run, f"{prefix}.{name}", gradient)
 
 
@@ -252,8 +248,10 @@ def _note_bypass(run: Run) -> None:
 
 def _state(tensor: Tensor) -> tuple[str | None, int]:
     """An operation in place joins autograd's graph even where it leaves every value as it was."""
-    return fingerprint(tensor), tensor._version if tensor.requires_grad and not tensor.is_inference() else 0
+    return fingerprint(tensor), torch_private.version_counter(
+        tensor
+    ) if tensor.requires_grad and not tensor.is_inference() else 0
 
 
 def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return torch_private.current_backward_pass() != -1

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from numdiff.capture.leaves import Leaves, flatten
 from numdiff.capture.modules import state_of, with_weights
+from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError
 from numdiff.recording.arguments import ArgTemplate, distinct, input_leaves, torch_tensors
 from numdiff.recording.call import ModuleCall, Returned
@@ -126,7 +127,7 @@ class ModuleReplay:
         return child
 
     def dumped(self, child: ModuleCall, value: Any) -> None:
-        with torch._C.DisableTorchFunction():
+        with torch_private.without_function_modes():
             self._keep(child, child.results, flatten({DUMP: value}))
 
     def stand_in(
@@ -136,7 +137,7 @@ class ModuleReplay:
         if _lacks_gradients(child):
             return function(*args, **kwargs)
         # Stored dtypes are what they are.
-        with torch._C.DisableTorchFunction() if self._wide else nullcontext():
+        with torch_private.without_function_modes() if self._wide else nullcontext():
             return self._answer(child, args, kwargs)
 
     def _answer(self, child: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,7 +1,6 @@
 """What a second run of a module must start from, and must leave as it found it."""
 
 import random
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,6 +13,8 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 from torch.overrides import TorchFunctionMode
+
+from numdiff.compat import torch_private
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def back_at(moment: SavedState, module: nn.Module) -> Iterator[None]:
 def as_reference() -> Iterator[None]:
     """Uncompiled: each compilation counts towards the limit at which torch runs the user's own code eagerly."""
     with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:
+        if torch_private.is_dynamo_loaded():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         with _StayingWide():
             yield
@@ -110,7 +111,5 @@ def without_checkpoints() -> Iterator[None]:
             torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
         )
         stack.enter_context(patch.object(torch.utils.checkpoint, "CheckpointFunction", direct))
-        stack.enter_context(
-            patch.object(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", plain)
-        )
+        stack.enter_context(torch_private.replace_nonreentrant_checkpoint(plain))
         yield

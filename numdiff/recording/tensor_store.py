@@ -12,6 +12,7 @@ from numdiff.arrays import Array
 from numdiff.capture.leaves import Leaves, leaves_to_run
 from numdiff.capture.materialize import materialize
 from numdiff.capture.tensors import on_host
+from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.ids import FileNames
 from numdiff.snapshot.integrity import digest
@@ -87,7 +88,7 @@ class TensorStore:
 def _staged(name: str, tensor: object) -> tuple[Run, MemoryStore]:
     """A copy, since torch can no longer resize memory that NumPy has seen."""
     memory = MemoryStore()
-    if isinstance(tensor, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if isinstance(tensor, torch.Tensor) and torch_private.is_inside_transform(tensor):
         return Run(unread={name: "it is inside a torch.func transform"}), memory
     return leaves_to_run(Leaves(tensors={name: tensor}), memory, str, copy=True), memory
 

@@ -197,12 +197,11 @@ def _header_or_damage(folder: Folder, path: str) -> dict[str, Array] | str:
 
 def stored_options(snapshot: Snapshot) -> list[CaptureOptions]:
     """Return the options of the snapshot's own capture, and then those of each capture that was accepted into it."""
-    records = {"request": snapshot.manifest.request}
-    records |= {
-        f"accepts.{index}.request": each.request for index, each in enumerate(snapshot.manifest.accepts)
-    }
-    options = []
-    for where, record in records.items():
+    manifest, options = snapshot.manifest, []
+    for where, record in [
+        ("request", manifest.request),
+        *(("an accept's request", each.request) for each in manifest.accepts),
+    ]:
         try:
             options.append(from_json(CaptureOptions, record))
         except RecordError as error:

@@ -16,12 +16,13 @@ from safetensors.numpy import load_file
 from snapshots import ENVIRONMENT, case, crashed, jagged, tensor, verdicts, write
 
 import numdiff
+from numdiff.cli.output import write_file
 from numdiff.formats.opening import open_snapshot
 from numdiff.gate import accepting
 from numdiff.snapshot.ids import case_key
 from numdiff.snapshot.integrity import first_fault
 from numdiff.snapshot.manifest import KernelLaunch, LaunchedCode
-from numdiff.snapshot.storage.code_texts import text_name, write_file
+from numdiff.snapshot.storage.code_texts import text_name
 from numdiff.snapshot.storage.connection import Connection, TransferError
 from numdiff.snapshot.writing import revision
 from numdiff.snapshot.writing.local import open_folder_writer

@@ -8,7 +8,7 @@ from numdiff.snapshot.ids import TensorId
 from numdiff.snapshot.manifest import Case, KernelLaunch, LaunchedCode, Manifest, Run
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.settings import Difference
-from numdiff.snapshot.storage.code_texts import text_name, write_file
+from numdiff.snapshot.storage.code_texts import text_name, write_text
 from numdiff.snapshot.storage.folder import LocalFolder
 
 KERNEL = KernelLaunch(
@@ -135,7 +135,7 @@ def test_a_filter_narrows_the_changed_runs():
 def diff_of(folder, *texts):
     names = [text_name(text.encode(), "py") for text in texts]
     for name, text in zip(names, texts, strict=True):
-        write_file(folder / "code" / name, text.replace("\n", "\r\n").encode())
+        write_text(folder / "code" / name, text.replace("\n", "\r\n").encode())
     ((_, lines),) = code_change(
         compared(*(ran(replace(KERNEL, source=name)) for name in names), folder), FINDING
     ).diffs()

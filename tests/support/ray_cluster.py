@@ -12,7 +12,8 @@ from pathlib import Path
 
 from command import environment
 
-from numdiff.cluster.session import LOCAL_SETTINGS, without_api_server
+from numdiff.cluster.session import LOCAL_SETTINGS
+from numdiff.compat.ray_private import without_api_server
 
 MARK = "NUMDIFF_TEST_CLUSTER"
 

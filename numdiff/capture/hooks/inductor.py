@@ -10,43 +10,46 @@ from typing import Any
 from numdiff.capture.hooks.generated_code import canonical_inductor, inductor_kernels
 from numdiff.capture.hooks.launch_log import LaunchLog, LoggedKernel, active_log
 from numdiff.capture.hooks.triton_source import json_setting
+from numdiff.compat import torch_private
 from numdiff.snapshot.manifest import KernelLaunch
-
-_MODULE = "torch._inductor.output_code"
 
 
 class _OnImport:
     """Importing Inductor takes seconds, so the hook waits until a kernel does."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == _MODULE else None
+        spec: Any = (
+            importlib.machinery.PathFinder.find_spec(name, path)
+            if name == torch_private.INDUCTOR_GRAPH_MODULE
+            else None
+        )
         if spec is not None:
             execute = spec.loader.exec_module
 
             def exec_module(module: Any) -> None:
                 execute(module)
-                _hook(module)
+                _hook()
 
             spec.loader.exec_module = exec_module
         return spec
 
 
 def prepare_inductor() -> None:
-    if _MODULE in sys.modules:
-        _hook(sys.modules[_MODULE])
+    if torch_private.INDUCTOR_GRAPH_MODULE in sys.modules:
+        _hook()
     else:
         sys.meta_path.insert(0, _OnImport())
 
 
 def check_hook(active: LaunchLog) -> None:
     """Notes it if Inductor is in use, and out of sight."""
-    graph = getattr(sys.modules.get(_MODULE), "CompiledFxGraph", None)
-    if "torch._inductor.graph" in sys.modules and not getattr(graph, "_numdiff_hooked", False):
-        active.lacks("inductor", f"this torch has no {_MODULE}.CompiledFxGraph")
+    graph = torch_private.compiled_graph_class()
+    if torch_private.is_inductor_in_use() and not getattr(graph, "_numdiff_hooked", False):
+        active.lacks("inductor", f"this torch has no {torch_private.INDUCTOR_GRAPH_MODULE}.CompiledFxGraph")
 
 
-def _hook(module: Any) -> None:
-    kind = getattr(module, "CompiledFxGraph", None)
+def _hook() -> None:
+    kind = torch_private.compiled_graph_class()
     if kind is None or "__call__" not in vars(kind):
         return
     original = kind.__call__
@@ -82,16 +85,9 @@ def _record(active: LaunchLog, graph: Any) -> None:
         active.add("inductor", graph.source_code, describe)
 
 
-def _namespaces(graph: Any) -> list[dict[str, Any]]:
-    """Those of the modules that were loaded from the graph's code; the latest is last."""
-    cache = getattr(sys.modules.get("torch._inductor.codecache"), "PyCodeCache", None)
-    key = getattr(graph, "cache_key", "")
-    return [vars(module) for module in getattr(cache, "modules", ()) if getattr(module, "key", None) == key]
-
-
 def _tuned(graph: Any, kernels: dict[str, str]) -> Iterator[tuple[str, Any]]:
     """Block sizes are chosen by timing, and are not in the code. A pointwise kernel's cannot change a result."""
-    for namespace in _namespaces(graph)[-1:]:
+    for namespace in torch_private.generated_namespaces(graph)[-1:]:
         for name in kernels:
             launchers = getattr(namespace.get(name), "launchers", [])
             if len(launchers) == 1 and not name.startswith("triton_poi_"):
@@ -106,7 +102,10 @@ def _with_events(active: LaunchLog, graph: Any) -> Iterator[None]:
     """Inductor's own switch for profiling C++ kernels would compile other code."""
     names = [name for name in inductor_kernels(graph.source_code) if name.startswith("cpp_")]
     originals = [
-        (space, name, space[name]) for space in _namespaces(graph) for name in names if name in space
+        (space, name, space[name])
+        for space in torch_private.generated_namespaces(graph)
+        for name in names
+        if name in space
     ]
 
     def traced(name: str, kernel: Any, *args: Any) -> Any:

@@ -18,11 +18,12 @@ import torch
 
 from numdiff.capture import devices
 from numdiff.capture.hooks.launch_log import LaunchLog
+from numdiff.compat import torch_private
 from numdiff.snapshot.manifest import Failure, KernelLaunch, LaunchedCode, Run, Stage, StoredNote
 
 TraceEvent = dict[str, Any]
 
-_MARKER = "spin_kernel"  # What ``torch.cuda._sleep`` launches.
+_MARKER = "spin_kernel"  # What ``launch_marker_kernel`` launches.
 # The profiler drops kernels that the GPU's clock puts outside its window, so the window gets a margin.
 MARGINS = (0.002, 0.05)  # Seconds; the second for another try.
 _WITH_SOURCE = ("kernel", "user_annotation", "cpu_op")
@@ -50,9 +51,10 @@ class ProfiledRun:
     def _mark(self) -> None:
         """A profiler that may not watch the GPU reports no kernels and no error. A marker at each end tells."""
         devices.synchronize(self.device)
-        if self.device.type == "cuda" and hasattr(torch.cuda, "_sleep"):
+        if self.device.type == "cuda":
             time.sleep(self.margin)
-            torch.cuda._sleep(1)
+            with self.recorder.guarded("library"):
+                torch_private.launch_marker_kernel()
             devices.synchronize(self.device)
             time.sleep(self.margin)
 

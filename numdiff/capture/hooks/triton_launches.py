@@ -14,6 +14,7 @@ from numdiff.capture.hooks.generated_code import canonical_ptx
 from numdiff.capture.hooks.launch_log import LaunchLog, LoggedKernel, active_log, pause_logging
 from numdiff.capture.hooks.triton_source import constants_of, json_setting, launch_options, source_of
 from numdiff.capture.kernel import Skip
+from numdiff.compat import triton_private
 from numdiff.snapshot.manifest import KernelLaunch
 
 _COMPILES_FOR = ("cuda", "xpu")
@@ -51,34 +52,13 @@ def prepare_triton(device: torch.device) -> None:
         os.environ["TRITON_INTERPRET"] = "1"
     if importlib.util.find_spec("triton") is None:
         return
-    from triton.runtime.autotuner import Autotuner
-    from triton.runtime.jit import JITFunction
-
-    _wrap(JITFunction, _run_compiled)
-    _wrap(Autotuner, _run_autotuned)
-    if hasattr(Autotuner, "_bench"):
-        _wrap(Autotuner, _run_unrecorded, "_bench")
+    autotuner = triton_private.autotuner_class()
+    _wrap(triton_private.compiled_kernel_class(), _run_compiled)
+    _wrap(autotuner, _run_autotuned)
+    if hasattr(autotuner, triton_private.TRIAL_METHOD):  # Without it, each autotuned run says what it lacks.
+        _wrap(autotuner, _run_unrecorded, triton_private.TRIAL_METHOD)
     if _interpreting():
-        from triton.runtime.interpreter import InterpretedFunction
-
-        if not hasattr(InterpretedFunction, "run"):
-            _launch_through_run(InterpretedFunction)
-        _wrap(InterpretedFunction, _run_interpreted)
-
-
-def _launch_through_run(interpreted: Any) -> None:
-    """Before Triton 3.6, each interpreted kernel has a ``run`` of its own, and ``kernel[grid]`` goes round it."""
-    from triton.runtime.jit import KernelInterface
-
-    initialise = interpreted.__init__
-
-    def keep_run_aside(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
-        initialise(kernel, *args, **kwargs)
-        kernel._own_run = vars(kernel).pop("run")
-
-    interpreted.__init__ = keep_run_aside
-    interpreted.__getitem__ = KernelInterface.__getitem__
-    interpreted.run = lambda kernel, /, *args, **kwargs: kernel._own_run(*args, **kwargs)
+        _wrap(triton_private.interpreted_kernel_class(), _run_interpreted)
 
 
 @contextmanager
@@ -125,13 +105,10 @@ def _run_interpreted(launches: TritonActivity, run: Any, kernel: Any, args: Any,
 
 
 def _run_autotuned(launches: TritonActivity, run: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
-    from triton.runtime.errors import OutOfResources
-
     declared = tuner.configs
     if len(declared) < 2:
         return run(tuner, *args, **kwargs)
-    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-    allowed = tuner.prune_configs(kwargs)
+    allowed = triton_private.allowed_configs(tuner, args, kwargs)
     launches.choices |= {_label(tuner, config): PinnedConfig(tuner, config) for config in allowed}
     pin = launches.pin
     pinned = pin is not None and pin.autotuner is tuner and pin.config in allowed
@@ -139,12 +116,12 @@ def _run_autotuned(launches: TritonActivity, run: Any, tuner: Any, args: Any, kw
         tuner.configs = [pin.config]
     elif _interpreting():  # There is nothing to time.
         tuner.configs = allowed[:1]
-    if not hasattr(tuner, "_bench") and (active := active_log()):
+    if not hasattr(tuner, triton_private.TRIAL_METHOD) and (active := active_log()):
         active.lacks("triton", "this Triton's autotuner does not tell its trials from its choice")
     launches.tuned = [*dict.fromkeys(name for config in allowed for name in config.kwargs), *_CONFIG_OPTIONS]
     try:
         return run(tuner, *args, **kwargs)
-    except OutOfResources as error:
+    except triton_private.out_of_resources_error() as error:
         if pinned:  # The autotuner would never have chosen it.
             raise Skip(f"this configuration does not fit the device: {error}") from None
         raise

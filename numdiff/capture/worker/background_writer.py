@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from numdiff.snapshot.storage.code_texts import write_file
+from numdiff.snapshot.storage.code_texts import write_text
 from numdiff.snapshot.storage.safetensors_io import write_tensors
 from numdiff.snapshot.tensors import MemoryStore
 
@@ -45,7 +45,7 @@ class BackgroundWriter:
                 self._files.map(lambda file: write_tensors(self._root / file, store.files[file]), store.files)
             )
             for file, data in store.texts.items():
-                write_file(self._root / file, data)
+                write_text(self._root / file, data)
         except Exception as error:
             failure = error
         try:

@@ -28,6 +28,7 @@ from numdiff.capture.worker.repeats import run_repeatedly
 from numdiff.capture.worker.verify import forget_findings, verify_on_device
 from numdiff.capture_options import CaptureOptions
 from numdiff.dtypes import DTYPES
+from numdiff.errors import IncompatibleError
 from numdiff.measure.dispatch import SMALLEST_ON_GPU
 from numdiff.snapshot.ids import OUTPUT, FileNames, role
 from numdiff.snapshot.manifest import Case, Entry, Failure, Run, Stage, StoredNote
@@ -138,6 +139,8 @@ def _attempt(work: Callable[[], None], stage: Callable[[], Stage], context: Work
         work()
     except Skip as skip:
         return Run(skipped=str(skip) or "no reason given")
+    except IncompatibleError:
+        raise
     except BaseException as error:  # A kernel may call sys.exit. Ctrl-C goes to the supervisor, not here.
         failure = from_exception(error, stage())
     else:

@@ -18,6 +18,7 @@ from numdiff.capture.protocol import SizeEstimate
 from numdiff.capture.rng import Rng
 from numdiff.capture.worker.inputs import call_inputs, shape_key
 from numdiff.capture_options import CaptureOptions
+from numdiff.compat import torch_private
 from numdiff.snapshot.serde import dumps, from_json
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.randint)
@@ -107,11 +108,5 @@ def _shape(tensor: torch.Tensor) -> list[int]:
 
 
 def _nbytes(tensor: torch.Tensor) -> int:
-    values = (
-        tensor
-        if tensor.layout == torch.strided
-        else tensor._values()
-        if tensor.is_sparse
-        else tensor.values()
-    )
+    values = torch_private.stored_values(tensor)
     return values.numel() * values.element_size()

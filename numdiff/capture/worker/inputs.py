@@ -19,6 +19,7 @@ from numdiff.capture.plan.sweep import accepted_arguments
 from numdiff.capture.poison import fill_new_memory, poison_byte
 from numdiff.capture.rng import Rng
 from numdiff.capture.tensors import UnstorableError, describe_tensor, on_host, to_array
+from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError
 from numdiff.measure.bitwise import same_bytes
 from numdiff.snapshot.ids import PARAM, UPSTREAM, case_key
@@ -156,7 +157,7 @@ def _record_sharing(run: Run, tensors: Mapping[str, torch.Tensor]) -> None:
         entry, same = run.tensors[name], first_name.setdefault(id(tensor), name)
         if entry.layout == "strided":
             storage = tensor.untyped_storage()
-            number = numbers.setdefault(storage._cdata, len(numbers))
+            number = numbers.setdefault(torch_private.storage_id(tensor), len(numbers))
             entry = replace(entry, storage=number, storage_bytes=storage.nbytes())
         run.tensors[name] = replace(entry, same_as=None if same == name else same)
 

@@ -8,6 +8,7 @@ import torch
 from numdiff.capture.leaves import Leaves
 from numdiff.capture.materialize import InputTensor, write_bits
 from numdiff.capture.tensors import as_bits
+from numdiff.compat import torch_private
 from numdiff.snapshot.ids import MUTATED
 
 
@@ -53,7 +54,7 @@ class MutationWatch:
 
 
 def _share_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.untyped_storage()._cdata == other.untyped_storage()._cdata
+    return torch_private.storage_id(one) == torch_private.storage_id(other)
 
 
 def _storage_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -79,7 +79,7 @@ def measure_alike(requests: Sequence[StatsRequest], kernels: Kernels) -> list[Er
     defined = numpy_engine.measure_part([requests[place] for place in unsound], window) if unsound else []
     by_place = dict(zip(unsound, defined, strict=True))
     return [
-        by_place.get(place) or record_layout.totals(request, found[place], window.size)
+        by_place.get(place) or record_layout.to_stats(request, found[place], window.size)
         for place, request in enumerate(requests)
     ]
 
@@ -139,7 +139,9 @@ def _joined(
     found = [part for _, part in parts if isinstance(part, ErrorStats)]
     if written := [(size, part) for size, part in parts if isinstance(part, np.ndarray)]:
         sizes, rows = zip(*written, strict=True)
-        found.append(record_layout.totals(request, record_layout.combined(np.array(rows)), sum(sizes)))
+        found.append(
+            record_layout.to_stats(request, record_layout.combine_records(np.array(rows)), sum(sizes))
+        )
     return reduce(merge_stats, found)
 
 

@@ -99,7 +99,7 @@ def _totals(request: StatsRequest, result: Records) -> ErrorStats:
     if is_worst and request.local is not None and (z > request.local or not result.item(FIELD.beyond)):
         result[FIELD.new_side_max_z], result[FIELD.worst] = z, z / request.local
     totals, values = (
-        record_layout.totals(request, result[:FIELDS], request.old.size),
+        record_layout.to_stats(request, result[:FIELDS], request.old.size),
         result[FIELDS:].tobytes(),
     )
     for at, side in ((0, request.old), (8, request.new), (16, request.reference)):

@@ -5,10 +5,14 @@ Through torch the two small copies take 70 us, a tenth of the time to measure a 
 
 import ctypes
 import threading
+import warnings
 from functools import cache
 from typing import Any
 
 import torch
+
+from numdiff.compat import torch_private
+from numdiff.errors import IncompatibleError
 
 HEAD = 1 << 13  # Bytes.
 
@@ -28,18 +32,19 @@ def _by_driver(old: torch.Tensor, new: torch.Tensor) -> bytes | None:
         return None
     if not hasattr(_own, "pinned"):
         _own.pinned = torch.empty(2 * HEAD, dtype=torch.uint8, device="cpu", pin_memory=True)
-    copy, at, stream = (
-        driver.cuMemcpyDtoHAsync_v2,
-        _own.pinned.data_ptr(),
-        torch._C._cuda_getCurrentRawStream(device),
-    )
+    try:
+        stream = torch_private.raw_cuda_stream(device)
+    except IncompatibleError as error:  # Copying through torch gives the same bytes, a little later.
+        warnings.warn(str(error), stacklevel=1)
+        return None
+    copy, at = driver.cuMemcpyDtoHAsync_v2, _own.pinned.data_ptr()
     failed = copy(at, old.data_ptr(), HEAD, stream) or copy(at + HEAD, new.data_ptr(), HEAD, stream)
     return None if driver.cuStreamSynchronize(stream) or failed else ctypes.string_at(at, 2 * HEAD)
 
 
 @cache
 def _driver() -> Any:
-    if torch.version.hip is not None or not hasattr(torch._C, "_cuda_getCurrentRawStream"):
+    if torch.version.hip is not None:
         return None
     try:
         driver = ctypes.CDLL("libcuda.so.1")

@@ -1,13 +1,11 @@
 """Source and generated code: each text once in a snapshot, in a file that is named by its digest."""
 
 import hashlib
-import os
-import uuid
 from pathlib import Path
 
 from numdiff.errors import DamagedError
 from numdiff.snapshot.manifest import CODE
-from numdiff.snapshot.storage.folder import Folder, read_file
+from numdiff.snapshot.storage.folder import Folder, atomic_file, read_file
 
 MAX_TEXT_BYTES = 64 << 20  # The PTX of an attention kernel has about one megabyte.
 
@@ -31,14 +29,8 @@ def read_text(folder: Folder, name: str) -> str:
     raise DamagedError(f"{folder.describe(path)} has changed since it was stored")
 
 
-def write_file(path: Path, data: bytes) -> None:
-    """Whole or not at all, so that several workers can write the same text at once."""
-    if path.is_file() and path.read_bytes() == data:
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".tmp{uuid.uuid4().hex}")
-    try:
-        temporary.write_bytes(data)
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+def write_text(path: Path, data: bytes) -> None:
+    """Store a text unless it is there already. Several workers may write the same one at once."""
+    if not (path.is_file() and path.read_bytes() == data):
+        with atomic_file(path) as file:
+            file.write(data)

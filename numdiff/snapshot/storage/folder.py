@@ -6,11 +6,11 @@ import stat
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import BinaryIO, Protocol, TypeVar
 
 import numpy as np
 
@@ -130,19 +130,26 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+@contextmanager
+def atomic_file(path: Path, temporary_name: str | None = None) -> Iterator[BinaryIO]:
+    """Open a file for writing that appears at ``path`` whole, once the block ends, or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(temporary_name or f".tmp{uuid.uuid4().hex}")
+    try:
+        with open(temporary, "wb") as file:
+            yield file
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
 def copy_files(folder: Folder, paths: Iterable[str], root: Path) -> None:
-    """Each file appears under ``root`` whole or not at all. Raises ``DamagedError`` and ``OSError``."""
+    """Copy files from any folder to under ``root``, a block at a time. Raises ``DamagedError`` and ``OSError``."""
     for path in sorted(paths):
-        size, source, target = folder.size(path), folder.source(path), root / path
-        target.parent.mkdir(parents=True, exist_ok=True)
-        temporary = target.with_name(f".tmp{uuid.uuid4().hex}")
-        try:
-            with open(temporary, "wb") as file:
-                for start in range(0, size, BLOCK_BYTES):
-                    file.write(source.read(start, min(start + BLOCK_BYTES, size)).data)
-            os.replace(temporary, target)
-        finally:
-            temporary.unlink(missing_ok=True)
+        size, source = folder.size(path), folder.source(path)
+        with atomic_file(root / path) as file:
+            for start in range(0, size, BLOCK_BYTES):
+                file.write(source.read(start, min(start + BLOCK_BYTES, size)).data)
 
 
 def map_in_threads(work: Callable[[T], R], items: Iterable[T], *, threads: int = 16) -> list[R]:

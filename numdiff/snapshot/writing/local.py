@@ -13,7 +13,7 @@ import re
 import sys
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
@@ -26,7 +26,7 @@ from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import CODE, FORMAT, JOURNAL, MANIFEST, Case, Manifest, files_of
 from numdiff.snapshot.reader import Snapshot, read_snapshot
 from numdiff.snapshot.serde import dumps, to_json
-from numdiff.snapshot.storage.folder import LocalFolder
+from numdiff.snapshot.storage.folder import LocalFolder, atomic_file
 
 _LOCK = ".lock"
 _NEXT_MANIFEST = f".{MANIFEST}.next"
@@ -78,12 +78,10 @@ def write_manifest(root: Path, manifest: Manifest) -> None:
 
 
 def _replace_file(path: Path, text: str) -> None:
-    temporary = path.with_name(_NEXT_MANIFEST)
-    with open(temporary, "w", encoding="ascii", newline="\n") as file:
-        file.write(text)
+    with atomic_file(path, _NEXT_MANIFEST) as file:
+        file.write(text.encode("ascii"))
         file.flush()
         os.fsync(file.fileno())
-    os.replace(temporary, path)
 
 
 def check_folder(path: Path, *, force: bool, resume: bool) -> Snapshot | None:
@@ -116,7 +114,7 @@ def open_folder_writer(path: Path, *, force: bool = False, resume: bool = False)
     check_folder(path, force=force, resume=resume)
     path.mkdir(parents=True, exist_ok=True)
     target = path.resolve()
-    staging = target.with_name(f".{target.name}.numdiff-new")
+    staging = _staging_folder(target)
     with _lock_folder(target, path):
         present = check_folder(path, force=force, resume=resume)  # Again, now that nobody else can write.
         staged = check_folder(staging, force=True, resume=True)
@@ -125,14 +123,69 @@ def open_folder_writer(path: Path, *, force: bool = False, resume: bool = False)
         elif present is None or (resume and not (force and present.manifest.complete)):
             yield FolderWriter(target, target, present)
         else:
-            if os.path.ismount(target):
-                raise NumdiffError(
-                    f"{path} is a mount point, so it cannot be replaced: capture into a folder in it"
-                )
+            _require_replaceable(target, path, "capture")
             if staged is not None:
                 _remove(staging, keeping_in=None)
             staging.mkdir(exist_ok=True)
             yield FolderWriter(target, staging, None)
+
+
+class SharedFolderWriter:
+    """Writes one snapshot together with other processes that share the folder, as the ranks of a job do.
+
+    The first process to come begins the snapshot, and the last to finish completes it. None waits for another.
+    They recognise their snapshot by ``manifest.id``. One that is being replaced stays until the new one is whole.
+    """
+
+    def __init__(self, path: Path, manifest: Manifest, *, require_free: Callable[[Snapshot], None]) -> None:
+        """``require_free`` is given any other snapshot that is at ``path``, and raises unless it may be replaced."""
+        self._path, self._id, target = path, manifest.id, path.resolve()
+        target.mkdir(parents=True, exist_ok=True)
+        self._lock, self.root = filelock.FileLock(target / _LOCK), target
+        with self._lock:
+            present = check_folder(path, force=True, resume=False)
+            if present is not None and present.manifest.id != self._id:
+                require_free(present)
+                _require_replaceable(target, path, "record")
+                self.root = _staging_folder(target)
+                self.root.mkdir(exist_ok=True)
+            self._writer, begun = (
+                FolderWriter(target, self.root, None),
+                check_folder(self.root, force=True, resume=False),
+            )
+            if begun is None or begun.manifest.id != self._id:
+                self._writer.begin(manifest, [])
+                _delete_files(self.root, begun.manifest.cases if begun else [])
+
+    def update(self, change: Callable[[Manifest], Manifest]) -> None:
+        """Apply ``change`` to the shared manifest. If that makes it ``complete``, finish the snapshot."""
+        with self._lock:
+            shared = check_folder(self.root, force=True, resume=False)
+            if shared is None or shared.manifest.id != self._id:
+                raise NumdiffError(f"{self._path} was replaced while this process was recording to it")
+            manifest = change(shared.manifest)
+            if manifest.complete:
+                self._writer.finish(manifest)
+            else:
+                self._writer.begin(manifest, manifest.cases)
+
+
+def _delete_files(root: Path, cases: list[Case]) -> None:
+    for file in set().union(*map(files_of, cases)):
+        (root / file).unlink(missing_ok=True)
+        for folder in list(Path(file).parents)[:-1]:
+            with contextlib.suppress(OSError):
+                (root / folder).rmdir()
+
+
+def _staging_folder(target: Path) -> Path:
+    """Return the folder beside a snapshot in which its successor is built."""
+    return target.with_name(f".{target.name}.numdiff-new")
+
+
+def _require_replaceable(target: Path, shown: Path, verb: str) -> None:
+    if os.path.ismount(target):
+        raise NumdiffError(f"{shown} is a mount point, so it cannot be replaced: {verb} into a folder in it")
 
 
 @contextlib.contextmanager

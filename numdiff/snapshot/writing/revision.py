@@ -23,9 +23,9 @@ from numdiff.snapshot.manifest import (
     Case,
     Entry,
     Manifest,
-    Run,
     entries_of,
     files_of,
+    map_entries,
     texts_of,
 )
 from numdiff.snapshot.reader import Snapshot, read_snapshot
@@ -65,7 +65,7 @@ class _CaseRewriter:
         texts = {f"{CODE}/{name}" for name in texts_of(case)}
         copy_files(self._new.folder, texts - self.old_files, self.root)
         folder = self._folders.get(case.id) or self._fresh_folder(case)
-        return self._written(replace(case, trace=None), _with_version(folder, mark))
+        return self._write(replace(case, trace=None), _with_version(folder, mark))
 
     def _fresh_folder(self, case: Case) -> str:
         folder = _folder(case) or f"{FileNames()[case.kernel]}/{FileNames()[case.key]}"
@@ -74,27 +74,22 @@ class _CaseRewriter:
         self._taken.add(folder.casefold())
         return folder
 
-    def _written(self, case: Case, folder: str) -> Case:
+    def _write(self, case: Case, folder: str) -> Case:
         files: dict[str, dict[str, Array]] = defaultdict(dict)
         names = FileNames()
 
-        def placed(entry: Entry) -> Entry:
+        def relocate(entry: Entry) -> Entry:
             file = f"{folder}/{names[entry.file.rpartition('/')[2]]}"
             while entry.key in files[file]:  # Two captures gave two backends the same file.
                 file = file.removesuffix(".safetensors") + "~.safetensors"
             source = self.old if id(entry) in self._old_entries else self._new
             files[file][entry.key] = source.store.array(entry)
-            parts = {name: placed(part) for name, part in entry.parts.items()}
-            return replace(entry, file=file, parts=parts, repeats=list(map(placed, entry.repeats)))
+            return replace(entry, file=file)
 
-        def moved(run: Run) -> Run:
-            return replace(run, tensors={name: placed(entry) for name, entry in run.tensors.items()})
-
-        inputs, reference = moved(case.inputs), case.reference and moved(case.reference)
-        backends = {name: moved(run) for name, run in case.backends.items()}
+        case = map_entries(case, relocate)
         for file, arrays in files.items():
             write_tensors(self.root / file, arrays)
-        return replace(case, inputs=inputs, reference=reference, backends=backends)
+        return case
 
 
 def _folder(case: Case) -> str | None:

@@ -1,0 +1,236 @@
+"""Every private name of torch that numdiff uses. If one is gone, ``IncompatibleError`` says which.
+
+The catalogue's ``torch._int_mm`` and ``torch._scaled_mm`` are not here, since they are operators under test.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from numdiff.errors import IncompatibleError
+
+COMPILED_CHILD = "_orig_mod"  # The name under which a compiled module holds the original.
+INDUCTOR_GRAPH_MODULE = "torch._inductor.output_code"
+
+_CALL_SLOT = "_compiled_call_impl"  # If this attribute is set, ``Module.__call__`` calls it.
+
+
+def _get(owner: Any, path: str) -> Any:
+    try:
+        return attrgetter(path)(owner)
+    except AttributeError:
+        holder = getattr(owner, "__name__", type(owner).__name__)
+        raise IncompatibleError("torch", str(torch.__version__), f"{holder}.{path}") from None
+
+
+# Tensors.
+
+
+def ragged_axis(tensor: Tensor) -> int:
+    """Return the ragged axis of a jagged tensor."""
+    return _get(tensor, "_ragged_idx")
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """Return the dense memory of a tensor of any layout. A sparse one need not be coalesced."""
+    if tensor.layout == torch.strided:
+        return tensor
+    return _get(tensor, "_values")() if tensor.is_sparse else tensor.values()
+
+
+def negated_view(tensor: Tensor) -> Tensor:
+    """Return a view of the same memory whose lazy negation is toggled."""
+    return _get(torch, "_neg_view")(tensor)
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Return whether this is one of autograd's zeros that has no memory."""
+    return _get(tensor, "_is_zerotensor")()
+
+
+def is_inside_transform(tensor: Tensor) -> bool:
+    """Return whether the tensor is wrapped by a ``torch.func`` transform."""
+    return _get(torch, "_C._functorch.is_functorch_wrapped_tensor")(tensor)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Return a number that tensors share exactly when they share a storage, even an empty one."""
+    return _get(tensor.untyped_storage(), "_cdata")
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """Return the tensor that this one is a view of, if any."""
+    return _get(tensor, "_base")
+
+
+def version_counter(tensor: Tensor) -> int:
+    """Return how often the tensor was changed in place, as autograd counts it."""
+    return _get(tensor, "_version")
+
+
+# The dispatcher.
+
+
+def mkldnn_layout() -> torch.layout:
+    """Return the layout of oneDNN's opaque tensors."""
+    return _get(torch, "_mkldnn")
+
+
+def dispatch_keys(prefix: str, device_type: str) -> Any:
+    """Return the key set of a backend such as ``SparseCUDA``, for ``redispatch``."""
+    name = prefix + _get(torch, "_C._dispatch_key_for_device")(device_type)
+    return _get(torch, "_C.DispatchKeySet")(_get(torch, "_C._dispatch_key_parse")(name))
+
+
+def unregister(library: torch.library.Library) -> None:
+    """Remove a library's kernels now, without waiting for the garbage collector."""
+    _get(library, "_destroy")()
+
+
+def without_dispatch_modes() -> AbstractContextManager[None]:
+    """Return a context in which no ``__torch_dispatch__`` runs."""
+    return _get(torch, "_C._DisableTorchDispatch")()
+
+
+def without_function_modes() -> AbstractContextManager[None]:
+    """Return a context in which no ``__torch_function__`` runs."""
+    return _get(torch, "_C.DisableTorchFunction")()
+
+
+# Autograd.
+
+
+def next_sequence_number() -> int:
+    """Return the number that this thread's next autograd node will get."""
+    return _get(torch, "_C._autograd._get_sequence_nr")()
+
+
+def sequence_number(node: Any) -> int:
+    """Return the number that an autograd node got when it was made."""
+    return _get(node, "_sequence_nr")()
+
+
+def current_node() -> Any:
+    """Return the autograd node that is running now."""
+    return _get(torch, "_C._current_autograd_node")()
+
+
+def current_backward_pass() -> int:
+    """Return the id of the backward pass that is running now, or -1 outside one."""
+    return _get(torch, "_C._current_graph_task_id")()
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    """Call ``callback`` when the backward pass that is running now ends."""
+    _get(torch, "autograd.Variable._execution_engine.queue_callback")(callback)
+
+
+def replace_nonreentrant_checkpoint(generator: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Return a context in which ``checkpoint(use_reentrant=False)`` drives this generator in place of its own."""
+    from unittest.mock import patch
+
+    from torch.utils import checkpoint
+
+    _get(checkpoint, name := "_checkpoint_without_reentrant_generator")
+    return patch.object(checkpoint, name, generator)
+
+
+# Modules.
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """Return the dict in which a module keeps its own parameters. Changing it changes the module."""
+    return _get(module, "_parameters")
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """Return the dict in which a module keeps its own buffers. Changing it changes the module."""
+    return _get(module, "_buffers")
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Return whether the module came from ``torch.compile``, or was compiled in place."""
+    return COMPILED_CHILD in dict(module.named_children()) or _get(module, _CALL_SLOT) is not None
+
+
+@contextmanager
+def intercept_calls(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Send the module's calls to ``wrapper(module, call, *args, **kwargs)``, outside all of its hooks."""
+    compiled = _get(module, _CALL_SLOT)
+    vars(module)[_CALL_SLOT] = partial(wrapper, module, compiled or _get(module, "_call_impl"))
+    try:
+        yield
+    finally:
+        vars(module).pop(_CALL_SLOT, None)
+        if compiled is not None:
+            vars(module)[_CALL_SLOT] = compiled
+
+
+# Dynamo and Inductor. Importing them takes seconds, so callers first ask whether they are loaded.
+
+
+def is_dynamo_loaded() -> bool:
+    """Return whether anything in this process has imported Dynamo."""
+    return "torch._dynamo" in sys.modules
+
+
+def dynamo_config() -> Any:
+    """Return Dynamo's settings."""
+    return _get(torch, "_dynamo.config")
+
+
+def reset_dynamo() -> None:
+    """Make Dynamo forget every graph that it has compiled."""
+    _get(torch, "_dynamo.reset")()
+
+
+def wrap_inductor_allocators(wrapper: Callable[..., Tensor]) -> None:
+    """Make generated code allocate through ``wrapper(allocate, *args)``. It goes past the dispatcher otherwise."""
+    guards = _get(torch, "_C._dynamo.guards")
+    for name in ("_empty_strided_cpu", "_empty_strided_cuda", "_empty_strided_xpu"):
+        if hasattr(guards, name) or not name.endswith("xpu"):  # Not every build has an XPU allocator.
+            setattr(guards, name, partial(wrapper, _get(guards, name)))
+
+
+def is_inductor_in_use() -> bool:
+    """Return whether Inductor has been asked to compile anything."""
+    return "torch._inductor.graph" in sys.modules
+
+
+def compiled_graph_class() -> Any:
+    """Return the class of Inductor's compiled graphs, or None if it is not loaded or is gone."""
+    return getattr(sys.modules.get(INDUCTOR_GRAPH_MODULE), "CompiledFxGraph", None)
+
+
+def generated_namespaces(graph: Any) -> list[dict[str, Any]]:
+    """Return the globals of each module that was loaded from a compiled graph's code. The latest is last."""
+    key = _get(graph, "cache_key")
+    return [
+        vars(each)
+        for each in _get(torch, "_inductor.codecache.PyCodeCache.modules")
+        if getattr(each, "key", None) == key
+    ]
+
+
+# Devices and process groups.
+
+
+def launch_marker_kernel() -> None:
+    """Launch a tiny CUDA kernel that the profiler reports as ``spin_kernel``."""
+    _get(torch, "cuda._sleep")(1)
+
+
+def raw_cuda_stream(device: int) -> int:
+    """Return the driver's handle of a device's current stream, without making a ``Stream`` object."""
+    return _get(torch, "_C._cuda_getCurrentRawStream")(device)
+
+
+def default_store() -> Any:
+    """Return the key-value store of the default process group."""
+    return _get(torch, "distributed.distributed_c10d._get_default_store")()
