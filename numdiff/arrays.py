@@ -12,6 +12,9 @@ from numdiff.dtypes import DTYPES, DType, decode
 
 Bytes = NDArray[np.uint8]
 
+Floats = NDArray[np.float64]
+
+
 BLOCK_BYTES = 8 << 20
 
 

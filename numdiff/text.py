@@ -1,4 +1,4 @@
-"""Figures, commands and other people's text, as every report writes them."""
+"""Formatting figures, lists, commands and other people's text, in the same way for every message and report."""
 
 import re
 import shlex
@@ -10,11 +10,14 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2
 
 
 def printable(text: str) -> str:
-    """One line that a terminal shows and does not obey."""
+    """Return the text as one line with its control characters escaped, so that a terminal shows it and does not
+    obey it.
+    """
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def truncate(text: str, width: int) -> str:
+    """Return the text on one line of at most ``width`` characters."""
     text = re.sub(r"\s*\n\s*", " ", text[: 4 * width].strip())
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
@@ -49,6 +52,7 @@ def first_of(items: Sequence[str]) -> str:
 
 
 def shell_line(words: Iterable[str]) -> str:
+    """Return a command that can be pasted into a shell."""
     return " ".join(map(_shell_word, words))
 
 
@@ -60,7 +64,7 @@ def _shell_word(word: str) -> str:
 
 
 def figure(value: Any) -> str:
-    """Integers in full, other numbers to three digits."""
+    """Format an integer in full, and any other number to three digits."""
     if value is None:
         return "-"
     if isinstance(value, complex):
@@ -71,7 +75,7 @@ def figure(value: Any) -> str:
 
 
 def distinct_figures(*values: Any) -> list[str]:
-    """With as many digits as it takes to tell the first two apart."""
+    """Format numbers with as many digits as it takes to tell the first two apart."""
     if not all(isinstance(value, float) for value in values):
         return [figure(value) for value in values]
     digits = next((n for n in range(2, 17) if f"{values[0]:.{n}e}" != f"{values[1]:.{n}e}"), 2)
@@ -79,19 +83,22 @@ def distinct_figures(*values: Any) -> list[str]:
 
 
 def percent(share: float) -> str:
+    """Format a share as a whole percentage, without rounding a small one to 0."""
     return f"{share:.0%}" if share >= 0.005 or share == 0 else "<1%"
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count and its noun, in the plural where needed."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def index_text(index: Sequence[int]) -> str:
+    """Format an element's index."""
     return f"[{', '.join(map(str, index))}]"
 
 
 def table(rows: Sequence[Sequence[str]], *, right: Iterable[int] = ()) -> list[str]:
-    """Aligned columns. Those in ``right`` hold numbers."""
+    """Return rows as lines with aligned columns. The columns in ``right`` hold numbers."""
     cells, numeric = [[printable(cell) for cell in row] for row in rows], set(right)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
@@ -104,6 +111,7 @@ def table(rows: Sequence[Sequence[str]], *, right: Iterable[int] = ()) -> list[s
 
 
 def size_text(count: float) -> str:
+    """Format a number of bytes."""
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"

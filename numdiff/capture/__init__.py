@@ -1,1 +1,1 @@
-"""Declaring kernels, and running them in worker processes."""
+"""Declaring kernels, and running them in worker processes to make a snapshot."""

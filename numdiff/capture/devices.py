@@ -1,4 +1,4 @@
-"""Choosing the device, and the few things that are asked of it."""
+"""Choosing a torch device, and querying it in the same way for every kind of device."""
 
 import os
 from typing import Any
@@ -12,7 +12,7 @@ _BEST_FIRST = ("cuda", "xpu", "mps")
 
 
 def open_device(text: str | None) -> torch.device:
-    """The device, with its index where it has one, made current and tried out."""
+    """Return the named device, or the best one, after making it current and testing it."""
     if text is None:
         text = next((kind for kind in _BEST_FIRST if _module(kind).is_available()), "cpu")
     try:
@@ -36,16 +36,18 @@ def _module(kind: str) -> Any:
 
 
 def properties(device: torch.device) -> Any:
+    """Return torch's properties of the device, or None if its kind has none."""
     query = getattr(_module(device.type), "get_device_properties", None)
     return query(device) if query else None
 
 
 def name_of(device: torch.device) -> str:
+    """Return the device's model, or else its kind."""
     return str(getattr(properties(device), "name", device.type))
 
 
 def peers(device: torch.device) -> list[str]:
-    """This device and every other of its model. Two models in one snapshot would make it no baseline."""
+    """Return this device and every other of its model. A snapshot from two models would be no use as a baseline."""
     if properties(device) is None:
         return [str(device)]
     others = (torch.device(device.type, index) for index in range(_module(device.type).device_count()))
@@ -56,6 +58,7 @@ def peers(device: torch.device) -> list[str]:
 
 
 def memory_bytes(device: torch.device) -> int:
+    """Return the device's memory, or the host's if that is less."""
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min(host, getattr(properties(device), "total_memory", host))
 
@@ -67,7 +70,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def is_usable(device: torch.device) -> bool:
-    """False after a sticky error, such as an illegal address: then only a new process helps."""
+    """Return False after a sticky error, such as an illegal address. Only a new process can use the device then."""
     try:
         synchronize(device)
         if hasattr(_module(device.type), "empty_cache"):

@@ -1,4 +1,6 @@
-"""What a result can depend on, besides the kernel and its inputs."""
+"""Recording what a result can depend on besides the kernel and its inputs: versions, the device, flags and
+variables.
+"""
 
 import os
 import platform
@@ -69,7 +71,7 @@ _BACKEND_FLAGS = (
 
 
 def describe_environment(device: torch.device, *, code_folder: str = ".") -> dict[str, Any]:
-    """``code_folder`` is where the git commit is looked up."""
+    """Return the environment of this process. The git commit is that of ``code_folder``."""
     environment = {
         "python": {"version": platform.python_version()},
         "torch": {"version": str(torch.__version__), "commit": torch.version.git_version},
@@ -91,7 +93,7 @@ def describe_environment(device: torch.device, *, code_folder: str = ".") -> dic
 
 
 def flags() -> dict[str, Any]:
-    """The precision and determinism settings now in force."""
+    """Return the precision and determinism settings that are now in force."""
     getters: dict[str, Callable[[], Any]] = {
         "float32_matmul_precision": torch.get_float32_matmul_precision,
         "deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
@@ -103,6 +105,7 @@ def flags() -> dict[str, Any]:
 
 
 def set_tf32(allowed: bool) -> None:
+    """Switch TF32 on or off in cuBLAS and cuDNN."""
     torch.backends.cuda.matmul.allow_tf32 = allowed
     torch.backends.cudnn.allow_tf32 = allowed
 

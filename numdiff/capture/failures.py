@@ -1,4 +1,4 @@
-"""Naming what went wrong in a kernel: an exception, or the end of its process."""
+"""Describing what went wrong in a kernel, whether it raised an exception or ended its process."""
 
 import re
 import signal
@@ -23,7 +23,11 @@ _BAD_ADDRESS = re.compile(r"illegal memory access|SIGSEGV|SIGBUS|Memory access f
 _LABELS = {"out_of_memory": "out of memory", "int32_overflow": "int32 overflow"}
 
 
+_FRAME = re.compile(r'^(?:[^\s:,][^:,\n]*, line \d+(?=: )|\s*File "[^"\n]*", line \d+)', re.MULTILINE)
+
+
 def summary_of(error: BaseException) -> str:
+    """Return an exception's type and message, in bounded length."""
     text = str(error).strip()
     if not isinstance(error, NumdiffError):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
@@ -32,13 +36,14 @@ def summary_of(error: BaseException) -> str:
 
 
 def user_frames(error: BaseException) -> list[str]:
-    """The last frames outside numdiff. Files go by their name alone: snapshots get shared."""
+    """Return the last frames outside numdiff. They give file names without folders, since snapshots get shared."""
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if not frame.filename.startswith(_OWN_CODE)]
     return [f"{Path(frame.filename).name}, line {frame.lineno}: {frame.line}" for frame in theirs[-_FRAMES:]]
 
 
 def from_exception(error: BaseException, stage: Stage) -> Failure:
+    """Return the failure for an exception, with its kind recognised from the message."""
     message = summary_of(error)
     kinds = (kind for kind, pattern in _KINDS.items() if re.search(pattern, message, re.IGNORECASE))
     kind: FailureKind = next(kinds, "exception")
@@ -48,7 +53,7 @@ def from_exception(error: BaseException, stage: Stage) -> Failure:
 
 
 def from_exit(status: int, stage: Stage, log: str) -> Failure:
-    """``log`` is what the worker printed during the step."""
+    """Return the failure for a worker that ended. ``log`` is what it printed during the step."""
     if status >= 0:
         how = f"exited with status {status}"
     else:
@@ -61,16 +66,11 @@ def from_exit(status: int, stage: Stage, log: str) -> Failure:
 
 
 def at_large_size(failure: Failure) -> Failure:
-    """A bad address, in a case with offsets past 2^31, is nearly always an offset that wrapped."""
+    """Relabel a bad address in a case with offsets past 2^31, which is nearly always an offset that wrapped."""
     if not _BAD_ADDRESS.search(failure.message):
         return failure
     message = f"likely int32 overflow, as an input has offsets past 2^31: {failure.message}"
     return replace(failure, kind="int32_overflow", message=message)
-
-
-# ``--no-code``: failures without the lines of source that tracebacks and compilers quote.
-
-_FRAME = re.compile(r'^(?:[^\s:,][^:,\n]*, line \d+(?=: )|\s*File "[^"\n]*", line \d+)', re.MULTILINE)
 
 
 def without_source(case: Case) -> Case:
@@ -79,7 +79,9 @@ def without_source(case: Case) -> Case:
 
 
 def _redact(failure: Failure) -> Failure:
-    """A message's later lines may quote anything. Triton's reason is the line after its last caret."""
+    """Keep only the first line of the message, and for Triton the reason after the last caret. Others may quote
+    source.
+    """
     lines = re.split(r"\n|\\n", failure.message)[:1]  # An error inside another has its line ends escaped.
     if "CompilationError" in lines[0]:
         lines += re.findall(r"^ *\^\n(?!at \d+:\d+)(\S.*)", failure.message, re.MULTILINE)[-1:]

@@ -1,4 +1,4 @@
-"""How a kernel is declared."""
+"""What a user writes to declare a kernel: ``Kernel``, ``Skip`` and ``compiled``."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -67,6 +67,7 @@ class Kernel:
 
 
 def rules_of(kernel: Kernel) -> list[Rule]:
+    """Return the kernel's own tolerance rules as a list."""
     tolerance = kernel.tolerance
     if tolerance is None:
         return []
@@ -113,9 +114,6 @@ def _sweep_faults(what: str, sweep: Sweep | None) -> Iterable[str]:
     for axis in {axis for grid in grids for axis in grid}:
         if not isinstance(axis, str) or not axis.isidentifier() or axis in _RESERVED_AXES:
             yield f"{axis!r} cannot name an axis of {what}"
-
-
-# ``torch.compile`` as a backend that cannot turn into eager unnoticed.
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Nested values as named leaves, and back. Works without torch."""
+"""Flattening nested values into named leaves, and rebuilding them. This works without torch."""
 
 import copy
 import dataclasses
@@ -22,7 +22,7 @@ MAX_LEAVES = 1_000_000
 
 @dataclass
 class Leaves:
-    """What ``flatten`` found, by name: ``output``, ``output.0``, ``output.lse``."""
+    """The leaves that ``flatten`` found, under names such as ``output``, ``output.0`` and ``output.lse``."""
 
     tensors: dict[str, Any] = field(default_factory=dict)  # torch tensors and NumPy arrays.
     values: dict[str, Any] = field(default_factory=dict)  # As JSON.
@@ -34,7 +34,7 @@ class Leaves:
         return name in self.tensors or name in self.values or name in self.objects
 
     def fresh_name(self, name: str) -> str:
-        """``{"a.b": x, "a": {"b": y}}`` gives two leaves one name; the second becomes ``a.b~2``."""
+        """Return a name that no leaf has yet. In ``{"a.b": x, "a": {"b": y}}`` the second leaf becomes ``a.b~2``."""
         name = name.encode(errors="backslashreplace").decode()
         candidate, count = name, 1
         while candidate in self or candidate == "__metadata__":  # That one is safetensors' own.
@@ -44,6 +44,7 @@ class Leaves:
 
 
 def flatten(roots: Mapping[str, Any]) -> Leaves:
+    """Return the leaves of some named values, and a tree that records how they were nested."""
     leaves = Leaves()
     for name, value in roots.items():
         leaves.tree[name] = _add(leaves, name, value, 0)
@@ -51,7 +52,11 @@ def flatten(roots: Mapping[str, Any]) -> Leaves:
 
 
 def _add(leaves: Leaves, name: str, value: Any, depth: int) -> Any:
-    """A leaf's node is its name. A container's is ``{"tuple" or "list": nodes}``, or ``{"dict": nodes, "keys"}``."""
+    """Add a value's leaves, and return its node in the tree.
+
+    A leaf's node is its name. A container's is ``{"tuple" or "list": nodes}``, or ``{"dict": nodes, "keys":
+    keys}``.
+    """
     if depth > MAX_DEPTH:
         raise NumdiffError(
             f"{name.partition('.')[0]!r} is nested more than {MAX_DEPTH} deep, or holds itself"
@@ -87,7 +92,7 @@ def _special(container: Any) -> dict[str, str]:
 
 
 def has_special_types(node: Any) -> bool:
-    """Whether rebuilding needs a model to take a container's type from."""
+    """Return whether a tree holds a container whose type can only be rebuilt from an example."""
     if isinstance(node, str):
         return False
     return "type" in node or any(map(has_special_types, node[_kind(node)]))
@@ -111,6 +116,7 @@ def _key(key: Any) -> Any:
 
 
 def is_tensor(value: Any) -> bool:
+    """Return whether a value is a torch tensor, or a NumPy array of a dtype that can be stored."""
     if isinstance(value, np.ndarray):
         return value.dtype.name in DTYPES
     torch = sys.modules.get("torch")
@@ -118,11 +124,12 @@ def is_tensor(value: Any) -> bool:
 
 
 def type_name(value: Any) -> str:
+    """Return the qualified name of a value's type."""
     return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
 
 
 def encode_value(value: Any) -> Any:
-    """A plain value as strict JSON, or ``NotImplemented``."""
+    """Return a plain value as strict JSON, or ``NotImplemented`` if it is not plain."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or type(value) in (bool, int, str):
@@ -141,6 +148,7 @@ def encode_value(value: Any) -> Any:
 
 
 def decode_value(encoded: Any, device: str) -> Any:
+    """Undo ``encode_value``. A stored device becomes ``device``."""
     if not isinstance(encoded, dict):
         return encoded
     import torch
@@ -157,7 +165,7 @@ def decode_value(encoded: Any, device: str) -> Any:
 
 
 def rebuild(node: Any, leaf: Callable[[str], Any], like: Any = None) -> Any:
-    """The value that ``node`` describes. Named tuples, dataclasses and dict types are taken from ``like``."""
+    """Return the value that ``node`` describes. Named tuples, dataclasses and dict types are taken from ``like``."""
     if isinstance(node, str):
         return leaf(node)
     if "dict" in node:
@@ -192,11 +200,8 @@ def _mapping_like(like: Any, items: dict[Any, Any]) -> Any:
     return result
 
 
-# Leaves in memory as a snapshot's run, ready to be written or judged. NumPy arrays need no torch.
-
-
 def leaves_to_run(leaves: Leaves, store: MemoryStore, file_of: Callable[[str], str], *, copy: bool) -> Run:
-    """Put the tensors into ``store``, on their device. With ``copy``, later changes to them do not reach it."""
+    """Put the tensors into ``store``, and return them as a run. With ``copy``, later changes to them are not seen."""
     tensors = {}
     unread = {name: f"a {type_name(value)} cannot be stored" for name, value in leaves.objects.items()}
     scalars = {name: np.asarray(value) for name, value in leaves.narrow.items()}  # So they keep their dtype.

@@ -1,4 +1,4 @@
-"""Stored entries as new tensors on a device, with their strides, offsets and shared memory."""
+"""Rebuilding stored tensors on a device, with their strides, offsets and shared memory."""
 
 import math
 from collections import Counter
@@ -19,13 +19,13 @@ from numdiff.snapshot.tensors import Store
 
 @dataclass(frozen=True, eq=False)
 class InputTensor:
-    """One input of one run."""
+    """One input of one run of a backend."""
 
     tensor: torch.Tensor  # What the backend gets.
     leaf: torch.Tensor  # Where its gradient arrives: for a jagged tensor, the values.
 
     def dense(self) -> torch.Tensor:
-        """The memory that a kernel could change."""
+        """Return the memory that a kernel could change."""
         return torch_private.stored_values(self.leaf.detach())
 
     def gradient(self) -> torch.Tensor | None:
@@ -40,7 +40,7 @@ class InputTensor:
 def materialize(
     entries: Mapping[str, Entry], store: Store, device: torch.device, *, wide: bool
 ) -> dict[str, InputTensor]:
-    """Fresh tensors for the entries. With ``wide``, floats are cast up to float64."""
+    """Return fresh tensors for the entries. With ``wide``, floats are cast up to float64."""
     storages: dict[torch.dtype | None, dict[Any, torch.UntypedStorage]] = {}
     parts: dict[Any, torch.Tensor] = {}
     placed: dict[str, InputTensor] = {}
@@ -70,13 +70,13 @@ def _to_float64(values: torch.Tensor) -> torch.Tensor:
 
 
 def extent(entry: Entry) -> int:
-    """How many elements from its storage's start the tensor reaches."""
+    """Return how many elements from the start of its storage the tensor reaches."""
     steps = zip(entry.shape, entry.stride or [], strict=False)
     return 0 if 0 in entry.shape else entry.offset + 1 + sum((size - 1) * stride for size, stride in steps)
 
 
 def _contiguous(array: Array, device: torch.device) -> torch.Tensor:
-    """On the CPU this shares the array's memory."""
+    """Return an array as a contiguous tensor. On the CPU it shares the array's memory."""
     dtype = getattr(torch, array.dtype.name)
     shape = (*array.shape[:-1], array.shape[-1] // 2) if array.dtype.bits == 4 else array.shape
     if not array.size:
@@ -118,13 +118,15 @@ def _write(tensor: torch.Tensor, values: torch.Tensor, entry: Entry) -> None:
 
 
 def write_bits(target: torch.Tensor, bits: torch.Tensor) -> None:
-    """A copy that a target with stride 0 takes too."""
+    """Copy ``bits`` into ``target``, which may have strides of 0."""
     once = tuple(slice(0, 1) if step == 0 else slice(None) for step in target.stride())
     target[once].copy_(bits[once])
 
 
 def _parts(entry: Entry, store: Store, made: dict[Any, Any], device: torch.device) -> dict[str, torch.Tensor]:
-    """Equal offsets become one object: torch combines two jagged tensors only if they share it."""
+    """Return a tensor's indices or offsets. Equal offsets become one object, as torch needs to combine jagged
+    tensors.
+    """
     found = {}
     for name, part in entry.parts.items():
         array = store.array(part)
@@ -153,15 +155,13 @@ def _assemble(entry: Entry, values: torch.Tensor, parts: dict[str, torch.Tensor]
 def jagged(
     values: torch.Tensor, offsets: torch.Tensor, lengths: torch.Tensor | None, ragged: int
 ) -> torch.Tensor:
+    """Return a jagged tensor, after checking that its offsets stay within its values."""
     sizes = (offsets.diff() if lengths is None else lengths).tolist()
     if min([*sizes, *offsets.tolist()]) < 0 or int(offsets.max()) > values.shape[ragged - 1]:
         raise NumdiffError("the offsets of a jagged input reach outside its values")
     return torch.nested.nested_tensor_from_jagged(
         values, offsets, lengths, ragged, min_seqlen=min(sizes, default=0), max_seqlen=max(sizes, default=0)
     )
-
-
-# A sparse tensor in its own layout, from the coordinates that it is stored as.
 
 
 def _sparse(entry: Entry, indices: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

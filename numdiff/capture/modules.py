@@ -1,4 +1,4 @@
-"""A module's parameters and buffers: finding them, and running it on fresh copies."""
+"""Finding a module's parameters and buffers, and running the module on fresh copies of them."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ _MAX_WRAPPERS = 16
 
 
 def module_of(backend: Any) -> torch.nn.Module | None:
-    """The module that a callable is, wraps, or is a method of."""
+    """Return the module that a callable is, wraps, or is a method of."""
     for _ in range(_MAX_WRAPPERS):
         if isinstance(backend, torch.nn.Module):
             return backend
@@ -29,7 +29,7 @@ def _tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _slots(module: torch.nn.Module) -> Iterator[tuple[str, Any, str]]:
-    """Each tensor's name, and where it is kept. A compiled module has the names of the one inside it."""
+    """Yield each tensor's name, and the table and key that hold it. A compiled module has the original's names."""
     for path, owner in module.named_modules():
         prefix = "".join(
             f"{part}." for part in path.split(".") if part not in ("", torch_private.COMPILED_CHILD)
@@ -39,13 +39,13 @@ def _slots(module: torch.nn.Module) -> Iterator[tuple[str, Any, str]]:
 
 
 def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Tied weights appear under each of their names."""
+    """Return a module's parameters and buffers by name. Tied weights appear under each of their names."""
     return {name: table[key] for name, table, key in _slots(module)}
 
 
 @contextmanager
 def with_weights(module: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> Iterator[None]:
-    """The module with other tensors in place of its own, which stay as they are whatever it does."""
+    """Run the block with other tensors in the module. Its own come back unchanged, whatever the block does."""
     tables = [table for owner in module.modules() for table in _tables(owner)]
     originals = [(table, dict(table.items())) for table in tables]
     attributes = [(vars(owner), dict(vars(owner))) for owner in module.modules()]

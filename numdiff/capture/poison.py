@@ -28,11 +28,14 @@ _fills: list[Callable[[str], int]] = []
 
 
 def poison_byte(dtype_name: str) -> int:
-    """The byte that, repeated, is NaN in each float type that has one, and -1 or the maximum in an integer."""
+    """Return the byte that, repeated, is NaN in a float type that has one, and -1 or the maximum in an integer
+    type.
+    """
     return 1 if dtype_name == "bool" else 0x80 if dtype_name.endswith("fnuz") else 0xFF
 
 
 def zero_byte(dtype_name: str) -> int:
+    """Return the byte that, repeated, is zero in any dtype."""
     return 0
 
 
@@ -89,7 +92,7 @@ def _allocate_for_inductor(allocate: Callable[..., torch.Tensor], *args: Any) ->
 
 
 def may_be_poison(array: Array) -> torch.Tensor:
-    """For each element, whether it could be poison. Arithmetic on poison gives NaN with other bits."""
+    """Return for each element whether it could be poison. Any NaN could, since arithmetic changes its bits."""
     elements = _elements(array)
     if array.dtype.inexact and array.dtype.bits >= 16:
         parts = elements.view(getattr(torch, array.dtype.part.name)).isnan()
@@ -100,7 +103,7 @@ def may_be_poison(array: Array) -> torch.Tensor:
 
 
 def count_unwritten(poisoned: list[Array], zeroed: Array) -> int:
-    """The elements that could be poison in every poisoned run, and are something else when memory is zeroed."""
+    """Count the elements that could be poison in every poisoned run, and are something else when memory is zeroed."""
     found = (_elements(poisoned[0]) != _elements(zeroed)).any(-1)
     if zeroed.dtype.inexact:
         found &= ~may_be_poison(zeroed)
@@ -110,6 +113,6 @@ def count_unwritten(poisoned: list[Array], zeroed: Array) -> int:
 
 
 def _elements(array: Array) -> torch.Tensor:
-    """The bits as integers, a row for each element: two columns if it is complex."""
+    """Return the bits as integers, with a row for each element. A complex element has two columns."""
     part = getattr(torch, array.dtype.part.name)
     return as_bits(flat_bytes(array).view(part)).view(-1, 2 if array.dtype.kind == "complex" else 1)

@@ -1,4 +1,4 @@
-"""What a capture is asked to do, and the plan that a worker makes of it. Both travel as JSON."""
+"""The records that the supervisor and its workers exchange as JSON."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ QUICK_SET = ("softmax", "matmul", "layer_norm", "flash_attention")
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    """Where and how workers run. None of it is taken from a snapshot."""
+    """Says where and how workers run. None of this is ever taken from a snapshot."""
 
     python: str | None = None
     devices: list[str] = field(default_factory=list)  # A worker for each; none is the best there are.
@@ -23,7 +23,7 @@ class WorkerOptions:
 
 @dataclass(frozen=True)
 class CaseJob:
-    """One case to run. Every worker makes the same plan, so ``index`` tells it which."""
+    """One case to run. Every worker makes the same plan, so ``index`` is enough to tell it which."""
 
     index: int
     kernel: str
@@ -38,6 +38,8 @@ class CaseJob:
 
 @dataclass(frozen=True)
 class SizeEstimate:
+    """How many bytes one case is expected to take."""
+
     key: str
     input_bytes: int
     stored_bytes: int
@@ -45,6 +47,8 @@ class SizeEstimate:
 
 @dataclass(frozen=True)
 class CapturePlan:
+    """What a worker found once it had imported the kernels: the environment, and the jobs to run."""
+
     environment: dict[str, Any]
     devices: list[str]  # All that the request's device stands for: each GPU of one model, for "cuda".
     memory_bytes: int  # Of the device.

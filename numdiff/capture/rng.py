@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from numdiff.arrays import Floats
 from numdiff.dtypes import DTYPES, DType, value_table
 from numdiff.errors import NumdiffError
 
 Shape = int | Sequence[int]
 Words = NDArray[np.uint64]
-Floats = NDArray[np.float64]
 
 _BLOCK = 1 << 16  # Values made at a time: their temporaries stay in the cache.
 _LARGEST_REAL_DRAW = 1 << 16  # When only sizes are wanted, draws are real up to here: they may set lengths.
@@ -48,19 +48,19 @@ class Rng:
     def normal(
         self, shape: Shape, *, dtype: torch.dtype = torch.float32, mean: float = 0.0, std: float = 1.0
     ) -> torch.Tensor:
-        """Normally distributed values, rounded to ``dtype``; a complex type gets them in each part."""
+        """Return normally distributed values, rounded to ``dtype``. A complex type gets them in each part."""
         return self._floats(shape, dtype, lambda key, at: _normal(key, at) * std + mean)
 
     def uniform(
         self, shape: Shape, low: float = 0.0, high: float = 1.0, *, dtype: torch.dtype = torch.float32
     ) -> torch.Tensor:
-        """Values from ``low`` to ``high``, rounded to ``dtype``, which may round one up to ``high``."""
+        """Return values from ``low`` to ``high``, rounded to ``dtype``. Rounding may give ``high`` itself."""
         return self._floats(shape, dtype, lambda key, at: _unit(_words(key, at)) * (high - low) + low)
 
     def integers(
         self, shape: Shape, low: int = 0, high: int | None = None, *, dtype: torch.dtype = torch.int64
     ) -> torch.Tensor:
-        """Integers from ``low`` up to, and without, ``high``."""
+        """Return integers that are at least ``low`` and less than ``high``."""
         ours = _ours(dtype)
         if ours.inexact:
             raise NumdiffError(f"rng.integers makes integers or bools, not {ours.name}")
@@ -134,12 +134,12 @@ def _words(key: np.uint64, at: Words) -> Words:
 
 
 def _unit(words: Words) -> Floats:
-    """Multiples of 2^-53 in [0, 1)."""
+    """Turn words into multiples of 2^-53 in [0, 1)."""
     return (words >> np.uint64(11)).view(np.int64).astype(np.float64) * 2.0**-53
 
 
 def _normal(key: np.uint64, at: Words) -> Floats:
-    """The Box-Muller transform, with the angle drawn from half a turn."""
+    """Return normal values by the Box-Muller transform, with the angle drawn from half a turn."""
     fraction, exponent = np.frexp(1.0 - _unit(_words(key, at * np.uint64(2))))
     small = fraction < math.sqrt(0.5)
     fraction = np.where(small, fraction * 2, fraction)
@@ -151,7 +151,7 @@ def _normal(key: np.uint64, at: Words) -> Floats:
 
 
 def _horner(coefficients: list[float], x: Floats) -> Floats:
-    """Multiplying and adding are separate NumPy calls, so no CPU can fuse them."""
+    """Evaluate a polynomial. Multiplying and adding are separate NumPy calls, so that no CPU can fuse them."""
     total = np.full_like(x, coefficients[0])
     for coefficient in coefficients[1:]:
         total *= x
@@ -160,7 +160,7 @@ def _horner(coefficients: list[float], x: Floats) -> Floats:
 
 
 def _encode(values: Floats, dtype: DType) -> NDArray[Any]:
-    """The bit patterns of the nearest values in ``dtype``: ties to even, saturating."""
+    """Return the bit patterns of the nearest values in ``dtype``. Ties go to even, and large values saturate."""
     if dtype.bits == 64:
         return values
     if dtype.name == "float8_e8m0fnu":  # Positive powers of two only.

@@ -1,4 +1,4 @@
-"""torch tensors as bytes and entries, in every dtype and layout."""
+"""Converting torch tensors of every dtype and layout into arrays and manifest entries."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -35,7 +35,7 @@ class DeviceSource:
         return self.tensor[start:stop].cpu().numpy()
 
     def gather(self, spans: list[tuple[int, int]]) -> Bytes:
-        """Several ranges, joined. Those of a tile are evenly spaced, and then need no slice each."""
+        """Return several ranges, joined, in one copy. Evenly spaced ranges, as in a tile, need only one view."""
         (first, stop), stride = spans[0], spans[1][0] - spans[0][0]
         if stride > 0 and spans == [(first + at * stride, stop + at * stride) for at in range(len(spans))]:
             rows = self.tensor[first:].as_strided((len(spans), stop - first), (stride, 1))
@@ -44,6 +44,7 @@ class DeviceSource:
 
 
 def dtype_of(tensor: torch.Tensor) -> DType:
+    """Return a tensor's dtype. Raises ``UnstorableError`` if a snapshot cannot hold it."""
     name = str(tensor.dtype).removeprefix("torch.")
     if name not in DTYPES:
         raise UnstorableError(f"its dtype, {name}, cannot be stored")
@@ -51,7 +52,7 @@ def dtype_of(tensor: torch.Tensor) -> DType:
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory as integers, which every device can copy and compare. Any lazy conj or neg is dropped."""
+    """View the same memory as integers, which every device can copy and compare. A lazy conj or neg is dropped."""
     plain = tensor.conj() if tensor.is_conj() else tensor
     plain = torch_private.negated_view(plain) if plain.is_neg() else plain
     plain = torch.view_as_real(plain) if plain.element_size() == 16 else plain
@@ -59,7 +60,7 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def to_array(tensor: torch.Tensor, *, copy: bool = False) -> Array:
-    """A dense tensor's values, left on their device. Without ``copy`` they may share its memory."""
+    """Return a dense tensor's values, left on their device. Without ``copy`` they may share the tensor's memory."""
     dtype, shape = dtype_of(tensor), tuple(tensor.shape)
     bits = as_bits(tensor.detach().resolve_conj().resolve_neg())
     bits = bits.clone(memory_format=torch.contiguous_format) if copy else bits.contiguous()
@@ -70,7 +71,7 @@ def to_array(tensor: torch.Tensor, *, copy: bool = False) -> Array:
 
 
 def flat_bytes(array: Array) -> torch.Tensor:
-    """An array's bytes as a uint8 tensor, where they are. It is not to be written to."""
+    """Return an array's bytes as a uint8 tensor on the device that holds them. Do not write to it."""
     if isinstance(array.source, DeviceSource):
         return array.source.tensor
     raw = array.raw(0, array.size)
@@ -78,7 +79,7 @@ def flat_bytes(array: Array) -> torch.Tensor:
 
 
 def on_host(array: Array) -> Array:
-    """The array in host memory. A copy into pinned memory is many times quicker, and torch reuses it."""
+    """Return the array in host memory. It uses pinned memory, which is many times quicker and which torch reuses."""
     if not isinstance(array.source, DeviceSource):
         return array
     data = array.source.tensor
@@ -94,7 +95,7 @@ def on_host(array: Array) -> Array:
 def describe_tensor(
     tensor: torch.Tensor, file: str, key: str, *, copy: bool
 ) -> tuple[Entry, dict[str, Array]]:
-    """The tensor's entry, and the arrays to store for it by key. Raises ``UnstorableError``."""
+    """Return a tensor's entry, and the arrays to store for it by key. Raises ``UnstorableError``."""
     requires_grad, tensor = tensor.requires_grad, _unwrap(tensor.detach())
     values, parts, full_shape = _components(tensor)
     arrays = {key: to_array(values, copy=copy)}
@@ -148,7 +149,7 @@ def _unwrap(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _components(tensor: Any) -> tuple[torch.Tensor, dict[str, torch.Tensor], list[int] | None]:
-    """The values, the tensors that place them, and the shape that they fill."""
+    """Return a tensor's values, its indices or offsets by name, and the full shape of a sparse or jagged tensor."""
     if tensor.is_nested:
         return _jagged_components(tensor)
     if tensor.layout == torch.strided:

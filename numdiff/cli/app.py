@@ -9,16 +9,12 @@ from typing import Annotated, Any
 import typer
 
 from numdiff import __version__
-from numdiff.cli.accept import accept
+from numdiff.cli.baseline import accept, check
 from numdiff.cli.capture import capture, list_cases
-from numdiff.cli.check import check
-from numdiff.cli.compare import compare
 from numdiff.cli.explain import explain
-from numdiff.cli.merge import merge
+from numdiff.cli.judging import compare, release, verify
 from numdiff.cli.output import say, silence
-from numdiff.cli.release import release
-from numdiff.cli.show import show
-from numdiff.cli.verify import verify
+from numdiff.cli.snapshots import merge, show
 from numdiff.errors import NumdiffError
 from numdiff.text import printable
 

@@ -60,7 +60,7 @@ def capture(
     from numdiff.capture.plan import replay
     from numdiff.capture.plan.sharding import parse_shard
     from numdiff.capture.protocol import WorkerOptions
-    from numdiff.cli.capture_output import closing_lines, failed_runs, next_steps, show
+    from numdiff.cli.capture_output import closing_lines, failed_runs, next_steps, print_lines
     from numdiff.cli.capture_progress import shown_progress
     from numdiff.cli.capture_verify import verifier
     from numdiff.snapshot.storage.urls import Url, parse_location
@@ -96,13 +96,13 @@ def capture(
                 shard=part,
                 make_executor=make_executor,
             )
-        show(closing_lines(str(path), manifest))
+        print_lines(closing_lines(str(path), manifest))
         verdict = verifying.report(output or str(path)) if verifying else 0
     status = 1 if failed_runs(manifest) else verdict
     if part and part.count > 1:
-        show([f"next, with all {part.count:,} shards: numdiff merge PART... -o DIR"])
+        print_lines([f"next, with all {part.count:,} shards: numdiff merge PART... -o DIR"])
     elif not verify or output is None:
-        show(next_steps(path, request, old.location if old else None))
+        print_lines(next_steps(path, request, old.location if old else None))
     raise typer.Exit(status)
 
 
@@ -125,7 +125,7 @@ def list_cases(
     from numdiff.capture.plan.catalogue import built_in_names, plugins
     from numdiff.capture.plan.sharding import parse_shard
     from numdiff.capture.protocol import WorkerOptions
-    from numdiff.cli.capture_output import listing_lines, show
+    from numdiff.cli.capture_output import listing_lines, print_lines
 
     old = None if inputs_from is None else replay.open_inputs(inputs_from)
     request = CaptureOptions(**given) if old is None else replay.replay_options(given, old)
@@ -141,4 +141,4 @@ def list_cases(
     uncounted = [
         "note: --configs adds backends that are found only when the kernels run, and are not counted"
     ]
-    show(listing_lines(plan, estimates, others) + (uncounted if request.configs else []))
+    print_lines(listing_lines(plan, estimates, others) + (uncounted if request.configs else []))

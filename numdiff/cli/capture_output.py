@@ -22,7 +22,7 @@ _STAGES = {
 }
 
 
-def show(lines: list[str]) -> None:
+def print_lines(lines: list[str]) -> None:
     say("".join(f"{printable(line)}\n" for line in lines))
 
 

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from numdiff.capture.driver.supervisor import CaptureObserver
 from numdiff.capture.protocol import CapturePlan
-from numdiff.cli.capture_output import opening_lines, show
+from numdiff.cli.capture_output import opening_lines, print_lines
 from numdiff.cli.output import is_terminal
 from numdiff.snapshot.manifest import Case
 from numdiff.snapshot.storage.urls import Url
@@ -24,7 +24,7 @@ class _Bar(CaptureObserver):
 
     def began(self, path: Path | Url, plan: CapturePlan, done: int) -> None:
         self._progress.stop()
-        show(opening_lines(str(path), plan, done))
+        print_lines(opening_lines(str(path), plan, done))
         self._progress.update(self._task, total=len(plan.jobs), completed=done, description="")
         self._progress.start()
 
@@ -33,7 +33,7 @@ class _Bar(CaptureObserver):
 
     def noted(self, note: str) -> None:
         self._progress.stop()
-        show([f"note: {note}"])
+        print_lines([f"note: {note}"])
 
 
 @contextmanager

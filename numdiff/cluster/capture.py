@@ -1,4 +1,4 @@
-"""``capture --ray``: a task for each case. The driver runs no kernel and needs no GPU."""
+"""Running ``capture --ray``, with a task for each case. The driver runs no kernel and needs no GPU."""
 
 import contextlib
 import os
@@ -36,7 +36,7 @@ from numdiff.snapshot.writing.upload import UrlWriter
 def ray_executor(
     address: str, request: CaptureOptions, worker_options: WorkerOptions, *, uses_urls: bool
 ) -> Iterator[Executor]:
-    """The settings of object stores are sent to the nodes only if the job ``uses_urls``."""
+    """Yield an executor for a Ray cluster. The settings of object stores go to the nodes only if ``uses_urls``."""
     device = _device(worker_options)
     code = bundle_code(request.targets)
     here = _here(request)
@@ -68,7 +68,7 @@ def _device(worker_options: WorkerOptions) -> str | None:
 
 
 def _here(request: CaptureOptions) -> dict[str, Any]:
-    """The commit, the threads and the variables that a capture on this machine would have."""
+    """Return the environment that a capture on this machine would have, for its commit, threads and variables."""
     import torch
 
     from numdiff.capture.environment import describe_environment
@@ -78,7 +78,7 @@ def _here(request: CaptureOptions) -> dict[str, Any]:
 
 
 def _needs(device: str | None, threads: int) -> tuple[dict[str, float], int]:
-    """A task's resources and threads. On a CPU the bits depend on the threads, so those are a local run's."""
+    """Return a task's resources and threads. On a CPU the bits depend on the threads, so they match a local run's."""
     nodes = node_resources()
     with_gpus = [node for node in nodes if node.get("GPU")]
     if device != "cpu" and (with_gpus or device is not None):  # An autoscaler may yet add the GPUs.
@@ -143,7 +143,7 @@ def _stored(result: TaskResult, work: Workload) -> Case:
 
 
 def _lost(job: CaseJob, error: Exception) -> Case:
-    """A case that took its Ray process or its node with it at every attempt."""
+    """Return the record of a case that took its Ray process or its node with it at every attempt."""
     message = f"Ray lost the process or the node that ran it, {RETRIES + 1} times ({type(error).__name__})"
     run = Run(
         failure=Failure("out_of_memory" if "Memory" in type(error).__name__ else "crash", message, "inputs")

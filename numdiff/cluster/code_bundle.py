@@ -1,4 +1,4 @@
-"""The user's files that travel with a job: those named, what they import from nearby, and the files they name.
+"""Collecting the user's files for a Ray job: those named, what they import from nearby, and the files they name.
 
 Nothing is imported to find them. What is installed, and what is imported under a computed name, stays behind.
 """
@@ -18,7 +18,7 @@ _OWN_PACKAGE = Path(__file__).parents[1].resolve()
 
 
 def bundle_code(targets: list[str]) -> dict[str, bytes]:
-    """Contents by absolute path."""
+    """Return the contents of the files to send, by absolute path."""
     files: dict[str, bytes] = {}
     sources = [_source(target) for target in targets if not is_built_in(target)]
     named = [Path(os.path.abspath(source)) for source in sources if os.path.isfile(source)]
@@ -49,7 +49,7 @@ def bundle_code(targets: list[str]) -> dict[str, bytes]:
 
 
 def _source(target: str) -> str:
-    """Without the kernel that ``file.py:name`` picks."""
+    """Return a target without the kernel name that ``file.py:name`` adds."""
     return target if os.path.exists(target) or ":" not in target else target.rpartition(":")[0].rstrip(":")
 
 
@@ -70,7 +70,9 @@ def _needed_by(file: Path, source: bytes, roots: list[Path]) -> Iterator[Path]:
 
 
 def _module_files(name: str, roots: list[Path]) -> Iterator[Path]:
-    """Of the module and the packages above it. A package travels whole, with its data and its extensions."""
+    """Yield the files of a module and of the packages above it. A package is sent whole, with its data and
+    extensions.
+    """
     parts = name.split(".")
     for root in roots if all(part.isidentifier() for part in parts) else ():
         for depth in range(1, len(parts) + 1):
@@ -101,6 +103,6 @@ def _package_files(package: Path) -> Iterator[Path]:
 
 
 def _named_files(text: str, folders: list[Path]) -> Iterator[Path]:
-    """A relative path, such as the ``"weights.pt"`` of ``Path(__file__).parent / "weights.pt"``."""
+    """Yield the file that a text names by a relative path, as ``"weights.pt"`` does in ``folder / "weights.pt"``."""
     if "." in text.strip(".") and not os.path.isabs(text):
         yield from (Path(os.path.abspath(each / text)) for each in folders if os.path.isfile(each / text))

@@ -1,4 +1,4 @@
-"""``compare --ray``: a task for each batch of cases. Only findings come back."""
+"""Running ``compare --ray``, with a task for each batch of cases. Only findings come back."""
 
 import math
 import re
@@ -33,7 +33,7 @@ _BATCHES_EACH = 4  # For each CPU, so that they finish at about the same time.
 
 @dataclass(frozen=True)
 class _Side:
-    """A snapshot without its cases."""
+    """What a node needs to open a snapshot. The manifest has no cases."""
 
     location: str
     manifest: Manifest
@@ -104,7 +104,7 @@ def _judge_batch(
     bundles: list[FileBundle | None],
     trust: bool,
 ) -> list[CaseResult]:
-    """On a node."""
+    """Judge a batch of cases. This runs on a node."""
     sides, settings = shared
     apply_store_settings(settings)
     folders = [bundle or reach(side.address) for side, bundle in zip(sides, bundles, strict=True)]
@@ -120,7 +120,9 @@ def _judge_batch(
 
 
 def _with_driver_paths(result: CaseResult, roots: dict[str, str]) -> CaseResult:
-    """With damaged files named as the driver would name them. ``roots`` has its name for each of the node's."""
+    """Rename the damaged files in a result as the driver would. ``roots`` has the driver's name for each of the
+    node's.
+    """
     pattern = re.compile("|".join(map(re.escape, sorted(roots, key=len, reverse=True))))
     findings = [
         replace(each, reason=pattern.sub(lambda found: roots[found[0]], each.reason))

@@ -1,4 +1,6 @@
-"""How a node gets at a snapshot's files: by itself where it sees the same snapshot, or else from the driver."""
+"""Giving a node a snapshot's files. It reads them itself if it sees the same snapshot, or else the driver sends
+them.
+"""
 
 import hashlib
 import os
@@ -34,18 +36,19 @@ class Unreachable(NumdiffError):
 
 @dataclass(frozen=True)
 class Address:
-    """Where the driver sees a snapshot, and how a node can tell that it sees the same."""
+    """Where the driver sees a snapshot, with a mark by which a node can tell that it sees the same one."""
 
     place: str | Url
     mark: str | None
 
 
 def store_settings() -> dict[str, str]:
-    """What gives a URL the same meaning on a node as here."""
+    """Return the environment variables that give a URL the same meaning on a node as here."""
     return {name: value for name, value in os.environ.items() if name.startswith(_STORE_SETTINGS)}
 
 
 def apply_store_settings(settings: dict[str, str]) -> None:
+    """Apply the driver's ``store_settings`` on a node."""
     if settings:
         import fsspec.config
 
@@ -54,6 +57,7 @@ def apply_store_settings(settings: dict[str, str]) -> None:
 
 
 def address_of(folder: Folder) -> Address:
+    """Return the address of a snapshot's folder."""
     if isinstance(folder, RemoteFolder):
         return Address(folder.connection.url, _mark(folder))
     if isinstance(folder, LocalFolder):
@@ -62,6 +66,7 @@ def address_of(folder: Folder) -> Address:
 
 
 def reach(address: Address) -> Folder:
+    """Open a folder on a node. Raises ``Unreachable`` unless it holds the driver's snapshot."""
     folder = _reached(address)
     if folder is None:
         raise Unreachable(str(address.place))
@@ -114,6 +119,7 @@ class FileBundle:
 
 
 def bundle_files(folder: Folder, paths: Iterable[str]) -> FileBundle:
+    """Read files into a bundle that can be sent to a node."""
     bundle = FileBundle(folder.describe(""))
     for path in paths:
         try:

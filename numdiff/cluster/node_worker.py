@@ -1,4 +1,4 @@
-"""A capture's tasks, as a Ray process runs them. It keeps one worker from case to case."""
+"""A capture's tasks, as they run on a Ray node. Each Ray process keeps one worker alive from case to case."""
 
 import contextlib
 import json
@@ -33,7 +33,7 @@ _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES
 
 @dataclass(frozen=True, repr=False)
 class JobConfig:
-    """What all the tasks of one capture share."""
+    """Holds what all the tasks of one capture share."""
 
     id: str
     request: CaptureOptions
@@ -48,7 +48,7 @@ class JobConfig:
 
 @dataclass(frozen=True, repr=False)
 class TaskArgs:
-    """What is known once the capture is planned."""
+    """Holds what the tasks need that is known only once the capture is planned."""
 
     environment: dict[str, Any]
     token: UploadToken | None
@@ -57,22 +57,27 @@ class TaskArgs:
 
 @dataclass(frozen=True)
 class TaskResult:
+    """A finished case, with the environment of the node that ran it."""
+
     case: Case
     environment: dict[str, Any]
     files: FileBundle | None  # None: the node has uploaded them.
 
 
 def plan(config: JobConfig) -> CapturePlan:
+    """Import the kernels on a node, and return the capture's plan."""
     with _node_worker(config) as worker:
         return worker.plan
 
 
 def estimate(config: JobConfig) -> dict[int, SizeEstimate]:
+    """Return the estimated size of each job by its index."""
     with _node_worker(config) as worker:
         return worker.first.estimates()
 
 
 def run(config: JobConfig, args: TaskArgs, job: CaseJob, inputs: FileBundle | None) -> TaskResult:
+    """Run one job on a node."""
     with _node_worker(config) as worker:
         worker.require_software(args.environment)
         return worker.run(args, job, inputs)
@@ -95,7 +100,9 @@ class _NodeWorker:
             raise
 
     def _start(self, config: JobConfig) -> None:
-        """The driver's files lie under ``tree`` as they do under its root, so every relative path holds."""
+        """Unpack the code and start the worker. The files keep their layout under ``tree``, so relative paths still
+        hold.
+        """
         for path, data in config.code.items():
             (file := self._away(path)).parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(data)
@@ -149,7 +156,7 @@ class _NodeWorker:
         return TaskResult(case, self.plan.environment, files)
 
     def _uploader_for(self, token: UploadToken | None) -> CaseUploader | None:
-        """None where the URL does not lead this node to the driver's store."""
+        """Return an uploader, or None if the URL does not lead this node to the driver's store."""
         if self._uploader is None:
             self._uploader = (None,)
             with contextlib.suppress(NumdiffError):
@@ -164,7 +171,7 @@ class _NodeWorker:
 
 
 def _removed_at_exit(folder: Path) -> int:
-    """The folder goes once the returned descriptor is closed. Ray ends its processes without a chance to tidy up."""
+    """Return a descriptor whose closing removes the folder. Ray ends its processes without a chance to tidy up."""
     watched, held = os.pipe()
     script = 'exec 3<&0; (read line <&3; rm -rf -- "$0") &'
     quiet = subprocess.DEVNULL
@@ -221,7 +228,7 @@ def _node_worker(config: JobConfig) -> Iterator[_NodeWorker]:
 
 
 def _key(config: JobConfig) -> tuple[str | None, ...]:
-    """Ray may give a process's next task another GPU."""
+    """Return what a worker can be reused for. Ray may give a process's next task another GPU."""
     return config.id, *map(os.environ.get, _VISIBLE)
 
 

@@ -29,9 +29,15 @@ _POLL_SECONDS = 2
 _WITHOUT_NODES_SECONDS = 300  # Long enough for an autoscaler to replace the last one.
 
 
+T = TypeVar("T")
+# Tasks handed over for each that can run. Ray keeps a process on its GPU only while tasks wait for it;
+# with all of them handed over, results and files could pile up without bound.
+_DEPTH = 3
+
+
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[None]:
-    """This numdiff travels with the job, so every node runs the same. A program's own connection is left as it is."""
+    """Connect for the block, and send this numdiff to every node. A program's own connection is left as it is."""
     with mock.patch.dict(os.environ, LOCAL_SETTINGS if address == LOCAL else {}):
         ray = _import_ray()
         if ray.is_initialized():
@@ -77,7 +83,7 @@ def _start(ray: Any, address: str) -> None:
 
 
 def _knock(address: str, url: Url) -> None:
-    """Ray itself tries an address for minutes before it gives up."""
+    """Raise at once if nothing listens at the address. Ray itself would try for minutes."""
     if address != "auto":
         parts = urlsplit(str(url))
         if not parts.hostname or (parts.port is None and "://" not in address):
@@ -86,23 +92,25 @@ def _knock(address: str, url: Url) -> None:
 
 
 def last_line(error: BaseException) -> str:
+    """Return the last line of an error's message."""
     lines = str(error).strip().splitlines()
     return lines[-1].strip() if lines else type(error).__name__
 
 
 def node_resources() -> list[dict[str, float]]:
+    """Return the resources of each node that is alive."""
     import ray
 
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def capacity(needs: dict[str, float]) -> int:
-    """How many tasks with these needs the cluster can run at once."""
+    """Return how many tasks with these needs the cluster can run at once."""
     return sum(int(min(has.get(name, 0) // need for name, need in needs.items())) for has in node_resources())
 
 
 def first_done(tasks: list[Any], needs: dict[str, float]) -> Any:
-    """Ray would wait for ever for a node that fits, where none is left."""
+    """Wait for any task to finish. Raise if no fitting node is left for minutes, where Ray would wait for ever."""
     import ray
 
     last_seen = time.monotonic()
@@ -120,7 +128,7 @@ def first_done(tasks: list[Any], needs: dict[str, float]) -> Any:
 
 
 def result_of(task: Any) -> Any:
-    """A task's own ``NumdiffError`` is raised as it was."""
+    """Return a task's result. A ``NumdiffError`` in the task is raised as it was."""
     import ray
 
     try:
@@ -132,23 +140,15 @@ def result_of(task: Any) -> Any:
 
 
 def losses() -> tuple[type[Exception], ...]:
-    """What Ray raises once it has retried a task as often as it may."""
+    """Return the exceptions that Ray raises once it has retried a task as often as it may."""
     from ray import exceptions
 
     names = ("WorkerCrashedError", "NodeDiedError", "OutOfMemoryError", "LocalRayletDiedError")
     return tuple(getattr(exceptions, name) for name in names)
 
 
-# Handing tasks to Ray, which places and retries them, and taking their results as they come.
-
-T = TypeVar("T")
-
-# Tasks handed over for each that can run. Ray keeps a process on its GPU only while tasks wait for it;
-# with all of them handed over, results and files could pile up without bound.
-_DEPTH = 3
-
-
 def as_task(function: Callable[..., Any], needs: dict[str, float]) -> Any:
+    """Return a function as a Ray task with these resources."""
     import ray
 
     # By default Ray ends a process after each task that used a GPU.
@@ -159,7 +159,7 @@ def as_task(function: Callable[..., Any], needs: dict[str, float]) -> Any:
 def spread(
     items: Sequence[T], submit: Callable[[T, set[str]], Any], needs: dict[str, float]
 ) -> Iterator[tuple[T, Any]]:
-    """Each item with its task's result, or with Ray's exception if every attempt was lost.
+    """Run a task for each item. Yield the item with its result, or with Ray's exception if every attempt was lost.
 
     ``submit`` starts an item's task. It is told the places that a node could not read, and sends their files along.
     """

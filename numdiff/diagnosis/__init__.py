@@ -1,1 +1,3 @@
-"""What a failure looks like: patterns, what failing cases share, histograms and maps. Nothing here prints."""
+"""Describing failures: their patterns, what they share, their error maps and the code that changed. Nothing here
+prints.
+"""

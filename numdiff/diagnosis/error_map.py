@@ -1,4 +1,4 @@
-"""One pass over a whole pair, in bounded memory: its worst elements, a ULP histogram and an error map."""
+"""Making an error map, a histogram and a list of the worst elements, in one pass and bounded memory."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numdiff.diagnosis.sample import Floats, coarser, errors, matrix, widened
+from numdiff.arrays import Floats
+from numdiff.diagnosis.sample import coarser, errors, matrix, widened
 from numdiff.dtypes import DType
 from numdiff.judge.measure import arrays_behind
 from numdiff.judge.results import Comparison, Finding
@@ -26,7 +27,7 @@ _BINS = ("0", "1", "2", "3-4", "5-16", "17-256", "257-4K", "4K-64K", "64K-16M", 
 
 @dataclass(frozen=True)
 class ErrorMap:
-    """Of new against old. Positions are those of the stored values."""
+    """Where new differs from old, and by how much. Positions are those of the stored values."""
 
     worst: list[Element]
     histogram: list[tuple[str, int]]  # Elements by their distance.
@@ -52,7 +53,7 @@ def arrays_to_map(comparison: Comparison, finding: Finding) -> ArrayPair | None:
 
 
 def error_map(pair: ArrayPair, *, height: int, width: int) -> ErrorMap:
-    """With a map of at most ``height`` by ``width`` cells. Raises ``DamagedError``."""
+    """Read a whole pair, and return a map of at most ``height`` by ``width`` cells. Raises ``DamagedError``."""
     rows, columns = matrix(pair.old.shape)
     cell = -(-rows // height), -(-columns // width)
     cells, counts = np.zeros((-(-rows // cell[0]), -(-columns // cell[1]))), np.zeros(len(_BINS), np.int64)
@@ -78,7 +79,7 @@ def error_map(pair: ArrayPair, *, height: int, width: int) -> ErrorMap:
 
 
 def _blocks(rows: int, columns: int) -> Iterator[tuple[range, range]]:
-    """Rectangles that are contiguous in memory."""
+    """Yield rectangles that are contiguous in memory."""
     tall = max(_BLOCK // columns, 1)
     for row in range(0, rows, tall):
         for column in range(0, columns, _BLOCK):
@@ -86,7 +87,7 @@ def _blocks(rows: int, columns: int) -> Iterator[tuple[range, range]]:
 
 
 def _measured(old: NDArray[Any], new: NDArray[Any], dtype: DType) -> tuple[Floats, NDArray[np.uint64]]:
-    """Each element's error, and the distances of those that differ and are finite."""
+    """Return each element's error, and the distances of those that differ and are finite."""
     if not dtype.inexact:
         exact = integer_distance(old, new)[0]
         return exact.astype(np.float64), np.minimum(exact[exact > 0].astype(np.float64), 2.0**32).astype(
@@ -114,7 +115,7 @@ def _pool(cells: Floats, error: Floats, down: range, across: range, cell: tuple[
 
 
 def _largest(worst: list[tuple[float, int]], error: Floats, start: int) -> list[tuple[float, int]]:
-    """The first on a tie."""
+    """Return the largest errors. On a tie, the first ones win."""
     places = np.flatnonzero(error > (worst[-1][0] if len(worst) == _WORST else 0))
     if places.size > _WORST:
         places = places[error[places] >= np.partition(error[places], -_WORST)[-_WORST]]

@@ -1,4 +1,4 @@
-"""A comparison's failures, looked at within a budget and grouped by pattern."""
+"""Grouping a comparison's failures by their pattern, and finding what each group's cases have in common."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -20,6 +20,8 @@ _OWN_CAUSE = ("tail", "truncation", "precision")  # These name the mask themselv
 
 
 class Facts(NamedTuple):
+    """The properties of a finding that a group could have in common."""
+
     backend: str | None
     role: str | None
     name: str | None
@@ -27,6 +29,8 @@ class Facts(NamedTuple):
 
 
 class Traits(NamedTuple):
+    """What some failures share, and the passing findings of their kernel lack."""
+
     said: list[str]
     ragged: str | None  # An axis whose partial tiles, and nothing simpler, set the failures apart.
     by_axis: bool  # Some trait speaks of an axis of the sweep.
@@ -34,7 +38,7 @@ class Traits(NamedTuple):
 
 @dataclass(frozen=True)
 class FailureGroup:
-    """Failures with one verdict and one pattern; or with none, in one kernel."""
+    """Failures with the same verdict and pattern. Those without a pattern are grouped by kernel."""
 
     findings: list[Finding]
     pattern: str | None  # Its kind.
@@ -43,6 +47,8 @@ class FailureGroup:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The groups of a comparison's failures, and what was seen in each failure's values."""
+
     looks: dict[str, Inspection]  # By id.
     groups: list[
         FailureGroup
@@ -52,7 +58,9 @@ class Diagnosis:
 
 
 def diagnose(comparison: Comparison, limit: int | None = GLANCE) -> Diagnosis:
-    """Looks at the values of ``limit`` failures, or of all. An earlier call's looks are kept."""
+    """Inspect the values of ``limit`` failures, or of all, and group them. An earlier call's inspections are
+    reused.
+    """
     made = comparison.derived(_earlier_diagnoses)
     earlier = made[-1] if made else None
     if earlier and (not earlier.unexamined or (limit is not None and len(earlier.looks) >= limit)):
@@ -79,7 +87,9 @@ def _earlier_diagnoses(comparison: Comparison) -> list[Diagnosis]:
 
 
 def _interleave(failures: Sequence[Finding]) -> list[Finding]:
-    """The first of each verdict, then the first of each kernel, then the second of each."""
+    """Order failures for variety: the first of each verdict, then the first of each kernel, then the second of
+    each.
+    """
     seen: Counter[object] = Counter()
     ranks = []
     for finding in failures:
@@ -89,7 +99,7 @@ def _interleave(failures: Sequence[Finding]) -> list[Finding]:
 
 
 class _Peers:
-    """Each kernel's findings, for telling what its failing ones share."""
+    """Holds each kernel's findings, to tell what its failing ones have in common."""
 
     def __init__(self, comparison: Comparison, unexamined: list[Finding]) -> None:
         self._kind, self._new = comparison.new.manifest.kind, comparison.new
@@ -103,8 +113,10 @@ class _Peers:
         return finding.kernel if self._kind == "capture" else ""
 
     def traits(self, members: list[Finding], pattern: str | None) -> str:
-        """Of some failures in one kernel. Those of all its failures say more, if the axes tell them apart:
-        where one fault shows as several patterns, which case shows which is an accident.
+        """Describe what some failures of one kernel have in common.
+
+        The traits of all the kernel's failures are preferred if they speak of an axis. Where one fault shows as
+        several patterns, it is an accident which case shows which.
         """
         # Where one result feeds the next, what fails is what lies downstream, whatever its shape.
         if self._kind in (RECORDING, "inductor") or (
@@ -121,7 +133,7 @@ class _Peers:
         )
 
     def _of_kernel(self, kernel: str) -> tuple[list[Facts], Traits]:
-        """What is known of its passing findings, and the traits of all its failures."""
+        """Return the facts of a kernel's passing findings, and the traits of all its failures."""
         if kernel not in self._known:
             findings = self._findings[kernel]
             passing = list(dict.fromkeys(facts_of(each) for each in findings if each.is_evidence))
@@ -158,7 +170,7 @@ def _traits(members: list[Finding], pattern: str | None, peers: _Peers) -> tuple
     return tuple(f"in {kernel}: {text}" for kernel, text in said.items() if text)
 
 
-# What some failing findings share and the passing ones of their kernel lack.
+# Finding what some failures share, and the passing findings of their kernel lack.
 
 _TILES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 _USUAL_TILE = 128  # Of several that fit the cases equally well, unless a launch constant is among them.
@@ -176,7 +188,7 @@ class _Trait:
 
 
 def facts_of(finding: Finding) -> Facts:
-    """Plain files have no axes, so their dtype and width stand in."""
+    """Return a finding's facts. Plain files have no axes, so their dtype and width stand in."""
     pairs = (part.partition("=") for part in finding.origin.key.split(",") if "=" in part)
     axes = {unquote(name): unquote(value) for name, _, value in pairs}
     side = finding.old or finding.new
@@ -189,7 +201,7 @@ def facts_of(finding: Finding) -> Facts:
 def shared_traits(
     failing: Collection[Facts], passing: Collection[Facts], constants: Iterable[object]
 ) -> Traits:
-    """Each is true of all that fail, and rules out passing ones that those before it leave."""
+    """Return traits that are true of all the failures. Each rules out passing findings that the earlier ones leave."""
     tiles = {each for each in constants if type(each) is int and each in _TILES}
     left, chosen = list(passing), []
     stages = [_same(failing, "backend"), _same(failing, "role")]
@@ -212,7 +224,7 @@ def shared_traits(
 
 
 def _alternates(axis: str, failing: Collection[Facts], passing: Collection[Facts]) -> bool:
-    """Whether no mere bound on the size tells the two apart."""
+    """Return whether failing and passing sizes interleave, so that no simple bound tells them apart."""
     bad, good = (
         {int(value) for facts in side for name, value in facts.axes if name == axis and _is_count(value)}
         for side in (failing, passing)

@@ -1,4 +1,4 @@
-"""Which code ran on each side of a comparison, and what changed in it."""
+"""Comparing the code that each side launched: its source, its launch configuration and its generated code."""
 
 import difflib
 import json
@@ -38,7 +38,7 @@ _CONTEXT = 3
 
 @dataclass(frozen=True, eq=False)
 class CodeChange:
-    """How one backend's kernels differ between the two sides of one case."""
+    """Says how one backend's kernels differ between the two sides of one case."""
 
     kinds: tuple[str, ...]  # Of "source", "launch", "generated" and "library"; empty if none changed.
     sentence: str
@@ -47,7 +47,7 @@ class CodeChange:
     _sides: tuple[Snapshot | None, Snapshot | None] = field(repr=False)  # None: it stores no texts.
 
     def diffs(self) -> list[tuple[str, list[str]]]:
-        """A title and the lines of a unified diff for each changed text, or one line on why there is none."""
+        """Return a title and a unified diff for each changed text, or a line that says why there is no diff."""
         return _text_diffs(self._texts, *self._sides)
 
 
@@ -91,12 +91,12 @@ def _change_finder(comparison: Comparison) -> Callable[[TensorId], CodeChange | 
     return find
 
 
-# What differs between two records of launched kernels, from their digests and settings alone.
+# Finding what differs between two records of launches, from their digests and settings alone.
 
 
 @dataclass(frozen=True, slots=True)
 class _TextChange:
-    """Each side is a stored text's name, a list of library kernels, or None where there is nothing."""
+    """A text that differs. Each side is a stored text's name, a list of library kernels, or None if it has nothing."""
 
     kind: str
     title: str
@@ -119,7 +119,7 @@ class _Changes:
 
 
 def _changes_between(old: LaunchedCode, new: LaunchedCode) -> _Changes:
-    """A kernel is new or gone only if the other side finished that stage, and could record its kind."""
+    """Compare two records of launches. A kernel is new or gone only if the other side could have recorded it."""
     changes = _Changes()
     olds, news = _by_name(old, new), _by_name(new, old)
     _match_renamed(changes, olds, news)
@@ -138,7 +138,7 @@ def _changes_between(old: LaunchedCode, new: LaunchedCode) -> _Changes:
 
 
 def _by_name(code: LaunchedCode, other: LaunchedCode) -> dict[tuple[str, str], list[KernelLaunch]]:
-    """Without the stages that the other side never came to. The first that it did not finish, it may have begun."""
+    """Group the launches by kind and name, without those of the stages that the other side never began."""
     reached = {*other.stages, *(each.stage for each in other.kernels)}
     groups: dict[tuple[str, str], list[KernelLaunch]] = {}
     for each in code.kernels:
@@ -152,7 +152,7 @@ def _match_renamed(
     olds: dict[tuple[str, str], list[KernelLaunch]],
     news: dict[tuple[str, str], list[KernelLaunch]],
 ) -> None:
-    """Where one Triton kernel took another's place, takes both out and compares them."""
+    """If one Triton kernel took another's place, remove both from the dicts and compare them."""
     gone, added = (
         [key for key in one if key[0] == "triton" and key not in other]
         for one, other in ((olds, news), (news, olds))
@@ -217,13 +217,13 @@ def _compare_configs(changes: _Changes, name: str, was: list[KernelLaunch], now:
 
 
 def _paired(olds: list[str], news: list[str]) -> list[tuple[str, str]]:
-    """In the order of their launches."""
+    """Pair the configurations that only one side has, in the order of their launches."""
     pairs = zip_longest(_without(olds, news), _without(news, olds))
     return [(one or olds[0], other or news[0]) for one, other in pairs]
 
 
 def _summarise_graph(found: list[Difference]) -> str:
-    """Inductor's paths are KERNEL.SETTING, with names that list every fused operator."""
+    """Summarise changed settings without Inductor's kernel names, which list every fused operator."""
     kernels = {each.path.rpartition(".")[0] for each in found}
     known = [each for each in found if each.old is not None and each.new is not None] or found
     moves = list(dict.fromkeys(str(replace(each, path=each.path.rpartition(".")[2])) for each in known))
@@ -231,7 +231,9 @@ def _summarise_graph(found: list[Difference]) -> str:
 
 
 def _settings(these: list[KernelLaunch], others: list[KernelLaunch]) -> list[str]:
-    """Only a compiled kernel knows its default options: against one that was not, the shared settings count."""
+    """Return the configurations as JSON. If only one side was compiled, and so knows its defaults, use shared
+    settings.
+    """
     if any(each.generated for each in these) == any(each.generated for each in others):
         return [json.dumps(each.config, sort_keys=True) for each in these]
     shared = {setting for each in others for setting in each.config}
@@ -260,7 +262,7 @@ def _compare_libraries(changes: _Changes, old: LaunchedCode, new: LaunchedCode) 
 
 
 def _short_name(name: str) -> str:
-    """A C++ kernel's name can run to a thousand characters. The diff has them whole."""
+    """Shorten a C++ kernel's name, which can run to a thousand characters. The diff has it whole."""
     name = re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", name)
     return name if len(name) <= _NAME_LENGTH else f"{name[: _NAME_LENGTH - 3]}..."
 
@@ -276,7 +278,7 @@ def _sentence(changes: _Changes, old: LaunchedCode, new: LaunchedCode) -> str:
 
 
 def _unchanged(old: LaunchedCode, new: LaunchedCode) -> str:
-    """Names only what both sides recorded."""
+    """Return a sentence that says what did not change. It names only what both sides recorded."""
     sides = [[each for each in code.kernels if each.kind != "library"] for code in (old, new)]
     seen = {
         "source": all(any(each.source for each in side) for side in sides),
@@ -301,13 +303,13 @@ def _unchanged(old: LaunchedCode, new: LaunchedCode) -> str:
     return "; ".join([text, *gaps.values()])
 
 
-# Unified diffs of stored texts, bounded in time and length.
+# Making unified diffs of stored texts, bounded in time and length.
 
 
 def _text_diffs(
     changes: list[_TextChange], old: Snapshot | None, new: Snapshot | None
 ) -> list[tuple[str, list[str]]]:
-    """A side is None if it stores no texts."""
+    """Return the diff of each changed text. A snapshot is None if it stores no texts."""
     diffs = []
     for change in changes[:_MAX_DIFFS]:
         try:

@@ -1,4 +1,4 @@
-"""One finding, picked by its id, with its values even if it passes."""
+"""Finding the one finding that a user's id or glob means, for ``numdiff explain``."""
 
 from collections.abc import Iterator
 from difflib import get_close_matches
@@ -13,7 +13,7 @@ _SEARCHED = 300  # Ids that difflib sees: those with the most parts in common.
 
 
 def resolve_id(wanted: str, snapshots: list[Snapshot]) -> tuple[str, tuple[str, ...]]:
-    """The id or glob as it is stored, whatever the order of its axes; and the filter to judge it with."""
+    """Return the id as it is stored, whatever the order of its axes, and the filter to judge it with."""
     scopes = {id: scope for snapshot in snapshots for id, scope in _ids(snapshot) if id}
     found = (
         wanted
@@ -28,7 +28,7 @@ def resolve_id(wanted: str, snapshots: list[Snapshot]) -> tuple[str, tuple[str, 
 
 
 def _ids(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
-    """Each id, with the narrowest filter under which it is judged."""
+    """Yield each id, with the narrowest filter under which it is judged."""
     for case in snapshot.manifest.cases:
         yield from ((id, id) for id in ids_below(case))
         for label, run in runs_of(case):
@@ -51,7 +51,9 @@ def _identity(id: str) -> list[str]:
 
 
 def pick_finding(comparison: Comparison, wanted: str) -> Finding:
-    """The finding with that id; or the one that covers it, or the only one below it, or the only one failing."""
+    """Return the finding with that id. Failing that, return the one above it, the only one below, or the only
+    failure.
+    """
     findings = comparison.findings
     exact = [each for each in findings if each.id == wanted]
     above = [each for each in findings if each.name is None and wanted.startswith(f"{each.id}/")]

@@ -1,4 +1,4 @@
-"""One failing finding's region and patterns."""
+"""Inspecting one failure's values, to say where they are wrong and in what pattern."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from numdiff.errors import DamagedError
 from numdiff.judge.measure import arrays_behind
 from numdiff.judge.results import Comparison, Finding
 from numdiff.judge.tolerance.assessment import ArrayPair
+from numdiff.judge.verdicts import VERDICTS
 from numdiff.snapshot.manifest import Run
 from numdiff.snapshot.settings import flatten_settings
 from numdiff.snapshot.tensors import Region
@@ -27,7 +28,7 @@ _TF32_SETTINGS = {
 
 @dataclass(frozen=True)
 class Inspection:
-    """What a second look at a finding's values showed: where they are wrong, then how."""
+    """What a second look at a failure's values showed: where they are wrong, and how."""
 
     region: Region | None
     patterns: tuple[Pattern, ...] = ()
@@ -35,14 +36,14 @@ class Inspection:
 
 
 def known_region(finding: Finding) -> Region | None:
-    """Return the box around the failing elements, or the whole tensor if it fails by a statistic alone."""
-    if finding.assessment is None or finding.assessment.region is not None:
-        return finding.assessment.region if finding.assessment else None
+    """Return the box around the failing elements, or the whole tensor if no single element is to blame."""
+    measured = finding.assessment
+    if measured is None or measured.region is not None:
+        return measured.region if measured else None
     if (
-        finding.operands is None
-        or not finding.values_fail
+        VERDICTS[measured.verdict].passed
         or finding.passed is not False
-        or finding.new is None
+        or not (finding.operands and finding.new)
     ):
         return None
     shape, stored = finding.new.shape or (), finding.operands.shape

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numdiff.arrays import Array
+from numdiff.arrays import Array, Floats
 from numdiff.dtypes import DType
 from numdiff.judge.tolerance.assessment import ArrayPair, Assessment
 from numdiff.judge.tolerance.thresholds import plain_local_limit, step
 from numdiff.snapshot.tensors import Region
 
 Mask = NDArray[np.bool_]
-Floats = NDArray[np.float64]
 
 ELEMENTS = 1 << 16
 _SPREAD = 4  # Evenly spaced runs along an axis, besides those at the failure's edges.

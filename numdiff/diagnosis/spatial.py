@@ -1,11 +1,12 @@
-"""Patterns in where the errors are."""
+"""Recognising patterns in where the errors are, such as a tail, some rows or periodic columns."""
 
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from numdiff.diagnosis.sample import Floats, Mask, Pattern, Sample, coarser, matrix, quantile
+from numdiff.arrays import Floats
+from numdiff.diagnosis.sample import Mask, Pattern, Sample, coarser, matrix, quantile
 from numdiff.snapshot.tensors import Region
 from numdiff.text import shorten
 
@@ -18,7 +19,7 @@ _STOPPED = "an offset that overflows, or a grid or loop that stops early"
 
 
 def place_pattern(sample: Sample, region: Region | None) -> Pattern | None:
-    """``region`` is the judge's: unlike the sample, it covers the whole tensor."""
+    """Return the pattern in where the errors lie. ``region`` covers the whole tensor, unlike the sample."""
     if sample.old.size < FEWEST or np.count_nonzero(sample.bad) in (0, sample.old.size):
         return None
     boxes = [box for box in dict.fromkeys([region, sample.box(sample.bad) if sample.whole else None]) if box]
@@ -34,7 +35,7 @@ def place_pattern(sample: Sample, region: Region | None) -> Pattern | None:
 
 
 def _tile_sizes(shape: Sequence[int], axis: int, start: int) -> list[int]:
-    """Those whose last, partial tile begins at ``start``."""
+    """Return the tile sizes whose last, partial tile begins at ``start``."""
     size = shape[axis]
     longest = _LONGEST_TAIL if math.prod(shape[axis + 1 :]) == 1 else _TALLEST_TAIL
     return [tile for tile in _TILES if 0 < start == size - size % tile and 0 < size - start < longest]
@@ -70,7 +71,7 @@ def _tails(sample: Sample, box: Region) -> Iterator[Pattern]:
 
 
 def _two_tails(sample: Sample) -> Pattern | None:
-    """The right and the bottom edge of a matrix together, whose box is the whole of it."""
+    """Recognise the right and the bottom edge of a matrix together, whose bounding box is the whole matrix."""
     shape = sample.shape
     if len(shape) < 2 or min(shape[-2:]) <= _TILES[0]:
         return None
@@ -100,7 +101,7 @@ def _one_element(sample: Sample) -> Pattern | None:
 
 
 def _onward_along(sample: Sample, box: Region | None) -> Pattern | None:
-    """From one place on, in each of several rows or batches."""
+    """Recognise errors from one position onward, in each of several rows or batches."""
     for axis, (low, high) in enumerate(box or ()):
         repeated = box is not None and any(stop > start + 1 for start, stop in box[:axis])
         if (
@@ -136,7 +137,7 @@ def _onward(sample: Sample, box: Region | None) -> Pattern | None:
 
 
 def _filled(sample: Sample, place: Mask) -> bool:
-    """Whether nearly all of it is wrong, and stands out."""
+    """Return whether nearly all of a region is wrong, and stands out from the rest."""
     live = place & ((sample.size > 0) | sample.bad)
     wrong = np.count_nonzero(sample.bad & place)
     return bool(wrong > 0.85 * np.count_nonzero(live)) and stands_out(sample, place)
@@ -151,6 +152,7 @@ def _whole_rows(sample: Sample) -> Pattern | None:
 
 
 def rows_text(sample: Sample, hit: Mask) -> str:
+    """Return how many rows were hit, with the first few indices."""
     rows = sample.rows[hit]
     leading = sample.shape[: max(axis for axis, size in enumerate(sample.shape) if size > 1)]
     names = [np.unravel_index(row, leading) for row in rows[:_LISTED]]
@@ -194,7 +196,7 @@ _ODDS = 100_000  # Against a gap that chance left.
 
 
 def stands_out(sample: Sample, place: Mask, *, fewest: int = FEWEST) -> bool:
-    """Zeros that stayed zero say nothing either way."""
+    """Return whether the errors in a region differ in kind from the rest. Zeros that stayed zero do not count."""
     live = (sample.size > 0) | (sample.error > 0)
     inside, outside = live & place, live & ~place
     count = np.count_nonzero(inside)
@@ -219,7 +221,7 @@ def stands_out(sample: Sample, place: Mask, *, fewest: int = FEWEST) -> bool:
 
 
 def _has_an_edge(sample: Sample, inside: Mask, outside: Mask) -> bool:
-    """A row or column can share one error, as in a broadcast gradient. So each counts as one witness."""
+    """Return whether the errors change abruptly. A row or a column may share one error, so each counts once."""
     moved = np.where(sample.changed, sample.error / sample.scale, 0)
     for axis in (0, 1):
         within, without = inside.sum(axis=axis), outside.sum(axis=axis)
@@ -231,7 +233,9 @@ def _has_an_edge(sample: Sample, inside: Mask, outside: Mask) -> bool:
 
 
 def _has_a_gap(wrong: Floats, right: Floats) -> bool:
-    """Of errors spread evenly down to 0, the n smallest lie c times below the next with chance c^-n."""
+    """Return whether the errors have a gap. Of evenly spread ones, the n smallest are c times lower with chance
+    c^-n.
+    """
     if not wrong.size or not right.size:
         return True
     if wrong.size >= 2 * FEWEST and wrong.min() > quantile(wrong, 0.5) / 2:

@@ -1,11 +1,12 @@
-"""Patterns in what the wrong values are."""
+"""Recognising patterns in what the wrong values are, such as zeros, a constant factor or lost precision."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from numdiff.diagnosis.sample import Floats, Mask, Pattern, Sample, coarser, matrix, quantile
+from numdiff.arrays import Floats
+from numdiff.diagnosis.sample import Mask, Pattern, Sample, coarser, matrix, quantile
 from numdiff.diagnosis.spatial import rows_text
 from numdiff.dtypes import DType
 from numdiff.judge.tolerance.thresholds import BIAS
@@ -17,12 +18,15 @@ _FORMATS = {23: "float32", 10: "TF32 or float16", 7: "bfloat16", 3: "float8_e4m3
 
 
 def unwritten(count: int) -> Pattern:
+    """Return the pattern for elements that were never written."""
     said = f"{count:,} element{'s' * (count > 1)} came from unwritten memory"
     return Pattern("unwritten", said, "a store that is masked off or never reached")
 
 
 def value_pattern(sample: Sample, *, placed: bool, tf32: bool) -> Pattern | None:
-    """``placed``: the errors lie in one place. ``tf32``: the recorded settings allow TF32 in new."""
+    """Return the pattern in the wrong values. ``placed`` says that they lie together, and ``tf32`` that new may use
+    TF32.
+    """
     if not sample.bad.any():
         return None
     found = _nan_rows(sample) or _zeros(sample)
@@ -72,7 +76,7 @@ def _zeros(sample: Sample) -> Pattern | None:
 
 
 def _junk(sample: Sample) -> Pattern | None:
-    """Stray bits have exponents from the whole range."""
+    """Recognise stray bits, whose exponents come from the whole range."""
     ratios = np.abs(sample.new[sample.bad]) / sample.scale[sample.bad]
     large, small = (np.count_nonzero(each) for each in (ratios > _WILD, (ratios < 1 / _WILD) & (ratios > 0)))
     if min(large, small) < 2 or large + small < 0.6 * ratios.size:
@@ -102,7 +106,7 @@ def _scale(sample: Sample, placed: bool) -> Pattern | None:
 
 
 def _harmless_shift(sample: Sample) -> float:
-    """A relative change of every value that the limits allow, and that so cannot be why they failed."""
+    """Return the relative change of every value that the limits allow, and that so cannot be why they failed."""
     limits = sample.assessment.limits
     if "step" in limits:
         return BIAS * limits["step"]
@@ -110,7 +114,7 @@ def _harmless_shift(sample: Sample) -> float:
 
 
 def _rounded_factor(sample: Sample) -> Pattern | None:
-    """The values cannot tell such a factor from a slightly wrong one, so say what can."""
+    """Say how to tell a rounded factor from a slightly wrong one, since the values alone cannot."""
     dtype, chosen = coarser(sample.pair), sample.size > 0.25 * sample.scale
     if dtype.bits != 16 or sample.gross.any() or np.count_nonzero(chosen) < _FEWEST:
         return None
@@ -123,7 +127,7 @@ def _rounded_factor(sample: Sample) -> Pattern | None:
 
 
 def _mantissa_bits(values: Floats, dtype: DType) -> int | None:
-    """The fewest fraction bits that hold all the normal values; None if too few differ to tell."""
+    """Return the fewest fraction bits that hold all the normal values, or None if too few differ to tell."""
     values = values[np.isfinite(values) & (np.abs(values) >= 2.0**dtype.min_exponent)]
     if np.unique(values[:: (values.size >> 12) | 1]).size < _FEWEST // 2:
         return None
@@ -151,7 +155,9 @@ def _truncation(sample: Sample) -> Pattern | None:
 
 
 def _is_truncated(moves: Floats, low: Mask) -> bool:
-    """Truncation loses half a ULP anywhere in a binade; a factor loses more at its top."""
+    """Return whether values were truncated. That loses half a ULP anywhere in a binade, and a factor more at its
+    top.
+    """
     moved = np.count_nonzero(moves)
     if moved < _FEWEST // 2 or np.count_nonzero(~((moves > -1.25) & (moves < 0.25))) > 0.1 * moved:
         return False
@@ -188,7 +194,7 @@ _OPERANDS = {10: "TF32 (or float16)", 7: "bfloat16"}
 
 @dataclass(frozen=True)
 class _Error:
-    """Relative to the RMS of the values."""
+    """The size of an error, relative to the RMS of the values."""
 
     total: float
     shrink: float  # The part that is a common factor.
@@ -202,7 +208,7 @@ class _Error:
 
 
 def short_products(sample: Sample, *, tf32: bool) -> Pattern | None:
-    """``tf32``: the recorded settings allow it."""
+    """Recognise products of short mantissas. ``tf32`` says that the recorded settings allow TF32."""
     error = _measured(sample)
     if error is None:
         return None
@@ -219,6 +225,7 @@ def short_products(sample: Sample, *, tf32: bool) -> Pattern | None:
 
 
 def product_hint(sample: Sample) -> str | None:
+    """Return a hint where the error fits such products, but the data cannot tell them from noise."""
     error = _measured(sample)
     for bits, name in _OPERANDS.items():
         if error and error.is_of(bits) and abs(error.shrink) * 2**bits < _PRODUCT_SHRINK[0]:

@@ -1,4 +1,4 @@
-"""A checkpoint in several files, read as the one file that it would otherwise be."""
+"""Reading a checkpoint that is split into several files as if it were one."""
 
 import json
 import re
@@ -23,6 +23,8 @@ _SHARD = re.compile(r"(.*[^/])-(\d{1,6})-of-(\d{1,6})((?:\.[^./]+)+)", re.DOTALL
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The files of one split checkpoint."""
+
     name: str  # ``model``
     path: str  # The index, or else the first shard.
     shards: list[str]
@@ -31,10 +33,12 @@ class Checkpoint:
 
 
 def is_index(path: str) -> bool:
+    """Return whether a path is named like a checkpoint's index."""
     return path.endswith(".json") and _INDEX.fullmatch(path) is not None
 
 
 def read_index(folder: Folder, path: str) -> Checkpoint:
+    """Return the checkpoint that an index describes."""
     name, above = _INDEX.sub(r"\1\2", path), path[: path.rfind("/") + 1]
     try:
         places = {tensor: above + shard for tensor, shard in _weight_map(folder, path).items()}
@@ -59,7 +63,7 @@ def _weight_map(folder: Folder, path: str) -> dict[str, str]:
 
 
 def find_checkpoints(folder: Folder, paths: Collection[str], readable: Collection[str]) -> list[Checkpoint]:
-    """Those with an index, and those whose shards are numbered but have none."""
+    """Return the checkpoints that have an index, and those whose shards are numbered but have none."""
     found = [read_index(folder, path) for path in paths if is_index(path)]
     indexed = {shard for checkpoint in found for shard in checkpoint.shards}
     numbered: dict[tuple[str, str, int], dict[int, str]] = defaultdict(dict)
@@ -82,7 +86,7 @@ def find_checkpoints(folder: Folder, paths: Collection[str], readable: Collectio
 
 
 def read_checkpoint(folder: Folder, checkpoint: Checkpoint, store: ArrayStore) -> Run:
-    """A tensor whose shard is lost or damaged cannot be opened. The other shards' tensors can."""
+    """Read a checkpoint as one run. Only the tensors of a lost or damaged shard cannot be opened."""
     run, listed = Run(), defaultdict(list)
     for name, shard in checkpoint.places.items():
         listed[shard].append(name)

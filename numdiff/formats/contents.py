@@ -11,7 +11,7 @@ from numdiff.snapshot.storage.folder import Folder
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Tensor:
+class FileTensor:
     array: Array
     details: Mapping[str, Any] = field(default_factory=dict)  # Fields of its ``Entry``.
     parts: Mapping[str, Array] = field(default_factory=dict)
@@ -28,7 +28,7 @@ class Damaged:
 class Contents:
     """A file's leaves by name. A file that is one bare tensor names it ``""``."""
 
-    tensors: dict[str, Tensor | Damaged] = field(default_factory=dict)
+    tensors: dict[str, FileTensor | Damaged] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
     unread: dict[str, str] = field(default_factory=dict)
     _uses: dict[str, int] = field(default_factory=dict)
@@ -89,7 +89,7 @@ class ArrayStore:
         run.unread.update({rename(name): reason for name, reason in contents.unread.items()})
         return run
 
-    def _entry(self, path: str, key: str, tensor: Tensor | Damaged) -> Entry:
+    def _entry(self, path: str, key: str, tensor: FileTensor | Damaged) -> Entry:
         while (path, key) in self._arrays:  # A tensor may be named like another's part.
             key += "~"
         if isinstance(tensor, Damaged):
@@ -99,7 +99,7 @@ class ArrayStore:
         if not tensor.parts and not tensor.details:
             return Entry(path, key, array.dtype.name, list(array.shape))
         parts = {
-            part: self._entry(path, f"{key}:{part}", Tensor(each)) for part, each in tensor.parts.items()
+            part: self._entry(path, f"{key}:{part}", FileTensor(each)) for part, each in tensor.parts.items()
         }
         return Entry(path, key, array.dtype.name, list(array.shape), parts=parts, **tensor.details)
 

@@ -1,10 +1,10 @@
-"""Which kind of file this is, and its reader. Each reader is imported when it is first needed."""
+"""Recognising the format of a file, and calling its reader. Each reader is imported when it is first needed."""
 
 import re
 from importlib import import_module
 
 from numdiff.errors import DamagedError
-from numdiff.formats.contents import Contents, Tensor, damaged_file
+from numdiff.formats.contents import Contents, FileTensor, damaged_file
 from numdiff.snapshot.storage.folder import Folder
 from numdiff.snapshot.storage.safetensors_io import read_tensors, refuse_lfs_pointer
 
@@ -37,17 +37,18 @@ _SNIFFED = 512
 
 
 def extension(path: str) -> str:
+    """Return a path's extension in lower case, without the dot."""
     start, _, last = path.rpartition("/")[2].rpartition(".")
     return last.lower() if start else ""
 
 
 def stem(path: str) -> str:
-    """Without its extension, if that names a format: ``step.100`` stays whole."""
+    """Return a path without its extension, if that names a format. ``step.100`` stays whole."""
     return path.rpartition(".")[0] if extension(path) in _DROPPED else path
 
 
 def kind_of(folder: Folder, path: str) -> str | None:
-    """By its first bytes, or else its extension. None for a file that has nothing to do with tensors."""
+    """Return a file's format, by its first bytes or else its extension. Return None if it cannot hold tensors."""
     suffix = extension(path)
     named = _BY_EXTENSION.get(suffix) or (UNSUPPORTED if _OTHER_TENSORS.fullmatch(suffix) else None)
     if named in ("safetensors", "npy"):  # Nothing else goes by these names, and there may be very many.
@@ -83,12 +84,14 @@ def _sniff(folder: Folder, path: str, named: str | None) -> str | None:
 
 
 def read_contents(folder: Folder, path: str, kind: str) -> Contents:
-    """Never raises for a damaged file: that becomes one tensor, named ``""``, which cannot be opened."""
+    """Read a file's leaves. A damaged file does not raise: it becomes one tensor, named ``""``, that cannot be
+    opened.
+    """
     if kind == UNSUPPORTED:
         return Contents(unread={"": f"numdiff does not read this kind of file, only {READABLE}"})
     try:
         if kind == "safetensors":
-            return Contents({name: Tensor(array) for name, array in read_tensors(folder, path).items()})
+            return Contents({name: FileTensor(array) for name, array in read_tensors(folder, path).items()})
         module, function = _READERS[kind]
         return getattr(import_module(f"numdiff.formats.{module}"), function)(folder, path)
     except DamagedError as error:

@@ -1,4 +1,4 @@
-"""Sparse and jagged tensors, in the form that a capture stores them in."""
+"""Converting the sparse and jagged tensors of other formats into the form that a capture stores."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 from numdiff.arrays import Array, Bytes, MemorySource, Source, from_numpy
 from numdiff.errors import DamagedError
-from numdiff.formats.contents import NotUnderstoodError, Tensor
+from numdiff.formats.contents import FileTensor, NotUnderstoodError
 
 _Indices = NDArray[np.int64]
 
 
 def integers(array: Array, rank: int, where: str) -> _Indices:
+    """Return an array of indices as int64, after checking its dtype and rank."""
     if array.dtype.kind != "int" or len(array.shape) != rank:
         raise DamagedError(
             f"{where} has a sparse or jagged tensor whose indices have the wrong dtype or shape"
@@ -23,7 +24,7 @@ def integers(array: Array, rank: int, where: str) -> _Indices:
 
 
 def expand_compressed(compressed: Array, plain: Array, *, by_column: bool, where: str) -> _Indices:
-    """The row and column of each value of a CSR or CSC matrix."""
+    """Return the row and the column of each value of a CSR or CSC matrix."""
     if len(compressed.shape) > 1:
         raise NotUnderstoodError("it is a batch of compressed sparse matrices")
     edges, minor = integers(compressed, 1, where), integers(plain, 1, where)
@@ -34,9 +35,11 @@ def expand_compressed(compressed: Array, plain: Array, *, by_column: bool, where
 
 
 def sparse_tensor(
-    values: Tensor, indices: _Indices, shape: tuple[int, ...], layout: str, where: str
-) -> Tensor:
-    """Coalesced: an embedding's gradient repeats its indices, in an order that means nothing."""
+    values: FileTensor, indices: _Indices, shape: tuple[int, ...], layout: str, where: str
+) -> FileTensor:
+    """Return a coalesced sparse tensor. An embedding's gradient repeats its indices, in an order that means
+    nothing.
+    """
     rank, count = indices.shape
     array = values.array
     if rank > len(shape) or array.shape != (count, *shape[rank:]):
@@ -54,7 +57,7 @@ def sparse_tensor(
         rows = array.raw(0, array.size).reshape(count, array.nbytes // count)
         array = replace(array, source=MemorySource(rows[order].reshape(-1)))
     details = {**values.details, "stride": None, "offset": 0, "layout": layout, "full_shape": list(shape)}
-    return Tensor(array, details, {"indices": from_numpy(indices[:, starts])})
+    return FileTensor(array, details, {"indices": from_numpy(indices[:, starts])})
 
 
 def _summed(array: Array, order: _Indices, starts: _Indices) -> Array:
@@ -71,8 +74,10 @@ def _summed(array: Array, order: _Indices, starts: _Indices) -> Array:
     return replace(from_numpy(sums), dtype=dtype)
 
 
-def jagged_tensor(values: Tensor, offsets: Array, lengths: Array | None, ragged: Any, where: str) -> Tensor:
-    """Elements between the rows mean nothing, and are read as zero."""
+def jagged_tensor(
+    values: FileTensor, offsets: Array, lengths: Array | None, ragged: Any, where: str
+) -> FileTensor:
+    """Return a jagged tensor. The elements between its rows mean nothing, and are read as zero."""
     array, edges = values.array, integers(offsets, 1, where)
     counts = np.diff(edges) if lengths is None else integers(lengths, 1, where)
     if type(ragged) is not int or not 1 <= ragged <= len(array.shape) or counts.size != edges.size - 1:
@@ -84,7 +89,7 @@ def jagged_tensor(values: Tensor, offsets: Array, lengths: Array | None, ragged:
         array = replace(array, source=rows)
     parts = {"offsets": offsets} if lengths is None else {"offsets": offsets, "lengths": lengths}
     details = {**values.details, "layout": "jagged", "full_shape": [counts.size, *before, -1, *after]}
-    return Tensor(array, details, parts)
+    return FileTensor(array, details, parts)
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from numdiff.arrays import Array, Bytes, Source
 from numdiff.dtypes import DTYPES, DType
 from numdiff.errors import DamagedError
-from numdiff.formats.contents import NotUnderstoodError, Tensor
+from numdiff.formats.contents import FileTensor, NotUnderstoodError
 from numdiff.formats.spans import Span
 from numdiff.snapshot.storage.safetensors_io import MAX_DIMENSIONS
 
@@ -184,7 +184,7 @@ def numpy_dtype(description: Any) -> tuple[DType, bool]:
     return dtype, description.startswith(">")
 
 
-def numpy_tensor(data: Span, description: Any, shape: Any, *, fortran: bool) -> Tensor:
+def numpy_tensor(data: Span, description: Any, shape: Any, *, fortran: bool) -> FileTensor:
     """The array that fills ``data``."""
     dtype, big_endian = numpy_dtype(description)
     shape = checked_counts(shape, "shape", data.where)
@@ -194,4 +194,4 @@ def numpy_tensor(data: Span, description: Any, shape: Any, *, fortran: bool) -> 
         raise DamagedError(
             f"{data.where} has bytes after its array: its header is false, or it holds several"
         )
-    return Tensor(array, {"stride": list(strides)})
+    return FileTensor(array, {"stride": list(strides)})

@@ -1,4 +1,4 @@
-"""``accept``: which changes go into a baseline, and the manifest that it then has."""
+"""Deciding which changes ``numdiff accept`` puts into a baseline, and building the manifest that it then has."""
 
 import uuid
 from collections.abc import Iterator, Sequence
@@ -23,6 +23,8 @@ from numdiff.snapshot.writing.revision import revise_snapshot
 
 @dataclass(frozen=True)
 class Acceptance:
+    """The result of one accept."""
+
     manifest: Manifest  # The baseline's, afterwards.
     accepted: AcceptRecord | None  # None: there was nothing to accept.
     kept: list[str]  # The ids that were chosen and that new lacks, but was not asked for.
@@ -37,7 +39,9 @@ def accept(
     remove: bool = False,
     dry_run: bool = False,
 ) -> Acceptance:
-    """With ``remove``, what new lacks leaves the baseline even if new's capture was not asked for it."""
+    """Put new's chosen results into old. With ``remove``, what new lacks leaves old even if new was not asked for
+    it.
+    """
     _check_sides(old, new, reason)
     require_matches(only, [old, new])
     pairs = paired_cases(old, new)
@@ -118,7 +122,7 @@ def _was_asked(
     backend: str,
     name: str | None,
 ) -> bool:
-    """A narrower capture lacks much that still exists, and must not empty the baseline."""
+    """Return whether new's capture was asked for a result. A narrower capture must not empty the baseline."""
     held, there = request.held.get(case_slot(case)), captured.get(case_slot(case))
     if request.held:
         asked = held is not None and not {backend, backend.partition("@")[0]}.isdisjoint(held.backends)
@@ -139,7 +143,7 @@ def _kept_ids(merged: MergedCase, case: Case | None) -> Iterator[str]:
 def _check_bytes(
     old: Snapshot, new: Snapshot, pairs: list[tuple[Case | None, Case | None]], merges: list[MergedCase]
 ) -> None:
-    """Changes are found by their digests, which must therefore be true."""
+    """Raise if either side is damaged. Changes are found by their digests, which must therefore be true."""
     fault = first_fault(new, new.manifest.cases)
     if fault:
         raise NumdiffError(f"nothing can be accepted from {new.location}, which is damaged: {fault}")
@@ -151,7 +155,7 @@ def _check_bytes(
 
 
 def _kernels(old: Snapshot, new: Snapshot, cases: list[Case], only: Sequence[str]) -> dict[str, KernelInfo]:
-    """A kernel's own rules change only when it is chosen as a whole."""
+    """Return the kernels' records after the accept. A kernel's own rules change only if it is chosen as a whole."""
     kernels = {}
     for kernel in dict.fromkeys(case.kernel for case in cases):
         was, now = old.manifest.kernels.get(kernel), new.manifest.kernels.get(kernel)
@@ -176,5 +180,5 @@ def _other_changes(
 
 
 def _brief(request: dict[str, Any]) -> dict[str, Any]:
-    """A check's list of cases is long, and the baseline holds it anyway."""
+    """Return the options without a check's list of cases, which is long and which the baseline holds anyway."""
     return {name: value for name, value in request.items() if name != "held"}

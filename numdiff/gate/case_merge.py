@@ -1,4 +1,4 @@
-"""One case of a baseline with chosen results of a newer capture in it. Nothing is read or written here."""
+"""Merging chosen results of a newer capture into one case of a baseline. Nothing is read or written here."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,9 @@ Removable = Callable[[Case, str, str | None], bool]  # Whether a backend, or a l
 
 @dataclass
 class MergedCase:
-    """The entries in ``case`` are the very objects of the two manifests, which tells where their bytes are."""
+    """A case after an accept. Its entries are the very objects of the two manifests, which tells where their bytes
+    are.
+    """
 
     case: Case | None
     changed: list[LeafKey] = field(default_factory=list)
@@ -26,6 +28,7 @@ class MergedCase:
 
 
 def merge_case(old: Case | None, new: Case | None, only: Sequence[str], removable: Removable) -> MergedCase:
+    """Return old's case with the results of new that ``only`` picks."""
     case = old or new
     assert case is not None
     olds, news = (side.backends if side else {} for side in (old, new))
@@ -58,7 +61,9 @@ def merge_case(old: Case | None, new: Case | None, only: Sequence[str], removabl
 
 
 def leaf_state(run: Run | None, name: str | None) -> Any:
-    """Equal for two runs when taking one's leaf in place of the other's changes nothing that is judged."""
+    """Return a value that is equal for two runs if swapping this result between them changes nothing that is
+    judged.
+    """
     if run is None or name is None:
         return run and (run.failure and run.failure.stage, run.skipped is None)
     if name in run.tensors:
@@ -77,7 +82,7 @@ def leaf_state(run: Run | None, name: str | None) -> Any:
 def _chosen(
     case: Case, backend: str, was: Run | None, now: Run | None, only: Sequence[str]
 ) -> list[str | None]:
-    """The run itself counts as chosen when all of its leaves are."""
+    """Return the names of the chosen results. None stands for the run itself, which is chosen when all of them are."""
     id = case.run_id(backend)
     names = leaf_names(was or NO_RUN, now or NO_RUN)
     chosen: list[str | None] = [name for name in names if id.is_selected(only, [name])]
@@ -89,7 +94,7 @@ def _lacks(run: Run | None, name: str | None) -> bool:
 
 
 def _refuse_crash(id: TensorId, was: Run | None, now: Run | None, names: list[str | None]) -> None:
-    """As part of a baseline, it would leave the run uncovered from then on."""
+    """Raise if a crash would be accepted, since the run would be uncovered from then on."""
     lost = any(
         leaf_state(was, name) != leaf_state(now, name) and (name is None or _lacks(now, name))
         for name in names
@@ -113,7 +118,7 @@ def _merged_run(was: Run | None, now: Run | None, names: list[str | None]) -> Ru
 
 
 def with_leaves(base: Run, old: Run, new: Run, names: set[Any]) -> Run:
-    """``base``, with new's leaves of these names and old's others."""
+    """Return ``base`` with new's results of these names, and old's other results."""
 
     def mixed(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
         sources = ((name, second if name in names else first) for name in {**first, **second})
@@ -132,7 +137,7 @@ def with_leaves(base: Run, old: Run, new: Run, names: set[Any]) -> Run:
 def _on_right_inputs(
     merged: MergedCase, case: Case, new: Case, taken: set[LeafKey], left: list[LeafKey]
 ) -> Case:
-    """Every result of a case must come from the inputs that the case stores."""
+    """Give the case the inputs that its results came from, or raise if they came from different ones."""
     differing = list(_differing_inputs(case, new))
     forward = [name for name in differing if role(name) != UPSTREAM]
     upstream = differing if any(follows_upstream(name or "") for _, name in taken) else []
@@ -157,7 +162,7 @@ def _on_right_inputs(
 
 
 def _differing_inputs(old: Case, new: Case) -> Iterator[str]:
-    """Only a backend that is a module brings parameters, so they may come and go with it."""
+    """Yield the inputs that differ. Parameters may come and go with a backend that is a module."""
     for name in leaf_names(old.inputs, new.inputs):
         was, now = leaf_state(old.inputs, name), leaf_state(new.inputs, name)
         if was != now and (role(name) != PARAM or (was is not None and now is not None)):
@@ -167,7 +172,9 @@ def _differing_inputs(old: Case, new: Case) -> Iterator[str]:
 def _reference(
     merged: MergedCase, case: Case, new: Case, taken: set[LeafKey], *, new_upstream: bool
 ) -> Run | None:
-    """The first reference stays until every backend has moved on: then what is computed may have changed."""
+    """Return the case's reference. The first stays until every backend has moved on, as then the function may be
+    new.
+    """
     was, now = case.reference or NO_RUN, new.reference or NO_RUN
     names = set()
     for name in {name for _, name in taken if name is not None}:

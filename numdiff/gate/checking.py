@@ -1,4 +1,4 @@
-"""What ``check`` runs: a baseline's cases, backends and passes, in the present environment."""
+"""Working out what ``numdiff check`` runs: a baseline's cases, backends and passes, in the present environment."""
 
 import os
 import re
@@ -23,7 +23,7 @@ HOME = Path(".numdiff")
 
 
 def is_absent(location: str) -> bool:
-    """Whether no baseline was ever made there."""
+    """Return whether no baseline was ever made at this location."""
     place = parse_location(location)
     if isinstance(place, Url):
         return _is_empty(place)
@@ -41,6 +41,7 @@ def _is_empty(url: Url) -> bool:
 
 
 def open_baseline(location: str) -> Snapshot:
+    """Open a baseline, which must be a whole capture."""
     baseline = open_snapshot(location)
     if baseline.manifest.kind != "capture":
         raise NumdiffError(
@@ -81,7 +82,7 @@ def check_options(
 
 
 def unchecked_warnings(baseline: Snapshot, plan: CapturePlan, only: Sequence[str]) -> list[str]:
-    """A warning of the cases, and one of the backends, that the code has gained since the baseline was made."""
+    """Return warnings about the cases and the backends that the code has gained since the baseline was made."""
     held = set(map(case_slot, baseline.manifest.cases))
     cases = [id for each, id in plan.unheld.items() if each not in held and _may_pick(only, id)]
     backends = [
@@ -94,7 +95,7 @@ def unchecked_warnings(baseline: Snapshot, plan: CapturePlan, only: Sequence[str
 
 
 def _may_pick(only: Sequence[str], case_id: str) -> bool:
-    """The ids below a case that has not run are not known, so a pattern's start decides."""
+    """Return whether a pattern could pick a result of a case that has not run. The start of the pattern decides."""
     starts = (re.split(r"[*?]", pattern)[0] for pattern in only)
     return selects(only, [case_id]) or any(f"{case_id}/".startswith(each) for each in starts)
 
@@ -151,7 +152,7 @@ def _targets(baseline: Snapshot, cases: list[Case], named: Sequence[str]) -> lis
 
 
 def kept_folder(baseline: str) -> Path:
-    """Where the last check of a baseline is kept. Git ignores it, so the checkout stays clean for a bisection."""
+    """Return the folder for a baseline's latest check. Git ignores it, so the checkout stays clean for a bisection."""
     try:
         HOME.mkdir(exist_ok=True)
         if not (HOME / ".gitignore").exists():
@@ -164,6 +165,7 @@ def kept_folder(baseline: str) -> Path:
 
 
 def require_apart(output: Path | Url, baseline: str) -> None:
+    """Raise if a check's output would overlap its baseline."""
     one, other = (
         each.expanduser().resolve() if isinstance(each, Path) else PurePosixPath(str(each))
         for each in (output, parse_location(baseline))

@@ -1,4 +1,4 @@
-"""The release checklist. An item is ticked only by evidence: the lack of a failure is not enough."""
+"""Filling in the release checklist. Only evidence ticks an item, and the lack of a failure is not enough."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -22,6 +22,8 @@ _NOTHING = "no numbers were compared"
 
 @dataclass(frozen=True)
 class _Unmatched:
+    """A tensor of new that old has nothing to compare with."""
+
     id: str
     entry: Entry
     reference: Entry | None
@@ -29,7 +31,9 @@ class _Unmatched:
 
     @property
     def nonfinite(self) -> int:
-        """Beyond the reference's. Without one an infinity may be a mask, so only NaN counts."""
+        """The number of NaN and infinities beyond the reference's. Without a reference only NaN counts, as -inf may
+        be a mask.
+        """
         own, true = self.entry.summary, self.reference and self.reference.summary
         if own is None:
             return 0
@@ -37,6 +41,7 @@ class _Unmatched:
 
 
 def fill_checklist(comparison: Comparison, policy: Policy) -> Checklist:
+    """Return the checklist for a comparison of two releases."""
     old, new, requirements = comparison.old, comparison.new, policy.requirements
     assert old is not None
     measured = [
@@ -119,7 +124,7 @@ def _separate(old: Snapshot, new: Snapshot) -> ChecklistItem:
 
 
 def _origins(snapshot: Snapshot) -> set[str | None]:
-    """The captures that its results came from, and each id that it has had."""
+    """Return the ids of the captures that a snapshot's results came from, and each id that it has had."""
     accepts = snapshot.manifest.accepts
     return {snapshot.manifest.id, *(id for each in accepts for id in (each.source, each.into))} - {None}
 
@@ -182,7 +187,9 @@ def _with_unjudged_nonfinite(item: ChecklistItem, unjudged: list[_Unmatched]) ->
 
 
 def _with_unjudged(item: ChecklistItem, unjudged: list[_Unmatched], what: str) -> ChecklistItem:
-    """A new kernel may work in place or add in any order, so this fails nothing. Whoever signs must see it."""
+    """List unjudged facts for whoever signs. They fail nothing, since a new kernel may work in place or add in any
+    order.
+    """
     facts = (f"not judged, as old lacks it: {each.id} {what}" for each in unjudged)
     return replace(item, evidence=(*item.evidence, *facts))
 
@@ -199,7 +206,7 @@ def _nearest(measured: list[Finding]) -> str:
 
 
 def _own_limits(measured: list[Finding]) -> Iterator[str]:
-    """Whoever signs must see a limit that is not the default."""
+    """Yield a fact for each limit that is not the default, which whoever signs must see."""
     tolerances = (each.tolerance for each in measured if each.tolerance and each.tolerance.rule)
     for tolerance, count in Counter(tolerances).items():
         limits = limits_text(tolerance.rule or Rule())
@@ -209,7 +216,7 @@ def _own_limits(measured: list[Finding]) -> Iterator[str]:
 def _item_without(
     comparison: Comparison, key: str, title: str, said: str, unproven: list[str]
 ) -> ChecklistItem:
-    """An item that holds when no finding has one of these problems."""
+    """Return an item that holds if no finding has one of the verdicts that belong to its key."""
     problems = {verdict for verdict, info in VERDICTS.items() if info.checklist_item == key}
     having = [finding for finding in comparison.findings if not problems.isdisjoint(finding.problems)]
     if failing := [finding.id for finding in having if finding.passed is False]:

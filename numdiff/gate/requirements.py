@@ -1,4 +1,4 @@
-"""Whether a release measured all that its policy requires, and on the right device."""
+"""The checklist items that a policy's ``[release]`` table asks for: coverage, the device and the expected upgrade."""
 
 import itertools
 import unicodedata
@@ -21,6 +21,7 @@ Covered = dict[str, set[tuple[str | None, str | None, str]]]  # For each kernel:
 def coverage_item(
     comparison: Comparison, measured: list[Finding], required: Sequence[Coverage]
 ) -> ChecklistItem:
+    """Return the item that says whether all the required kernels, backends, dtypes and passes were measured."""
     title = "The required kernels, backends, dtypes and passes are covered"
     if not required:
         return ChecklistItem("coverage", title, "not required", ("the policy requires none",))
@@ -34,7 +35,7 @@ def coverage_item(
 
 
 def _covered(new: Snapshot, measured: list[Finding]) -> Covered:
-    """A case's dtype is its ``dtype`` axis, so that a float32 statistic of a bfloat16 case covers no float32."""
+    """Return what was measured. A case's dtype is its ``dtype`` axis, so a bfloat16 case never covers float32."""
     covered: Covered = defaultdict(set)
     for finding in measured:
         case = new.case(finding.origin)
@@ -67,6 +68,7 @@ def _described(required: Coverage) -> str:
 
 
 def device_item(new: Snapshot, measured: list[Finding], device: str | None) -> ChecklistItem:
+    """Return the item that says whether new ran on the required device."""
     title = "New ran on the required device"
     if device is None:
         return ChecklistItem("device", title, "not required", ("the policy requires none",))
@@ -103,12 +105,12 @@ def _is_device(wanted: str, kind: str, name: str) -> bool:
 
 
 def has_words(name: str, wanted: str) -> bool:
-    """Whole words of a device's name, so that an A100 is no A10."""
+    """Return whether a device's name holds these whole words, so that an A100 is no A10."""
     name, wanted = (unicodedata.normalize("NFKC", each).lower().replace("-", " ") for each in (name, wanted))
     return glob_matches(f"* {wanted} *", f" {name} ")
 
 
-# Whether the environment changed as the policy expects, and in no other way.
+# The environment must have changed as the policy expects, and in no other way.
 
 _ALWAYS = ("git",)  # Any upgrade is a commit.
 # Settings that say the same thing again.
@@ -119,6 +121,7 @@ _IMPLIED = {
 
 
 def upgrade_item(old: Snapshot, new: Snapshot, upgrades: Sequence[Upgrade]) -> ChecklistItem:
+    """Return the item that says whether the expected upgrade happened."""
     title = "The expected upgrade happened"
     if not upgrades:
         return ChecklistItem("upgrade", title, "not required", ("the policy expects none",))
@@ -142,19 +145,20 @@ def _fault(upgrade: Upgrade, was: Any, now: Any) -> str | None:
 
 
 def _fits(wanted: str, value: Any) -> bool:
-    """``3.7`` fits 3.7.1 and 3.7+git, but not 3.70."""
+    """Return whether a version fits a pattern. ``3.7`` fits 3.7.1 and 3.7+git, but not 3.70."""
     wanted, text = wanted.lower(), value_text(value).lower()
     return any(glob_matches(wanted + rest, text) for rest in ("", ".*", "+*"))
 
 
 def _names(wanted: str, value: Any) -> bool:
-    """A merged snapshot may record several devices, and all must fit."""
+    """Return whether every device in a recorded name fits. A merged snapshot may record several."""
     return all(has_words(name, wanted) for name in value_text(value).split(" and "))
 
 
 def environment_item(
     comparison: Comparison, old: Snapshot, requirements: ReleaseRequirements
 ) -> ChecklistItem:
+    """Return the item that says whether anything else in the environment changed."""
     title = "Nothing else in the environment changed"
     if not old.manifest.environment or not comparison.new.manifest.environment:
         return ChecklistItem("environment", title, "unproven", ("a side records no environment",))

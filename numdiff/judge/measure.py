@@ -57,7 +57,7 @@ def measure_pairs(pairs: Sequence[TensorPair], progress: Progress | None = None)
 def arrays_behind(comparison: Comparison, finding: Finding) -> ArrayPair | None:
     """Open the arrays that a finding's figures came from. Return None if it has none, or they are unreadable now."""
     operands = finding.operands
-    if operands is None or finding.assessment is None:
+    if operands is None or finding.verdict == "corrupt":
         return None
     runs = runs_behind(comparison, finding)
     tolerance = Tolerance(rule=Rule(unordered=True) if operands.unordered else None)

@@ -146,6 +146,8 @@ ItemState = Literal["ticked", "failed", "unproven", "not required"]
 
 @dataclass(frozen=True)
 class ChecklistItem:
+    """One line of the release checklist, with the evidence for its state."""
+
     key: str  # Fixed, for scripts.
     title: str
     state: ItemState
@@ -154,6 +156,8 @@ class ChecklistItem:
 
 @dataclass(frozen=True)
 class Checklist:
+    """A release's checklist, once it is filled in."""
+
     items: tuple[ChecklistItem, ...]
     digests: dict[str, str]  # Of each side's manifest, which holds the digest of every tensor.
     policy: str | None = None  # The file that the demands came from.
@@ -164,7 +168,7 @@ class Checklist:
 
     @property
     def status(self) -> int:
-        """1 when an item fails, else 2 when one has no evidence."""
+        """The exit status: 1 if an item fails, 2 if one has no evidence, and otherwise 0."""
         states = {item.state for item in self.items}
         return 1 if "failed" in states else 2 if "unproven" in states else 0
 
@@ -206,7 +210,7 @@ class Comparison:
 
     @cached_property
     def drifts(self) -> list[BaselineDrift]:
-        """Of the judged tensors that were accepted into old."""
+        """The history of each judged tensor that was accepted into old."""
         accepts = self.old.manifest.accepts if self.old else []
         return baseline_drifts(accepts, (finding.id for finding in self.findings)) if accepts else []
 
@@ -226,7 +230,7 @@ class Comparison:
 
     @property
     def incomplete(self) -> list[str]:
-        """Why a snapshot is not whole, for each that is not."""
+        """A sentence for each snapshot that is not whole, which says why."""
         return list(dict.fromkeys(filter(None, (side.incomplete for side in self.sides.values()))))
 
     @cached_property
@@ -240,7 +244,7 @@ class Comparison:
 
     @cached_property
     def status(self) -> int:
-        """0 for a pass; 1 when a finding or a checklist's item fails; 2 when evidence is lacking."""
+        """The exit status: 0 for a pass, 1 if a finding or a checklist item fails, and 2 if evidence is lacking."""
         if self.failures:
             return 1
         if self.checklist is not None and self.checklist.status:

@@ -1,4 +1,4 @@
-"""Holding a comparison's failures to the policy's waivers."""
+"""Applying the policy's waivers to a comparison's failures."""
 
 import math
 from collections import defaultdict
@@ -18,7 +18,7 @@ from numdiff.snapshot.ids import id_matches
 
 
 def with_waivers(comparison: Comparison, policy: Policy, *, on: date | None = None) -> Comparison:
-    """Of several waivers that would do for a finding, the last one is used."""
+    """Return the comparison with each failure waived that a waiver covers. If several do, the last one is used."""
     on = on or datetime.now(timezone.utc).date()
     waivers = dict(_in_scope(comparison, policy))
     if not waivers:
@@ -46,7 +46,7 @@ def with_waivers(comparison: Comparison, policy: Policy, *, on: date | None = No
 
 
 def _in_scope(comparison: Comparison, policy: Policy) -> Iterator[tuple[str, Waiver]]:
-    """One for what a filter left out is not unused."""
+    """Yield the waivers for this command, by name. Skip those whose findings ``--only`` left out."""
     for number, waiver in enumerate(policy.waivers, 1):
         seen = not comparison.only or any(id_matches(waiver.match, each.id) for each in comparison.findings)
         if seen and waiver.command in (None, comparison.command):
@@ -63,7 +63,7 @@ def _objections_by_waiver(
 
 
 def _with_findings(comparison: Comparison, findings: list[Finding]) -> Comparison:
-    """What fails downstream of a waived finding is a failure in its own right."""
+    """Put the findings in. One that failed downstream of a waived finding becomes a failure in its own right."""
     waived = {each.id for each in findings if each.verdict == "waived"}
     findings = [replace(each, follows=None) if each.follows in waived else each for each in findings]
     first = comparison.first_divergence
@@ -83,7 +83,7 @@ def _unused_warnings(uses: tuple[WaiverUse, ...], findings: list[Finding]) -> It
 
 
 def _waive(finding: Finding, name: str, waiver: Waiver) -> Finding:
-    """It keeps its problems, its reason and its figures."""
+    """Return the finding as waived. It keeps its problems, its reason and its figures."""
     finding = with_notes(finding, [f"waived by {name} until {waiver.expires}: {waiver.reason}"])
     return replace(finding, verdict="waived", outcome=finding.outcome and "pass")
 

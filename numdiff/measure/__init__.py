@@ -1,1 +1,1 @@
-"""From two tensors, and maybe a reference, to the totals that a verdict needs. Nothing here judges."""
+"""Computing the error statistics of two arrays. The engines decide nothing: ``judge.tolerance`` does."""

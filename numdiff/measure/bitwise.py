@@ -1,4 +1,4 @@
-"""The questions that need no measuring, each answered at the first block that settles it."""
+"""Checking for equal bytes and for all-NaN arrays. Each check stops at the first block that settles it."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _DEVICE_BLOCK = 256 << 20
 
 
 def same_bytes(old: Array, new: Array, *, advance: Callable[[int], None] | None = None) -> bool:
-    """Whether two arrays of one shape have one dtype and equal bits. ``advance`` hears of equal elements."""
+    """Return whether two arrays of one shape have one dtype and equal bits. ``advance`` is told equal elements."""
     if old.dtype is not new.dtype:
         return False
     a, b, nbytes = device_bytes(old), device_bytes(new), old.nbytes
@@ -52,7 +52,7 @@ def _equal(old: Array, new: Array, span: tuple[int, int]) -> bool:
 
 
 def _equal_heads(old: Array, new: Array) -> bool:
-    """Each side keeps its own, since the rule may look there too."""
+    """Compare the first bytes of two arrays on a GPU. Each array keeps its copy, since the rule may read it too."""
     from numdiff.measure.gpu.heads import heads
 
     first, second = heads(device_bytes(old), device_bytes(new))
@@ -62,7 +62,7 @@ def _equal_heads(old: Array, new: Array) -> bool:
 
 
 def _equal_on_device(old: Any, new: Any, span: tuple[int, int]) -> bool:
-    """In the widest words that the tensors' offsets allow, since torch makes a flag for each."""
+    """Compare a range on the device, in the widest words that the offsets allow, since torch makes a flag for each."""
     import torch
 
     a, b = old[span[0] : span[1]], new[span[0] : span[1]]
@@ -73,7 +73,7 @@ def _equal_on_device(old: Any, new: Any, span: tuple[int, int]) -> bool:
 
 
 def all_nan(array: Array) -> bool:
-    """Whether there are elements, and each is NaN."""
+    """Return whether the array has elements, and each is NaN."""
     size = array.size
     if not array.dtype.inexact or size == 0:
         return False

@@ -1,4 +1,4 @@
-"""Hands each job to the engine that will finish first."""
+"""Handing each request to the engine that will finish first: Triton on a GPU, Numba on the CPU, or NumPy."""
 
 import os
 import warnings
@@ -35,7 +35,7 @@ _numpy_only = ContextVar("by_definition_only", default=False)
 def measure(
     requests: Sequence[StatsRequest], *, advance: Advance | None = None, peaks: Peaks | None = None
 ) -> list[ErrorStats | DamagedError]:
-    """Each job's totals, or the error that kept its bytes from being read.
+    """Return each request's statistics, or the error that kept its bytes from being read.
 
     Passes over the same tensors can share ``peaks``, which starts empty.
     """
@@ -50,7 +50,7 @@ def measure(
 
 @contextmanager
 def numpy_only() -> Iterator[None]:
-    """Within this, only the NumPy engine measures."""
+    """Make only the NumPy engine measure within the block."""
     token = _numpy_only.set(True)
     try:
         yield
@@ -81,7 +81,9 @@ def _suits_gpu(request: StatsRequest) -> bool:
 
 
 def _repays_triton(request: StatsRequest) -> bool:
-    """Whether the kernel can take the job, and this process has had enough like it to repay compiling."""
+    """Return whether the GPU kernel can take the request, and this process has had enough like it to repay
+    compiling.
+    """
     from numdiff.measure.gpu.variants import kind_of
 
     if (kind := kind_of(request)) is None:
@@ -128,7 +130,7 @@ def _on_cpu(
 
 
 def _worth_a_kernel(requests: Sequence[StatsRequest], places: list[int]) -> list[int]:
-    """Those that a CPU kernel can take, once this process has had enough of them to repay its start."""
+    """Return the requests that a CPU kernel can take, once this process has had enough of them to repay its start."""
     if sum(requests[place].old.size for place in places) < SMALLEST_CALL:
         return []
     from numdiff.measure.record_layout import is_supported, suits_float32
@@ -145,7 +147,9 @@ def _worth_a_kernel(requests: Sequence[StatsRequest], places: list[int]) -> list
 
 
 def _kernel(careful: bool, elements: int) -> Callable[..., object] | None:
-    """What the quick kernel passes on also counts towards compiling the careful one."""
+    """Return a CPU kernel if it is worth having. Elements that the quick one passes on count towards the careful
+    one.
+    """
     from numdiff.measure.cpu import kernel_cache
 
     _asked[True] += careful * elements

@@ -1,4 +1,6 @@
-"""The definition of every total, in float64. Jobs of one shape and one set of dtypes are measured together."""
+"""The NumPy engine, which defines every statistic in float64. Requests of one shape and dtype are measured
+together.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -29,7 +31,7 @@ np.empty(16 << 20, np.uint8)
 
 
 class _Diff(NamedTuple):
-    """New against old."""
+    """The elementwise differences of new against old."""
 
     old: Values
     new: Values
@@ -49,12 +51,14 @@ class _Base(NamedTuple):
 
 
 def measure_alike(requests: Sequence[StatsRequest], advance: Callable[[int], None]) -> list[ErrorStats]:
-    """Measure jobs that differ only in their data, ``floor`` and ``local``; ``advance`` hears of elements."""
+    """Measure requests that differ only in their data, ``floor`` and ``local``. ``advance`` is told finished
+    elements.
+    """
     return _measure_pieces(requests, pieces(tiling(requests[0].old.shape)), advance)
 
 
 def measure_part(requests: Sequence[StatsRequest], part: Piece) -> list[ErrorStats]:
-    """The same for a rectangle that another engine left."""
+    """Measure only one rectangle of such requests, which another engine could not take."""
     return _measure_pieces(requests, split_piece(part), lambda elements: None)
 
 
@@ -225,7 +229,7 @@ def _local_limits(requests: Sequence[StatsRequest]) -> Values:
 def _limits(
     requests: Sequence[StatsRequest], piece: Piece, gap: _Diff, abs_z: Values, scale: Values
 ) -> Columns:
-    """Hold each element to the job's limits."""
+    """Hold each element to the request's limits."""
     request, error, ulps = requests[0], gap.error, gap.ulps
     beyond, share = gap.mismatched, np.zeros(error.shape)
     allowed = np.broadcast_to(np.inf, error.shape)
@@ -253,14 +257,14 @@ def _limits(
 
 
 def _greater(counts: Values, limit: Values | float) -> Values:
-    """``counts > limit`` without rounding the counts to float64."""
+    """Return ``counts > limit`` without rounding the counts to float64."""
     if counts.dtype == object:
         return np.asarray(counts > np.asarray(limit, object), bool)
     return (counts > np.minimum(limit, 2.0**64 - 2048).astype(np.uint64)) & (limit < 2.0**64)
 
 
 def _divide(values: Values, by: Values) -> Values:
-    """By real numbers, part by part: NumPy's complex division overflows near float64's limits."""
+    """Divide by real numbers, part by part, since NumPy's complex division overflows near float64's limits."""
     return (_parts(values) / (by.repeat(2, axis=1) if np.iscomplexobj(values) else by)).view(values.dtype)
 
 
@@ -284,11 +288,8 @@ def _as_list(column: Any) -> list[Any]:
     return column if isinstance(column, list) else column.tolist()
 
 
-# How far apart two values are: exactly between integers, and in representable values between floats.
-
-
 def integer_distance(old: NDArray[Any], new: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """``|new - old|`` exactly, and where new is the greater."""
+    """Return ``|new - old|`` exactly, and a mask of where new is the greater."""
     common = np.result_type(old, new, np.uint8)
     if common.kind == "f":  # uint64 against a signed type: only Python's integers hold the difference.
         difference = new.astype(object) - old.astype(object)
@@ -300,14 +301,16 @@ def integer_distance(old: NDArray[Any], new: NDArray[Any]) -> tuple[NDArray[Any]
 def ulp_distance(
     old: NDArray[Any], new: NDArray[Any], dtype: DType
 ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """The steps of ``dtype`` between finite float64 values, and where new is the greater."""
+    """Return the distance in ULPs of ``dtype`` between finite float64 values, and a mask of where new is the
+    greater.
+    """
     first, second = _ordinals(old, dtype), _ordinals(new, dtype)
     # The subtraction may wrap, but never by more than an unsigned view undoes.
     return (np.maximum(first, second) - np.minimum(first, second)).view(np.uint64), second > first
 
 
 def _ordinals(values: NDArray[np.float64], dtype: DType) -> NDArray[np.int64]:
-    """Each value's place among those of ``dtype``, counted from 0; a finer value takes the nearest."""
+    """Return each value's rank among those of ``dtype``, counted from 0. A finer value takes the nearest rank."""
     # With the smallest normal values aligned, float64's bits are the type's, followed by more fraction.
     shift = 52 - dtype.mantissa
     aligned = np.abs(values) * 2.0 ** (-1022 - dtype.min_exponent)

@@ -1,4 +1,4 @@
-"""What the compiled engines share: the settings that a kernel reads, and the record that it writes.
+"""The layout of the settings that a compiled kernel reads, and of the record that it writes.
 
 A kernel measures a run of tiles into one record of float64 fields. Each comes in two precisions. The *quick*
 one works in float32 and assumes finite values of ordinary size; the *careful* one works in float64, and
@@ -75,7 +75,7 @@ _COPIED_BY_SIDE = {side: _copied(SideStats, f"{side}_side_") for side in ("new",
 
 
 def is_supported(request: StatsRequest) -> bool:
-    """Whether a kernel can take the job: real floating types of whole bytes, with a sign and a zero."""
+    """Return whether a kernel can take the request: real floating types of whole bytes, with a sign and a zero."""
     return _is_supported(
         request.old.shape, request.old.dtype, request.new.dtype, (request.reference or request.old).dtype
     )
@@ -88,7 +88,7 @@ def _is_supported(shape: tuple[int, ...], *dtypes: DType) -> bool:
 
 
 def suits_float32(request: StatsRequest) -> bool:
-    """Whether the quick kernel may try."""
+    """Return whether the quick kernel, which sums in float32, may try the request."""
     for limit in (max(request.floor, 1), request.local, *(request.tolerance or ())):
         if limit and not TINY_QUICK < limit < 1 / TINY_QUICK:
             return False
@@ -96,11 +96,12 @@ def suits_float32(request: StatsRequest) -> bool:
 
 
 def is_explicit(request: StatsRequest) -> bool:
+    """Return whether the request has a user's limits on each element."""
     return request.tolerance is not None or request.ulps is not None or request.bitwise
 
 
 def settings(requests: Sequence[StatsRequest], *, careful: bool) -> NDArray[np.float64]:
-    """The fields of ``SETTING`` for each of some like jobs. A limit that they lack is infinite."""
+    """Return the fields of ``SETTING`` for each of some like requests. A limit that they lack is infinite."""
     request, axes = requests[0], _row_axes(requests[0].old.shape)
     exponent, mantissa = (-1022, 52) if careful else (-126, 23)
     strides, lengths = zip(*axes, *[(1, 1)] * (ROW_AXES - len(axes)), strict=True)
@@ -126,7 +127,7 @@ def settings(requests: Sequence[StatsRequest], *, careful: bool) -> NDArray[np.f
 
 
 def unsound(records: Records, request: StatsRequest, *, careful: bool) -> NDArray[np.bool_]:
-    """For each record, whether something in it overflowed or underflowed, or needed more care."""
+    """Return for each record whether something in it overflowed or underflowed, so that it must be measured again."""
     if records.shape == (1, FIELDS):  # As for each window, where plain floats are several times quicker.
         return np.array([not is_sound(records[0], request, careful=careful)])
     with np.errstate(all="ignore"):
@@ -134,13 +135,13 @@ def unsound(records: Records, request: StatsRequest, *, careful: bool) -> NDArra
 
 
 def is_sound(record: Records, request: StatsRequest, *, careful: bool) -> bool:
-    """The opposite, for one record."""
+    """Return whether nothing in one record overflowed or underflowed."""
     fields = record.tolist()
     return bool(_is_sound(fields, sum(fields[: len(_SUMS)]), request, careful))
 
 
 def _is_sound(fields: Any, total: Any, request: StatsRequest, careful: bool) -> Any:
-    """Each field, and the total of the sums, is a float or an array with a value for each record."""
+    """Decide soundness. Each field, and the total of the sums, is a float or an array with a value for each record."""
     least = (
         TINY_CAREFUL if careful else TINY_QUICK
     ) * 2**10  # What underflows beside it is lost in rounding.
@@ -160,7 +161,7 @@ def _is_sound(fields: Any, total: Any, request: StatsRequest, careful: bool) -> 
 
 
 def combine_records(records: Records) -> Records:
-    """One record for all the tiles of these."""
+    """Join several records into one for all their tiles."""
     found, sums = np.zeros(FIELDS), len(_SUMS)
     found[:sums] = records[:, :sums].sum(axis=0)
     found[sums : _F.max_ulp] = records[:, sums : _F.max_ulp].max(axis=0)
@@ -175,7 +176,7 @@ def combine_records(records: Records) -> Records:
 
 
 def to_stats(request: StatsRequest, record: Records, elements: int) -> ErrorStats:
-    """The totals of one sound record that covers so many elements."""
+    """Return the statistics in one sound record that covers so many elements."""
     values, size = record.tolist(), request.old.size
     if request.reference is None:
         values[_F.base_squares] = values[_F.old_squares]
@@ -217,7 +218,9 @@ def _cosine(old: float, new: float, error: float, product: float) -> float:
 
 
 def _box(shape: tuple[int, ...], values: list[float]) -> tuple[tuple[int, int], ...] | None:
-    """``inner_columns`` has a bit for each column that was hit, counted modulo ``inner``."""
+    """Return the box around the elements beyond their limit. ``inner_columns`` has a bit for each column modulo
+    ``inner``.
+    """
     columns, period, bits = tiling(shape).columns, inner(shape), int(values[_F.inner_columns])
     box, stride, axis = [], 1, 0
     for length in reversed(shape):
@@ -237,7 +240,7 @@ def _box(shape: tuple[int, ...], values: list[float]) -> tuple[tuple[int, int], 
 
 
 def _axes(shape: tuple[int, ...]) -> list[tuple[int, int]]:
-    """The stride and length of each axis longer than 1, from the last."""
+    """Return the stride and the length of each axis that is longer than 1, from the last."""
     return [
         (math.prod(shape[axis + 1 :]), shape[axis]) for axis in range(len(shape))[::-1] if shape[axis] > 1
     ]
@@ -251,5 +254,5 @@ def _row_axes(shape: tuple[int, ...]) -> list[tuple[int, int]]:
 
 @lru_cache(maxsize=1024)
 def inner(shape: tuple[int, ...]) -> int:
-    """The stride of the outermost axis among the columns: under 16, since only short rows are joined."""
+    """Return the stride of the outermost axis among the columns. It is under 16, since only short rows are joined."""
     return max((stride for stride, _ in _axes(shape) if stride < tiling(shape).columns), default=1)

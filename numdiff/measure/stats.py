@@ -1,4 +1,4 @@
-"""What an engine is asked and what it answers.
+"""The statistics that an engine computes, each declared once, and the request that asks for them.
 
 An engine is a function from a ``StatsRequest`` to its ``ErrorStats``. It makes one pass, tile by tile (see ``tiles``),
 and may cut the work anywhere between tiles and join the parts with ``merge_stats``. The NumPy engine is the
@@ -7,12 +7,12 @@ counts and box but for elements within float32's precision of a multiple of thei
 about that precision.
 
 An element is *measured* if it is finite in old and in new; any other counts as 0 in every tensor. The *base*
-is the reference if the job has one, and else old. For a measured element whose base is ``x``:
+is the reference if the request has one, and else old. For a measured element whose base is ``x``:
 
     own    = max(|x|, the tile's scale there)
-    scale  = max(own, job.floor, job.smallest)
+    scale  = max(own, request.floor, request.smallest)
     weight = x / own                                 (0 where own is 0)
-    z      = (side - x) / (scale * job.step)         (clipped to +-Z_CAP)
+    z      = (side - x) / (scale * request.step)         (clipped to +-Z_CAP)
     change = (side - x) / x                          (for *visible* elements)
 
 ``x`` is *normal* if ``|x| >= request.smallest``, and *visible* if also ``|x| >= VISIBLE * scale``.
@@ -46,7 +46,7 @@ Rms = Annotated[
 
 @dataclass(frozen=True, slots=True)
 class StatsRequest:
-    """Tensors of one shape with at least one element, and the limits that each element is held to."""
+    """Arrays of one shape with at least one element, and the limits that each element is held to."""
 
     old: Array
     new: Array
@@ -67,7 +67,7 @@ class StatsRequest:
 
 
 class SideStats(NamedTuple):
-    """One side against the base."""
+    """The statistics of one side against the base."""
 
     max_abs: Max  # Of side - x.
     max_z: Max
@@ -83,7 +83,7 @@ class SideStats(NamedTuple):
 
 
 class ErrorStats(NamedTuple):
-    """Indices are flat. An RMS divides by the whole tensor's size, so that parts join by ``hypot``."""
+    """The statistics of new against old, from one pass. Indices are flat."""
 
     measured: Count
     nonfinite: Count  # A NaN or infinity on one side that the other side does not have.

@@ -1,4 +1,4 @@
-"""Work on all cores, with results in order and few of them pending."""
+"""Running work on all cores, with its results in order and few of them pending."""
 
 import os
 from collections import deque
@@ -13,13 +13,14 @@ _MOST = 12  # Each holds a window in memory, and more would only wait for it.
 
 
 def thread_count() -> int:
+    """Return how many threads to measure with."""
     return min(
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, _MOST
     )
 
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
-    """``map``. Closing the generator drops the work that has not begun."""
+    """Map a function over items on all cores. Closing the generator drops the work that has not begun."""
     rest, count = iter(items), thread_count()
     first = list(islice(rest, 2))
     if count == 1 or len(first) < 2:

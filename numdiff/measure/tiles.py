@@ -1,4 +1,4 @@
-"""The scale that an element's error is measured against: that of its neighbourhood.
+"""Cutting a tensor into tiles, which give each element the scale that its error is measured against.
 
 A tensor is seen as a matrix, whose rows are cut into *segments* of at most 256 values. A *tile* is at most 16
 segments: one from each of 16 rows, or several from each row if there are fewer. Every tile of a tensor has
@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numdiff.arrays import Array
+from numdiff.arrays import Array, Floats
 from numdiff.dtypes import DType, decode
 
 SEGMENT = 256
@@ -30,11 +30,14 @@ SEGMENTS = 16
 # An RMS of fewer values is too noisy to be a scale, so shorter rows are joined.
 SHORTEST_ROW = 16
 
-Floats = NDArray[np.float64]
+
+PIECE = 1 << 15  # Elements; the last piece along each axis can be a tile larger.
 
 
 @dataclass(frozen=True, slots=True)
 class Tiling:
+    """How one tensor is cut into tiles."""
+
     rows: int  # Of the matrix.
     columns: int
     height: int  # Of a tile.
@@ -44,7 +47,7 @@ class Tiling:
 
 @lru_cache(maxsize=1024)
 def tiling(shape: tuple[int, ...]) -> Tiling:
-    """How a tensor of this shape, which has elements, is cut."""
+    """Return the tiling for a shape that has elements."""
     columns = 1
     for length in reversed(shape):
         if columns < SHORTEST_ROW:
@@ -55,12 +58,12 @@ def tiling(shape: tuple[int, ...]) -> Tiling:
 
 
 def mask_value(dtype: DType) -> float:
-    """Magnitudes from here up count as 0 in a tile: ``finfo.min`` is a mask, and says nothing of scale."""
+    """Return the magnitude from which a value is a mask, such as ``finfo.min``, and counts as 0 in a tile's scale."""
     return dtype.max / 2 if dtype.bits >= 16 and dtype.inexact else math.inf
 
 
 def scales(magnitudes: Floats, tiles: Tiling) -> Floats:
-    """The scale at each of ``[tensors, rows, columns]``, a rectangle that starts where a tile does."""
+    """Return the scale of each element of ``[tensors, rows, columns]``, a rectangle that starts where a tile does."""
     count, rows, columns = magnitudes.shape
     whole = _overlap(_overlap(magnitudes, 1, tiles.height), 2, tiles.width)
     across = tiles.width // tiles.segment
@@ -72,7 +75,7 @@ def scales(magnitudes: Floats, tiles: Tiling) -> Floats:
 
 
 def rms(values: Floats, count: int) -> Floats:
-    """The root of the sum of squares along the last axis over ``count``, without overflow or underflow."""
+    """Return the root of the sum of squares along the last axis over ``count``, without overflow or underflow."""
     squares = np.einsum("...i,...i->...", values, values)
     found: Floats = np.sqrt(squares / count)
     extreme = ~((squares > 1e-280) & (squares < 1e280))
@@ -116,13 +119,10 @@ def _drop_overlap(values: Floats, axis: int, length: int, size: int) -> Floats:
     )
 
 
-# Rectangles of whole tiles, small enough to stay in the cache, and where their elements lie.
-
-PIECE = 1 << 15  # Elements; the last piece along each axis can be a tile larger.
-
-
 @dataclass(frozen=True, slots=True)
 class Piece:
+    """A rectangle of whole tiles that is small enough to stay in the cache."""
+
     tiles: Tiling
     rows: range
     columns: range
@@ -132,7 +132,7 @@ class Piece:
         return len(self.rows) * len(self.columns)
 
     def flat(self, places: NDArray[Any]) -> NDArray[Any]:
-        """The indices in the tensor of these places in the piece."""
+        """Turn flat indices in the piece into flat indices in the tensor."""
         row, column = np.divmod(places, len(self.columns))
         return (row + self.rows.start) * self.tiles.columns + column + self.columns.start
 
@@ -143,7 +143,7 @@ def pieces(tiles: Tiling, size: int | None = None) -> Iterator[Piece]:
 
 
 def split_piece(piece: Piece, size: int | None = None) -> Iterator[Piece]:
-    """A tile that was moved back lies in one piece with the tile that it overlaps."""
+    """Yield smaller pieces. A last tile that was moved back stays in one piece with the tile that it overlaps."""
     tiles, size = piece.tiles, size or PIECE
     spans = _spans(piece.columns, tiles.width, size // tiles.height)
     for rows in _spans(piece.rows, tiles.height, size // len(piece.columns)):
@@ -157,7 +157,7 @@ def _spans(whole: range, tile: int, wanted: int) -> list[range]:
 
 
 def read_piece(arrays: Sequence[Array], piece: Piece, *, bits: bool = False) -> NDArray[Any]:
-    """``[arrays, elements]`` of one piece of like arrays: values, or with ``bits`` opaque bit patterns."""
+    """Read one piece of like arrays as ``[arrays, elements]``: their values, or with ``bits`` their bit patterns."""
     width, dtype = piece.tiles.columns, arrays[0].dtype
     if len(piece.columns) == width:
         ranges = [(piece.rows.start * width, piece.rows.stop * width)]
@@ -176,7 +176,7 @@ def read_piece(arrays: Sequence[Array], piece: Piece, *, bits: bool = False) -> 
 def bounding_boxes(
     marked: NDArray[np.bool_], piece: Piece, shape: tuple[int, ...]
 ) -> list[tuple[tuple[int, int], ...] | None]:
-    """For each of ``[tensors, elements]``, the half-open box in ``shape`` around its marked elements."""
+    """Return, for each row of ``[tensors, elements]``, the half-open box in ``shape`` around its marked elements."""
     if not shape or not marked.any():
         return [None] * len(marked)
     grid = marked.reshape(len(marked), len(piece.rows), -1)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from numdiff.compat import torch_private
-from numdiff.recording.graph import Convert, Edges, NodeRange, SideEntries, Sum, same
+from numdiff.recording.graph import Convert, Edges, GradientSum, NodeRange, SideEntries, same
 
 Keep = Callable[[str, Tensor], None]
 
@@ -56,7 +56,7 @@ class Boundary:
             if base and isinstance(base[0], tuple) and self._span.holds(base[0][0]) and base[0] not in places:
                 self._span.from_outside(base[0], edges, keep, base[1])
         for name, (version, place, base) in self._before.items():
-            total = Sum(partial(gradient, name))
+            total = GradientSum(partial(gradient, name))
             self._span.along(edges[place], total, same)
             if base and torch_private.version_counter(self._inputs[name]) != version:
                 self._span.along(edges[base[0]], total, base[1])
@@ -75,7 +75,7 @@ class Boundary:
         for name, parameter in {**own, **borrowed}.items():
             if not parameter.requires_grad or not parameter.is_leaf:
                 continue
-            total = Sum(partial(gradient, name))
+            total = GradientSum(partial(gradient, name))
             copies = casts[id(parameter)]
             direct = [(node, slot) for node, slot in edges[id(parameter)] if (node, 0) not in copies]
             slots = _claim(direct + [slot for place in copies for slot in edges[place]])
@@ -83,9 +83,9 @@ class Boundary:
             for node in reentrant if name in own else ():
                 self._while_running(node, parameter, total)
 
-    def _while_running(self, node: Any, parameter: Tensor, total: Sum) -> None:
+    def _while_running(self, node: Any, parameter: Tensor, total: GradientSum) -> None:
         """A reentrant checkpoint builds its graph only in the backward pass, so there is no edge to watch."""
-        within = Sum()
+        within = GradientSum()
 
         def before(entering: Any) -> None:
             within.take()

@@ -16,7 +16,7 @@ Edges = dict[Hashable, list[tuple[Any, int]]]  # For each place that gradients g
 
 
 @dataclass
-class Sum:
+class GradientSum:
     """A gradient that arrives in pieces. With ``keep``, it is handed on as soon as no more can come."""
 
     keep: Callable[[Tensor], None] | None = None
@@ -71,7 +71,7 @@ class NodeRange:
                     nodes.append(target)
         return edges, nodes
 
-    def along(self, slots: list[tuple[Any, int]], total: Sum, convert: Convert) -> None:
+    def along(self, slots: list[tuple[Any, int]], total: GradientSum, convert: Convert) -> None:
         def hook(slot: int, leaving: tuple[Tensor | None, ...], entering: Any) -> None:
             piece = leaving[slot]
             total.add(None if piece is None else convert(piece))
@@ -84,7 +84,7 @@ class NodeRange:
     ) -> None:
         """The call may itself use an output, as a model uses its logits for its loss. That part is no upstream."""
         node, number = place
-        own = Sum()
+        own = GradientSum()
         self.along(edges[place], own, same)
 
         def hook(entering: tuple[Tensor | None, ...]) -> None:

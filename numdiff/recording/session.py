@@ -13,8 +13,8 @@ from numdiff.capture.environment import describe_environment
 from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_snapshot
 from numdiff.recording.choosing import ModuleSelection, choose
-from numdiff.recording.destination import Destination, open_destination
 from numdiff.recording.recorder import Recorder
+from numdiff.recording.target import RecordingTarget, open_target
 from numdiff.recording.tensor_store import TensorStore, writing_to
 from numdiff.snapshot.manifest import RECORDING, Manifest
 from numdiff.snapshot.reader import Snapshot
@@ -37,7 +37,7 @@ def recording(
     choice = choose(model, **filters)
     request = filters | {"inputs_from": old.manifest.id if old else None}
     manifest = new_manifest(kind=RECORDING, request=request)
-    with open_destination(path, manifest, force=force) as destination:
+    with open_target(path, manifest, force=force) as destination:
         tensor_store = TensorStore(destination.root)
         recorder = Recorder(choice, tensor_store, rank=destination.rank, old=old)
         _busy.update(choice.names)
@@ -93,7 +93,9 @@ def _filled(manifest: Manifest, recorder: Recorder, choice: ModuleSelection) -> 
     )
 
 
-def _close(destination: Destination, tensor_store: TensorStore, manifest: Manifest, *, whole: bool) -> None:
+def _close(
+    destination: RecordingTarget, tensor_store: TensorStore, manifest: Manifest, *, whole: bool
+) -> None:
     with writing_to(destination.root):
         tensor_store.drop_unlisted(manifest.cases)
         destination.close(manifest, whole)

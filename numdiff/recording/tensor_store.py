@@ -1,4 +1,4 @@
-"""Tensors written to disk as they appear, so that only one is copied at a time. Equal tensors share a file."""
+"""Writing a recording's tensors as they appear, so that only one is copied at a time. Equal tensors share a file."""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -26,6 +26,7 @@ from numdiff.snapshot.tensors import MemoryStore, Store
 
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
+    """Turn an ``OSError`` in the block into a message about the recording."""
     try:
         yield
     except OSError as error:
@@ -33,6 +34,8 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 class TensorStore:
+    """Writes tensors under a recording's root, and finds repeated ones by their digests."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self._store = SafetensorsStore(LocalFolder(str(root)))
@@ -62,7 +65,7 @@ class TensorStore:
             self.put(case, run, Leaves(tensors={name: gradient}))
 
     def drop_unlisted(self, cases: Iterable[Case]) -> None:
-        """Delete the files of gradients that were added to."""
+        """Delete the files of partial gradients that a later sum has replaced."""
         listed = set().union(*map(files_of, cases))
         for file in {entry.file for entry in self._written.values()} - listed:
             (self._root / file).unlink(missing_ok=True)
@@ -86,7 +89,7 @@ class TensorStore:
 
 
 def _staged(name: str, tensor: object) -> tuple[Run, MemoryStore]:
-    """A copy, since torch can no longer resize memory that NumPy has seen."""
+    """Return a run that holds a copy of the tensor. torch cannot resize memory once NumPy has seen it."""
     memory = MemoryStore()
     if isinstance(tensor, torch.Tensor) and torch_private.is_inside_transform(tensor):
         return Run(unread={name: "it is inside a torch.func transform"}), memory
@@ -94,11 +97,11 @@ def _staged(name: str, tensor: object) -> tuple[Run, MemoryStore]:
 
 
 def fingerprint(tensor: torch.Tensor) -> str | None:
-    """The digest that the tensor would be stored with."""
+    """Return the digest that the tensor would be stored with."""
     staged, memory = _staged("tensor", tensor)
     return digest(on_host(memory.array(staged.tensors["tensor"]))) if staged.tensors else None
 
 
 def load(entry: Entry, store: Store, device: torch.device) -> torch.Tensor:
-    """A stored tensor, with its strides, in memory of its own."""
+    """Return a stored tensor with its strides, in memory of its own."""
     return materialize({"": replace(entry, requires_grad=False)}, store, device, wide=False)[""].tensor

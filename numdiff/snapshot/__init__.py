@@ -1,1 +1,1 @@
-"""The snapshot format: keys, the manifest, reading and writing."""
+"""The snapshot format, and everything that reads, checks and writes it. Nothing here imports torch to read."""

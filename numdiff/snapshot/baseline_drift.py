@@ -1,4 +1,4 @@
-"""How far accepted changes have taken a baseline from its first state."""
+"""Computing how far a series of accepted changes has taken a baseline from its first state."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,7 @@ _WARN_FROM = 2  # Equally good kernels differ in their error by less than this f
 
 @dataclass(frozen=True)
 class BaselineDrift:
-    """One tensor's history. The figures are relative RMS errors."""
+    """The history of one tensor in a baseline. The figures are relative RMS errors."""
 
     id: str
     accepts: int
@@ -23,7 +23,9 @@ class BaselineDrift:
 
     @property
     def growth(self) -> float:
-        """By what factor the error may have grown. A reference that moved along hides it, so the moves count."""
+        """The factor by which the error may have grown. If the reference was replaced too, the moves themselves
+        count.
+        """
         if self.first is None:
             return 1.0
         if self.now is None:
@@ -49,7 +51,7 @@ class BaselineDrift:
 
 
 def baseline_drifts(accepts: Sequence[AcceptRecord], ids: Iterable[str]) -> list[BaselineDrift]:
-    """Of those among ``ids`` that were accepted and have a figure; the most grown first."""
+    """Return the drift of each of ``ids`` that was accepted and has a figure, the most grown first."""
     histories = defaultdict(list)
     for accept in accepts:
         for change in accept.changes:
@@ -63,7 +65,7 @@ def baseline_drifts(accepts: Sequence[AcceptRecord], ids: Iterable[str]) -> list
 
 
 def _has_changed(changes: list[AcceptedChange]) -> bool:
-    """One that was only added is its own first baseline, and one that was removed is no longer there."""
+    """Return False for a tensor that was only added, and so is its own first baseline, or that was removed."""
     return changes[-1].verdict != "missing" and [change.verdict for change in changes] != ["added"]
 
 

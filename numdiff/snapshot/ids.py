@@ -1,4 +1,4 @@
-"""Ids, the names of tensors, and the paths that they are stored under."""
+"""The ids of cases and tensors, the globs that select them, and the file names that they are stored under."""
 
 import hashlib
 import re
@@ -59,7 +59,7 @@ class TensorId(NamedTuple):
 
 
 def role(name: str) -> str:
-    """``grad`` for ``grad.param.weight``."""
+    """Return the first part of a tensor's name, which says what it is: ``grad`` for ``grad.param.weight``."""
     return name.partition(".")[0]
 
 
@@ -69,27 +69,30 @@ def follows_upstream(name: str) -> bool:
 
 
 def join_id(*parts: str) -> str:
+    """Join the parts of an id with slashes, leaving out the empty ones."""
     return "/".join(filter(None, parts))
 
 
 def case_key(params: Mapping[str, str]) -> str:
-    """``rows=64,dtype=float32``. Separators within a name or value are percent-encoded."""
+    """Return a case's parameters as text, such as ``rows=64,dtype=float32``. Separators in them are
+    percent-encoded.
+    """
     pairs = ("=".join(_UNFIT_IN_KEY.sub(_percent, text) for text in pair) for pair in params.items())
     return ",".join(pairs)
 
 
 def case_identity(kernel: str, key: str) -> str:
-    """What two cases have in common when they are the same, whatever the order of their axes."""
+    """Return a text that is equal for two keys of one kernel that differ only in the order of their axes."""
     return f"{kernel}/{','.join(sorted(key.split(',')))}"
 
 
 def is_safe_path(path: str) -> bool:
-    """Whether a manifest's path stays in its snapshot on every system."""
+    """Return whether a path from a manifest stays inside its snapshot on every operating system."""
     return not re.search(r"[\\:\x00]|(\A|/)\.{0,2}(/|\Z)", path)
 
 
 class FileNames:
-    """File names for one folder: legal on Windows and macOS, and distinct where case is ignored."""
+    """Hands out file names for one folder. They are legal on Windows and macOS, and distinct where case is ignored."""
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._given: dict[str, str] = {}
@@ -117,7 +120,7 @@ def _percent(found: re.Match[str]) -> str:
 
 
 def glob_matches(pattern: str, text: str) -> bool:
-    """Whether ``text`` matches. Only ``*`` and ``?`` are special, so that any id can be pasted as a glob."""
+    """Return whether a glob matches the whole text. Only ``*`` and ``?`` are special, so any id can be pasted."""
     position = 0
     pieces = _glob_pieces(pattern)
     for piece in pieces:  # Piece by piece: one regular expression could backtrack without end.
@@ -137,18 +140,19 @@ def _glob_pieces(pattern: str) -> list[re.Pattern[str]]:
 
 
 def id_matches(pattern: str, id: str) -> bool:
-    """A pattern without wildcards also picks all that lies below it: a kernel, a case or a backend."""
+    """Return whether a pattern picks an id. One without wildcards also picks everything below the id that it names."""
     if "*" in pattern or "?" in pattern:
         return glob_matches(pattern, id)
     return id == pattern or id.startswith(pattern.removesuffix("/") + "/")
 
 
 def selects(patterns: Sequence[str], ids: Iterable[str]) -> bool:
-    """Whether any of the ids is picked. No patterns pick everything."""
+    """Return whether any pattern picks any of the ids. An empty list of patterns picks everything."""
     return not patterns or any(id_matches(pattern, id) for id in ids for pattern in patterns)
 
 
 def no_match(pattern: str, ids: Sequence[str]) -> NumdiffError:
+    """Return the error for a pattern that picks none of the ids, with a suggestion where there is one."""
     from difflib import get_close_matches
 
     said, word = f"{pattern!r} matches no id", pattern.strip("*/")

@@ -1,4 +1,4 @@
-"""What a snapshot holds, and whether it is still what was captured."""
+"""Listing what a snapshot holds, and checking it against its digests, for ``numdiff show``."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from numdiff.snapshot.tensors import spec_text
 
 @dataclass(frozen=True, slots=True)
 class InventoryItem:
-    """A tensor; or, without an entry, a plain value or a run of which there is something to say."""
+    """One row of the list. It is a tensor if it has an entry, and otherwise a plain value or a note about a run."""
 
     id: str
     entry: Entry | None = None
@@ -32,6 +32,8 @@ class InventoryItem:
 
 @dataclass(frozen=True)
 class Inventory:
+    """The items of one snapshot that match a pattern."""
+
     snapshot: Snapshot
     items: list[InventoryItem]
     pattern: str | None
@@ -45,6 +47,7 @@ class Inventory:
 
 
 def take_inventory(snapshot: Snapshot, pattern: str | None = None, *, check: bool = False) -> Inventory:
+    """List the snapshot's items. With ``check``, also read each tensor and compare it with its digest."""
     if check and snapshot.manifest.kind not in ("capture", RECORDING):
         raise NumdiffError(f"{snapshot.location} is not a capture, so it has no digests to check")
     found = list(_leaves(snapshot, settings=pattern is not None or snapshot.manifest.kind != RECORDING))

@@ -1,4 +1,8 @@
-"""What a manifest holds. docs/format.md describes the same records as JSON."""
+"""The records of a manifest, and the functions that walk them. docs/format.md describes the same records as JSON.
+
+A ``Manifest`` holds ``Case`` records, a case holds a ``Run`` for each backend, and a run holds an ``Entry`` for
+each tensor.
+"""
 
 import math
 import re
@@ -67,7 +71,9 @@ class StoredNote(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """Statistics of a tensor's finite elements; of their magnitudes, if complex. None if there are none."""
+    """Statistics of a tensor's finite elements, or of their magnitudes if it is complex. They are None if it has
+    none.
+    """
 
     min: float | None = None
     max: float | None = None
@@ -120,6 +126,8 @@ class Entry:
 
 @dataclass(frozen=True, slots=True)
 class Failure:
+    """How and at which stage a run failed."""
+
     kind: FailureKind
     message: str
     stage: Stage = "fwd"
@@ -132,7 +140,7 @@ class Failure:
 
 @dataclass(frozen=True, slots=True)
 class KernelLaunch:
-    """A kernel in one configuration, or a graph that Inductor compiled."""
+    """A kernel that was launched in one configuration, or a graph that Inductor compiled."""
 
     kind: str  # "triton", "inductor" or "library".
     name: str
@@ -146,7 +154,7 @@ class KernelLaunch:
 
 @dataclass(frozen=True, slots=True)
 class LaunchedCode:
-    """What one backend launched."""
+    """The kernels that one backend launched."""
 
     stages: list[Stage] = field(default_factory=list)  # Those that ran to their end.
     kernels: list[KernelLaunch] = field(default_factory=list)
@@ -157,7 +165,7 @@ class LaunchedCode:
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """Named tensors and plain values: a case's inputs, or what one backend made of them.
+    """The named tensors and plain values that are a case's inputs, or that one backend made from them.
 
     A run that failed keeps what its earlier stages made.
     """
@@ -208,6 +216,8 @@ NO_RUN = Run()  # Stands for a run that a snapshot does not have. It is never fi
 
 @dataclass(frozen=True, slots=True)
 class Case:
+    """One kernel at one point of its sweep, with its inputs, its reference and the run of each backend."""
+
     kernel: str
     key: str  # "rows=64,cols=1025,dtype=float32"
     params: dict[str, str] = field(default_factory=dict)
@@ -233,6 +243,8 @@ class Case:
 
 @dataclass(frozen=True, slots=True)
 class KernelInfo:
+    """What a kernel declared, apart from its cases."""
+
     backends: list[str]  # All that were declared, in order.
     reference: str | None = None  # The backend that ran in float64; "reference" for the kernel's own.
     rules: list[dict[str, Any]] = field(default_factory=list)
@@ -241,7 +253,7 @@ class KernelInfo:
 
 @dataclass(frozen=True, slots=True)
 class AcceptedChange:
-    """One thing that ``accept`` moved. The figures are relative RMS errors, where they could be measured."""
+    """One thing that ``accept`` changed. The figures are relative RMS errors, where they could be measured."""
 
     id: str
     verdict: str
@@ -253,7 +265,7 @@ class AcceptedChange:
 
 @dataclass(frozen=True, slots=True)
 class AcceptRecord:
-    """One use of ``accept``, with the id, environment and request of the capture that it took from."""
+    """The record of one use of ``accept``, with the id, environment and options of the capture that it took from."""
 
     time: str
     reason: str | None = None
@@ -266,7 +278,7 @@ class AcceptRecord:
 
 @dataclass(frozen=True, slots=True)
 class ShardPlan:
-    """Where a shard's cases stand in the whole capture."""
+    """Says where a shard's cases belong in the whole capture."""
 
     plan: str  # A digest of the names and backends of all the cases.
     total: int
@@ -275,6 +287,8 @@ class ShardPlan:
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
+    """Everything about a snapshot except the bytes of its tensors and texts."""
+
     format: int
     complete: bool
     kind: str = "capture"  # Or the name of the other format that this was read from.
@@ -293,7 +307,7 @@ class Manifest:
 
 
 def float_of(value: Any) -> float | complex | None:
-    """A stored plain value, if it is a Python float or complex number."""
+    """Return a stored plain value as a number if it is a Python float or complex number, and otherwise None."""
     for kind in (float, complex) if isinstance(value, dict) else ():
         try:
             return kind(value[kind.__name__])
@@ -321,7 +335,7 @@ def leaf_names(*runs: Run) -> list[str]:
 
 
 def runs_of(case: Case) -> Iterator[tuple[str, Run]]:
-    """Each run with the name that it has in ids: the inputs, the reference, then the backends."""
+    """Yield each run of a case with the name that it has in ids: the inputs, the reference, then the backends."""
     yield "inputs", case.inputs
     if case.reference is not None:
         yield "reference", case.reference
@@ -329,7 +343,7 @@ def runs_of(case: Case) -> Iterator[tuple[str, Run]]:
 
 
 def ids_below(case: Case) -> Iterator[str]:
-    """The ids of the case, of its backends and of their results."""
+    """Yield the ids of the case, of its backends and of their results."""
     case_id = case.id
     yield case_id
     for backend, run in case.backends.items():
@@ -339,14 +353,14 @@ def ids_below(case: Case) -> Iterator[str]:
 
 
 def with_parts_and_repeats(entry: Entry) -> Iterator[Entry]:
-    """The entry, and every other stored tensor that belongs to it."""
+    """Yield the entry, and then the entries of its parts and repeats."""
     yield entry
     for companion in (*entry.parts.values(), *entry.repeats):
         yield from with_parts_and_repeats(companion)
 
 
 def entries_of(case: Case) -> Iterator[Entry]:
-    """Every stored tensor of the case."""
+    """Yield every stored tensor of the case."""
     for _, run in runs_of(case):
         for entry in run.tensors.values():
             yield from with_parts_and_repeats(entry)
@@ -382,12 +396,12 @@ def map_entries(case: Case, change: Callable[[Entry], Entry]) -> Case:
 
 
 def texts_of(case: Case) -> set[str]:
-    """The names of the case's stored texts."""
+    """Return the names of the source and generated code that are stored for the case."""
     codes = (run.code for _, run in runs_of(case) if run.code and run.code.stored)
     return {name for code in codes for each in code.kernels for name in (each.source, each.generated) if name}
 
 
 def files_of(case: Case) -> set[str]:
-    """Every file that the case needs, from the snapshot's root. Other cases may need its texts too."""
+    """Return every file that the case needs, relative to the snapshot's root. Other cases may share its texts."""
     others = [f"{CODE}/{name}" for name in texts_of(case)] + ([case.trace] if case.trace else [])
     return {entry.file for entry in entries_of(case)}.union(others)

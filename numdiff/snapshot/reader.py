@@ -1,4 +1,4 @@
-"""Opening a snapshot, and the tensors that its manifest lists."""
+"""Opening a snapshot, and finding its cases, runs and tensors."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ _CACHED_HEADERS = 4096  # Enough for the files of one batch of the judging pipel
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """A capture, or any other tensors that were read as one."""
+    """An opened capture, or any other set of tensors that was read as one."""
 
     location: str  # As a message should give it.
     manifest: Manifest
@@ -69,7 +69,7 @@ class Snapshot:
 
     @property
     def incomplete(self) -> str | None:
-        """Why this is not the whole of a capture, if it is not."""
+        """A sentence that says why this is not a whole capture, or None if it is whole."""
         manifest = self.manifest
         count = f"{len(manifest.cases):,} of {manifest.planned or 0:,} cases"
         if not manifest.complete and manifest.kind == "recording":
@@ -88,7 +88,7 @@ class Snapshot:
         return None
 
     def unlisted(self, case: Case, run: Run) -> Iterator[tuple[str, str]]:
-        """Each tensor that was put into the run's files after capture: its name there, and what to say of it."""
+        """Yield the name of each tensor that was put into a run's files after capture, with a sentence about it."""
         if not isinstance(self.store, SafetensorsStore):
             return
         own = {
@@ -170,6 +170,8 @@ def paired_cases(old: Snapshot, new: Snapshot) -> list[tuple[Case | None, Case |
 
 
 class SafetensorsStore:
+    """A store whose tensors are in the safetensors files of a folder."""
+
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self._header = lru_cache(_CACHED_HEADERS)(partial(_header_or_damage, folder))
@@ -183,7 +185,7 @@ class SafetensorsStore:
         return as_declared(arrays[entry.key], entry.dtype)
 
     def keys(self, file: str) -> list[str]:
-        """None of a damaged file, which ``array`` reports."""
+        """Return the names of the tensors in a file, or [] if it is damaged."""
         arrays = self._header(file)
         return [] if isinstance(arrays, str) else list(arrays)
 
@@ -210,7 +212,7 @@ def stored_options(snapshot: Snapshot) -> list[CaptureOptions]:
 
 
 def judged_runs(snapshot: Snapshot, case: Case) -> list[tuple[str, Run]]:
-    """The runs whose leaves can have findings. In a recording, one module's inputs are another's results."""
+    """Return the runs whose results can have findings. In a recording that includes the inputs."""
     inputs = [("inputs", case.inputs)] if snapshot.manifest.kind == RECORDING else []
     return [*inputs, *case.backends.items()]
 
@@ -223,7 +225,7 @@ def _all_ids(snapshot: Snapshot) -> Iterator[str]:
 
 
 def require_matches(patterns: Sequence[str], snapshots: Sequence[Snapshot]) -> None:
-    """A mistyped filter would narrow a comparison unseen, so each must pick something."""
+    """Raise if a pattern picks no id in any snapshot, since a mistyped filter would silently narrow the result."""
     if not patterns:
         return
     ids = [id for snapshot in snapshots for id in _all_ids(snapshot)]
@@ -233,7 +235,7 @@ def require_matches(patterns: Sequence[str], snapshots: Sequence[Snapshot]) -> N
 
 
 def read_snapshot(folder: Folder, location: str) -> Snapshot:
-    """The snapshot in ``folder``. Of an incomplete one, the cases that were stored whole."""
+    """Open the snapshot in ``folder``. If it is incomplete, it has the cases that were stored whole."""
     where = folder.describe(MANIFEST)
     try:
         manifest = from_json(Manifest, _checked_format(_load(folder), where))
@@ -268,7 +270,9 @@ def _checked_format(record: Any, where: str) -> Any:
 
 
 def _read_journal(folder: Folder) -> list[Case]:
-    """A line without its end was cut by a kill or a full disk. A later line replaces an earlier one."""
+    """Return the cases in the journal. A last line without its end is ignored, and a later line replaces an earlier
+    one.
+    """
     cases = {}
     for line in read_file(folder, JOURNAL, limit=MAX_MANIFEST_BYTES).split(b"\n")[:-1]:
         try:

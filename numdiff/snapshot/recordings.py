@@ -1,4 +1,4 @@
-"""How a recorded model is laid out in a snapshot: a case is one call of one module, or one dumped value."""
+"""How a recorded model is laid out in a snapshot. A case is one call of one module, or one dumped value."""
 
 from dataclasses import asdict, dataclass, fields
 
@@ -19,7 +19,9 @@ DUMP = "dump"  # Among the results of a dump's case.
 
 @dataclass(slots=True)
 class Timing:
-    """Where a call lies in the execution, as its case's ``params`` say. The clock ticks in forward passes only."""
+    """Says when a call ran and who made it. It is stored in the case's ``params``. The clock ticks in forward
+    passes only.
+    """
 
     enter: int
     exit: int = 0
@@ -32,6 +34,7 @@ class Timing:
 
 
 def timing_of(case: Case, snapshot: Snapshot) -> Timing:
+    """Return the timing that is stored with a call."""
     try:
         return Timing(*(int(case.params[each.name]) for each in fields(Timing)))
     except (KeyError, ValueError):
@@ -41,7 +44,9 @@ def timing_of(case: Case, snapshot: Snapshot) -> Timing:
 
 
 def passed_through(case: Case, output: str) -> str | None:
-    """The input that this output equals, if it could have had a gradient of its own and has none."""
+    """Return the name of the input that an output merely hands on, if it could have had its own gradient and has
+    none.
+    """
     entry = case.backends[""].tensors.get(output)
     if entry is None or not entry.requires_grad or f"{UPSTREAM}.{output}" in case.inputs.tensors:
         return None
@@ -52,12 +57,12 @@ def passed_through(case: Case, output: str) -> str | None:
 
 
 def never_called(snapshot: Snapshot) -> list[str]:
-    """The modules of a recording that were watched, but of which no call was seen."""
+    """Return the modules that a recording watched, but saw no call of."""
     names = snapshot.manifest.request.get("never_called")
     return list(map(str, names)) if isinstance(names, list) else []
 
 
 def replayed_from(snapshot: Snapshot) -> str | None:
-    """The id of the recording on whose inputs this one's modules ran, if it is a replay."""
+    """Return the id of the recording whose inputs this one replayed, or None if it is no replay."""
     source = snapshot.manifest.request.get("inputs_from")
     return source if isinstance(source, str) else None

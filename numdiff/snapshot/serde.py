@@ -1,4 +1,4 @@
-"""Dataclasses to and from JSON values, checked against their annotations."""
+"""Converting dataclasses to and from JSON values, and checking those values against the annotations."""
 
 import json
 import types
@@ -18,7 +18,7 @@ _readers: dict[Any, _Reader] = {}
 
 
 class RecordError(ValueError):
-    """A value of the wrong type. ``path`` leads to it."""
+    """A JSON value has the wrong type. ``path`` lists the keys that lead to it."""
 
     def __init__(self, wanted: str, found: Any = MISSING) -> None:
         shown = type(found).__name__ if isinstance(found, list | dict) else repr(found)[:60]
@@ -30,12 +30,14 @@ class RecordError(ValueError):
 
 
 def from_json(kind: type[T], value: Any) -> T:
-    """Unknown fields are ignored, so that a later release can add some without a new format."""
+    """Build a dataclass from a JSON value. Unknown fields are ignored, so a later release can add fields to a
+    format.
+    """
     return typing.cast(T, _reader(kind)(value))
 
 
 def to_json(record: Any) -> Any:
-    """Fields at their defaults are left out."""
+    """Return a record as a JSON value, without the fields that have their defaults."""
     if isinstance(record, dict):
         return {key: to_json(value) for key, value in record.items()}
     if isinstance(record, list | tuple):
@@ -48,7 +50,7 @@ def to_json(record: Any) -> Any:
 
 
 def dumps(record: Any) -> str:
-    """One line of strict JSON."""
+    """Return a record as one line of strict JSON."""
     return json.dumps(to_json(record), allow_nan=False, separators=(",", ":"))
 
 
@@ -160,7 +162,7 @@ def _scalar(hint: Any) -> Any:
 
 
 def _resolved(hint: Any, owner: type) -> Any:
-    """``list["Entry"]`` inside ``Entry``, with the name replaced by the class."""
+    """Replace the name in an annotation such as ``list["Entry"]`` by the class, where a record holds its own kind."""
     arguments = typing.get_args(hint)
     if owner.__name__ not in arguments:
         return hint

@@ -26,7 +26,7 @@ _CASES_AT_ONCE = 4
 def merge_shards(
     parts: Sequence[Snapshot], place: Path | Url, *, force: bool = False, resume: bool = False
 ) -> tuple[Manifest, list[str]]:
-    """The whole snapshot's manifest, and notes for the user. The parts are only read."""
+    """Write the shards as one snapshot, and return its manifest and notes for the user. The shards are only read."""
     parts = sorted(map(_require_shard, parts), key=lambda part: part.manifest.shard or [])
     for part in parts[1:]:
         _require_alike(parts[0], part)
@@ -166,7 +166,7 @@ def _in_order(parts: list[Snapshot]) -> list[tuple[Snapshot, Case]]:
 
 
 def _already_copied(earlier: Snapshot | None, cases: list[Case], place: Path | Url) -> list[Case]:
-    """What an interrupted merge of the same parts has copied."""
+    """Return the cases that an interrupted merge of the same shards has copied intact."""
     if earlier is None:
         return []
     wanted = {case.id: case for case in cases}

@@ -1,4 +1,4 @@
-"""A tensor's minimum, maximum, mean and deviation, in one pass and bounded memory."""
+"""Computing a tensor's minimum, maximum, mean and standard deviation, in one pass and bounded memory."""
 
 import math
 import sys
@@ -17,7 +17,7 @@ _ON_DEVICE = ("float64", "float32", "float16", "bfloat16")
 
 
 class _Moments(NamedTuple):
-    """Of one block's finite elements. ``mean`` and ``spread`` count in units of ``2 ** exponent``."""
+    """The moments of one block's finite elements. ``mean`` and ``spread`` are in units of ``2 ** exponent``."""
 
     size: int
     min: Any
@@ -28,7 +28,7 @@ class _Moments(NamedTuple):
 
 
 def summarise(array: Array) -> Summary:
-    """The deviation is the sample's, as ``torch.std`` gives it."""
+    """Return an array's summary. The standard deviation is that of a sample, as ``torch.std`` gives it."""
     if (resident := device_bytes(array)) is not None and array.dtype.name in _ON_DEVICE:
         return summarise_on_device(resident, array.dtype.name)
     moments, nan, inf = [], 0, 0
@@ -49,7 +49,7 @@ def summarise(array: Array) -> Summary:
 
 
 def summarise_on_device(raw: Any, dtype_name: str) -> Summary:
-    """The same of a torch tensor of bytes, where it is."""
+    """Return the summary of a torch tensor of bytes, computed on the device that holds it."""
     import torch
 
     moments, nan, inf = [], 0, 0

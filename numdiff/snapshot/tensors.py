@@ -1,4 +1,4 @@
-"""Sparse and jagged tensors as dense arrays that line up, and positions in those as the user knows them."""
+"""Opening stored tensors, and lining sparse and jagged ones up as dense arrays."""
 
 import math
 from collections.abc import Sequence
@@ -67,7 +67,7 @@ def spec_text(spec: TensorSpec | None) -> str:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class LoadedTensor:
-    """A tensor as it is in its file now, with the parts that place its values."""
+    """A tensor as it is in its file now, with the indices or offsets that say where its values belong."""
 
     entry: Entry
     array: Array
@@ -86,7 +86,7 @@ class LoadedTensor:
 
 
 def load_tensor(store: Store, entry: Entry) -> LoadedTensor:
-    """Raises ``DamagedError``."""
+    """Open a stored tensor and its parts. Raises ``DamagedError`` if they are unreadable or do not fit each other."""
     array = store.array(entry)
     if entry.layout == "strided":
         return LoadedTensor(entry, array, array.shape)
@@ -104,7 +104,7 @@ def load_tensor(store: Store, entry: Entry) -> LoadedTensor:
 
 
 def numbers_as_tensors(*numbers: float | complex, single: bool = False) -> list[LoadedTensor]:
-    """Python numbers as tensors of one dtype: single precision if all fit it, as ``item()`` would give them.
+    """Return Python numbers as tensors of one dtype. That is single precision if all fit it, as after ``item()``.
 
     ``single`` says that they were computed in no more than that, so they are rounded to it if they are in its range.
     """
@@ -143,7 +143,7 @@ def _indices(parts: dict[str, Any], shape: tuple[int, ...], values: Array) -> In
 
 
 def shape_mismatch(old: LoadedTensor, new: LoadedTensor) -> str | None:
-    """Why the two cannot be compared element by element, if they cannot."""
+    """Return why two tensors cannot be compared element by element, or None if they can."""
     if old.shape != new.shape:
         return f"{shape_text(old.shape)} -> {shape_text(new.shape)}"
     if old.rows is None or new.rows is None:
@@ -157,11 +157,12 @@ def shape_mismatch(old: LoadedTensor, new: LoadedTensor) -> str | None:
 
 
 def shape_text(shape: Sequence[int]) -> str:
+    """Return a shape as a message gives it."""
     return f"[{', '.join('ragged' if size < 0 else str(size) for size in shape)}]"
 
 
 def align_tensors(tensors: Sequence[LoadedTensor]) -> list[LoadedTensor]:
-    """Tensors of one shape, with their values in arrays of one shape. Raises ``DamagedError``."""
+    """Return tensors of one shape with their values in arrays of one shape too. Raises ``DamagedError``."""
     patterns = [tensor.indices for tensor in tensors if tensor.indices is not None]
     if not patterns:
         return list(tensors)
@@ -199,6 +200,7 @@ def _scatter(tensor: LoadedTensor, indices: Indices, shape: tuple[int, ...]) -> 
 
 
 def user_region(region: Region, tensor: LoadedTensor) -> Region:
+    """Turn a box among a sparse or jagged tensor's stored values into a box in the tensor's own shape."""
     if tensor.indices is not None:
         columns = tensor.indices[:, region[0][0] : region[0][1]]
         return (*((int(axis.min()), int(axis.max()) + 1) for axis in columns), *region[1:])

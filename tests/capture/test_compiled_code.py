@@ -92,7 +92,7 @@ def profiled(monkeypatch, names):
     monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: None)
     profile = profiling.ProfiledRun("triton", torch.device("cuda"), LaunchLog())
     with profile.during("fwd"):
-        profile.recorder.add(
+        profile.log.add(
             "triton", 0, lambda: LoggedKernel(KernelLaunch("triton", "mine"), {"mine": "def mine"})
         )
     return profile

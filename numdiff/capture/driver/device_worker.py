@@ -1,4 +1,4 @@
-"""Feeding jobs to one worker, and going on with a new one when a kernel ends it.
+"""Feeding jobs to one worker process, and replacing the process when a kernel ends it.
 
 A worker writes a case only once all of it has run, so a crash can cost the cases that were not yet written.
 They run again, without the step that was to blame. Each crash rules out one step, so this ends.
@@ -24,7 +24,7 @@ class WriteError(NumdiffError):
 
 
 class DeviceWorker:
-    """One device's worker. ``take`` gives the next job or None; ``stored`` gets each case whose files are written."""
+    """Keeps a worker process running on one device."""
 
     def __init__(
         self,
@@ -47,7 +47,11 @@ class DeviceWorker:
         self._careful = False  # After an end that nobody could be blamed for: one case at a time.
 
     def run(self, take: Callable[[], CaseJob | None], stored: Callable[[CaseJob, Case], None]) -> None:
-        """Until no job is left. The worker stays, for another call or for ``stop``."""
+        """Run the jobs that ``take`` gives until it gives None, and call ``stored`` with each case whose files are
+        written.
+
+        The process stays alive afterwards, for another call or for ``stop``.
+        """
         while not self._stopped:
             if self._running is None and not (self._careful and self._unstored):
                 self._start(self._again.popleft() if self._again else take())
@@ -61,7 +65,7 @@ class DeviceWorker:
                 self._handle(event, self._worker)
 
     def stop(self) -> None:
-        """Safe from another thread."""
+        """End the process. Another thread may call this."""
         self._stopped = True
         if (worker := self._worker) is not None:
             worker.stop()

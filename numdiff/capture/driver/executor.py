@@ -1,4 +1,4 @@
-"""Who runs a capture's jobs. Here, a worker for each device of this machine."""
+"""The interface for running a capture's jobs, and the executor that runs a worker on each device of this machine."""
 
 import contextlib
 import os
@@ -29,6 +29,8 @@ _WAITING_CASES = 16  # Beyond this the workers wait, so that a slow upload canno
 
 @dataclass(frozen=True)
 class Workload:
+    """The jobs to run, and where their results go."""
+
     jobs: list[CaseJob]
     writer: SnapshotWriter
     inputs_from: Snapshot | None
@@ -36,18 +38,20 @@ class Workload:
 
 
 class Executor(Protocol):
+    """Plans and runs a capture, on this machine or on a Ray cluster."""
+
     def plan(self) -> CapturePlan: ...
 
     def estimates(self) -> dict[int, SizeEstimate]:
-        """By job index, where a size can be estimated."""
+        """Return the size of each job by its index, where that can be estimated."""
 
     def run(self, work: Workload) -> list[dict[str, Any]]:
-        """Gives the environments of any other machines that took part."""
+        """Run the jobs, and return the environments of any other machines that took part."""
 
 
 @contextlib.contextmanager
 def local_executor(request: CaptureOptions, worker_options: WorkerOptions) -> Iterator[Executor]:
-    """Compilers get an empty cache: one from before an upgrade would hide what changed."""
+    """Yield an executor for this machine. Compilers get an empty cache, since an old one would hide what changed."""
     with tempfile.TemporaryDirectory(prefix="numdiff-", ignore_cleanup_errors=True) as scratch:
         worker_options = replace(
             worker_options, compile_cache=os.path.abspath(worker_options.compile_cache or scratch)
@@ -101,7 +105,7 @@ class _LocalExecutor:
         return []
 
     def _store(self, work: Workload, job: CaseJob, case: Case, pool: ThreadPoolExecutor) -> None:
-        """Here and not in the worker, whose environment need not have xxhash."""
+        """Add the digests to a case, and store it. The worker cannot, since its environment need not have xxhash."""
         try:
             case = add_digests(case, SafetensorsStore(LocalFolder(str(work.writer.root))), mapper=pool.map)
             work.writer.add(case)
@@ -111,7 +115,9 @@ class _LocalExecutor:
         work.added(job, case)
 
     def _take(self, old: Snapshot | None) -> CaseJob | None:
-        """Remote inputs are fetched for the worker, whose environment need not have fsspec or its drivers."""
+        """Return the next job, with remote inputs fetched. The worker's environment need not have fsspec or its
+        drivers.
+        """
         try:
             job = self._jobs.popleft()
         except IndexError:

@@ -1,4 +1,4 @@
-"""The folder that a capture gets when it is given none, and the neighbour to compare it with."""
+"""Choosing a capture's folder when none is given, and checking that the capture will fit there."""
 
 import contextlib
 import itertools
@@ -19,7 +19,7 @@ _SIBLINGS_READ = 10
 
 
 def fresh_folder(environment: dict[str, Any], *, shard: list[int] | None = None) -> Path:
-    """``snapshots/torch2.11.0-triton3.6.0-h100-80gb-hbm3``, with ``-2`` if that is taken. It is made here."""
+    """Create and return a folder such as ``snapshots/torch2.11.0-triton3.6.0-h100``, with ``-2`` if that is taken."""
     versions = [
         name + environment[name]["version"].partition("+")[0]
         for name in ("torch", "triton")
@@ -43,7 +43,7 @@ def _claim(folder: Path) -> bool:
 
 
 def latest_sibling(folder: Path, targets: list[str]) -> Path | None:
-    """The latest whole snapshot of the same kernels beside ``folder``."""
+    """Return the latest whole snapshot of the same kernels beside ``folder``, if there is one."""
     manifests = [each for each in folder.parent.glob(f"[!.]*/{MANIFEST}") if each.parent.name != folder.name]
     for manifest in sorted(manifests, key=lambda each: each.lstat().st_mtime, reverse=True)[:_SIBLINGS_READ]:
         with contextlib.suppress(NumdiffError):
@@ -53,12 +53,10 @@ def latest_sibling(folder: Path, targets: list[str]) -> Path | None:
     return None
 
 
-# Whether a capture will fit on its disk.
-
-
 def check_space(
     folder: Path, jobs: list[CaseJob], estimates: dict[int, SizeEstimate], *, memory_bytes: int
 ) -> None:
+    """Raise if the jobs are not expected to fit on the disk that holds ``folder``."""
     known = [estimates[job.index] for job in jobs if job.index in estimates]
     # A case whose inputs exceed the memory is recorded as out of memory and stores nothing.
     storable = [each for each in known if each.input_bytes <= memory_bytes] or known

@@ -1,4 +1,4 @@
-"""The supervisor's handle on one worker process. Nothing here imports torch."""
+"""Starting one worker process, and exchanging messages with it."""
 
 import contextlib
 import json
@@ -29,7 +29,9 @@ WorkerEvent = dict[str, Any]
 
 
 class WorkerProcess:
-    """Started by the constructor. The thread that makes it must outlive it: on Linux it ends with that thread."""
+    """A running worker. The thread that constructs it must outlive it, since on Linux the worker ends with that
+    thread.
+    """
 
     def __init__(
         self,
@@ -63,7 +65,7 @@ class WorkerProcess:
         self.send("start", request=request, device=device, verifying=worker_options.verifying)
 
     def plan(self) -> CapturePlan:
-        """Wait until the kernels are imported."""
+        """Wait until the worker has imported the kernels, and return its plan."""
         return from_json(CapturePlan, self.answer()["plan"])
 
     def estimates(self) -> dict[int, SizeEstimate]:
@@ -85,7 +87,9 @@ class WorkerProcess:
             self._process.stdin.flush()
 
     def receive(self, deadline: float | None) -> WorkerEvent:
-        """The next event; ``late`` at the deadline, on the monotonic clock; ``ended`` with the exit status."""
+        """Return the next event. It is ``late`` at the deadline on the monotonic clock, and ``ended`` if the worker
+        exits.
+        """
         while True:
             over = self._process.poll() is not None  # A child that it forked may keep the pipe open.
             try:
@@ -105,14 +109,14 @@ class WorkerProcess:
             return event
 
     def log(self) -> str:
-        """The end of what it printed since ``clear_log``."""
+        """Return the end of what the worker printed since ``clear_log``."""
         return bytes(self._log).decode(errors="replace")
 
     def clear_log(self) -> None:
         self._log.clear()
 
     def stop(self) -> int:
-        """End it, with all that it started, and give its exit status."""
+        """End the worker and every process that it started, and return its exit status."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         status = self._process.wait()

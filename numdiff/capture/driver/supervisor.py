@@ -1,4 +1,4 @@
-"""A whole capture: plan it in a worker, have its cases run, and store them as a snapshot."""
+"""Running a whole capture: planning it in a worker, having its cases run, and storing them as a snapshot."""
 
 import os
 import tempfile
@@ -28,6 +28,8 @@ ExecutorFactory = Callable[[CaptureOptions, WorkerOptions], AbstractContextManag
 
 @dataclass(frozen=True)
 class OutputOptions:
+    """Says where a capture is written, and what may happen to a snapshot that is there."""
+
     path: Path | Url | None = None  # None: a fresh folder under snapshots/.
     force: bool = False
     resume: bool = False
@@ -35,24 +37,24 @@ class OutputOptions:
 
 
 class CaptureObserver:
-    """Told of a capture's progress, from any thread. This one ignores it."""
+    """Is told of a capture's progress, from any thread. This base class ignores it."""
 
     plan: CapturePlan | None = None  # Once the capture has begun.
 
     def began(self, path: Path | Url, plan: CapturePlan, done: int) -> None:
-        """``done`` cases are kept from an earlier attempt."""
+        """Called once before any case runs. ``done`` cases are kept from an earlier attempt."""
 
     def stored(self, case: Case) -> None:
-        """The case is on the disk, and in the journal."""
+        """Called when a case is on the disk and in the journal."""
 
     def noted(self, note: str) -> None:
-        """Something that came to light after the capture began."""
+        """Called with a note on something that came to light after the capture began."""
 
 
 def plan_capture(
     request: CaptureOptions, worker_options: WorkerOptions, *, shard: Shard | None = None
 ) -> tuple[CapturePlan, dict[int, SizeEstimate]]:
-    """What a capture would run, and each case's size by its index, where that can be estimated."""
+    """Return what a capture would run, and each job's size by its index, where that can be estimated."""
     with local_executor(request, worker_options) as executor:
         plan, _ = _restrict_plan(executor.plan(), request, None, shard)
         estimates = executor.estimates()
@@ -69,7 +71,9 @@ def capture(
     shard: Shard | None = None,
     make_executor: ExecutorFactory = local_executor,
 ) -> tuple[Path | Url, Manifest]:
-    """Where the snapshot is, and its manifest. A kernel's failure is in the manifest; numdiff's own is raised."""
+    """Run a capture, and return its location and manifest. A kernel's failure is stored, and numdiff's own is
+    raised.
+    """
     path, force, resume = destination.path, destination.force, destination.resume
     try:
         if path is not None:  # Before the seconds that torch takes to import.
@@ -93,7 +97,7 @@ def capture(
 def _restrict_plan(
     plan: CapturePlan, request: CaptureOptions, inputs_from: Snapshot | None, shard: Shard | None
 ) -> tuple[CapturePlan, Manifest]:
-    """The plan with only the jobs to run here, and the manifest that they begin with."""
+    """Return the plan with only the jobs to run here, and the manifest that the snapshot begins with."""
     jobs = plan.jobs if inputs_from is None else with_stored_inputs(plan.jobs, inputs_from)
     manifest = new_manifest(
         environment=plan.environment,

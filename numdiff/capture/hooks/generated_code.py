@@ -1,4 +1,4 @@
-"""Generated code without what changes from one process, folder or device index to the next."""
+"""Removing from generated code whatever changes from one process, folder or device index to the next."""
 
 import re
 
@@ -34,10 +34,12 @@ _DEFINITION = re.compile(
 
 
 def canonical_ptx(text: str) -> str:
+    """Return PTX without its comments, paths and debug sections."""
     return _applied(_PTX, text)
 
 
 def canonical_inductor(text: str) -> str:
+    """Return a module that Inductor generated without its paths, counters and device indices."""
     return _applied(_INDUCTOR, text)
 
 
@@ -48,7 +50,7 @@ def _applied(rules: list[tuple[re.Pattern[str], str]], text: str) -> str:
 
 
 def inductor_kernels(text: str) -> dict[str, str]:
-    """Each kernel's source in a generated module. A user's Triton kernel has two names there."""
+    """Return the source of each kernel in a generated module, by name. A user's Triton kernel has two names there."""
     return {
         name: source
         for variable, _, own, source in _DEFINITION.findall(text)

@@ -1,4 +1,4 @@
-"""Recording the graphs that Inductor runs. They are seen as they are called, so cache hits count."""
+"""Recording the graphs that Inductor runs. They are seen when they are called, so cache hits are recorded too."""
 
 import functools
 import importlib.machinery
@@ -15,7 +15,7 @@ from numdiff.snapshot.manifest import KernelLaunch
 
 
 class _OnImport:
-    """Importing Inductor takes seconds, so the hook waits until a kernel does."""
+    """An import hook that patches Inductor once a kernel imports it, since importing it takes seconds."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         spec: Any = (
@@ -35,6 +35,7 @@ class _OnImport:
 
 
 def prepare_inductor() -> None:
+    """Hook Inductor now if it is loaded, and otherwise when it is imported."""
     if torch_private.INDUCTOR_GRAPH_MODULE in sys.modules:
         _hook()
     else:
@@ -42,7 +43,7 @@ def prepare_inductor() -> None:
 
 
 def check_hook(active: LaunchLog) -> None:
-    """Notes it if Inductor is in use, and out of sight."""
+    """Record a gap in the log if Inductor is in use and could not be hooked."""
     graph = torch_private.compiled_graph_class()
     if torch_private.is_inductor_in_use() and not getattr(graph, "_numdiff_hooked", False):
         active.lacks("inductor", f"this torch has no {torch_private.INDUCTOR_GRAPH_MODULE}.CompiledFxGraph")
@@ -86,7 +87,7 @@ def _record(active: LaunchLog, graph: Any) -> None:
 
 
 def _tuned(graph: Any, kernels: dict[str, str]) -> Iterator[tuple[str, Any]]:
-    """Block sizes are chosen by timing, and are not in the code. A pointwise kernel's cannot change a result."""
+    """Yield the block sizes that Inductor chose by timing. Those of a pointwise kernel cannot change a result."""
     for namespace in torch_private.generated_namespaces(graph)[-1:]:
         for name in kernels:
             launchers = getattr(namespace.get(name), "launchers", [])
@@ -99,7 +100,7 @@ def _tuned(graph: Any, kernels: dict[str, str]) -> Iterator[tuple[str, Any]]:
 
 @contextmanager
 def _with_events(active: LaunchLog, graph: Any) -> Iterator[None]:
-    """Inductor's own switch for profiling C++ kernels would compile other code."""
+    """Give each C++ kernel a profiler event. Inductor's own switch for that would compile different code."""
     names = [name for name in inductor_kernels(graph.source_code) if name.startswith("cpp_")]
     originals = [
         (space, name, space[name])

@@ -1,4 +1,4 @@
-"""The kernels that one backend launches. The hooks in Triton and Inductor report here."""
+"""The log of the kernels that one backend launches. The hooks in Triton and Inductor report to it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -26,7 +26,7 @@ class LoggedKernel:
 
 @dataclass
 class LaunchLog:
-    """Only the first run of each stage is recorded."""
+    """Collects the launches of one backend. Only the first run of each stage is recorded."""
 
     tracing: bool = False  # Kernels that the profiler would not see get an event.
     stage: Stage = "fwd"
@@ -45,7 +45,7 @@ class LaunchLog:
         self.finished.append(stage)
 
     def add(self, kind: str, key: Any, describe: Callable[[], LoggedKernel]) -> None:
-        """``describe`` is called at the first launch with this key."""
+        """Count a launch. ``describe`` is called only for the first launch with this key."""
         key = (self.stage, kind, key)
         if key not in self.seen:
             if len(self.seen) >= _MAX_KERNELS:
@@ -59,7 +59,7 @@ class LaunchLog:
 
     @contextmanager
     def guarded(self, kind: str) -> Iterator[None]:
-        """Recording leans on private APIs, and a change in one must not fail the kernel."""
+        """Turn an error in the block into a gap that the capture reports. Recording must never fail the kernel."""
         try:
             yield
         except Exception as error:
@@ -69,7 +69,7 @@ class LaunchLog:
         return torch.profiler.record_function(name) if self.tracing else nullcontext()
 
     def code(self, files: dict[str, bytes], *, stored: bool) -> LaunchedCode:
-        """If ``stored``, the texts are added to ``files``."""
+        """Return the launches as a manifest stores them. If ``stored`` is true, add their texts to ``files``."""
 
         def named(text: str | None, extension: str) -> str | None:
             if text is None:
@@ -91,7 +91,7 @@ class LaunchLog:
         return LaunchedCode(list(self.finished), kernels, stored=stored, gaps=dict(self.gaps))
 
     def _distinct(self) -> list[KernelLaunch]:
-        """The broadcast pass is listed only for what the other backward pass did not launch."""
+        """Return the launches, without those of the broadcast pass that the other backward pass made too."""
         kernels = [replace(each.kernel, count=each.count) for each in self.seen.values()]
         backward = [replace(each, stage="bwd_broadcast") for each in kernels if each.stage == "bwd"]
         return [each for each in kernels if each not in backward]
@@ -101,10 +101,12 @@ _logs: list[LaunchLog | None] = [None]  # For all threads: a GPU's backward pass
 
 
 def active_log() -> LaunchLog | None:
+    """Return the log that launches now go to, if there is one."""
     return _logs[-1]
 
 
 def pause_logging() -> AbstractContextManager[None]:
+    """Return a context in which launches are not logged."""
     return _reporting_to(None)
 
 
@@ -118,4 +120,5 @@ def _reporting_to(target: LaunchLog | None) -> Iterator[None]:
 
 
 def brief(error: BaseException) -> str:
+    """Return the first line of an exception."""
     return f"{type(error).__name__}: {error}".splitlines()[0][:200]

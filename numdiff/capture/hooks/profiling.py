@@ -1,4 +1,4 @@
-"""A run of its own under torch's profiler, for the names of library kernels and for ``--trace``.
+"""Running a backend once more under torch's profiler, for the names of library kernels and for ``--trace``.
 
 The profiler is on only while the backend runs, so numdiff's own copies are not seen. Its results are dropped.
 """
@@ -31,6 +31,8 @@ _WITH_SOURCE = ("kernel", "user_annotation", "cpu_op")
 
 @dataclass
 class ProfiledRun:
+    """The profiler's events from one run of one backend."""
+
     backend: str
     device: torch.device
     log: LaunchLog
@@ -49,17 +51,19 @@ class ProfiledRun:
         self.whole &= self.device.type != "cuda" or len(events) - len(self.events[stage]) >= 2
 
     def _mark(self) -> None:
-        """A profiler that may not watch the GPU reports no kernels and no error. A marker at each end tells."""
+        """Launch a marker kernel. If it is not reported, the profiler cannot see the GPU, and it gives no error for
+        that.
+        """
         devices.synchronize(self.device)
         if self.device.type == "cuda":
             time.sleep(self.margin)
-            with self.recorder.guarded("library"):
+            with self.log.guarded("library"):
                 torch_private.launch_marker_kernel()
             devices.synchronize(self.device)
             time.sleep(self.margin)
 
     def added_to(self, run: Run, failure: Failure | None) -> Run:
-        """The run with its library kernels, or with why they or its trace are missing."""
+        """Return the run with its library kernels, or with the reason why they or its trace are missing."""
         code = run.code or LaunchedCode()
         why = failure and f"the profiled run failed ({failure.message.splitlines()[0][:200]})"
         if self.device.type == "cuda" and not why and not (self.whole and self.events):
@@ -74,7 +78,9 @@ class ProfiledRun:
         return replace(run, code=replace(code, kernels=code.kernels + self._libraries(), libraries=True))
 
     def _libraries(self) -> list[KernelLaunch]:
-        """The GPU's kernels that are neither Triton's nor Inductor's. Sorted, as streams may overlap."""
+        """Return the GPU's kernels that are neither Triton's nor Inductor's. They are sorted, as streams may
+        overlap.
+        """
         found = []
         for stage, events in self.events.items():
             counts = Counter(each["name"] for each in events if each.get("cat") == "kernel")
@@ -96,7 +102,7 @@ class ProfiledRun:
                 yield {**event, "args": arguments} if "args" in event or arguments else event
 
     def _sources(self, stage: Stage) -> dict[str, str]:
-        """An event has only a name, so kernels that share one get each other's source too."""
+        """Return the source for each event name. Kernels that share a name get each other's source too."""
         texts: dict[str, dict[str, None]] = {}
         for seen in self.log.seen.values():
             for name, source in seen.events.items() if seen.kernel.stage == stage else ():
@@ -106,7 +112,7 @@ class ProfiledRun:
 
 @contextmanager
 def _profiler(device: torch.device) -> Iterator[list[TraceEvent]]:
-    """The list is filled at the end."""
+    """Profile the block. The list that it yields is filled with the events when the block ends."""
     kinds = torch.profiler.ProfilerActivity
     activities = {kinds.CPU, getattr(kinds, device.type.upper(), kinds.CPU)}
     events: list[TraceEvent] = []
@@ -123,4 +129,5 @@ def _profiler(device: torch.device) -> Iterator[list[TraceEvent]]:
 
 
 def trace_file(events: list[TraceEvent]) -> bytes:
+    """Return the bytes of a Chrome trace."""
     return json.dumps({"displayTimeUnit": "ms", "traceEvents": events}).encode()

@@ -1,4 +1,6 @@
-"""Watching Triton's launches, keeping its interpreter honest, and pinning an autotuner's choice."""
+"""Hooking Triton: logging its launches, skipping what its interpreter gets wrong, and pinning an autotuner's
+choice.
+"""
 
 import functools
 import importlib.util
@@ -32,7 +34,7 @@ class PinnedConfig:
 
 @dataclass
 class TritonActivity:
-    """What Triton did during one backend's runs."""
+    """Records what Triton did during one backend's runs."""
 
     pin: PinnedConfig | None = None
     triton: bool = False
@@ -47,7 +49,7 @@ _watchers: list[TritonActivity] = []
 
 
 def prepare_triton(device: torch.device) -> None:
-    """Call before anything imports Triton, which reads ``TRITON_INTERPRET`` as it is imported."""
+    """Install the hooks. Call this before anything imports Triton, which reads ``TRITON_INTERPRET`` on import."""
     if device.type not in _COMPILES_FOR:
         os.environ["TRITON_INTERPRET"] = "1"
     if importlib.util.find_spec("triton") is None:
@@ -63,6 +65,7 @@ def prepare_triton(device: torch.device) -> None:
 
 @contextmanager
 def watch_triton(launches: TritonActivity) -> Iterator[None]:
+    """Record Triton's activity in the block into ``launches``."""
     _watchers.append(launches)
     try:
         yield
@@ -136,7 +139,7 @@ def _label(tuner: Any, config: Any) -> str:
     return f"{tuner.base_fn.__name__},{text}"
 
 
-# Recording one launch of a Triton kernel, compiled or interpreted.
+# Logging one launch, compiled or interpreted.
 
 _canonical = functools.lru_cache(256)(canonical_ptx)
 
@@ -144,7 +147,7 @@ _canonical = functools.lru_cache(256)(canonical_ptx)
 def launch_and_log(
     run: Any, kernel: Any, args: Any, kwargs: Any, *, tuned: list[str], interpreted: bool
 ) -> Any:
-    """Call ``run``. A launch that raises is recorded too: its source may be why."""
+    """Call ``run``, and log the launch. One that raises is logged too, since its source may be the cause."""
     active = active_log()
     if active is None or kwargs.get("warmup"):
         return run(kernel, *args, **kwargs)

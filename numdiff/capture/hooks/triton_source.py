@@ -1,4 +1,4 @@
-"""A Triton kernel's source, with the helpers and global constants that it uses, and its settings as JSON."""
+"""Extracting a Triton kernel's source with the helpers and constants that it uses, and its settings as JSON."""
 
 import ast
 import functools
@@ -15,7 +15,7 @@ _ABSENT = object()
 
 
 def constants_of(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that are declared ``tl.constexpr``."""
+    """Return the arguments of a launch that are declared ``tl.constexpr``."""
     return {
         name: args[index] if index < len(args) else kwargs.get(name, default)
         for index, name, default in _constant_parameters(kernel.fn)
@@ -33,7 +33,7 @@ def _constant_parameters(function: Any) -> list[tuple[int, str, Any]]:
 
 
 def launch_options(compiled: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Those that it was compiled with; without a compiled kernel, those that the launch gave."""
+    """Return the options that a kernel was compiled with, or without a compiled kernel those that the launch gave."""
     found = (
         (name, kwargs.get(name) if compiled is None else getattr(compiled.metadata, name, None))
         for name in _OPTIONS
@@ -42,7 +42,7 @@ def launch_options(compiled: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def json_setting(value: Any) -> Any:
-    """As a JSON value that is the same in every process."""
+    """Return a setting as a JSON value that is the same in every process."""
     if type(value).__name__ == "constexpr":
         return json_setting(value.value)
     if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
@@ -53,7 +53,9 @@ def json_setting(value: Any) -> Any:
 
 
 def source_of(kernel: Any, constants: Iterable[Any]) -> str:
-    """Constants, helpers, then the kernel. A helper may also be passed as one of ``constants``."""
+    """Return the source of a kernel's constants, its helpers and itself. A helper may be passed among
+    ``constants``.
+    """
     found, values = [kernel], {}
     found += dict.fromkeys(each for each in constants if _is_own_helper(each))
     for function in found:  # It grows as helpers are found.
@@ -76,12 +78,14 @@ def _is_jitted(value: Any) -> bool:
 
 
 def _is_own_helper(value: Any) -> bool:
-    """Triton's own, such as ``tl.sum``, go with its version."""
+    """Return whether a value is a jitted function of the user's. Triton's own, such as ``tl.sum``, go with its
+    version.
+    """
     return _is_jitted(value) and not str(value.fn.__module__).startswith("triton.")
 
 
 def _text(function: Any) -> str:
-    """Without decorators: an autotuner's list of configurations is no part of what ran."""
+    """Return a function's source without decorators, since an autotuner's list of configurations is not what ran."""
     return getattr(function, "src", None) or _definition(function.fn)
 
 
@@ -104,7 +108,7 @@ def _globals_used(function: Any) -> Iterator[tuple[str, Any]]:
 
 @functools.cache
 def _names(text: str) -> list[list[str]]:
-    """The dotted names that a function reads, without its own variables."""
+    """Return the dotted names that a function reads, without its own variables."""
     nodes = list(ast.walk(ast.parse(textwrap.dedent(text))))
     own = {node.arg for node in nodes if isinstance(node, ast.arg)}
     own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}

@@ -1,4 +1,4 @@
-"""An axis' values as text in a key, and as people type them after ``--set``."""
+"""Converting the values of a sweep's axis to the text in a key, and from the text that people type after ``--set``."""
 
 import enum
 import math
@@ -28,7 +28,7 @@ _GROUPED = re.compile(r"\d{1,3}(?:,\d{3})+")  # As a number is written with a co
 
 
 def axis_text(value: Any) -> str:
-    """The same in every process, so never an address."""
+    """Return a value as text that is the same in every process, and so never holds an address."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, enum.Enum):
@@ -45,7 +45,7 @@ def axis_text(value: Any) -> str:
 
 
 def parse_values(axis: str, text: str, declared: Sequence[Any]) -> list[Any]:
-    """The values in ``text``, of the kind that the kernel declares for this axis."""
+    """Return the values in ``text``, converted to the kind that the kernel declares for this axis."""
     known = {axis_text(value): value for value in reversed(declared)}
     if text in known:
         return [known[text]]
@@ -85,7 +85,7 @@ def _refuse_ambiguous(axis: str, text: str, pieces: list[str], declared: Sequenc
 
 
 def reading_note(axis: str, text: str, declared: Sequence[Any]) -> str | None:
-    """How a list was read, if it could also be a larger number, as ``50,257`` could."""
+    """Return a note on how a list was read, if it could also be one larger number, as ``50,257`` could."""
     if not (wholes := _grouped(text, declared)):
         return None
     values, one = text.strip().split(","), ",".join(map(str, wholes))
@@ -93,7 +93,9 @@ def reading_note(axis: str, text: str, declared: Sequence[Any]) -> str | None:
 
 
 def _grouped(text: str, declared: Sequence[Any]) -> list[int]:
-    """The numbers in the text, were its commas between thousands. None if it lists sizes that the kernel has."""
+    """Return the numbers that the text holds if its commas mark thousands, or [] if it lists the kernel's own
+    sizes.
+    """
     text = text.strip()
     groups, sizes = _GROUPED.findall(text), [value for value in declared if value is not None]
     if (
@@ -108,7 +110,7 @@ def _grouped(text: str, declared: Sequence[Any]) -> list[int]:
 
 
 def _is_round(size: int) -> bool:
-    """A power of two, its neighbour or a small multiple: 16,384, 8,191 or 14,336. No list of usual sizes is."""
+    """Return whether a size is a power of two, its neighbour or a small multiple of one, such as 8,191 or 14,336."""
     return any(each.bit_count() == 1 for each in (size - 1, size + 1)) or size < 16 * (size & -size)
 
 

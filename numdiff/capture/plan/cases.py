@@ -1,4 +1,4 @@
-"""The cases of a request, in order, each with its backends and its folder. Runs in the worker."""
+"""Listing the cases to capture, in order, each with its backends and its folder. This runs in the worker."""
 
 import contextlib
 import itertools
@@ -17,7 +17,7 @@ from numdiff.snapshot.manifest import RESERVED_NAMES, Entry, KernelInfo
 
 @dataclass(frozen=True)
 class CaseTask:
-    """A job, with the objects that cannot travel between processes."""
+    """A job, together with the objects that cannot travel between processes."""
 
     job: CaseJob
     kernel: Kernel
@@ -26,11 +26,12 @@ class CaseTask:
 
     @property
     def seed(self) -> str:
-        """It follows neither the order of cases or axes, nor the layout."""
+        """The seed of the case's inputs. It depends on neither the order of cases or axes, nor the layout."""
         return case_identity(self.kernel.name, case_key(self.point.texts))
 
 
 def plan_tasks(kernels: list[Kernel], request: CaptureOptions, *, on_cpu: bool) -> list[CaseTask]:
+    """Return a task for each case that the options choose."""
     if request.held:
         return _baseline_tasks(kernels, request)
     grids = {kernel: grids_of(kernel, request.size) for kernel in kernels}
@@ -59,7 +60,7 @@ def plan_tasks(kernels: list[Kernel], request: CaptureOptions, *, on_cpu: bool) 
 
 
 def _baseline_tasks(kernels: list[Kernel], request: CaptureOptions) -> list[CaseTask]:
-    """Those of a baseline's cases and backends that still exist. The comparison finds the others missing."""
+    """Return tasks for those of a baseline's cases and backends that still exist. The others will be found missing."""
     tasks: list[CaseTask] = []
     left, folders = dict(request.held), FileNames(RESERVED_NAMES)
     for kernel in kernels:
@@ -77,7 +78,10 @@ def _baseline_tasks(kernels: list[Kernel], request: CaptureOptions) -> list[Case
 def _baseline_points(
     kernel: Kernel, request: CaptureOptions
 ) -> Iterator[tuple[SweepPoint, str | None, dict[str, str]]]:
-    """A sweep that has grown at its front must not push a case out, so ``--num-inputs`` is a last resort."""
+    """Yield every point that a baseline's options could choose.
+
+    ``--num-inputs`` is a last resort, so that a sweep which has grown at its front does not push a case out.
+    """
     for choice in request.choices:
         grids = grids_of(kernel, choice.size)
         for limit in (None, choice.num_inputs):
@@ -92,7 +96,9 @@ def _baseline_points(
 
 
 def cases_not_in_baseline(kernels: list[Kernel], request: CaptureOptions) -> dict[str, str]:
-    """The ids, by slot, of the cases that a baseline's own options would choose now, and that are not to be run."""
+    """Return the ids, by slot, of the cases that a baseline's own options would choose now but that it does not
+    hold.
+    """
     found = {}
     for kernel, choice in itertools.product(kernels, request.choices):
         with contextlib.suppress(NumdiffError):  # A --set value may be gone.
@@ -102,7 +108,7 @@ def cases_not_in_baseline(kernels: list[Kernel], request: CaptureOptions) -> dic
 
 
 def options_for(job: CaseJob, request: CaptureOptions) -> CaptureOptions:
-    """With the passes that a baseline holds of this case."""
+    """Return the options for one job. In a check, its passes are those that the baseline holds of that case."""
     held = request.held.get(case_identity(job.kernel, case_key(job.params)))
     return request if held is None else replace(request, **values_in(held, "passes"))
 
@@ -114,6 +120,7 @@ def _require_known(what: str, names: list[str], known: list[str]) -> None:
 
 
 def chosen_backends(kernel: Kernel, request: CaptureOptions, *, on_cpu: bool) -> list[str]:
+    """Return the kernel's backends that are to run."""
     if request.backends:
         return [name for name in kernel.backends if name in request.backends]
     slow = kernel.slow_backends if on_cpu and request.size == "quick" else ()
@@ -131,18 +138,19 @@ def _variants(
 
 
 def describe_kernel(kernel: Kernel, target: str) -> KernelInfo:
+    """Return what a manifest records of a kernel."""
     first = next(iter(kernel.backends))
     reference = None if kernel.reference is False else first if kernel.reference is None else "reference"
     return KernelInfo(list(kernel.backends), reference, [stated(rule) for rule in rules_of(kernel)], target)
 
 
-# The same values, laid out in memory in ways that kernels get wrong.
+# ``--layouts`` runs the same values again, laid out in memory in ways that kernels get wrong.
 
 LAYOUTS = ("transposed", "sliced", "misaligned")
 
 
 def with_layout(entry: Entry, layout: str | None) -> Entry:
-    """A dense entry in a storage of its own, with the layout's strides and offset."""
+    """Return a dense entry with the strides and the offset of one of ``LAYOUTS``, in a storage of its own."""
     if layout is None or entry.layout != "strided" or entry.dtype == "float4_e2m1fn_x2":
         return entry
     shape, offset = entry.shape, 0

@@ -1,4 +1,4 @@
-"""From what the user named to ``Kernel`` objects. Runs in the worker: it imports the user's code."""
+"""Loading the ``Kernel`` objects that the user named. This imports the user's code, so it runs in the worker."""
 
 import hashlib
 import importlib
@@ -24,7 +24,7 @@ _PACKAGE = str(Path(__file__).parents[2])
 
 
 def load_kernels(targets: list[str]) -> dict[Kernel, str]:
-    """Each kernel with the target that named it."""
+    """Return each kernel, with the target that named it."""
     kernels: dict[Kernel, str] = {}
     by_name: dict[str, Kernel] = {}
     for target in targets:
@@ -38,7 +38,7 @@ def load_kernels(targets: list[str]) -> dict[Kernel, str]:
 
 
 def code_digest(folders: list[str]) -> str | None:
-    """Of the imported Python files under these folders that belong to no installed package."""
+    """Return a digest of the imported Python files under these folders that belong to no installed package."""
     roots = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
     installed = tuple(
         os.path.join(os.path.realpath(each), "")
@@ -60,6 +60,7 @@ def code_digest(folders: list[str]) -> str | None:
 
 
 def seed_everything(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and torch."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
@@ -82,7 +83,9 @@ def _load(target: str) -> list[Kernel]:
 
 
 def _split(target: str) -> tuple[str, str | None]:
-    """``file.py:name`` and ``torch_ops.conv2d`` pick one kernel of several."""
+    """Split a target into its source and the one kernel that it picks, as ``file.py:name`` and ``torch_ops.conv2d``
+    do.
+    """
     if is_built_in(target) and "." in target:
         return target.partition(".")[0], target
     source, colon, name = target.rpartition(":")

@@ -1,4 +1,4 @@
-"""``--inputs-from``: which of an old snapshot's cases a job replays, and the options that it inherits."""
+"""Matching a capture to an earlier one, whose inputs ``--inputs-from`` replays or whose work ``--resume`` finishes."""
 
 from dataclasses import asdict, replace
 from typing import Any
@@ -17,6 +17,7 @@ from numdiff.snapshot.storage.folder import LocalFolder
 
 
 def open_inputs(location: str) -> Snapshot:
+    """Open the snapshot that ``--inputs-from`` names."""
     snapshot = open_snapshot(location)
     if snapshot.manifest.kind != "capture":
         raise NumdiffError(
@@ -41,12 +42,12 @@ def replay_options(given: dict[str, Any], old: Snapshot) -> CaptureOptions:
 
 
 def case_slot(work: CaseJob | Case) -> str:
-    """What matches a job to a stored case, also where the key waits for the inputs' shapes."""
+    """Return the text that matches a job to a stored case. It works before the shapes in a case's key are known."""
     return case_identity(work.kernel, case_key(work.params))
 
 
 def with_stored_inputs(jobs: list[CaseJob], old: Snapshot) -> list[CaseJob]:
-    """A job whose inputs ``old`` lacks makes its own."""
+    """Return the jobs with old's inputs attached. A job whose inputs old lacks will make its own."""
     usable = (case for case in old.manifest.cases if isinstance(case.inputs.tree, dict))
     stored = {case_slot(case): case.inputs for case in usable}
     if jobs and not any(case_slot(job) in stored for job in jobs):
@@ -59,18 +60,15 @@ def with_stored_inputs(jobs: list[CaseJob], old: Snapshot) -> list[CaseJob]:
 
 
 def input_files(job: CaseJob) -> set[str]:
-    """The old snapshot's files that the job replays."""
+    """Return the files of the old snapshot that the job replays."""
     entries = job.stored_inputs.tensors.values() if job.stored_inputs else ()
     return {each.file for entry in entries for each in with_parts_and_repeats(entry)}
-
-
-# ``--resume``: making sure that a capture goes on as it began, and finding what is left.
 
 
 def finished_cases(
     earlier: Snapshot, request: CaptureOptions, plan: CapturePlan, shard: list[int] | None = None
 ) -> list[Case]:
-    """The earlier attempt's cases that are planned and whole. Raises if the two attempts must not be mixed."""
+    """Return the earlier attempt's cases that are planned and intact. Raise if the two attempts must not be mixed."""
     refusal = f"cannot resume {earlier.location}"
     advice = "repeat the first command in the first environment, or start again with --force"
     if earlier.manifest.shard != shard:

@@ -1,4 +1,4 @@
-"""``--shard I/N``: dealing a plan's cases out, in the same way on every machine.
+"""Dividing a plan's cases among shards for ``--shard I/N``, in the same way on every machine.
 
 Only the cases' names count: a measured size would depend on the machine, and a case would then fall into two
 shards or none.
@@ -26,11 +26,14 @@ _SIZE = re.compile(r"[(\[]?\d{1,18}((x|, ?)\d{1,18})*,?[)\]]?")
 
 @dataclass(frozen=True)
 class Shard:
+    """One of several parts of a capture."""
+
     number: int  # From 1.
     count: int
 
 
 def parse_shard(text: str) -> Shard:
+    """Parse ``I/N``."""
     found = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
     if found is None:
         raise NumdiffError(f"--shard takes I/N, such as 2/8, not {text!r}")
@@ -43,7 +46,7 @@ def parse_shard(text: str) -> Shard:
 
 
 def take_shard(jobs: list[CaseJob], shard: Shard) -> tuple[list[CaseJob], ShardPlan]:
-    """The shard's jobs in the plan's order, and what ``merge`` needs to put them back."""
+    """Return the shard's jobs in the plan's order, and what ``merge`` needs to put them back."""
     owners = assign_shards(jobs, shard.count)
     places = [place for place, job in enumerate(jobs) if owners[job.index] == shard.number - 1]
     names = "\n".join(f"{case_slot(job)} {job.backends}" for job in jobs)
@@ -51,7 +54,7 @@ def take_shard(jobs: list[CaseJob], shard: Shard) -> tuple[list[CaseJob], ShardP
 
 
 def assign_shards(jobs: list[CaseJob], count: int) -> dict[int, int]:
-    """Each job's shard, from 0, by its index. Every shard gets an equal share of each kernel's cases."""
+    """Return each job's shard, counted from 0, by the job's index. Each shard gets an equal share of each kernel."""
     loads, held = [0] * count, [0] * count
     owners: dict[int, int] = {}
     order = sorted(jobs, key=lambda job: (job.kernel, -_size(job), _hash(case_slot(job))))
@@ -68,7 +71,7 @@ def assign_shards(jobs: list[CaseJob], count: int) -> dict[int, int]:
 
 
 def _balance_sizes(cases: list[CaseJob], quotas: dict[int, int], loads: list[int]) -> list[int]:
-    """For each case, largest first, the shard that has least. Sizes are relative to the kernel's mean."""
+    """Give each case, largest first, to the shard with the least load. Sizes are relative to the kernel's mean."""
     sizes = list(map(_size, cases))
     total, seats = sum(sizes), []
     lightest = sorted((loads[shard], shard) for shard, quota in quotas.items() if quota)
@@ -83,7 +86,7 @@ def _balance_sizes(cases: list[CaseJob], quotas: dict[int, int], loads: list[int
 
 
 def _spread_params(cases: list[CaseJob], seats: list[int]) -> dict[int, int]:
-    """Among cases of one size, a shard takes the one least like those it has: no shard gets all of one dtype."""
+    """Among cases of one size, give each shard the one least like those it has, so that none gets all of one dtype."""
     owners = {}
     seen: dict[int, Counter[tuple[str, str]]] = defaultdict(Counter)
     for _, group in groupby(zip(cases, seats, strict=True), lambda pair: _size(pair[0])):
@@ -100,7 +103,7 @@ def _spread_params(cases: list[CaseJob], seats: list[int]) -> dict[int, int]:
 
 
 def _size(job: CaseJob) -> int:
-    """The product of the whole numbers and shapes among its parameters."""
+    """Return the product of the whole numbers and shapes among a job's parameters."""
     texts = (text for axis, text in job.params.items() if "seed" not in axis and _SIZE.fullmatch(text))
     return math.prod(int(number) or 1 for text in texts for number in re.findall(r"\d+", text))
 

@@ -1,4 +1,4 @@
-"""A kernel's cases: its sweep, after ``--set``, ``--size``, ``--num-inputs`` and its own exclusions."""
+"""Expanding a kernel's sweep into cases, under ``--set``, ``--size``, ``--num-inputs`` and its own exclusions."""
 
 import inspect
 import itertools
@@ -21,14 +21,16 @@ Grid = dict[str, Sequence[Any]]
 
 @dataclass(frozen=True)
 class SweepPoint:
-    """One case's parameters, and the same as text."""
+    """The parameters of one case, as values and as text."""
 
     values: dict[str, Any]
     texts: dict[str, str]
 
 
 def grids_of(kernel: Kernel, size: str) -> list[Grid]:
-    """The sweep as products of axes: one for a dict, and one of single values for each dict of a list."""
+    """Return the sweep as products of axes. A dict is one product, and each dict of a list is a product of one
+    case.
+    """
     sweep = kernel.full if size == "full" and kernel.full is not None else kernel.sweep
     if sweep is None or isinstance(sweep, Mapping):
         return [{axis: _values(kernel, axis, values) for axis, values in (sweep or {}).items()}]
@@ -50,6 +52,7 @@ def _values(kernel: Kernel, axis: str, values: Any) -> Sequence[Any]:
 
 
 def points_of(kernel: Kernel, grids: list[Grid], request: CaptureOptions) -> list[SweepPoint]:
+    """Return the cases of a kernel that the options choose."""
     fixed = _fixed_axes(grids, request.inherited_axes | request.axes)
     grids = [{axis: fixed.get(axis, values) for axis, values in grid.items()} for grid in grids]
     total = sum(math.prod(map(len, grid.values())) for grid in grids)
@@ -61,6 +64,7 @@ def points_of(kernel: Kernel, grids: list[Grid], request: CaptureOptions) -> lis
 
 
 def too_many(subject: str, count: int) -> NumdiffError:
+    """Return the error for a sweep that is past the limit."""
     advice = "narrow the sweep with --set or --num-inputs"
     return NumdiffError(f"{subject} {count:,} cases, past the limit of {MAX_CASES:,}: {advice}")
 
@@ -78,7 +82,7 @@ def _declared_values(grids: list[Grid], axis: str) -> list[Any]:
 
 
 def reading_notes(kernels: Iterable[Kernel], request: CaptureOptions) -> list[str]:
-    """Of the ``--set`` texts that could have been meant otherwise."""
+    """Return a note for each ``--set`` text that could have been meant otherwise."""
     notes = (
         reading_note(axis, text, declared)
         for kernel in kernels
@@ -90,7 +94,7 @@ def reading_notes(kernels: Iterable[Kernel], request: CaptureOptions) -> list[st
 
 
 def _product(grid: Grid) -> Iterator[dict[str, Any]]:
-    """Lazy, unlike ``itertools.product``, which copies each axis first."""
+    """Yield each combination of the axes. ``itertools.product`` would first copy each axis."""
     for number in range(math.prod(map(len, grid.values()))):
         case = {}
         for axis in reversed(grid):
@@ -111,14 +115,14 @@ def _is_excluded(kernel: Kernel, case: dict[str, Any]) -> bool:
 def accepted_arguments(
     function: Callable[..., Any], offered: Mapping[str, Any], *, rest: bool
 ) -> dict[str, Any]:
-    """Those of ``offered`` that the function names; with ``rest``, all of them if it takes ``**kwargs``."""
+    """Return those of ``offered`` that the function names. With ``rest``, return all if it takes ``**kwargs``."""
     parameters = inspect.signature(function).parameters
     takes_all = rest and any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
 
 def _distinct(cases: Iterable[dict[str, Any]]) -> Iterator[SweepPoint]:
-    """Each case once. Values that differ and read alike, such as two lambdas, are numbered: ``<lambda>#2``."""
+    """Yield each case once. Values that differ but read alike, such as two lambdas, are numbered: ``<lambda>#2``."""
     texts: dict[tuple[str, Any], str] = {}
     alike: Counter[tuple[str, str]] = Counter()
     seen = set()

@@ -14,7 +14,7 @@ _THREADS = 4
 
 
 class BackgroundWriter:
-    """A queue that is bounded in bytes. A case that is larger than the bound has it alone."""
+    """A queue of cases to write that is bounded in bytes. A case that is larger than the bound is queued alone."""
 
     def __init__(self, root: Path, *, max_waiting_bytes: int = _MAX_WAITING_BYTES) -> None:
         self._root = root
@@ -25,7 +25,7 @@ class BackgroundWriter:
         self._files = ThreadPoolExecutor(_THREADS)
 
     def submit(self, store: MemoryStore, done: Callable[[Exception | None], None]) -> None:
-        """Blocks while the queue is full. ``done`` is called on another thread, with the error if there was one."""
+        """Queue a case, and block while the queue is full. ``done`` is called on another thread, with any error."""
         size = 1 + sum(array.nbytes for arrays in store.files.values() for array in arrays.values())
         size += sum(map(len, store.texts.values()))
         with self._room:
@@ -57,7 +57,7 @@ class BackgroundWriter:
 
     @staticmethod
     def _clear(folders: set[Path]) -> None:
-        """Of what an interrupted attempt at the same case left."""
+        """Delete the files that an interrupted attempt at the same case left behind."""
         for folder in folders:
             for leftover in (*folder.glob("*.safetensors"), *folder.glob(".tmp*")):
                 leftover.unlink()

@@ -40,10 +40,10 @@ _RESIDENT_SHARE = 8  # Results that wait to be verified take at most an eighth o
 
 
 class StepReporter(Protocol):
-    """How the supervisor learns what to blame, and when to start its clock."""
+    """Tells the supervisor which step is running, so that it knows what to blame for a crash and when to time out."""
 
     def begin(self, name: str, stage: Stage, *, large: bool) -> None:
-        """Called again, with the same name, for each later stage."""
+        """Report that a step has begun. It is called again with the same name for each later stage of the step."""
 
     def end(self) -> None: ...
 
@@ -58,7 +58,7 @@ class DeviceLost(Exception):
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """What stays the same for all of a worker's cases."""
+    """Holds what stays the same for all of a worker's cases."""
 
     request: CaptureOptions
     device: torch.device
@@ -68,6 +68,7 @@ class WorkerContext:
 
 
 def run_case(task: CaseTask, context: WorkerContext) -> tuple[Case, MemoryStore]:
+    """Run one case, and return its record and the tensors that are to be written."""
     job = task.job
     context = replace(context, request=options_for(job, context.request))
     device = (
@@ -106,7 +107,9 @@ def run_case(task: CaseTask, context: WorkerContext) -> tuple[Case, MemoryStore]
 
 
 def _verify(case: Case, task: CaseTask, files: CaseFiles, context: WorkerContext, folder: str) -> Case:
-    """Where the GPU engine would be used. However this ends, the case can still be verified from its files."""
+    """Verify the case on its device, if it is large enough for the GPU engine. Its files can still be verified
+    later.
+    """
     arrays = [array for file in files.resident.files.values() for array in file.values()]
     suits = any(device_bytes(array) is not None and array.size >= SMALLEST_ON_GPU for array in arrays)
     verified: list[Case] = []
@@ -123,7 +126,7 @@ def _verify(case: Case, task: CaseTask, files: CaseFiles, context: WorkerContext
 
 
 def _make_inputs(task: CaseTask, context: WorkerContext) -> CaseInputs | Run:
-    """The inputs, or a run that says why there are none."""
+    """Return the inputs, or a run that says why there are none."""
     made: list[CaseInputs] = []
     if INPUTS in task.job.failures:
         return Run(failure=task.job.failures[INPUTS])
@@ -134,7 +137,7 @@ def _make_inputs(task: CaseTask, context: WorkerContext) -> CaseInputs | Run:
 
 
 def _attempt(work: Callable[[], None], stage: Callable[[], Stage], context: WorkerContext) -> Run:
-    """An empty run that says how the work ended."""
+    """Call ``work``, and return an empty run that says whether it failed or was skipped."""
     try:
         work()
     except Skip as skip:
@@ -152,7 +155,7 @@ def _attempt(work: Callable[[], None], stage: Callable[[], Stage], context: Work
 
 
 def _is_stored(name: str, context: WorkerContext) -> bool:
-    """``--mode bwd`` has to run the forward pass, but keeps none of its outputs."""
+    """Return whether a result is stored. ``--mode bwd`` has to run the forward pass, but keeps none of its outputs."""
     return context.request.mode != "bwd" or role(name) != OUTPUT
 
 
@@ -193,7 +196,9 @@ def _run_backend(
 def _run_profiled(
     name: str, run: Run, call: BackendCall, launches: TritonActivity, context: WorkerContext, files: CaseFiles
 ) -> Run:
-    """One more run, as a step of its own: if the profiler ends the worker, the backend is not blamed."""
+    """Run the backend once more under the profiler. It is a step of its own, so a crash is not blamed on the
+    backend.
+    """
     step = f"{name}/profiled"
     failure = call.inputs.task.job.failures.get(step)
     for margin in MARGINS:
@@ -219,7 +224,9 @@ def _run_passes(
     launches: TritonActivity,
     log: LaunchLog | None = None,
 ) -> tuple[Run, list[PassResult]]:
-    """The run without its tensors, which are in the trials: one for each kind of upstream gradient."""
+    """Return a backend's run without its tensors, and the result that holds them for each kind of upstream
+    gradient.
+    """
     if name in inputs.task.job.failures:
         return Run(failure=inputs.task.job.failures[name]), []
     request, results = context.request, [PassResult()]
@@ -312,7 +319,7 @@ def _run_reference(
 
 
 def _narrow_reference(entry: Entry, store: MemoryStore, result_bits: int) -> Entry:
-    """float32 has 13 more bits than any 16-bit type, at half the size of float64."""
+    """Store the reference of a 16-bit result in float32, which has 13 more bits at half the size of float64."""
     array = store.array(entry)
     if result_bits > 16 or array.dtype.part.name != "float64" or not array.size:
         return entry

@@ -1,4 +1,4 @@
-"""A case's results on their way from the device to their files."""
+"""Moving a case's results from the device to host memory, under the paths of their files."""
 
 from dataclasses import dataclass, field, replace
 
@@ -11,7 +11,7 @@ from numdiff.snapshot.tensors import MemoryStore
 
 @dataclass
 class CaseFiles:
-    """The tensors in host memory, under the paths that they will be written to."""
+    """Holds a case's tensors in host memory, under the paths that they will be written to."""
 
     folder: str
     names: FileNames

@@ -1,4 +1,4 @@
-"""How much a case will store, from the sizes of its inputs alone. No backend runs."""
+"""Estimating how much a case will store, from the sizes of its inputs alone. No backend runs."""
 
 import json
 import math
@@ -27,7 +27,7 @@ _SECONDS = 20
 
 
 class _LargeOnMeta(TorchFunctionMode):
-    """Large new tensors get no memory. Small ones stay real, since their values may decide other sizes."""
+    """Puts large new tensors on the meta device. Small ones stay real, since their values may decide other sizes."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ class _LargeOnMeta(TorchFunctionMode):
 
 
 def estimate_all(tasks: list[CaseTask], request: CaptureOptions) -> dict[int, SizeEstimate]:
-    """By job index, for as many as a few seconds allow.
+    """Return an estimate for each job by its index, for as many jobs as a few seconds allow.
 
     It runs in a fork, so that whatever ``inputs`` caches, breaks or hangs on stays out of the capture.
     """

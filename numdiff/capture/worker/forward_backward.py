@@ -1,4 +1,4 @@
-"""One call of one backend on fresh inputs, forward and then backward."""
+"""Calling one backend once on fresh inputs, forward and then backward."""
 
 import copy
 from collections.abc import Callable, Collection, Iterator
@@ -26,6 +26,8 @@ _PLACEHOLDER_FILE = ""  # Files are named once the repeats are settled.
 
 @dataclass(frozen=True)
 class BackendCall:
+    """Says which backend to call, on which inputs, and how."""
+
     backend: Callable[..., Any]
     inputs: CaseInputs
     device: torch.device
@@ -40,7 +42,7 @@ class BackendCall:
 
 @dataclass
 class PassResult:
-    """Copies of the results, still on the device. When the call raises, it holds what came before."""
+    """Copies of one call's results, still on the device. If the call raises, it holds what was made before that."""
 
     run: Run = field(default_factory=lambda: Run(tree={}))
     store: MemoryStore = field(default_factory=MemoryStore)
@@ -56,6 +58,7 @@ class PassResult:
 
 
 def run_forward_backward(call: BackendCall, result: PassResult) -> None:
+    """Make the call, and put its outputs, its gradients and any inputs that it changed into ``result``."""
     inputs = call.inputs
     entries = {
         name: entry
@@ -95,7 +98,9 @@ def run_forward_backward(call: BackendCall, result: PassResult) -> None:
 
 
 def _changed_only_in_broadcast(changed: Leaves, known: Collection[str]) -> Leaves:
-    """An input that both passes change is kept from the first alone: the second may leave only rounding noise."""
+    """Return the inputs that only the broadcast pass changed. For the others it may leave nothing but rounding
+    noise.
+    """
     tensors, values = (
         {name + IN_BROADCAST: leaf for name, leaf in each.items() if name not in known}
         for each in (changed.tensors, changed.values)
@@ -140,7 +145,7 @@ def _copy_argument(value: Any) -> Any:
 
 
 def _modules(call: BackendCall) -> dict[str, torch.nn.Module]:
-    """Those among the inputs, and the backend's own, by the prefix of their weights' names."""
+    """Return the modules among the inputs, and the backend's own, by the prefix of their weights' names."""
     modules = {name: each for name, each in call.inputs.objects.items() if isinstance(each, torch.nn.Module)}
     own = module_of(call.backend)
     return modules if own is None else modules | {PARAM: own}

@@ -1,4 +1,4 @@
-"""A case's inputs as they are stored: made or replayed once, and never handed to a kernel."""
+"""Making or replaying a case's inputs once, and keeping them as stored. Each run of a kernel gets its own copy."""
 
 import hashlib
 from collections import Counter
@@ -33,7 +33,7 @@ FILE = "inputs.safetensors"
 
 @dataclass
 class CaseInputs:
-    """``run`` grows by the upstream gradients, which wait for the shapes of the outputs."""
+    """The stored inputs of one case. The upstream gradients are added later, when the outputs' shapes are known."""
 
     task: CaseTask
     run: Run
@@ -56,6 +56,7 @@ class CaseInputs:
 
 
 def call_inputs(task: CaseTask, rng: Rng, device: torch.device) -> Mapping[str, Any]:
+    """Call the kernel's ``inputs`` function, and check that it returns a dict."""
     extras = accepted_arguments(task.kernel.inputs, {"rng": rng, "device": device}, rest=False)
     made = task.kernel.inputs(**task.point.values, **extras)
     if not isinstance(made, Mapping) or not all(isinstance(name, str) for name in made):
@@ -66,7 +67,7 @@ def call_inputs(task: CaseTask, rng: Rng, device: torch.device) -> Mapping[str, 
 
 
 def shape_key(task: CaseTask, shapes: Mapping[str, Any]) -> str:
-    """The key of a kernel without a sweep: ``x=48x97``. A ragged axis is ``j``."""
+    """Return the key of a kernel without a sweep, such as ``x=48x97``. A ragged axis is written ``j``."""
     texts = {
         name: "x".join("j" if size == -1 else str(size) for size in shape) for name, shape in shapes.items()
     }
@@ -74,6 +75,7 @@ def shape_key(task: CaseTask, shapes: Mapping[str, Any]) -> str:
 
 
 def key_of(inputs: CaseInputs) -> str:
+    """Return the case's key, which for a kernel without a sweep comes from its inputs' shapes."""
     if inputs.task.job.key:
         return inputs.task.job.key
     weights = {name for names in inputs.weights.values() for name in names.values()}
@@ -88,6 +90,7 @@ def key_of(inputs: CaseInputs) -> str:
 
 
 def prepare_inputs(task: CaseTask, device: torch.device) -> CaseInputs:
+    """Make or replay the inputs of a case, and add the weights of its modules."""
     inputs = CaseInputs(task, Run(tree={}))
     seed_everything(inputs.seed)
     stored = task.job.stored_inputs
@@ -178,7 +181,7 @@ def _replay(inputs: CaseInputs, stored: Run, store: Store, device: torch.device)
 
 
 def _load_entry(entry: Entry, source: Store, target: MemoryStore) -> Entry:
-    """In fresh memory: a file's tensors are not aligned, and the file may be replaced."""
+    """Copy a stored tensor into fresh memory, since a file's tensors are not aligned and the file may be replaced."""
     array = source.array(entry)
     data = np.array(array.raw(0, array.size))
     target.add(FILE, {entry.key: Array(array.dtype, array.shape, MemorySource(data))})
@@ -193,7 +196,9 @@ def _load_entry(entry: Entry, source: Store, target: MemoryStore) -> Entry:
 
 
 def _add_weights(inputs: CaseInputs, module: torch.nn.Module, prefix: str, own_prefix: str) -> None:
-    """Modules share the stored weights whose names and shapes agree. Others go under ``own_prefix``."""
+    """Store a module's weights. Modules share those whose names and shapes agree, and others go under
+    ``own_prefix``.
+    """
     names = inputs.weights[module] = {}
     tied: dict[int, str] = {}
     for name, tensor in state_of(module).items():
@@ -215,7 +220,7 @@ def _equals_stored(inputs: CaseInputs, name: str, tensor: torch.Tensor) -> bool:
 
 
 def upstream_entry(inputs: CaseInputs, name: str, output: torch.Tensor) -> Entry | None:
-    """The stored upstream gradient of one dense output. None if it is stored with another shape."""
+    """Return the stored upstream gradient of one dense output, or None if it is stored with another shape."""
     key = f"{UPSTREAM}.{name}"
     if key not in inputs.run.tensors:
         inputs.add(key, random_upstream(inputs, name, output))
@@ -225,4 +230,5 @@ def upstream_entry(inputs: CaseInputs, name: str, output: torch.Tensor) -> Entry
 
 
 def random_upstream(inputs: CaseInputs, name: str, output: torch.Tensor) -> torch.Tensor:
+    """Draw an upstream gradient for an output, with a seed of its own."""
     return Rng(f"{inputs.task.seed}/{UPSTREAM}.{name}").normal(output.shape, dtype=output.dtype)

@@ -61,6 +61,7 @@ class _Events:
 
 
 def serve(commands: IO[str], pipe: IO[str]) -> None:
+    """Answer the supervisor's commands until there are no more, and then end the process."""
     _die_first()
     faulthandler.enable(all_threads=False)
     events = _Events(pipe)
@@ -82,7 +83,7 @@ def serve(commands: IO[str], pipe: IO[str]) -> None:
 
 
 def _die_first() -> None:
-    """End with the supervisor, so that no file is written after its lock is gone; and before it, if memory is short."""
+    """Make this process end with the supervisor, which holds the folder's lock, and before it if memory runs out."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         with contextlib.suppress(OSError):

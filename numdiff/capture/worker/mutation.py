@@ -1,4 +1,4 @@
-"""Finding the inputs that a kernel changed, by their bytes: Triton's writes leave torch's version counter alone."""
+"""Finding the inputs that a kernel changed. Bytes are compared, as Triton's writes leave the version counter alone."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,8 @@ from numdiff.snapshot.ids import MUTATED
 
 
 class MutationWatch:
+    """Keeps a copy of each input from before a call."""
+
     def __init__(self) -> None:
         self._before: dict[str, tuple[InputTensor, torch.Tensor]] = {}
         self._gapped: dict[str, torch.Tensor] = {}  # A copy of the whole storage, for views that leave gaps.
@@ -27,7 +29,7 @@ class MutationWatch:
             self._gapped[name] = _storage_bytes(dense).clone()
 
     def changed(self, now: Mapping[str, Any]) -> Leaves:
-        """``now`` has what is in each input's place after the call, which may be another tensor."""
+        """Return the inputs that changed. ``now`` has what is in each input's place, which may be another tensor."""
         leaves = Leaves()
         for name, (placed, bits) in self._before.items():
             current = now.get(name, placed.tensor)
@@ -41,7 +43,7 @@ class MutationWatch:
         return leaves
 
     def _wrote_in_gaps(self, name: str) -> bool:
-        """The storage as it was, with every view's present values put in, should be the storage as it is."""
+        """Return whether the storage changed anywhere outside the views that the kernel was given."""
         expected, view = self._gapped[name], self._before[name][0].dense()
         if _storage_bytes(view).shape != expected.shape:  # It was resized, which the view itself shows.
             return False

@@ -1,4 +1,4 @@
-"""Running a call several times: what changed from run to run, and what was never written."""
+"""Repeating a call, to find what changes from run to run and what was never written."""
 
 import cmath
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from numdiff.snapshot.manifest import Entry, Run, float_of
 
 @dataclass(frozen=True)
 class _Repeat:
-    """A later run's differing tensor, and how far it is from the first by two measures."""
+    """A later run's tensor that differs from the first, with its distance from the first by two measures."""
 
     number: int
     array: Array
@@ -69,7 +69,7 @@ def _array(result: PassResult, name: str) -> Array:
 
 
 def _varying(first: PassResult, later: PassResult) -> list[str]:
-    """The leaves that cannot be compared element by element."""
+    """Return the results whose type, shape or plain value changed, and which so cannot be compared by element."""
     one, other = first.run, later.run
     names = dict.fromkeys([*one.tensors, *other.tensors, *one.values, *other.values])
     return [
@@ -97,7 +97,7 @@ def _measure_repeat(number: int, first: Array, other: Array) -> _Repeat:
 
 
 def _furthest(others: list[_Repeat]) -> list[_Repeat]:
-    """The worst by the default rule, and the worst for an absolute tolerance: often the same run."""
+    """Return the worst run by the default rule, and the worst by absolute error. Often they are the same."""
     worst, largest = max(others, key=lambda each: each.by_limit), max(others, key=lambda each: each.by_size)
     return [worst] if largest.by_size <= worst.by_size else [worst, largest]
 
@@ -111,7 +111,7 @@ def _attach(first: PassResult, name: str, others: list[_Repeat]) -> None:
 
 
 def _find_unwritten(call: BackendCall, first: PassResult) -> None:
-    """NaN and -1 are honest results too. One more run, with new memory zeroed, tells which they are."""
+    """Count the unwritten elements. NaN and -1 may be real results, so one more run with zeroed memory decides."""
     doubtful = [name for name, entry in first.run.tensors.items() if _may_hold_poison(first, name, entry)]
     if not doubtful:
         return

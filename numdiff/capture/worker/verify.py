@@ -1,4 +1,4 @@
-"""``capture --verify``: a worker judges a large case while its results are still on the device.
+"""Judging a large case for ``capture --verify`` while its results are still on the device.
 
 The supervisor and its workers exchange the policy and the findings through a private folder. Only cases without a
 failure come back that way. Every other case is verified from its files, which a report of a failure needs anyway.
@@ -26,19 +26,19 @@ _FINDINGS = ".findings"
 
 @contextmanager
 def verify_folder(policy: Policy) -> Iterator[str]:
-    """The folder to give the workers. Only this user can write to it."""
+    """Yield the folder through which workers get the policy and return findings. Only this user can write to it."""
     with tempfile.TemporaryDirectory(prefix="numdiff-", ignore_cleanup_errors=True) as folder:
         Path(folder, _POLICY).write_bytes(pickle.dumps(policy))
         yield folder
 
 
 def verified_cases(folder: str) -> dict[str, list[Finding]]:
-    """What the workers found, by case id."""
+    """Return the findings that the workers left in the folder, by case id."""
     return dict(pickle.loads(file.read_bytes()) for file in Path(folder).glob(f"*{_FINDINGS}"))
 
 
 def verify_on_device(case: Case, kernel: KernelInfo, store: Store, folder: str, index: int) -> Case:
-    """Gives the case back with its results' summaries, so that they need not be taken again from the files."""
+    """Verify a case. Return it with its results' summaries, so that they need not be computed again from the files."""
 
     def summarised(run: Run) -> Run:
         entries = run.tensors.items()
@@ -61,5 +61,5 @@ def verify_on_device(case: Case, kernel: KernelInfo, store: Store, folder: str, 
 
 
 def forget_findings(folder: str, index: int) -> None:
-    """A job that runs again after a crash has new results, of which the earlier findings say nothing."""
+    """Delete a job's findings before it runs again after a crash, since they say nothing of its new results."""
     Path(folder, f"{index}{_FINDINGS}").unlink(missing_ok=True)

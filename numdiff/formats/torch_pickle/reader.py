@@ -1,4 +1,4 @@
-"""``torch.save`` files, zip and legacy, and plain pickles."""
+"""Reading ``torch.save`` files, in the zip and the legacy format, and plain pickles."""
 
 from collections.abc import Callable
 from typing import Any
@@ -39,11 +39,12 @@ _Stored = Callable[[Call], Storage]
 
 
 def read_torch(folder: Folder, path: str) -> Contents:
-    """Any of the three: the first bytes decide, since people save each under every extension."""
+    """Read any of the three formats. The first bytes decide which, since people save each under every extension."""
     return torch_contents(file_span(folder, path))
 
 
 def torch_contents(span: Span) -> Contents:
+    """Return the leaves of a ``torch.save`` file or a pickle."""
     start = span.head(64)
     refuse_lfs_pointer(start, span.where)
     if not start:
@@ -52,6 +53,7 @@ def torch_contents(span: Span) -> Contents:
 
 
 def pickle_contents(span: Span) -> Contents:
+    """Return the leaves of a plain pickle, or of a legacy ``torch.save`` file."""
     machine = Machine(Cursor(span))
     root = machine.load()
     stored: _Stored = _refuse_persistent
@@ -81,7 +83,7 @@ def _zip_contents(archive: Span) -> Contents:
 
 
 def _legacy(machine: Machine) -> tuple[Any, _Stored]:
-    """After the magic number: a version, the system, the object, the storages' keys, then each storage."""
+    """Read what follows the magic number: a version, the system, the object, the storages' keys, then each storage."""
     cursor, where = machine.cursor, machine.cursor.span.where
     _, _, root, keys = (machine.load() for _ in range(4))
     storages = [each for each in machine.persistent if _is_storage(each)]
@@ -103,7 +105,7 @@ def _legacy(machine: Machine) -> tuple[Any, _Stored]:
 
 
 def _nested_storage(span: Span) -> Storage:
-    """In a plain pickle, each storage is a whole legacy file of its own."""
+    """Read a storage in a plain pickle, where each is a whole legacy file of its own."""
     machine = Machine(Cursor(span, _NESTED_BUFFER))
     magic = machine.load()
     if type(magic) is int and magic == _LEGACY_MAGIC:
@@ -119,7 +121,7 @@ def _is_storage(reference: Call) -> bool:
 
 
 def _identity(reference: Call, where: str) -> tuple[str, DType, str, int]:
-    """A storage's key, dtype, device and size in bytes."""
+    """Return a storage's key, dtype, device and size in bytes."""
     if not _is_storage(reference):
         raise NotUnderstoodError("it refers to something outside the pickle")
     _, kind, key, device, count, *view = reference.arguments[0][:6]

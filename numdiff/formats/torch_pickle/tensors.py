@@ -8,7 +8,7 @@ from numdiff.arrays import Array
 from numdiff.dtypes import DTYPES, DType
 from numdiff.errors import DamagedError
 from numdiff.formats import sparse
-from numdiff.formats.contents import NotUnderstoodError, Tensor
+from numdiff.formats.contents import FileTensor, NotUnderstoodError
 from numdiff.formats.spans import Span, memory_span
 from numdiff.formats.torch_pickle.unpickler import PERSISTENT, Call, Global, called, fields
 from numdiff.formats.views import checked_counts, item_bytes, numpy_tensor, view
@@ -26,6 +26,8 @@ BYTES = {"_codecs.encode", "builtins.bytes", "builtins.bytearray"}
 
 @dataclass(frozen=True, slots=True)
 class Storage:
+    """The bytes of one pickled storage."""
+
     data: Span
     dtype: DType
     device: str | None
@@ -33,6 +35,7 @@ class Storage:
 
 
 def torch_dtype(node: Any) -> DType:
+    """Return the dtype that a pickle names."""
     if type(node) is not Global:
         raise TypeError
     if node.module != "torch" or node.name not in DTYPES:
@@ -41,7 +44,7 @@ def torch_dtype(node: Any) -> DType:
 
 
 def numpy_description(node: Any) -> Any:
-    """``<f4`` for a pickled dtype."""
+    """Return a pickled NumPy dtype as text, such as ``<f4``."""
     if called(node) != "numpy.dtype":
         raise NotUnderstoodError("it is a NumPy array of a dtype that numdiff cannot measure")
     code, order = node.arguments[0], node.state[1]
@@ -51,7 +54,9 @@ def numpy_description(node: Any) -> Any:
 
 
 class Rebuilder:
-    """For one pickle. ``stored`` finds a persistent storage, and ``nested`` reads one out of its bytes."""
+    """Rebuilds the tensors of one pickle. ``stored`` finds a persistent storage, and ``nested`` reads an embedded
+    one.
+    """
 
     def __init__(
         self, file: Span, stored: Callable[[Call], Storage], nested: Callable[[Span], Storage]
@@ -62,8 +67,8 @@ class Rebuilder:
         self._depth = 0
         self._made: dict[int, Any] = {}  # By the ``id`` of a node, so that a shared one costs once.
 
-    def tensor(self, node: Any) -> Tensor:
-        """Raises ``NotUnderstoodError`` or ``DamagedError``."""
+    def tensor(self, node: Any) -> FileTensor:
+        """Return the tensor that a node describes. Raises ``NotUnderstoodError`` or ``DamagedError``."""
         name = called(node)
         if name not in STAND_INS:
             raise NotUnderstoodError(f"it is made by {name or 'a call'}, which numdiff does not read")
@@ -94,7 +99,7 @@ class Rebuilder:
         return found
 
     def data(self, node: Any) -> Span:
-        """Bytes, however the pickle's protocol spells them."""
+        """Return the bytes that a node holds, however the pickle's protocol spells them."""
         for _ in range(2):  # ``bytearray(encode(text, "latin1"))``
             if called(node) in BYTES:
                 node = node.arguments[0] if node.arguments else ""
@@ -106,7 +111,7 @@ class Rebuilder:
         return self._made[id(node)]
 
     def held(self, node: Any) -> Array:
-        """A tensor that is about to be read into memory."""
+        """Return a tensor that is about to be read into memory."""
         array = self.tensor(node).array
         self._hold(array.nbytes)
         return array
@@ -117,7 +122,9 @@ class Rebuilder:
             raise DamagedError(f"{self.where} is past the limit on sparse values and indices held in memory")
 
 
-def _strided(made: Rebuilder, arguments: tuple[Any, ...], dtype: DType | None, lazy: Any = None) -> Tensor:
+def _strided(
+    made: Rebuilder, arguments: tuple[Any, ...], dtype: DType | None, lazy: Any = None
+) -> FileTensor:
     storage, offset, shape, strides = made.storage(arguments[0]), *arguments[1:4]
     (offset,) = checked_counts([offset], "offset", made.where)
     shape, strides = checked_counts(shape, "shape", made.where), checked_counts(strides, "stride", made.where)
@@ -133,36 +140,36 @@ def _strided(made: Rebuilder, arguments: tuple[Any, ...], dtype: DType | None, l
         neg=neg,
     )
     details = {"stride": list(strides), "offset": offset, "device": storage.device, "conj": conj, "neg": neg}
-    return Tensor(array, {**details, "requires_grad": _optional(arguments, 4) is True})
+    return FileTensor(array, {**details, "requires_grad": _optional(arguments, 4) is True})
 
 
 def _optional(arguments: tuple[Any, ...], index: int) -> Any:
     return arguments[index] if index < len(arguments) else None
 
 
-def _with(tensor: Tensor, **details: Any) -> Tensor:
+def _with(tensor: FileTensor, **details: Any) -> FileTensor:
     return replace(tensor, details={**tensor.details, **details})
 
 
-def _whole_storage(made: Rebuilder, node: Call) -> Tensor:
+def _whole_storage(made: Rebuilder, node: Call) -> FileTensor:
     storage = made.storage(node)
     return _strided(made, (node, 0, (storage.data.size // item_bytes(storage.dtype),), (1,)), None)
 
 
-def _parameter(made: Rebuilder, node: Call) -> Tensor:
+def _parameter(made: Rebuilder, node: Call) -> FileTensor:
     return _with(made.tensor(node.arguments[0]), requires_grad=node.arguments[1] is True)
 
 
-def _from_type(made: Rebuilder, node: Call) -> Tensor:
-    """A subclass, or a tensor with attributes."""
+def _from_type(made: Rebuilder, node: Call) -> FileTensor:
+    """Rebuild a subclass, or a tensor with attributes."""
     function, _, arguments, _ = node.arguments
     if type(arguments) is not tuple:
         raise TypeError
     return made.tensor(Call(function, arguments))
 
 
-def _from_cpu(made: Rebuilder, node: Call) -> Tensor:
-    """A tensor of a device that has no storages, such as XLA's."""
+def _from_cpu(made: Rebuilder, node: Call) -> FileTensor:
+    """Rebuild a tensor from a device that has no storages, such as XLA's."""
     data, dtype, device, requires_grad = node.arguments
     tensor = made.tensor(data)
     if torch_dtype(dtype) is not tensor.array.dtype or type(device) is not str:
@@ -170,11 +177,11 @@ def _from_cpu(made: Rebuilder, node: Call) -> Tensor:
     return _with(tensor, device=device[:100], requires_grad=requires_grad is True)
 
 
-def _meta(made: Rebuilder, node: Call) -> Tensor:
+def _meta(made: Rebuilder, node: Call) -> FileTensor:
     raise NotUnderstoodError("it is on the meta device, so it has no values")
 
 
-def _sparse(made: Rebuilder, node: Call) -> Tensor:
+def _sparse(made: Rebuilder, node: Call) -> FileTensor:
     kind, parts = node.arguments
     name = kind.arguments[0] if called(kind) == "torch.serialization._get_layout" else None
     if name == "torch.sparse_coo":
@@ -191,7 +198,7 @@ def _sparse(made: Rebuilder, node: Call) -> Tensor:
     return sparse.sparse_tensor(made.tensor(values), indices, shape, name.removeprefix("torch."), made.where)
 
 
-def _jagged(made: Rebuilder, node: Call) -> Tensor:
+def _jagged(made: Rebuilder, node: Call) -> FileTensor:
     given = fields(node.arguments[0])
     lengths = None if given.get("lengths") is None else made.held(given["lengths"])
     values, offsets = made.tensor(given["values"]), made.held(given["offsets"])
@@ -199,7 +206,7 @@ def _jagged(made: Rebuilder, node: Call) -> Tensor:
     return _with(tensor, requires_grad=given.get("requires_grad") is True)
 
 
-def _numpy_array(made: Rebuilder, node: Call) -> Tensor:
+def _numpy_array(made: Rebuilder, node: Call) -> FileTensor:
     if type(node.state) is not tuple or len(node.state) != 5:
         raise NotUnderstoodError("it is a NumPy array in a form that numdiff does not read")
     _, shape, dtype, fortran, data = node.state
@@ -209,7 +216,7 @@ def _numpy_array(made: Rebuilder, node: Call) -> Tensor:
     return numpy_tensor(made.data(data), description, shape, fortran=fortran is True)
 
 
-def _numpy_buffer(made: Rebuilder, node: Call) -> Tensor:
+def _numpy_buffer(made: Rebuilder, node: Call) -> FileTensor:
     data, dtype, shape, order = node.arguments[:4]
     span, description = made.data(data), numpy_description(dtype)
     if order in ("C", "F"):
@@ -221,15 +228,15 @@ def _numpy_buffer(made: Rebuilder, node: Call) -> Tensor:
     strides = tuple(stored.details["stride"][axis] for axis in axes)
     plain = Span(stored.array.source, 0, stored.array.nbytes, made.where)
     array = view(plain, stored.array.dtype, tuple(shape[axis] for axis in axes), strides)
-    return Tensor(array, {"stride": list(strides)})
+    return FileTensor(array, {"stride": list(strides)})
 
 
-def _numpy_scalar(made: Rebuilder, node: Call) -> Tensor:
+def _numpy_scalar(made: Rebuilder, node: Call) -> FileTensor:
     dtype, data = node.arguments
     return numpy_tensor(made.data(data), numpy_description(dtype), (), fortran=False)
 
 
-STAND_INS: dict[str, Callable[[Rebuilder, Call], Tensor]] = {
+STAND_INS: dict[str, Callable[[Rebuilder, Call], FileTensor]] = {
     "torch._utils._rebuild_tensor": lambda made, node: _strided(made, node.arguments, None),
     "torch._utils._rebuild_tensor_v2": lambda made, node: _strided(
         made, node.arguments, None, _optional(node.arguments, 6)

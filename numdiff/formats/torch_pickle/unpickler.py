@@ -1,4 +1,4 @@
-"""A pickle as inert data. Nothing is imported, called or hashed: a call is only written down.
+"""Reading a pickle as inert data. Nothing is imported, called or hashed, and a call is only written down.
 
 The standard unpickler is not used even with its names replaced, since it copies every tensor's bytes into memory
 and allocates whatever a length or a memo index asks for.
@@ -23,6 +23,8 @@ _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
 @dataclass(frozen=True, slots=True)
 class Global:
+    """A name that the pickle would import."""
+
     module: str
     name: str
 
@@ -235,11 +237,11 @@ _OPERATIONS: dict[bytes, Callable[[Machine], Any]] = {
 
 
 def called(node: Any) -> str:
-    """``torch.Size`` for a call of that name; otherwise ``""``."""
+    """Return the name of the function that a node calls, such as ``torch.Size``, or ``""`` if it is no call."""
     return str(node.function) if type(node) is Call and type(node.function) is Global else ""
 
 
 def fields(node: Any) -> dict[str, Any]:
-    """A small dict's items that have text keys."""
+    """Return the items of a small dict that have text keys."""
     pairs = node.pairs[:64] if type(node) is Call else []
     return {key: value for key, value in zip(pairs[::2], pairs[1::2], strict=True) if type(key) is str}

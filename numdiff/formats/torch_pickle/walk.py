@@ -1,4 +1,4 @@
-"""A pickle's nested objects as named leaves: tensors, plain values, and what was not understood."""
+"""Flattening a pickle's nested objects into named leaves: tensors, plain values, and what was not understood."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ from typing import Any
 from numdiff.arrays import Array
 from numdiff.dtypes import DTYPES
 from numdiff.errors import DamagedError
-from numdiff.formats.contents import Contents, Damaged, NotUnderstoodError, Tensor, dotted
+from numdiff.formats.contents import Contents, Damaged, FileTensor, NotUnderstoodError, dotted
 from numdiff.formats.spans import Span
 from numdiff.formats.torch_pickle.tensors import BYTES, RECONSTRUCT, SCALAR, STAND_INS, Rebuilder
 from numdiff.formats.torch_pickle.unpickler import Call, Global, Machine, called
@@ -36,6 +36,7 @@ _Children = Iterable[tuple[Any, Any]]
 
 
 def find_leaves(root: Any, machine: Machine, made: Rebuilder) -> Contents:
+    """Return the leaves below a pickle's root object."""
     walk = _Walk(machine, made)
     walk.visit("", root, 0)
     return walk.contents
@@ -97,9 +98,9 @@ class _Walk:
         if data.size <= _MAX_BYTES_VALUE:
             self.contents.values[self._fresh(name)] = {"bytes": data.head(data.size).hex()}
         else:
-            self._keep(name, Tensor(Array(DTYPES["uint8"], (data.size,), data)))
+            self._keep(name, FileTensor(Array(DTYPES["uint8"], (data.size,), data)))
 
-    def _keep(self, name: str, tensor: Tensor) -> None:
+    def _keep(self, name: str, tensor: FileTensor) -> None:
         self._bytes -= tensor.array.nbytes
         if self._bytes < 0:
             raise DamagedError(
@@ -109,7 +110,7 @@ class _Walk:
         self.contents.tensors[self._fresh(name)] = tensor
 
     def _salvage(self, name: str, node: Any, depth: int, seen: set[int]) -> None:
-        """The tensors inside an object that is not understood, such as a module's, or a named tuple's."""
+        """Collect the tensors inside an object that is not understood, such as a module or a named tuple."""
         seen.add(id(node))
         for key, child in _insides(node):
             self._step(name, key)
@@ -140,7 +141,7 @@ class _Walk:
 
 
 def _children(node: Any) -> _Children | None:
-    """Of a container that is understood."""
+    """Return the children of a container that is understood."""
     if type(node) in (tuple, list):
         return enumerate(node)
     name = called(node)
@@ -158,7 +159,7 @@ def _children(node: Any) -> _Children | None:
 
 
 def _quantized(arguments: tuple[Any, ...]) -> _Children | None:
-    """The stored integers, beside the numbers that give them their meaning."""
+    """Return a quantized tensor's stored integers, beside the numbers that give them their meaning."""
     if type(arguments[4]) is not tuple:
         return None
     integers = Call(Global("torch._utils", "_rebuild_tensor"), arguments[:4])
@@ -184,7 +185,7 @@ def _key(key: Any) -> str:
 
 
 def _encoded(value: Any) -> Any:
-    """As a capture stores it."""
+    """Return a plain value in the form that a capture stores."""
     return {"float": repr(value)} if type(value) is float and not math.isfinite(value) else value
 
 

@@ -23,7 +23,7 @@ _EXCUSES: dict[Cause, str] = {
 
 @dataclass
 class DivergenceTracer:
-    """Is given the events in their order."""
+    """Tracks which code has received a faulty or drifting value. It must be given the events in their order."""
 
     replay: bool  # Each module had the same inputs on both sides, so nothing is carried to the next.
     names: dict[CallScope, str]
@@ -44,7 +44,7 @@ class DivergenceTracer:
     _reported: dict[object, str] = field(default_factory=dict)  # Changes of those, with the finding's id.
 
     def trace(self, event: TimelineEvent) -> Finding | None:
-        """The event's finding in the light of those before it. None for an input with nothing to say."""
+        """Return the event's finding in the light of the earlier ones, or None for an input with nothing to report."""
         finding = event.finding
         if event.kind == "call":
             return self._about_call(event)
@@ -58,7 +58,7 @@ class DivergenceTracer:
         return None if finding.passed and not _is_computed(event) else finding
 
     def _propagate(self, event: TimelineEvent, finding: Finding) -> None:
-        """Note what the code that is given this value has now been given."""
+        """Record that the code which receives this value has now received its fault or its drift."""
         failed = finding.passed is False
         if event.kind == "dump" or (finding.assessment is None and not failed):
             return
@@ -150,7 +150,7 @@ class DivergenceTracer:
         return notes
 
     def _is_unchanged(self, event: TimelineEvent) -> bool:
-        """Whether old still has the setting that it began with, or both sides still have the weight."""
+        """Return whether old still has the setting that it began with, or both sides still have the weight."""
         if event.kind not in ("weight", "setting"):
             return False
         value = _contents(event) if event.kind == "weight" else _contents(event)[0]
@@ -177,7 +177,7 @@ class DivergenceTracer:
         return self._once(replace(finding, follows=self._failure), _contents(event))
 
     def _about_setting(self, event: TimelineEvent) -> Finding:
-        """A number is part of what the module computes. A switch may only choose another way to compute it."""
+        """Fail a changed number, which is part of what the module computes. A changed switch only gets a warning."""
         finding, pair, leaf = event.finding, event.pair, event.finding.name or ""
         if pair is None or not _differs(finding):
             return finding
@@ -191,20 +191,20 @@ class DivergenceTracer:
         return finding
 
     def _once(self, finding: Finding, change: object) -> Finding:
-        """Later calls, and modules that share the weight, show the same change again."""
+        """Report a change once. Later calls, and modules that share the weight, follow the first finding."""
         first = self._reported.setdefault(change, finding.follows or finding.id)
         return finding if first == finding.id else replace(finding, follows=first)
 
 
 def _is_plain_input(event: TimelineEvent) -> bool:
-    """A replay gives a module old's tensors, but the plain values that new's code passed."""
+    """Return whether an input is a plain value. A replay gives a module old's tensors, but new's plain values."""
     return (
         event.kind == "input" and event.pair is not None and event.finding.name in event.pair.new.run.values
     )
 
 
 def _is_computed(event: TimelineEvent) -> bool:
-    """Whether the model made it. That what the user gave is equal is no evidence."""
+    """Return whether the model computed this value. Equal inputs from the user are no evidence for a pass."""
     if event.kind in ("input", "upstream"):
         return bool(event.maker[1]) and event.finding.assessment is not None
     return event.kind not in ("setting", "weight")
@@ -219,7 +219,7 @@ def _contents(event: TimelineEvent) -> tuple[object, ...]:
 
 
 def _differs(finding: Finding) -> bool:
-    """Whether it differs at all, unless the user's own rule allows for it."""
+    """Return whether a value differs at all, unless the user's own rule allows for the difference."""
     if finding.passed and finding.tolerance is not None and finding.tolerance.rule is not None:
         return False
     return finding.verdict not in ("identical", "corrupt", "uncovered")

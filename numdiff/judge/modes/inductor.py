@@ -1,4 +1,4 @@
-"""The first kernel whose results differ, in two of Inductor's dumps."""
+"""Finding the first kernel whose results differ, in two of Inductor's dumps."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ _RESULT_NOT_DUMPED = ("extern_kernels.", "torch.ops.")
 
 
 def mark_first_kernel(comparison: Comparison) -> Comparison:
-    """The findings come in the order of the cases, which is that of the data flow."""
+    """Mark the first failure as the divergence. The findings are in the order of the data flow, as the cases are."""
     failures = comparison.failures
     if not failures:
         if any(each.is_evidence and not _is_before(each) for each in comparison.findings):

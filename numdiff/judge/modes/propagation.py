@@ -1,4 +1,4 @@
-"""In a recording, which differences may be nothing but the rounding of earlier modules, carried forward."""
+"""Deciding which differences in a recording may be only the rounding of earlier modules, carried forward."""
 
 import math
 from typing import NamedTuple
@@ -23,14 +23,14 @@ _CANCELLED = 1 / 8  # A sum of unrelated terms is rarely this much smaller than 
 
 
 class UpstreamSize(NamedTuple):
-    """A call's largest upstream gradient, whose rows the gradient of a bias sums."""
+    """The size of a call's largest upstream gradient, whose rows the gradient of a bias sums."""
 
     norm: float = 0.0
     size: int = 0
 
 
 def relative_error(finding: Finding) -> float:
-    """The RMS of the difference, as a share of old's; 1 where that is undefined."""
+    """Return the RMS of the difference as a share of old's RMS, or 1 where that is undefined."""
     measured = finding.assessment
     if measured is None or not measured.max_abs_error:
         return 0.0
@@ -38,17 +38,20 @@ def relative_error(finding: Finding) -> float:
 
 
 def is_only_values(finding: Finding) -> bool:
-    """Whether it fails the default rule, and nothing else. A limit that the user gave is never excused."""
+    """Return whether a finding fails the default rule and nothing else. A limit that the user gave is never
+    excused.
+    """
     default = finding.tolerance is not None and finding.tolerance.rule is None
     return default and finding.problems == ("values",) and finding.assessment is not None
 
 
 def within_gain(finding: Finding, drift: float) -> bool:
+    """Return whether the error is no more than the drift so far, amplified as one module may amplify it."""
     return relative_error(finding) <= max(GAIN * drift, _step(finding))
 
 
 def is_scaled(finding: Finding, pair: TensorPair, drift: float) -> bool:
-    """Whether the error is mostly one wrong factor on a broad tensor, and a larger one than drift explains."""
+    """Return whether the error is mostly one wrong factor on a broad tensor, and a larger one than drift explains."""
     measured, old = finding.assessment, pair.old.summary(finding.name or "")
     if measured is None or old is None or not old.rms or not old.max_abs:
         return False
@@ -61,7 +64,7 @@ def is_scaled(finding: Finding, pair: TensorPair, drift: float) -> bool:
 
 
 def may_be_flips(finding: Finding, drift: float) -> bool:
-    """Whether only a few elements fail, in a gradient or in integers: those are not continuous in the inputs."""
+    """Return whether only a few elements fail, in a gradient or in integers. Neither is continuous in the inputs."""
     assert finding.assessment is not None and finding.old is not None
     if _step(finding) and not (finding.name or "").startswith(f"{GRAD}.input."):
         return False
@@ -70,11 +73,12 @@ def may_be_flips(finding: Finding, drift: float) -> bool:
 
 
 def is_parameter_gradient(finding: Finding) -> bool:
+    """Return whether the finding is about the gradient of a parameter."""
     return (finding.name or "").startswith(f"{GRAD}.{PARAM}.")
 
 
 def is_noise(finding: Finding, pair: TensorPair, upstream: UpstreamSize, drift: float) -> bool:
-    """Whether a parameter's gradient is what a cancellation left, and is off by no more than its terms' rounding.
+    """Return whether a parameter's gradient is what a cancellation left, and is off only by its terms' rounding.
 
     The true gradient of a bias before a batch norm, or of attention's key bias, is 0.
     """
@@ -91,7 +95,8 @@ def is_noise(finding: Finding, pair: TensorPair, upstream: UpstreamSize, drift: 
 
 
 def may_be_narrow_sum(finding: Finding, pair: TensorPair, upstream: UpstreamSize) -> bool:
-    """Whether a half-precision gradient of a bias or a scale is off by no more than another order of its sum.
+    """Return whether a half-precision gradient of a bias or a scale is off only as another order of its sum would
+    be.
 
     On a CPU, torch's layer norm sums these in their own dtype, a part for each thread. Such errors grow with the
     root of the number of rows. Unlike those of a wrong factor, they do not follow the gradient's direction.
@@ -108,6 +113,7 @@ def may_be_narrow_sum(finding: Finding, pair: TensorPair, upstream: UpstreamSize
 
 
 def upstream_of(inputs: Run) -> UpstreamSize:
+    """Return the size of the largest upstream gradient among a call's inputs."""
     found = [
         UpstreamSize(entry.summary.rms * math.sqrt(math.prod(entry.shape)), math.prod(entry.shape))
         for name, entry in inputs.tensors.items()

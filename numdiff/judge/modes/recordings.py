@@ -1,4 +1,4 @@
-"""Judging two recordings of a model, in the order of execution."""
+"""Comparing two recordings of a model. ``timeline`` aligns their calls, and ``divergence`` orders cause and effect."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,7 +20,11 @@ from numdiff.text import counted, shorten
 def judge_recordings(
     comparison: Comparison, cases: Sequence[CasePair], progress: Progress | None
 ) -> Comparison:
-    """A filter narrows only the report: what lies upstream of a finding decides what it means."""
+    """Return the comparison with the findings of two recordings, in the order of execution.
+
+    Everything is judged, and a filter narrows only the report, since what lies upstream of a finding decides what
+    it means.
+    """
     old, new = comparison.old, comparison.new
     assert old is not None
     replay = _is_replay(old, new)
@@ -58,7 +62,7 @@ def _is_replay(old: Snapshot, new: Snapshot) -> bool:
 
 
 def _bypassed(old: Snapshot, new: Snapshot) -> set[CallScope]:
-    """By old's timing, as the events are."""
+    """Return the calls that a gradient of a gradient entered on the recorded side, by old's timing."""
     if bool(replayed_from(old)) == bool(replayed_from(new)):
         return set()
     cases = (new if replayed_from(old) else old).manifest.cases
@@ -68,7 +72,7 @@ def _bypassed(old: Snapshot, new: Snapshot) -> set[CallScope]:
 
 
 def _note_changed_settings(events: list[TimelineEvent], findings: list[Finding | None]) -> list[Finding]:
-    """Each failure of a call names the settings that changed there."""
+    """Add to each failure of a call the settings that changed in that call."""
     changes: dict[str, list[str]] = {}
     for event, finding in zip(events, findings, strict=True):
         if event.kind == "setting" and finding:

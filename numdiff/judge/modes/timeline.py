@@ -1,4 +1,4 @@
-"""The tensors and plain values of two recordings, each judged alone, in the order of execution."""
+"""Aligning the calls of two recordings, and turning their findings into events that can be put in order."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -41,6 +41,8 @@ _KINDS: dict[str, EventKind] = {
 
 @dataclass(frozen=True, slots=True)
 class TimelineEvent:
+    """One finding, with the moment and the call at which its value was made."""
+
     kind: EventKind
     finding: Finding
     timing: Timing
@@ -49,7 +51,7 @@ class TimelineEvent:
 
     @property
     def order(self) -> tuple[int, ...]:
-        """A backward pass undoes its forward pass, last call first, and precedes the next forward pass."""
+        """The sort key. A backward pass visits its calls last first, and comes before the next forward pass."""
         timing = self.timing
         if self.kind == "gradient":
             time = timing.backward, 1, -timing.enter
@@ -129,7 +131,7 @@ def _whole_call(cases: CasePair) -> Finding | None:
 
 
 def _no_longer_copied(old: Case, new: Case) -> Iterator[str]:
-    """Old's gradients through a plain copy, where new hands on the input itself and so has none of its own."""
+    """Yield old's gradients through a plain copy, where new hands on the input itself and so has no such gradients."""
     for output in new.backends[""].tensors:
         if source := passed_through(new, output):
             entering, leaving = f"{UPSTREAM}.{output}", f"{GRAD}.{source}"

@@ -300,8 +300,9 @@ def _annotate_backends(aligned: _AlignedVerify, checked: Checked) -> Iterator[Fi
         for name in (name for name in names if id.is_selected(case.only, [name])):
             pair, anchor = aligned.others.get((backend, name)), anchors.get(name)
             if backend == case.anchor:
-                finding = _verify_anchor(case, anchors[name])
-            elif pair is None or (
+                yield _verify_anchor(case, name, anchors[name])
+                continue
+            if pair is None or (
                 anchor and anchor.alone.verdict == "corrupt" and not _is_mutation(pair.old, pair.new, name)
             ):
                 finding = _judge_alone(case, backend, name)
@@ -353,6 +354,8 @@ def _judge_alone(case: _VerifyCase, backend: str, name: str) -> Finding:
 
 def _annotate_alone(case: _VerifyCase, pair: TensorPair, finding: Finding) -> Finding:
     """Leave a result that the reference lacks unverified, unless it is an input that a custom kernel changed."""
+    if pair.tolerance.ignores:
+        return finding
     reference = case.reference.run
     mutates = (
         role(pair.name) == MUTATED
@@ -360,24 +363,25 @@ def _annotate_alone(case: _VerifyCase, pair: TensorPair, finding: Finding) -> Fi
         and not reference.failure
         and not case.is_plain(pair.id.backend)
     )
-    if not (pair.name in reference or mutates or pair.tolerance.ignores or finding.verdict == "corrupt"):
+    if not (pair.name in reference or mutates or finding.verdict == "corrupt"):
         finding = pair.finding("uncovered", case.no_reference_text())
     return replace(finding, against="reference")
 
 
-def _verify_anchor(case: _VerifyCase, result: _AnchorResult) -> Finding:
+def _verify_anchor(case: _VerifyCase, name: str, result: _AnchorResult) -> Finding:
+    """Decide on the anchor's own result. If it may be the reference that is off, the result is left unverified."""
     finding, anchor = result.alone, case.anchor
     if finding.verdict == "corrupt":
         return finding
     if result.unstable:
-        return _with_unstable_anchor(case, finding, result.unstable)
-    if finding.passed is not False or case.has_user_limits(anchor, finding.name or ""):
-        return finding
-    said = f"the yardstick, {anchor}, is itself past the limit for its dtype: {finding.reason}"
-    excused = case.source == anchor or (
-        case.is_plain(anchor) and not (case.can_blame(anchor) and _is_gross(finding))
-    )
-    return _unverified(finding, said) if excused else with_warnings(finding, [said])
+        finding = _with_unstable_anchor(case, finding, result.unstable)
+    elif finding.passed is False and not case.has_user_limits(anchor, name):
+        said = f"the yardstick, {anchor}, is itself past the limit for its dtype: {finding.reason}"
+        excused = case.source == anchor or (
+            case.is_plain(anchor) and not (case.can_blame(anchor) and _is_gross(finding))
+        )
+        finding = _unverified(finding, said) if excused else with_warnings(finding, [said])
+    return _finish(case, anchor, name, finding)
 
 
 def _verify_other(

@@ -48,7 +48,7 @@ _MARKS = (
 
 
 def load_policy(path: str | os.PathLike[str] | None = None) -> Policy:
-    """The policy in ``path``; without one, the nearest from the working directory upward, if there is any."""
+    """Read the policy in ``path``, or else the nearest one from the working directory upward, if there is any."""
     where, settings = _nearest() if path is None else _named(Path(path).expanduser())
     return _within(where, partial(_policy, where), settings) if where else Policy()
 
@@ -83,7 +83,7 @@ def _named(path: Path) -> tuple[str, dict[str, Any]]:
 
 
 def _nearest() -> tuple[str | None, dict[str, Any]]:
-    """The search ends at the root of a git checkout: what lies above it is not the project's."""
+    """Find the nearest policy. The search ends at the root of a git checkout, since the project ends there."""
     here = Path.cwd()
     for steps, folder in enumerate((here, *here.parents)):
         own, shared = (Path(*[".."] * steps, name) for name in ("numdiff.toml", "pyproject.toml"))
@@ -154,7 +154,7 @@ def _quoted_line(text: str, message: str) -> str:
     return f": {line[:80]!r}" if line else ""
 
 
-# The tables of a policy file that the gate reads: ``[[waiver]]``, ``[release]`` and ``[check]``.
+# Reading the ``[[waiver]]``, ``[release]`` and ``[check]`` tables.
 
 
 _NEEDED = {"match": "a glob over ids", "reason": "why it may pass", "expires": "its last day, as YYYY-MM-DD"}
@@ -201,7 +201,7 @@ def _coverage(table: Any) -> Coverage:
 
 
 def _upgrades(table: Any, prefix: str = "") -> Iterator[Upgrade]:
-    """``triton = "3.6 -> 3.7"``. TOML reads an unquoted ``triton.version`` as a table in a table."""
+    """Read entries such as ``triton = "3.6 -> 3.7"``. TOML reads an unquoted ``triton.version`` as a nested table."""
     if not isinstance(table, dict):
         raise NumdiffError(f'upgrade must be a table such as {{ triton = "3.6 -> 3.7" }}, not {table!r}')
     for key, value in table.items():
@@ -228,7 +228,7 @@ def _setting(path: str) -> str:
 
 
 def _read_check(folder: str, table: Any) -> CheckDefaults:
-    """Paths are from the policy file's folder."""
+    """Read the ``[check]`` table. Its paths are relative to the policy file's folder."""
     values = _normalise(table, ("kernels", "baseline"))
     kernels = _texts("kernels", values.get("kernels", []), commas=False)
     beside = partial(_relative_to, folder)
@@ -244,7 +244,7 @@ def _relative_to(folder: str, path: str) -> str:
     return path if "://" in path else os.path.join(folder, os.path.expanduser(path))
 
 
-# A policy file's keys and values as people type them.
+# Reading keys and values as people type them.
 
 T = TypeVar("T")
 
@@ -266,7 +266,9 @@ def _key_name(key: str) -> str:
 
 
 def _normalise(table: Any, known: Iterable[str]) -> dict[str, Any]:
-    """``min-sqnr`` and ``RTOL`` by their own names, and values in quotes as their key's type."""
+    """Return a table with keys such as ``min-sqnr`` and ``RTOL`` respelt, and quoted values converted to their
+    type.
+    """
     if not isinstance(table, dict):
         raise NumdiffError("it must be one table, begun by its name in single brackets")
     result = {}
@@ -281,7 +283,7 @@ def _normalise(table: Any, known: Iterable[str]) -> dict[str, Any]:
 
 
 def _convert(key: str, value: Any) -> Any:
-    """A value that is not understood is left for its reader to refuse."""
+    """Convert a value to its key's type. One that is not understood is left for its reader to refuse."""
     if isinstance(value, str):
         value = value.strip()
         if key == "command":
@@ -321,7 +323,9 @@ def _text(key: str, value: Any) -> str:
 
 
 def _texts(key: str, value: Any, *, commas: bool = True) -> tuple[str, ...]:
-    """A list, or one text. With ``commas``, "a, b" is two, unless it names a backend's configuration."""
+    """Read a list of texts, or a single one. With ``commas``, "a, b" is two, unless it names a backend's
+    configuration.
+    """
     items = [_text(key, each) for each in (value if isinstance(value, list) else [value])]
     pieces = (
         piece for each in items for piece in (each.split(",") if commas and "@" not in each else [each])

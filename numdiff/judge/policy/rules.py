@@ -1,4 +1,7 @@
-"""What a policy asks of a release beyond its tolerances, and what it tells ``check``."""
+"""The policy, and how it picks a tolerance for each tensor.
+
+Flags override the policy file, which overrides a kernel's own rules.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -11,10 +14,14 @@ from numdiff.snapshot.ids import TensorId, id_matches, join_id, selects
 from numdiff.snapshot.manifest import ids_below, leaf_names
 from numdiff.snapshot.reader import Snapshot, judged_runs
 
+RULE_KEYS = tuple(each.name for each in fields(Rule))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Coverage:
-    """Each combination of these must have been measured. No kernels means all; no backends or dtypes, any."""
+    """A release must have measured each combination of these. No kernels means all, and no backends or dtypes means
+    any.
+    """
 
     kernels: tuple[str, ...] = ()  # Globs.
     backends: tuple[str, ...] = ()
@@ -33,6 +40,8 @@ class Upgrade:
 
 @dataclass(frozen=True, kw_only=True)
 class ReleaseRequirements:
+    """What the ``[release]`` table requires, beyond the tolerances."""
+
     coverage: tuple[Coverage, ...] = ()
     device: str | None = None  # A torch device type, "gpu", or a part of the device's name.
     upgrades: tuple[Upgrade, ...] = ()
@@ -41,13 +50,10 @@ class ReleaseRequirements:
 
 @dataclass(frozen=True)
 class CheckDefaults:
+    """The defaults that the ``[check]`` table gives to ``numdiff check``."""
+
     kernels: tuple[str, ...] = ()
     baseline: str | None = None
-
-
-# Which rule a tensor is held to. Flags override the policy file, which overrides a kernel's own rules.
-
-RULE_KEYS = tuple(each.name for each in fields(Rule))
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +84,7 @@ _DEFAULT = Tolerance()
 
 @dataclass(frozen=True)
 class Policy:
-    """What the user asked of the judging, by file and by flag."""
+    """Everything that the user asked of the judging, in a file or with flags."""
 
     rules: tuple[Rule, ...] = ()
     path: str | None = None  # Of the file that the rules came from.
@@ -113,10 +119,12 @@ def _applies(rule: Rule | None, id: str, dtype: str | None) -> bool:
 
 
 def flags_rule(*, rtol: float | None, atol: float | None, exact: bool) -> Rule | None:
+    """Return the rule that ``--rtol``, ``--atol`` and ``--exact`` amount to, or None if none was given."""
     return Rule(rtol=rtol, atol=atol, exact=exact) if exact or rtol is not None or atol is not None else None
 
 
 def rule_from(table: Mapping[str, Any]) -> Rule:
+    """Build a rule from a table of a policy file or a manifest."""
     for key in table:
         if key not in RULE_KEYS:
             raise unknown("key", key, RULE_KEYS)
@@ -124,7 +132,9 @@ def rule_from(table: Mapping[str, Any]) -> Rule:
 
 
 def rulebook_for(policy: Policy, snapshot: Snapshot, kernel: str, *, command: str) -> Rulebook:
-    """Within the file, and within the kernel's own rules, a later rule overrides an earlier one."""
+    """Return the rules for one kernel. Within the file, and within the kernel's own, a later rule overrides an
+    earlier.
+    """
     from_file = [Tolerance("policy", _name(policy, n), rule) for n, rule in enumerate(policy.rules, 1)]
     own = enumerate(_kernel_rules(snapshot, kernel), 1)
     from_kernel = [Tolerance("kernel", f"{kernel}, rule {number}", rule) for number, rule in own]
@@ -151,7 +161,7 @@ def _kernel_rules(snapshot: Snapshot, kernel: str) -> list[Rule]:
 
 
 def unused_rules(policy: Policy, snapshots: Sequence[Snapshot], command: str) -> list[str]:
-    """A warning for each rule of the file that matches nothing, or that later rules always override."""
+    """Return a warning for each rule of the file that matches nothing, or that later rules always override."""
     rules = {number: rule for number, rule in enumerate(policy.rules, 1) if _is_for(rule, command)}
     matched, applied = set(), set()
     for id, dtype in _typed_ids(snapshots) if rules else ():
@@ -183,7 +193,9 @@ def _typed_ids(snapshots: Sequence[Snapshot]) -> Iterator[tuple[str, str | None]
 
 
 def unused_kernel_rules(snapshot: Snapshot) -> Iterator[str]:
-    """A warning for each of a kernel's own rules whose glob matches nothing. A capture may leave a dtype out."""
+    """Yield a warning for each of a kernel's own rules whose glob matches nothing. Its dtype may simply not have
+    run.
+    """
     for kernel in snapshot.manifest.kernels:
         for number, rule in enumerate(_kernel_rules(snapshot, kernel), 1):
             cases = [case for case in snapshot.manifest.cases if case.kernel == kernel]
@@ -192,6 +204,7 @@ def unused_kernel_rules(snapshot: Snapshot) -> Iterator[str]:
 
 
 def changed_kernel_rules(old: Snapshot, new: Snapshot) -> Iterator[str]:
+    """Yield a warning for each kernel that declares other rules in new than in old."""
     for kernel, info in old.manifest.kernels.items():
         if kernel in new.manifest.kernels and new.manifest.kernels[kernel].rules != info.rules:
             yield f"{kernel} declares another tolerance in new than in old: old's applies"

@@ -1,4 +1,4 @@
-"""Known failures that may pass for a while, within a bound."""
+"""Waivers, which let a known failure pass until a date and within a bound. ``judge.waivers`` applies them."""
 
 import math
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ WaiverState = Literal["used", "unused", "expired", "exceeded"]
 
 @dataclass(frozen=True, kw_only=True)
 class Waiver:
+    """One ``[[waiver]]`` table of a policy file."""
+
     match: str
     reason: str
     expires: date  # The last day on which it holds, in UTC.
@@ -67,7 +69,7 @@ class Waiver:
 
 @dataclass(frozen=True)
 class WaiverUse:
-    """What one waiver came to in one comparison."""
+    """Says which findings one waiver let pass in a comparison, and which it refused."""
 
     name: str  # "numdiff.toml, waiver 2"
     waiver: Waiver

@@ -1,4 +1,4 @@
-"""What goes into judging one tensor's values, and what comes out."""
+"""The input and the output of a rule: an ``ArrayPair`` goes in, and an ``Assessment`` comes out."""
 
 import math
 import struct
@@ -11,6 +11,12 @@ from numdiff.measure.stats import ErrorStats, SideStats
 from numdiff.rule import Rule
 
 Number = int | float | complex
+
+
+# Keeps the smallest passing rtol passing after rtol * |old| is rounded, in float32 too.
+_RTOL_MARGIN = 1 + 2.0**-20
+# For one value of a usual type, this is several times quicker than decoding it as an array.
+_FORMATS = {"float16": "<e", "float32": "<f", "float64": "<d"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +41,7 @@ class ArrayPair:
 
 @dataclass(frozen=True, slots=True)
 class Element:
-    """One element, and the error that its limit allows."""
+    """The values of one element, and the error that its limit allows."""
 
     index: tuple[int, ...]
     old: Number
@@ -87,17 +93,9 @@ class Assessment:
     trusted: bool = False  # The values were not read, because their recorded digests agree.
 
 
-# From an engine's totals and a ruling on them to an ``Assessment``.
-
-# Keeps the smallest passing rtol passing after rtol * |old| is rounded, in float32 too.
-_RTOL_MARGIN = 1 + 2.0**-20
-# For one value of a usual type, this is several times quicker than decoding it as an array.
-_FORMATS = {"float16": "<e", "float32": "<f", "float64": "<d"}
-
-
 @dataclass(frozen=True, slots=True)
 class RuleResult:
-    """What a rule made of the finite values. ``stats`` are those of the limits that it applied."""
+    """What a rule decided about the finite values. ``stats`` were computed under the limits that it applied."""
 
     stats: ErrorStats
     limits: dict[str, float | bool]
@@ -109,7 +107,7 @@ class RuleResult:
 
 
 def build_assessment(pair: ArrayPair, result: RuleResult, first: ErrorStats) -> Assessment:
-    """``first`` is of the first pass, which took in the reference even if the ruling then did not."""
+    """Return the assessment for a rule's result. ``first`` is the first pass, which always included the reference."""
     stats = result.stats
     problems: tuple[Verdict, ...] = ("values",) if result.reason else ()
     reason = result.reason or None
@@ -138,25 +136,26 @@ def build_assessment(pair: ArrayPair, result: RuleResult, first: ErrorStats) -> 
 
 
 def accuracies(stats: ErrorStats) -> tuple[Accuracy | None, Accuracy | None]:
-    """Old's and new's, where there is a finite reference."""
+    """Return old's and new's errors against the reference, if there is a finite one."""
     if stats.old is None or stats.bad_reference or not stats.measured:
         return None, None
     return _accuracy(stats.old, stats.rms_base), _accuracy(stats.new, stats.rms_base)
 
 
 def sqnr_db(stats: ErrorStats) -> float:
-    """Infinite where there is no error, or no signal."""
+    """Return the signal-to-noise ratio in decibels. It is infinite where there is no error, or no signal."""
     if not stats.rms_error or not stats.rms_old:
         return -math.inf if stats.max_abs and not stats.rms_old else math.inf
     return 20 * (math.log10(stats.rms_old) - math.log10(stats.rms_error))
 
 
 def mean_rel_error(stats: ErrorStats) -> float | None:
+    """Return the mean relative error over the elements where old is not 0."""
     return _ratio(stats.sum_rel) / stats.nonzero if stats.nonzero else None
 
 
 def _ratio(value: float) -> float:
-    """The modulus of a complex128 can overflow, and a ratio of two such is then no number."""
+    """Return a ratio with NaN replaced by infinity. NaN arises where two complex128 moduli overflow."""
     return math.inf if math.isnan(value) else value
 
 

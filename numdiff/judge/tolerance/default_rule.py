@@ -213,7 +213,10 @@ def _with_accuracy(
 
 
 def _reference_doubt(old: ErrorMetrics, stats: ErrorStats, context: RuleContext) -> str | None:
-    """Why old's distance from the reference is not rounding, or None if it may be."""
+    """Return why old's distance from the reference is not rounding, or None if it may be.
+
+    A reference that computes something other than old would excuse any error in new.
+    """
     if stats.bad_reference:
         return "it is not finite where old and new are"
     unit = context.request.step
@@ -232,12 +235,12 @@ def _reference_doubt(old: ErrorMetrics, stats: ErrorStats, context: RuleContext)
 
 
 def _is_inaccurate(old: ErrorMetrics, context: RuleContext) -> bool:
-    """Whether old is so far from the reference that it loosens the limits severalfold."""
+    """Return whether old is so far from the reference that it loosens the limits severalfold."""
     return old.overall > WORSE * OVERALL * context.few
 
 
 def _only_adds(stats: ErrorStats, context: RuleContext) -> bool:
-    """Whether new's error is old's plus something. Rounding errors would each have a part of their own."""
+    """Return whether new's error is old's plus something. Two rounding errors would each have a part of their own."""
     assert stats.old is not None
     if not stats.rms_error:
         return False

@@ -1,4 +1,4 @@
-"""Judging by a user's own limits, and integers, which must be equal unless a rule says otherwise."""
+"""Applying a user's own limits. Integers come here too, and must be equal unless a rule says otherwise."""
 
 import math
 from dataclasses import replace
@@ -9,7 +9,7 @@ from numdiff.rule import Rule, has_limits
 
 
 def with_limits(request: StatsRequest, rule: Rule) -> StatsRequest:
-    """The job with the rule's limits on each element."""
+    """Return the request with the rule's limits on each element."""
     if rule.exact and request.old.dtype is request.new.dtype:
         return replace(request, bitwise=True)
     if rule.exact or not has_limits(rule):  # Bits of two dtypes cannot be compared, so their values are.
@@ -19,6 +19,7 @@ def with_limits(request: StatsRequest, rule: Rule) -> StatsRequest:
 
 
 def apply_limits(stats: ErrorStats, rule: Rule) -> RuleResult:
+    """Hold the statistics to every limit that the rule gives."""
     limits = _element_limits(rule)
     outside = stats.beyond - stats.nonfinite
     shares, reasons, notes = [0.0], [], []
@@ -46,6 +47,7 @@ def apply_limits(stats: ErrorStats, rule: Rule) -> RuleResult:
 
 
 def outliers_note(count: int, rule: Rule) -> str:
+    """Return the note that says how many of the allowed outliers were used."""
     return f"{count:,} of the {rule.outliers:,} outliers that the rule allows"
 
 

@@ -1,4 +1,7 @@
-"""Whether the worst element lies among errors like its own. If it does not, noise is no excuse for it."""
+"""Two refinements of the default rule for 16-bit types: an isolated error, and an offset that a row shares.
+
+Noise excuses the worst element only if it lies among errors like its own.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numdiff.arrays import Array, Bytes
+from numdiff.arrays import Array, Bytes, Floats
 from numdiff.dtypes import DTYPES
 from numdiff.judge.tolerance import tile_samples
 from numdiff.judge.tolerance.thresholds import (
@@ -21,7 +24,7 @@ from numdiff.judge.tolerance.thresholds import (
     RuleContext,
 )
 from numdiff.measure.stats import StatsRequest
-from numdiff.measure.tiles import Floats, mask_value, tiling
+from numdiff.measure.tiles import mask_value, tiling
 
 # One rounding is at most half a step, and float32's own error adds little to that.
 _ROUNDED_ONCE = 0.55
@@ -36,7 +39,7 @@ _STANDS_OUT = 4
 
 
 def isolated_error_limit(side: ErrorMetrics, peer: ErrorMetrics, context: RuleContext) -> float | None:
-    """The limit on one element if the worst stands alone: its tile has no noise, or its row is off by a factor."""
+    """Return a tighter limit on one element if the worst one's tile has no noise, or its row is off by a factor."""
     request, stats = context.request, context.stats
     # Without a reference, noise that both sides share is unseen.
     plain = LOCAL if request.reference is None else NARROW_LOCAL
@@ -71,12 +74,16 @@ def isolated_error_limit(side: ErrorMetrics, peer: ErrorMetrics, context: RuleCo
 
 
 def _is_rerounded(errors: Floats) -> bool:
-    """Whether a row's worst error is the tail of a few more roundings: not alone, and not the row's usual one."""
+    """Return whether a row's worst error is the tail of a few more roundings: neither alone nor the row's usual
+    error.
+    """
     return bool(np.count_nonzero(errors > _ROUNDED_ONCE) > 1 and errors.mean() < errors.max() / _STANDS_OUT)
 
 
 def _is_scaled(errors: Floats, weights: Floats, own: int) -> bool:
-    """A row near it that has the same factor has the same fault, and is no sign of noise."""
+    """Return whether one row is off by a factor. A nearby row with the same factor has the same fault, and is no
+    noise.
+    """
     size = weights[own] @ weights[own]
     if size < _ENOUGH_IN_A_ROW or abs(factor := errors[own] @ weights[own] / size) <= _ROW_FACTOR:
         return False
@@ -102,12 +109,14 @@ _LEAST_DEVIATION = 1 / 4
 
 
 class RowOffsets(NamedTuple):
+    """The offsets of a tensor's rows, and what is left of new without them."""
+
     steps: float  # Their RMS.
     rest: Array  # New without them, in float64.
 
 
 def find_row_offsets(side: ErrorMetrics, context: RuleContext) -> RowOffsets | None:
-    """The rows' offsets, if they are of rounding's size, in most rows, and of either sign."""
+    """Return the rows' offsets, if they have the size of rounding, occur in most rows, and have either sign."""
     request = context.request
     if request.dtype.bits != 16 or context.changed <= REROUNDED or side.mean > 2 * MAX_ROW_OFFSET:
         return None
@@ -135,7 +144,9 @@ def find_row_offsets(side: ErrorMetrics, context: RuleContext) -> RowOffsets | N
 
 @dataclass(frozen=True, eq=False, slots=True)
 class _Centred:
-    """New less each segment's mean error, up to ``most`` of the RMS there. A row's last segment is longer."""
+    """The bytes of new less each segment's mean error, up to ``most`` of the RMS there. A row's last segment is
+    longer.
+    """
 
     request: StatsRequest
     most: float
@@ -158,7 +169,7 @@ class _Centred:
         return centred.view(np.uint8)[start - 8 * first : stop - 8 * first]
 
     def _edges(self, start: int, stop: int) -> np.ndarray[tuple[int], np.dtype[np.int64]]:
-        """Where the segments that cover these elements begin, and the last one ends."""
+        """Return where the segments that cover these elements begin, and where the last one ends."""
         tiles = tiling(self.request.old.shape)
         per_row = tiles.columns // tiles.segment
 

@@ -1,4 +1,4 @@
-"""The rule that needs no tolerance. docs/verdicts.md explains it; ``measure.stats`` defines its terms.
+"""The limits of the default rule. docs/verdicts.md explains them, and ``measure.stats`` defines their terms.
 
 Errors are counted in *steps*: the dtype's spacing, relative to the larger of the value and the scale around
 it. A side is tested against the *base* (the reference, or else old), and may be a few times as wrong as its
@@ -62,7 +62,7 @@ NOT_ONE_VALUE, STRAY_ULPS, STRAY = 0.25, 3, 2.0**-4
 
 
 class ErrorMetrics(NamedTuple):
-    """One side's figures against the base; errors are in steps."""
+    """One side's statistics against the base, normalised so that limits can apply. Errors are in steps."""
 
     weighted: float = 0.0  # The mean error, weighted by each value's share of its scale.
     mean: float = 0.0  # The same, unweighted.
@@ -77,11 +77,15 @@ class ErrorMetrics(NamedTuple):
 
     @property
     def overall(self) -> float:
-        """Too little precision shows at both scales. An error in small values alone is ``mean``'s to find."""
+        """The error that shows at both scales, as lost precision does. ``mean`` finds an error in small values
+        alone.
+        """
         return min(self.weighted, self.rms)
 
 
 class Check(NamedTuple):
+    """One value, and the limit that it is held to."""
+
     name: str
     value: float
     limit: float
@@ -92,7 +96,7 @@ class Check(NamedTuple):
 
 
 class RuleContext(NamedTuple):
-    """What the limits depend on, besides the peers."""
+    """Holds what the limits depend on, besides the peers."""
 
     request: StatsRequest
     stats: ErrorStats
@@ -104,16 +108,17 @@ class RuleContext(NamedTuple):
 
 
 def step(dtype: DType) -> float:
-    """The relative error that counts as 1."""
+    """Return the relative error that counts as one step in this dtype."""
     return dtype.eps * (WIDE_STEP if dtype.bits >= 32 else 1)
 
 
 def plain_local_limit(dtype: DType) -> float:
-    """The least that any element is allowed, in steps."""
+    """Return the least error that any element is allowed, in steps."""
     return WIDE_LOCAL if dtype.bits >= 32 else LOCAL if dtype.bits > 8 else NARROW_LOCAL
 
 
 def rule_context(request: StatsRequest, stats: ErrorStats) -> RuleContext:
+    """Derive the context of the limits from one pass."""
     weight = max(stats.weight, 1)
     root, rows = math.sqrt(weight), tiling(request.old.shape).rows
     residue = request.floor > max(stats.rms_base, 2.0**request.dtype.min_exponent)
@@ -121,6 +126,7 @@ def rule_context(request: StatsRequest, stats: ErrorStats) -> RuleContext:
 
 
 def error_metrics(side: SideStats, request: StatsRequest, stats: ErrorStats) -> ErrorMetrics:
+    """Normalise one side's statistics."""
     count, weight, least = stats.measured or 1, stats.weight or 1, max(request.floor, request.smallest)
     return ErrorMetrics(
         side.abs_weighted / weight,
@@ -138,14 +144,16 @@ def error_metrics(side: SideStats, request: StatsRequest, stats: ErrorStats) -> 
 
 
 def worst_of(peers: Sequence[ErrorMetrics]) -> ErrorMetrics:
-    """Each figure's largest magnitude; all 0 with no peer."""
+    """Return the largest magnitude of each metric among the peers, or zeros if there is no peer."""
     return ErrorMetrics._make(map(max, zip(ErrorMetrics(), *(map(abs, peer) for peer in peers), strict=True)))
 
 
 def checks(
     side: ErrorMetrics, peer: ErrorMetrics, context: RuleContext, *, local: float | None = None
 ) -> list[Check]:
-    """Each test of the rule; the first is the limit on one element, which ``local`` sets if noise is no excuse."""
+    """Return each check of the rule. The first is the limit on one element, which ``local`` replaces if it is
+    given.
+    """
     if (
         local is None
         and may_cancel(side, context)
@@ -169,11 +177,12 @@ def checks(
 
 
 def passes(found: list[Check]) -> bool:
+    """Return whether every check is within its limit."""
     return all(check.share <= 1 for check in found)
 
 
 def may_cancel(side: ErrorMetrics, context: RuleContext) -> bool:
-    """Whether an element is past its limit, and rounded intermediates that cancelled may be why."""
+    """Return whether an element is past its limit, and rounded intermediates that cancelled may be the cause."""
     request, stats = context.request, context.stats
     if context.changed <= REROUNDED or side.local <= _local_limit(side, context):
         return False
@@ -185,7 +194,7 @@ def may_cancel(side: ErrorMetrics, context: RuleContext) -> bool:
 
 
 def _noise(side: ErrorMetrics, context: RuleContext) -> float:
-    """The share of values that this side's rounded intermediates changed. Only 16-bit types have such."""
+    """Return the share of values that this side's rounded intermediates changed. Only 16-bit types have any."""
     if context.request.dtype.bits != 16:
         return 0.0
     if context.request.reference is None:
@@ -204,7 +213,9 @@ def _allowed(usual: float, peer: float, context: RuleContext) -> float:
 
 
 def _at_tensor_scale(side: ErrorMetrics, peer: ErrorMetrics, context: RuleContext) -> list[Check]:
-    """Where rounded intermediates cancel, a result is small but its error is that of the largest values."""
+    """Return the checks for a result whose terms cancelled, so that it is small but has the error of the largest
+    values.
+    """
     return [
         Check("peak", side.peak, max(PEAK, WORSE * peer.peak)),
         Check("rms", side.rms, _allowed(RMS * context.few, peer.rms, context)),
@@ -235,7 +246,7 @@ def _small_values(side: ErrorMetrics, peer: ErrorMetrics, drift: float) -> tuple
 
 
 def _only_small_values_changed(context: RuleContext) -> bool:
-    """Noise would have changed some value of full size too."""
+    """Return whether only small values changed. Noise would have changed some value of full size too."""
     request, stats = context.request, context.stats
     if stats.changed >= NOT_ONE_VALUE or stats.max_ulp < STRAY_ULPS:
         return False

@@ -1,19 +1,21 @@
-"""A few tiles of a job's tensors, for the second looks that the totals cannot give."""
+"""Reading a few tiles or rows of a pair, for the questions that its statistics cannot answer."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from numdiff.arrays import Array
+from numdiff.arrays import Array, Floats
 from numdiff.measure.stats import ErrorStats, StatsRequest
-from numdiff.measure.tiles import Floats, Piece, Tiling, mask_value, read_piece, rms, scales, tiling
+from numdiff.measure.tiles import Piece, Tiling, mask_value, read_piece, rms, scales, tiling
 
 _SPREAD_TILES = 8
 _GOLDEN = 0.6180339887
 
 
 class TileSample(NamedTuple):
-    """Each is ``[segments, values]``, with 0 for an element that is not finite on every side, or is a mask."""
+    """Values from some tiles. Each field is ``[segments, values]``, with 0 for a mask or a value that is not
+    finite.
+    """
 
     old: Floats
     new: Floats
@@ -22,14 +24,14 @@ class TileSample(NamedTuple):
 
 
 def can_read(request: StatsRequest) -> bool:
-    """Whether every side is of a real floating type."""
+    """Return whether every side has a real floating-point type."""
     return all(
         array.dtype.kind == "float" for array in (request.old, request.new, request.reference or request.old)
     )
 
 
 def sample_around(request: StatsRequest, at: int) -> tuple[TileSample, int]:
-    """The tile that holds an element, and which of its segments that is in."""
+    """Return the tile that holds an element, and the number of its segment that the element is in."""
     tiles = tiling(request.old.shape)
     row, column = divmod(at, tiles.columns)
     tile = _tile(tiles, row, column)
@@ -40,7 +42,7 @@ def sample_around(request: StatsRequest, at: int) -> tuple[TileSample, int]:
 
 
 def sample_spread(request: StatsRequest) -> TileSample:
-    """Whole tiles from all over the tensor."""
+    """Return whole tiles from all over the tensor."""
     tiles = tiling(request.old.shape)
     down, across = tiles.rows // tiles.height, tiles.columns // tiles.width
     chosen = set(_evenly(down * across, _SPREAD_TILES))
@@ -50,7 +52,9 @@ def sample_spread(request: StatsRequest) -> TileSample:
 
 
 def _evenly(count: int, most: int) -> list[int]:
-    """Some of ``range(count)``. A stride of the golden ratio does not fall in step with heads or sequences."""
+    """Return up to ``most`` of ``range(count)``. A golden-ratio stride does not fall in step with heads or
+    sequences.
+    """
     return list(range(count)) if count <= most else [int(n * _GOLDEN % 1 * count) for n in range(most)]
 
 
@@ -75,7 +79,7 @@ def _read(request: StatsRequest, tile: Piece) -> TileSample:
     )
 
 
-# Tells rows that shrink by degrees, as cancellation leaves them, from ordinary rows beside outliers.
+# Telling rows that shrink by degrees, as cancellation leaves them, from ordinary rows beside outliers.
 
 _SAMPLES = 256
 # Without outliers, a tensor's RMS is within this factor of the typical scale.
@@ -85,13 +89,13 @@ _GRADED = 4
 
 
 def has_outliers(array: Array, stats: ErrorStats) -> bool:
-    """Whether a few large values set the tensor's scale, which must then excuse no error in the others."""
+    """Return whether a few large values set the tensor's scale, which must then excuse no error in the others."""
     typical = 2 ** (stats.sum_exponents / (stats.normal or 1) + 0.5)  # The scales' geometric mean.
     return stats.rms_base > _EVEN * typical and not _is_graded(array)
 
 
 def _is_graded(array: Array) -> bool:
-    """Whether the smaller half of the rows are themselves of very different sizes, by an even sample."""
+    """Return whether the smaller half of the rows differ widely in size, as they do after cancellation."""
     tiles = tiling(array.shape)
     starts = [row * tiles.columns for row in _evenly(tiles.rows, _SAMPLES)]
     with np.errstate(all="ignore"):

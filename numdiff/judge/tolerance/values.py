@@ -183,7 +183,7 @@ def _request(pair: ArrayPair) -> StatsRequest:
 
 @cache
 def _precision(old: DType, new: DType) -> tuple[DType, float, float, float]:
-    """The coarser dtype, its step, the larger smallest normal value, and the plain limit on an element."""
+    """Return the coarser dtype, its step, the larger smallest normal value, and the plain limit on an element."""
     floats = [dtype.part for dtype in (old, new) if dtype.inexact]
     coarser = min(floats or [DTYPES["float64"]], key=lambda dtype: dtype.mantissa)
     smallest = 2.0 ** max(dtype.min_exponent for dtype in floats or [coarser])
@@ -209,7 +209,7 @@ def sorted_if_unordered(pair: ArrayPair) -> ArrayPair:
 
 
 def _sort_rows(array: Array) -> Array:
-    """A copy, in memory, with the last axis in ascending order and every bit pattern kept."""
+    """Return a copy in memory with the last axis in ascending order, and every bit pattern kept."""
     if not array.shape or array.size == 0:
         return array
     raw = array.raw(0, array.size)

@@ -1,4 +1,4 @@
-"""The scale of a gradient whose true value is zero, so that what was computed is only rounding noise.
+"""Finding a scale for a gradient whose true value is zero, so that all that was computed is rounding noise.
 
 A softmax's gradient from an upstream gradient of ones is the commonest. Judged at its own scale, such noise
 would fail on every harmless change; it is judged at the scale of the terms that cancelled.
@@ -18,7 +18,7 @@ _STEPS_OF_A_REAL_VALUE = 16  # Keeps a real value far beyond every limit, were i
 
 
 def scale_floor(old: RunRef, reference: RunRef | None, name: str) -> float:
-    """A lower bound on the scale at which ``name`` is judged; 0 for nearly every tensor."""
+    """Return a lower bound on the scale at which the tensor ``name`` is judged. It is 0 for nearly every tensor."""
     if role(name) not in (GRAD, GRAD_BROADCAST) or old.snapshot.manifest.kind != "capture":
         return 0.0
     own, dtype = _rms(old, name), DTYPES.get(old.run.tensors[name].dtype)
@@ -38,7 +38,7 @@ def _rms(run: RunRef, name: str) -> float | None:
 
 
 def _twin_scale(old: RunRef, name: str, own: float) -> float:
-    """That of the same gradient from the random upstream gradient, where this one is far smaller."""
+    """Return the RMS of the same gradient from the random upstream gradient, if this one is far smaller."""
     if role(name) != GRAD_BROADCAST:
         return 0.0
     twin = _rms(old, GRAD + name.removeprefix(GRAD_BROADCAST)) or 0.0
@@ -46,7 +46,7 @@ def _twin_scale(old: RunRef, name: str, own: float) -> float:
 
 
 def _sibling_scale(reference: RunRef | None, true: float | None) -> float:
-    """That of the run's largest gradient, where the reference says that this one is zero."""
+    """Return the RMS of the run's largest gradient, if the reference says that this one is zero."""
     if reference is None or true is None:
         return 0.0
     largest = reference.largest_gradient

@@ -11,7 +11,7 @@ from numba import types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 
-# Without the runtime and without exceptions, the machine code needs nothing of Numba's: see ``compiled``.
+# Without the runtime and without exceptions, the machine code needs nothing of Numba's: see ``kernel_cache``.
 _OPTIONS = {
     "error_model": "numpy",
     "fastmath": {"contract"},

@@ -1,4 +1,4 @@
-"""The engine for tensors in files or in host memory. How a job is cut depends on it alone, not on the threads."""
+"""Running the CPU kernel over tensors in files or host memory. The result does not depend on the number of threads."""
 
 import math
 import threading
@@ -19,7 +19,9 @@ from numdiff.measure.stats import ErrorStats, Peaks, StatsRequest, merge_stats
 from numdiff.measure.threads import in_parallel
 from numdiff.measure.tiles import Piece
 
-Kernels = Callable[[bool, int], kernel_cache.Kernel | None]  # The careful or quick one, for so many elements.
+Kernels = Callable[
+    [bool, int], kernel_cache.CompiledKernel | None
+]  # The careful or quick one, for so many elements.
 _Part = (
     record_layout.Records | ErrorStats
 )  # Of one window: the record of a kernel, or else the definition's totals.
@@ -103,7 +105,7 @@ def _measure_window(
 
 
 def _run(
-    kernel: kernel_cache.Kernel, descriptions: NDArray[np.int64], settings: NDArray[np.float64]
+    kernel: kernel_cache.CompiledKernel, descriptions: NDArray[np.int64], settings: NDArray[np.float64]
 ) -> record_layout.Records:
     found, scratch = np.zeros((len(settings), record_layout.FIELDS)), _scratch()
     rows = (range(address(a), address(a) + a.nbytes, a[0].nbytes) for a in (descriptions, settings, found))

@@ -18,17 +18,17 @@ from typing import Any
 from numdiff.measure.cpu.host import host_cpu
 
 # Of a window's description, the settings, the record and scratch space. It releases the GIL.
-Kernel = Callable[..., object]
+CompiledKernel = Callable[..., object]
 
 # Numba's functions first take the places for a result and an exception. The kernels have neither.
 _SIGNATURE, _UNUSED = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 6), ctypes.create_string_buffer(16)
 _SOURCES = ("cpu/*.py", "record_layout.py", "tiles.py", "stats.py")
 _DIGEST = hashlib.sha256().digest_size
 _lock = threading.Lock()
-_loaded: dict[bool, tuple[Kernel | None, Any]] = {}  # With the owner of its memory.
+_loaded: dict[bool, tuple[CompiledKernel | None, Any]] = {}  # With the owner of its memory.
 
 
-def kernel(*, careful: bool, may_compile: bool = True) -> Kernel | None:
+def kernel(*, careful: bool, may_compile: bool = True) -> CompiledKernel | None:
     """None if it would have to be compiled and may not be, or if Numba is missing or cannot compile here."""
     with _lock:
         if careful not in _loaded:
@@ -92,7 +92,7 @@ def _store(careful: bool, name: str, code: bytes) -> None:
             draft.replace(path)
 
 
-def _link(name: str, code: bytes) -> tuple[Kernel, Any]:
+def _link(name: str, code: bytes) -> tuple[CompiledKernel, Any]:
     llvm = host_cpu()[0]
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))

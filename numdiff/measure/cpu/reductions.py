@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""What one register of elements adds to the running totals, and how those go into the record.
+"""The loops of the CPU kernel that add a tile's elements to the running statistics.
 
 The totals come in groups, each a tuple. An element that is 0 on every side adds to none of them.
 """

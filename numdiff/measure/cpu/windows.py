@@ -1,4 +1,4 @@
-"""The CPU kernel's view of a job: a rectangle of whole tiles, mapped only while it is measured."""
+"""Describing a request to the CPU kernel, one window at a time. A window is mapped only while it is measured."""
 
 from array import array
 from collections.abc import Iterator, Sequence

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""Combines the runs' records on the GPU, as ``records.combined`` does on the host."""
+"""Joining the records of several programs on the GPU, as ``record_layout.combine_records`` does on the host."""
 
 import triton
 import triton.language as tl

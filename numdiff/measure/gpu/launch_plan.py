@@ -1,4 +1,4 @@
-"""All that starting the GPU kernels needs and that does not depend on the data, worked out once.
+"""Working out once all that launching the GPU kernels needs and that does not depend on the data.
 
 A gigabyte takes the GPU under a millisecond, so the host's microseconds count too.
 """

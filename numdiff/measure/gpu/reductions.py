@@ -1,6 +1,6 @@
 # mypy: ignore-errors
 # ruff: noqa: RUF005, SIM108
-"""Distances in ULPs on a GPU.
+"""The arithmetic of the GPU kernel: distances in ULPs, each element's sums, and storing them in a record.
 
 An element's *steps* are its distance in the careful kernel. In the quick one they are ``ptx.inward``: both sides
 have one type there, so the bits of their float32 values can be subtracted, and shifted at the end. With ``BIAS``

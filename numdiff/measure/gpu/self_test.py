@@ -1,4 +1,4 @@
-"""The Triton that compiles the GPU kernel is often the one under test, so each kind of kernel first has a trial.
+"""Testing each variant of the GPU kernel before use, since the Triton that compiles it is often the one under test.
 
 It measures a small pair with planted faults, laid out as the job is, and must agree with the definition.
 """

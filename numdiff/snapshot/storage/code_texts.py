@@ -1,4 +1,4 @@
-"""Source and generated code: each text once in a snapshot, in a file that is named by its digest."""
+"""Storing source and generated code. A snapshot holds each text once, in a file that is named by its digest."""
 
 import hashlib
 from pathlib import Path
@@ -11,16 +11,17 @@ MAX_TEXT_BYTES = 64 << 20  # The PTX of an attention kernel has about one megaby
 
 
 def encode_text(text: str) -> bytes:
+    """Return the bytes that a text is stored as."""
     return text.encode(errors="backslashreplace")
 
 
 def text_name(data: bytes, extension: str) -> str:
-    """By hashlib, since a worker's environment need not have xxhash."""
+    """Return the file name of a text. It uses hashlib, since a worker's environment need not have xxhash."""
     return f"{hashlib.sha256(data).hexdigest()[:20]}.{extension}"
 
 
 def read_text(folder: Folder, name: str) -> str:
-    """Raises ``DamagedError`` unless it is the text that was stored, whatever git did to its line ends."""
+    """Return a stored text. Raises ``DamagedError`` if it changed in any way other than its line endings."""
     path = f"{CODE}/{name}"
     data = read_file(folder, path, limit=MAX_TEXT_BYTES)
     for candidate in (data, data.replace(b"\r\n", b"\n")):

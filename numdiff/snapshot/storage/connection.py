@@ -21,11 +21,15 @@ _TRUTHS = {"true": True, "false": False}
 
 
 class TransferError(NumdiffError):
-    """The store did not answer, or refused. That says nothing of the snapshot, so it is no finding."""
+    """The store did not answer, or refused. That says nothing about the snapshot, so it never becomes a finding."""
 
 
 class Connection:
-    """Paths are relative to the URL, and ``""`` is the URL itself. Reading no file raises ``FileNotFoundError``."""
+    """A connection to the store behind one URL.
+
+    Paths are relative to the URL, and ``""`` is the URL itself. Reading an absent file raises
+    ``FileNotFoundError``.
+    """
 
     def __init__(self, url: Url) -> None:
         self.url = url
@@ -39,7 +43,7 @@ class Connection:
         return self._ask("read", path, lambda system, where: system.info(where))
 
     def sizes(self, folder: str, *, below: bool) -> dict[str, int]:
-        """Of the files in ``folder``, or at any depth ``below`` it. A web server lists none."""
+        """Return the size of each file in ``folder``, or with ``below`` at any depth. A web server lists no files."""
 
         def listing(system: Any, where: str) -> list[dict[str, Any]]:
             return list(system.find(where, detail=True).values()) if below else system.ls(where, detail=True)
@@ -64,7 +68,7 @@ class Connection:
         return self._ask("read", path, ranged)
 
     def read_small(self, path: str) -> bytes | None:
-        """None if there is no such file."""
+        """Return a whole file, or None if there is no such file."""
         try:
             return self._ask("read", path, lambda system, where: system.cat_file(where))
         except FileNotFoundError:
@@ -77,7 +81,7 @@ class Connection:
         self._store(path, file.stat().st_size, lambda system, where: system.put_file(str(file), where))
 
     def copy(self, source: str, path: str, size: int) -> None:
-        """Within the store."""
+        """Copy a file within the store."""
         self._store(path, size, lambda system, where: system.cp_file(self._where(source), where))
 
     def remove(self, path: str) -> None:
@@ -151,7 +155,7 @@ class Connection:
         return system, root
 
     def _target(self, options: dict[str, Any]) -> str:
-        """The URL as fsspec takes it. What else the user's URL says is added to ``options``."""
+        """Return the URL as fsspec takes it, and add the settings in the user's URL to ``options``."""
         link = self._links[0]
         if len(self._links) > 1:
             return self.url.text
@@ -168,14 +172,16 @@ class Connection:
 
 @lru_cache(4)
 def _shared(scheme: str, options: frozenset[tuple[str, Any]], settings: object) -> Any:
-    """A client takes long to make. fsspec's own cache would keep one after the ``settings`` have changed."""
+    """Return a cached client, since one takes long to make. fsspec's own cache would outlive a change of
+    ``settings``.
+    """
     import fsspec
 
     return fsspec.filesystem(scheme, **dict(options))
 
 
 def _cause(error: BaseException) -> BaseException:
-    """fsspec's web driver says "not found" of a server that is down or refuses."""
+    """Return the real cause of an error. fsspec's web driver says "not found" of a server that is down or refuses."""
     cause = error.__cause__
     if isinstance(error, FileNotFoundError) and type(cause).__module__.startswith(("aiohttp", "asyncio")):
         return error if cause is None or getattr(cause, "status", None) == 404 else cause

@@ -1,4 +1,4 @@
-"""Reading files under one root: whole, or a range at a time."""
+"""Reading the files under one root, whole or a range at a time, and writing a file atomically."""
 
 import mmap
 import os
@@ -17,6 +17,10 @@ import numpy as np
 from numdiff.arrays import BLOCK_BYTES, Bytes, Source
 from numdiff.errors import DamagedError
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+
 MAP_FROM = 256 << 10  # Below this, copying is quicker than mapping.
 # Where the page cache has such pages, a mapping that holds them whole takes one fault each.
 _HUGE_PAGE = 2 << 20
@@ -25,23 +29,27 @@ _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 class Folder(Protocol):
-    """Paths are relative and use ``/``. What cannot be read raises ``DamagedError``, which names the file."""
+    """The files under one root, on a disk or behind a URL.
+
+    Paths are relative and use ``/``. A file that cannot be read raises ``DamagedError``, which names it.
+    """
 
     def describe(self, path: str) -> str:
-        """The path as a message should give it."""
+        """Return the path as a message should give it."""
 
     def exists(self, path: str) -> bool: ...
 
     def size(self, path: str) -> int: ...
 
     def source(self, path: str, offset: int = 0) -> Source:
-        """The file's bytes from ``offset`` on."""
+        """Return the file's bytes from ``offset`` on."""
 
     def files(self) -> Iterator[str]:
-        """Every file below the root, in sorted order."""
+        """Yield every file below the root, in sorted order."""
 
 
 def read_file(folder: Folder, path: str, *, limit: int) -> bytes:
+    """Return a whole file. Raises ``DamagedError`` if it has more than ``limit`` bytes."""
     size = folder.size(path)
     if size > limit:
         raise DamagedError(f"{folder.describe(path)} has {size:,} bytes, past the limit of {limit:,}")
@@ -50,7 +58,7 @@ def read_file(folder: Folder, path: str, *, limit: int) -> bytes:
 
 @dataclass(frozen=True, slots=True)
 class FileSource:
-    """Each range is mapped on its own, so that its pages are released with it and no file stays open."""
+    """The bytes of a local file. Each range is mapped on its own, so its pages go with it and no file stays open."""
 
     path: str
     offset: int
@@ -84,6 +92,8 @@ def _read(descriptor: int, position: int, count: int) -> Bytes:
 
 @dataclass(frozen=True)
 class LocalFolder:
+    """A ``Folder`` on this machine."""
+
     root: str
 
     def describe(self, path: str) -> str:
@@ -124,12 +134,6 @@ class LocalFolder:
                 yield prefix + child.name
 
 
-# Copying files out of any folder, a block at a time.
-
-T = TypeVar("T")
-R = TypeVar("R")
-
-
 @contextmanager
 def atomic_file(path: Path, temporary_name: str | None = None) -> Iterator[BinaryIO]:
     """Open a file for writing that appears at ``path`` whole, once the block ends, or not at all."""
@@ -153,7 +157,7 @@ def copy_files(folder: Folder, paths: Iterable[str], root: Path) -> None:
 
 
 def map_in_threads(work: Callable[[T], R], items: Iterable[T], *, threads: int = 16) -> list[R]:
-    """For work that waits on a disk or a network. After an error, what has not begun is dropped."""
+    """Map a function that waits on a disk or a network. After an error, the items that have not begun are dropped."""
     pool = ThreadPoolExecutor(threads)
     try:
         return list(pool.map(work, items))

@@ -1,4 +1,4 @@
-"""A ``Folder`` behind a URL. It is read in blocks, so that small tensors share a request and memory is bounded."""
+"""Reading a folder behind a URL. It is read in blocks, so that small tensors share a request and memory is bounded."""
 
 import contextlib
 import threading
@@ -24,7 +24,9 @@ _LISTED_ALONE = 16  # After so many folders in one, all that lies below it is li
 
 
 class RemoteFolder:
-    """Besides ``DamagedError`` for a file that is not there, it raises ``TransferError``."""
+    """A ``Folder`` behind a URL. It raises ``DamagedError`` for an absent file, and ``TransferError`` if the store
+    fails.
+    """
 
     def __init__(self, url: Url, *, cached_bytes: int = _CACHED_BYTES) -> None:
         self.connection = Connection(url)

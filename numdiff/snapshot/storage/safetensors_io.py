@@ -1,6 +1,7 @@
-"""One safetensors file, without torch.
+"""Reading and writing safetensors files without torch.
 
-The library writes. Its loaders copy, and refuse the narrow types in NumPy, so reading goes by the header.
+The safetensors library does the writing. Its loaders copy the data and refuse the narrow types in NumPy, so this
+module reads the header itself.
 """
 
 import json
@@ -26,12 +27,13 @@ _FIRST_READ = 4096
 
 
 def refuse_lfs_pointer(start: bytes, where: str) -> None:
+    """Raise ``DamagedError`` if a file's first bytes show that it is a Git LFS pointer."""
     if start.startswith(_LFS_POINTER):
         raise DamagedError(f"{where} is a Git LFS pointer, not the data: run 'git lfs pull'")
 
 
 def read_tensors(folder: Folder, path: str) -> dict[str, Array]:
-    """The file's tensors by name, in the order of their bytes. Only the header is read, and it is checked."""
+    """Return the file's tensors by name, in the order of their bytes. Only the header is read, and it is checked."""
     where, size = folder.describe(path), folder.size(path)
     header, data_start = _read_header(folder, path, size)
     header.pop("__metadata__", None)
@@ -89,12 +91,14 @@ def _parse_header_record(name: str, record: Any, where: str) -> tuple[int, int, 
 
 
 def as_stored(array: Array) -> Array:
-    """A complex type that safetensors lacks is stored as its parts, in a last axis of 2."""
+    """Return an array as it is stored. A complex type that safetensors lacks becomes its parts, in a last axis of
+    2.
+    """
     return array if array.dtype.code else Array(array.dtype.part, (*array.shape, 2), array.source)
 
 
 def as_declared(array: Array, dtype_name: str) -> Array:
-    """Undo ``as_stored``. In all else the file's own header is the truth."""
+    """Undo ``as_stored``. In every other respect the file's own header is believed."""
     dtype = DTYPES.get(dtype_name)
     if dtype and not dtype.code and array.dtype is dtype.part and array.shape[-1:] == (2,):
         return Array(dtype, array.shape[:-1], array.source)
@@ -131,14 +135,14 @@ def _tensor_spec(array: Array, data: Bytes) -> Any:
     )
 
 
-# Reading many small tensors at once: neighbours in a file take one system call.
+# Many small tensors are read at once, so that neighbours in a file take one system call.
 
 _FileRange = tuple[int, int, Array]  # Its first byte in the file, and the one after its last.
 _GAP = 4096  # Reading so many bytes in vain takes less than opening the file again.
 
 
 def preload(arrays: Iterable[Array]) -> dict[Array, Array]:
-    """Each array, held on the host. One that cannot be read is left out: whoever reads it next will report that."""
+    """Read small arrays into host memory, and return the copies by original. Unreadable ones are left out."""
     found: dict[Array, Array] = {}
     files: dict[str, list[_FileRange]] = defaultdict(list)
     for array in dict.fromkeys(arrays):
@@ -160,7 +164,7 @@ def preload(arrays: Iterable[Array]) -> dict[Array, Array]:
 
 
 def _group_reads(spans: list[_FileRange]) -> Iterator[tuple[int, int, list[_FileRange]]]:
-    """Each is short enough to be copied. A mapping would keep its file open."""
+    """Group neighbouring ranges into reads that are short enough to be copied. A mapping would keep its file open."""
     spans.sort(key=itemgetter(0))
     run: list[_FileRange] = []
     first = last = spans[0][0]

@@ -32,7 +32,7 @@ class UrlPart:
 
 @dataclass(frozen=True, repr=False)
 class Url:
-    """``text`` is as the user gave it, and is for the driver alone. Printing this shows no credentials."""
+    """A URL that prints without its credentials. ``text`` is what the user gave, and only a driver may see it."""
 
     text: str
 
@@ -47,7 +47,7 @@ class Url:
         return [_link(piece) for piece in _CHAIN.split(self.text)]
 
     def parent(self) -> tuple["Url", str]:
-        """The folder above, and the name in it."""
+        """Return the URL of the folder above, and this one's name in it."""
         first, *rest = _CHAIN.split(self.text)
         link = _link(first)
         above, _, name = link.path.rstrip("/").rpartition("/")
@@ -55,7 +55,7 @@ class Url:
         return Url("::".join([start, *rest])), name
 
     def scrubbed(self, message: str) -> str:
-        """A driver's message, without this URL's credentials or those of any URL in it."""
+        """Return a driver's message without this URL's credentials, or those of any URL in the message."""
         message = re.sub(rf"{_SCHEME}://[^\s'\"]+", lambda found: str(Url(found[0])), message)
         for link in self.links:
             texts = [link.query, *link.user.split(":", 1), *(value for _, value in parse_qsl(link.query))]
@@ -79,6 +79,7 @@ def _link(text: str) -> UrlPart:
 
 
 def parse_location(location: str | os.PathLike[str]) -> Path | Url:
+    """Return what the user gave as a path or as a URL. A ``file://`` URL is a path."""
     text = os.fspath(location)
     if not _URL.match(text):
         return Path(text)
@@ -90,6 +91,6 @@ def parse_location(location: str | os.PathLike[str]) -> Path | Url:
 
 
 def display_location(location: str | os.PathLike[str]) -> str:
-    """The location as a message or a report may give it."""
+    """Return a location as a message or a report may give it, without credentials."""
     text = os.fspath(location)
     return str(Url(text)) if _URL.match(text) else text

@@ -1,4 +1,4 @@
-"""Writing a snapshot so that nothing is lost: under a lock, incomplete until it is whole, replacing last.
+"""Writing a snapshot to a folder, under a lock, so that an interruption loses nothing.
 
 The manifest comes first and says that it is incomplete. Each case is appended to a journal once its files are
 written. The whole manifest then takes the first one's place. A snapshot that replaces another is built in a
@@ -39,6 +39,7 @@ _TEXT = re.compile(
 
 
 def new_manifest(**fields: Any) -> Manifest:
+    """Return an incomplete manifest with a fresh id and the present time."""
     created = datetime.now(timezone.utc).isoformat(timespec="seconds")
     return Manifest(
         FORMAT, complete=False, id=uuid.uuid4().hex, created=created, numdiff=__version__, **fields
@@ -46,7 +47,7 @@ def new_manifest(**fields: Any) -> Manifest:
 
 
 class FolderWriter:
-    """Made by ``open_folder_writer``. Tensor files go under ``root``."""
+    """The ``SnapshotWriter`` for a folder. ``open_folder_writer`` makes it."""
 
     def __init__(self, target: Path, root: Path, earlier: Snapshot | None) -> None:
         self.root = root
@@ -55,7 +56,7 @@ class FolderWriter:
         self._lock = threading.Lock()
 
     def begin(self, manifest: Manifest, kept: list[Case]) -> None:
-        """``kept`` are the cases of an earlier attempt that need not run again."""
+        """Write the incomplete manifest. ``kept`` are the cases of an earlier attempt that need not run again."""
         _replace_file(self.root / JOURNAL, "".join(f"{dumps(case)}\n" for case in kept))
         write_manifest(self.root, replace(manifest, complete=False, cases=[]))
 
@@ -71,7 +72,7 @@ class FolderWriter:
 
 
 def write_manifest(root: Path, manifest: Manifest) -> None:
-    """A case a line: quick to write and to read, and a diff shows which cases changed."""
+    """Write a manifest with one case on each line, which is quick and lets a diff show which cases changed."""
     head = json.dumps(to_json(replace(manifest, cases=[])), indent=1, allow_nan=False).removesuffix("\n}")
     cases = ",\n".join(f"  {dumps(case)}" for case in manifest.cases)
     _replace_file(root / MANIFEST, f'{head},\n "cases": [\n{cases}\n ]\n}}\n')
@@ -85,7 +86,7 @@ def _replace_file(path: Path, text: str) -> None:
 
 
 def check_folder(path: Path, *, force: bool, resume: bool) -> Snapshot | None:
-    """The snapshot at ``path``, if there is one. Raises unless ``open_folder_writer`` may write there."""
+    """Return the snapshot at ``path``, if there is one. Raise unless ``open_folder_writer`` may write there."""
     if path.exists() and not path.is_dir():
         raise NumdiffError(f"{path} is a file: a snapshot needs a folder")
     names = set(os.listdir(path) if path.exists() else ()).difference(_OWN_FILES, _LITTER)
@@ -110,7 +111,7 @@ def check_folder(path: Path, *, force: bool, resume: bool) -> Snapshot | None:
 
 @contextlib.contextmanager
 def open_folder_writer(path: Path, *, force: bool = False, resume: bool = False) -> Iterator[FolderWriter]:
-    """Raises ``OSError`` where the file system refuses."""
+    """Lock the folder and yield its writer. Raises ``OSError`` where the file system refuses."""
     check_folder(path, force=force, resume=resume)
     path.mkdir(parents=True, exist_ok=True)
     target = path.resolve()
@@ -190,7 +191,7 @@ def _require_replaceable(target: Path, shown: Path, verb: str) -> None:
 
 @contextlib.contextmanager
 def _lock_folder(folder: Path, shown: Path) -> Iterator[None]:
-    """The system drops the lock when its process ends, so a kill leaves none behind."""
+    """Hold the folder's lock. The system drops it when the process ends, so a kill leaves none behind."""
     lock = filelock.FileLock(folder / _LOCK, timeout=0)
     try:
         lock.acquire()
@@ -220,7 +221,7 @@ def _swap(staging: Path, target: Path) -> None:
 
 
 def _exchange_folders(first: Path, second: Path) -> bool:
-    """Swap two folders in one step, where the system can: no kill then finds the name without a snapshot."""
+    """Swap two folders in one step if the system can, so that no kill leaves the name without a snapshot."""
     if sys.platform == "win32":
         return False
     library, paths = ctypes.CDLL(None), (os.fsencode(first), os.fsencode(second))
@@ -231,7 +232,7 @@ def _exchange_folders(first: Path, second: Path) -> bool:
 
 
 def _remove(folder: Path, *, keeping_in: Path | None) -> None:
-    """Delete a snapshot's own files. Whatever else is in it moves to ``keeping_in``, or stays."""
+    """Delete a snapshot's own files. Any other file in it moves to ``keeping_in``, or stays if that is None."""
     snapshot = check_folder(folder, force=True, resume=True)
     cases = snapshot.manifest.cases if snapshot else []
     own = {MANIFEST, JOURNAL, *_OWN_FILES}.union(*map(files_of, cases))

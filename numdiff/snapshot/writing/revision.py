@@ -1,4 +1,4 @@
-"""Replacing a baseline all at once.
+"""Replacing a baseline with a revised one in a single step, for ``numdiff accept``.
 
 A folder's successor is built beside it, and the two are swapped. A store cannot swap folders, so there the
 changed cases get folders of their own, and the one write of the manifest brings them all in.
@@ -37,7 +37,7 @@ from numdiff.snapshot.writing.local import open_folder_writer, write_manifest
 
 
 def revise_snapshot(old: Snapshot, new: Snapshot, manifest: Manifest) -> Manifest:
-    """``manifest`` holds cases and entries of both snapshots. The one returned has them where they now are."""
+    """Replace ``old`` by ``manifest``, whose entries come from both snapshots. Return it with their new locations."""
     try:
         if isinstance(old.folder, RemoteFolder):
             with tempfile.TemporaryDirectory(prefix="numdiff-") as spool:
@@ -59,7 +59,9 @@ class _CaseRewriter:
         self._taken = {folder.casefold() for folder in self._folders.values() if folder}
 
     def add(self, case: Case, *, mark: str = "") -> Case:
-        """With a ``mark`` at the end of its folder's name, it overwrites none of the baseline's files."""
+        """Write one case unless it is unchanged. A ``mark`` gives it a new folder, so it overwrites none of old's
+        files.
+        """
         if id(case) in self._untouched:
             return case
         texts = {f"{CODE}/{name}" for name in texts_of(case)}
@@ -120,7 +122,7 @@ def _revise_folder(old: Snapshot, new: Snapshot, manifest: Manifest) -> Manifest
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
-    """By a hard link where there can be one, so that a small change to a large baseline takes little room."""
+    """Hard-link a file where that is possible, so that a small change to a large baseline takes little room."""
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -1,4 +1,4 @@
-"""What a URL holds while a snapshot is written to it. An object store cannot append, rename or lock.
+"""The state that a URL holds while a snapshot is written to it. An object store cannot append, rename or lock.
 
 All of it lies in one folder, which goes once the manifest is written:
 
@@ -28,12 +28,13 @@ REPLACES, STAGED = f"{WORK}/replaces.json", f"{WORK}/files/"
 
 
 def record_path(case: Case) -> str:
+    """Return the path of the record that says that a case's files have arrived."""
     identity = case_identity(case.kernel, case.key).encode(errors="surrogatepass")
     return f"{CASES}/{hashlib.sha256(identity).hexdigest()[:32]}.json"
 
 
 def read_unfinished(folder: RemoteFolder) -> Snapshot | None:
-    """The cases that have arrived, as an incomplete snapshot. None if none is being written."""
+    """Return the cases that have arrived as an incomplete snapshot, or None if no snapshot is being written."""
     store = folder.connection
     start = store.read_small(START)
     if start is None:

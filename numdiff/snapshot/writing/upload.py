@@ -1,4 +1,4 @@
-"""Writing a snapshot to a URL: each case as it is finished, and the manifest last."""
+"""Writing a snapshot to a URL. Each case is uploaded as it is finished, and the manifest comes last."""
 
 import contextlib
 import json
@@ -32,7 +32,7 @@ from numdiff.snapshot.writing.unfinished import (
 
 @dataclass(frozen=True)
 class UploadToken:
-    """All that another process needs to upload the files of cases."""
+    """Holds all that another process needs to upload the files of cases."""
 
     url: Url
     prefix: str
@@ -40,7 +40,7 @@ class UploadToken:
 
 
 class CaseUploader:
-    """Uploads cases from under ``root``, and frees the disk of them."""
+    """Uploads the files of cases from under ``root``, and then deletes them from the disk."""
 
     def __init__(self, token: UploadToken, root: Path) -> None:
         self.token, self._root = token, root
@@ -67,7 +67,7 @@ class CaseUploader:
 
 
 class UrlWriter:
-    """Made by ``open_url_writer``. ``root`` is a folder on this machine that files pass through."""
+    """The ``SnapshotWriter`` for a URL. ``root`` is a folder on this machine that the files pass through."""
 
     def __init__(self, url: Url, root: Path, earlier: Snapshot | None, replaces: list[str] | None) -> None:
         self.root, self.earlier = root, earlier
@@ -89,7 +89,7 @@ class UrlWriter:
         self.record(case)
 
     def record(self, case: Case) -> None:
-        """Of a case whose files have arrived."""
+        """Record that a case's files have arrived."""
         self._store.write(record_path(case), dumps(case).encode())
 
     def finish(self, manifest: Manifest) -> None:
@@ -114,7 +114,7 @@ class UrlWriter:
 
 @contextlib.contextmanager
 def upload_afterwards(url: Url, *, force: bool) -> Iterator[Path]:
-    """A folder to write a snapshot in, which is uploaded if the block ends well. Its cases may share files."""
+    """Yield a folder to write a snapshot in, and upload it if the block ends well. Its cases may share files."""
     check_url(url, force=force, resume=False)
     with tempfile.TemporaryDirectory(prefix="numdiff-", ignore_cleanup_errors=True) as scratch:
         yield (folder := Path(scratch, "snapshot"))
@@ -127,7 +127,7 @@ def upload_afterwards(url: Url, *, force: bool) -> Iterator[Path]:
 
 
 def check_url(url: Url, *, force: bool, resume: bool) -> tuple[Snapshot | None, Snapshot | None]:
-    """The snapshot that is there, and the one that is being written there. Raises unless one may write."""
+    """Return the snapshot that is at the URL, and the one that is being written there. Raise unless one may write."""
     folder = RemoteFolder(url)
     unfinished, present = read_unfinished(folder), None
     refusal = f"{url} is not empty and is not a snapshot"
@@ -156,6 +156,7 @@ def check_url(url: Url, *, force: bool, resume: bool) -> tuple[Snapshot | None, 
 
 @contextlib.contextmanager
 def open_url_writer(url: Url, *, force: bool, resume: bool) -> Iterator[UrlWriter]:
+    """Yield the writer for a URL, with a temporary folder for its files."""
     present, unfinished = check_url(url, force=force, resume=resume)
     noted = Connection(url).read_small(REPLACES)
     replaces = None if noted is None else [path for path in json.loads(noted) if is_safe_path(path)]

@@ -1,4 +1,4 @@
-"""Writing a snapshot to a folder or to a URL. Only a URL imports what URLs need."""
+"""The interface for writing a snapshot, to a folder or to a URL. Only a URL imports what URLs need."""
 
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -11,7 +11,10 @@ from numdiff.snapshot.writing import local
 
 
 class SnapshotWriter(Protocol):
-    """A case's files are put under ``root``, and then the case is added. They need not stay there."""
+    """Writes one snapshot: ``begin``, then ``add`` for each case, then ``finish``.
+
+    Put a case's files under ``root`` before adding it. They need not stay there afterwards.
+    """
 
     root: Path
     earlier: Snapshot | None  # What is being resumed.
@@ -24,7 +27,7 @@ class SnapshotWriter(Protocol):
 
 
 def check_destination(place: Path | Url, *, force: bool, resume: bool) -> None:
-    """Raises unless ``open_writer`` may write there."""
+    """Raise unless ``open_writer`` may write there."""
     if isinstance(place, Url):
         from numdiff.snapshot.writing.upload import check_url
 
@@ -36,6 +39,7 @@ def check_destination(place: Path | Url, *, force: bool, resume: bool) -> None:
 def open_writer(
     place: Path | Url, *, force: bool = False, resume: bool = False
 ) -> AbstractContextManager[SnapshotWriter]:
+    """Return a context that gives the writer for a folder or a URL."""
     if isinstance(place, Url):
         from numdiff.snapshot.writing.upload import open_url_writer
 

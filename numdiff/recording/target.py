@@ -1,4 +1,4 @@
-"""The folder that a recording goes to: of one process, or shared by the ranks of a distributed job."""
+"""Opening the folder that a recording goes to. It belongs to one process, or the ranks of a job share it."""
 
 import contextlib
 import uuid
@@ -21,7 +21,9 @@ _recorded: Counter[Path] = Counter()  # How often this rank has recorded to each
 
 
 @dataclass(frozen=True)
-class Destination:
+class RecordingTarget:
+    """An open folder for one process's part of a recording."""
+
     root: Path
     rank: int | None  # None outside a distributed job.
     # Is given the manifest with this process's cases, and whether the block ran to its end.
@@ -29,7 +31,8 @@ class Destination:
 
 
 @contextlib.contextmanager
-def open_destination(path: Path, manifest: Manifest, *, force: bool) -> Iterator[Destination]:
+def open_target(path: Path, manifest: Manifest, *, force: bool) -> Iterator[RecordingTarget]:
+    """Begin a recording at ``path``, alone or as one rank of the running job."""
     with contextlib.ExitStack() as stack:
         with writing_to(path):
             if (
@@ -51,7 +54,7 @@ def _refuse(present: Snapshot | None, *, force: bool) -> None:
         )
 
 
-def _alone(writer: FolderWriter, manifest: Manifest) -> Destination:
+def _alone(writer: FolderWriter, manifest: Manifest) -> RecordingTarget:
     def close(manifest: Manifest, whole: bool) -> None:
         if whole:
             writer.finish(replace(manifest, planned=len(manifest.cases)))
@@ -59,10 +62,10 @@ def _alone(writer: FolderWriter, manifest: Manifest) -> Destination:
             writer.begin(manifest, manifest.cases)
 
     writer.begin(manifest, [])
-    return Destination(writer.root, None, close)
+    return RecordingTarget(writer.root, None, close)
 
 
-def _join(path: Path, manifest: Manifest, *, force: bool) -> Destination:
+def _join(path: Path, manifest: Manifest, *, force: bool) -> RecordingTarget:
     """Return the destination of one rank of a distributed job, whose ranks all write one snapshot."""
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
     request = manifest.request | {"ranks": ranks, "missing_ranks": list(range(ranks))}
@@ -72,11 +75,11 @@ def _join(path: Path, manifest: Manifest, *, force: bool) -> Destination:
     def close(own: Manifest, whole: bool) -> None:
         writer.update(lambda shared: _merged(shared, own, rank if whole else None))
 
-    return Destination(writer.root, rank, close)
+    return RecordingTarget(writer.root, rank, close)
 
 
 def _shared_id(root: Path) -> str:
-    """The same on every rank, and never that of an earlier job, whose parts must not count for this one."""
+    """Return an id that every rank of this job agrees on, and that no earlier job had."""
     _recorded[root] += 1
     store = torch_private.default_store()
     job = store.compare_set("numdiff.record", "", uuid.uuid4().hex).decode()
