@@ -189,7 +189,7 @@ class _Trait:
 
 def facts_of(finding: Finding) -> Facts:
     """Return a finding's facts. Plain files have no axes, so their dtype and width stand in."""
-    pairs = (part.partition("=") for part in finding.origin.key.split(",") if "=" in part)
+    pairs = (part.partition("=") for part in finding.key.split(",") if "=" in part)
     axes = {unquote(name): unquote(value) for name, _, value in pairs}
     side = finding.old or finding.new
     if not axes and side and side.dtype and side.shape:

@@ -6,7 +6,7 @@ from numdiff.errors import DamagedError
 from numdiff.judge.measure import Measured, MeasuredPair
 from numdiff.judge.pairs import TensorPair
 from numdiff.judge.policy.rules import Tolerance
-from numdiff.judge.results import Finding, Operands, with_notes, with_problem, with_warnings
+from numdiff.judge.results import Finding, Operands, make_finding, with_notes, with_problem, with_warnings
 from numdiff.judge.tolerance.assessment import Assessment, Element
 from numdiff.judge.tolerance.values import assess, check_values
 from numdiff.rule import Rule, has_limits
@@ -71,18 +71,20 @@ def _check_run(pair: TensorPair, measured: MeasuredPair, repeat: int) -> Finding
     if measured.limit is not None:
         assessment = measured.limit.apply(assessment)
         tolerance = Tolerance("verify" if pair.max_rel_error is None else "flags")
-    finding = Finding(
+    return make_finding(
         pair.id,
         assessment.verdict,
-        ("corrupt",) if assessment.verdict == "corrupt" else assessment.problems,
         assessment.reason,
-        measured.old.spec,
-        measured.new.spec,
-        tolerance,
-        None if assessment.verdict == "corrupt" else _in_user_positions(assessment, measured.positions),
-        operands,
+        problems=assessment.problems,
+        old=measured.old.spec,
+        new=measured.new.spec,
+        tolerance=tolerance,
+        assessment=None
+        if assessment.verdict == "corrupt"
+        else _in_user_positions(assessment, measured.positions),
+        operands=operands,
+        notes=assessment.notes,
     )
-    return with_notes(finding, assessment.notes)
 
 
 def _check_runs(pair: TensorPair, measured: MeasuredPair) -> Finding:

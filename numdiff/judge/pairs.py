@@ -38,7 +38,7 @@ class TensorPair:
 
     def finding(self, verdict: Verdict, reason: str | None = None, **fields: Any) -> Finding:
         """Return a finding about this pair that does not rest on measured values."""
-        specs = {"old": self.old.spec(self.name), "new": self.new.spec(self.name)}
+        specs: dict[str, Any] = {"old": self.old.spec(self.name), "new": self.new.spec(self.name)}
         return make_finding(self.id, verdict, reason, **(specs | fields))
 
 

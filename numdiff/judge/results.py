@@ -54,8 +54,13 @@ class Finding:
     ...     print(finding.id, finding.verdict, finding.reason)
     """
 
-    origin: TensorId
+    id: str
     verdict: Verdict
+    kernel: str
+    key: str  # The case's parameters.
+    case: str  # The id of the case.
+    backend: str | None
+    name: str | None  # The tensor's own name, such as "grad.x".
     problems: tuple[Verdict, ...] = ()  # Every failing verdict that applies.
     reason: str | None = None  # Why it fails, or is uncovered.
     old: TensorSpec | None = None
@@ -71,20 +76,11 @@ class Finding:
     outcome: Outcome | None = None  # Only ``verify`` gives one.
     against: str | None = None  # In ``verify``, what stands in old's place: a backend, or "reference".
     follows: str | None = None  # It differs only downstream of the finding with this id.
-    # The public form of ``origin``.
-    id: str = field(init=False)
-    kernel: str = field(init=False)
-    case: str = field(init=False)  # The id of the case.
-    backend: str | None = field(init=False)
-    name: str | None = field(init=False)  # The tensor's own name, such as "grad.x".
 
-    def __post_init__(self) -> None:
-        origin, put = self.origin, object.__setattr__
-        put(self, "id", str(origin))
-        put(self, "kernel", origin.kernel)
-        put(self, "case", origin.case)
-        put(self, "backend", origin.backend)
-        put(self, "name", origin.name)
+    @property
+    def origin(self) -> TensorId:
+        """The address of the tensor, run or case that this is about."""
+        return TensorId(self.kernel, self.key, self.backend, self.name)
 
     @property
     def passed(self) -> bool | None:
@@ -102,9 +98,18 @@ class Finding:
         return self.assessment is not None and bool(self.assessment.problems)
 
 
-def make_finding(origin: TensorId, verdict: Verdict, reason: str | None = None, **fields: Any) -> Finding:
-    """Return a finding whose only problem, if it fails, is its verdict."""
-    return Finding(origin, verdict, (verdict,) if verdict in FAILING else (), reason, **fields)
+def make_finding(
+    origin: TensorId,
+    verdict: Verdict,
+    reason: str | None = None,
+    *,
+    problems: tuple[Verdict, ...] = (),
+    **fields: Any,
+) -> Finding:
+    """Return a finding about ``origin``. Unless ``problems`` are given, a failing verdict is its only problem."""
+    problems = problems or ((verdict,) if verdict in FAILING else ())
+    kernel, key, backend, name = origin
+    return Finding(str(origin), verdict, kernel, key, origin.case, backend, name, problems, reason, **fields)
 
 
 def with_problem(finding: Finding, problem: Verdict, reason: str) -> Finding:

@@ -90,7 +90,7 @@ class Assessment:
     nonfinite: int = 0  # Elements whose NaN or infinity is not matched on the other side.
     worst: Element | None = None  # For a failure: the element furthest beyond its limit.
     region: tuple[tuple[int, int], ...] | None = None  # The half-open box around the failing elements.
-    trusted: bool = False  # The values were not read, because their recorded digests agree.
+    trusted: bool = field(default=False, compare=False)  # The recorded digests agree, so nothing was read.
 
 
 @dataclass(frozen=True, slots=True)
