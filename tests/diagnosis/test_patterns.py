@@ -9,7 +9,7 @@ from sides import array, normal
 
 from numdiff.arrays import Array
 from numdiff.diagnosis.patterns import find_patterns
-from numdiff.judge.results import Finding, Operands
+from numdiff.judge.results import Finding, Operands, make_finding
 from numdiff.judge.tolerance.assessment import ArrayPair
 from numdiff.judge.tolerance.values import assess
 from numdiff.rule import Rule
@@ -35,7 +35,8 @@ def failure(old, new, reference=None, rule=None):
     side, operands = TensorSpec(pair.new.dtype.name, pair.new.shape), Operands(pair.new.shape)
     origin = TensorId("t", "")
     return Failure(
-        Finding(origin, measured.verdict, old=side, new=side, assessment=measured, operands=operands), pair
+        make_finding(origin, measured.verdict, old=side, new=side, assessment=measured, operands=operands),
+        pair,
     )
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from numdiff.diagnosis.kernel_diff import changed_runs, code_change
-from numdiff.judge.results import Comparison, Finding
+from numdiff.judge.results import Comparison, make_finding
 from numdiff.snapshot.ids import TensorId
 from numdiff.snapshot.manifest import Case, KernelLaunch, LaunchedCode, Manifest, Run
 from numdiff.snapshot.reader import Snapshot
@@ -16,7 +16,7 @@ KERNEL = KernelLaunch(
 )
 BACKWARD = replace(KERNEL, name="back", stage="bwd")
 GRAPH = KernelLaunch("inductor", "the forward graph", generated="g.py")
-FINDING = Finding(TensorId("k", "a=1,b=2", "triton", "output"), "values")
+FINDING = make_finding(TensorId("k", "a=1,b=2", "triton", "output"), "values")
 
 
 def ran(*kernels, stages=("fwd", "bwd"), **fields):

@@ -198,10 +198,10 @@ def test_the_cases_list_every_file_and_need_their_texts(new, tmp_path):
     assert set(snapshot.folder.files()) == {"manifest.json"}.union(*map(files_of, cases))
     run = cases[1].backends["edited"]
     assert "def edited(" in read_text(snapshot.folder, run.code.kernels[0].source) and is_intact(
-        cases[1], snapshot.store
+        cases[1], snapshot.folder
     )
     (copy / "code" / run.code.kernels[0].source).write_text("cut")
-    assert not is_intact(cases[1], snapshot.store)
+    assert not is_intact(cases[1], snapshot.folder)
 
 
 def test_a_text_outside_the_snapshot_is_refused(old, tmp_path):

@@ -22,12 +22,12 @@ from collections import Counter
 {setup}
 import numpy as np
 from numdiff.arrays import from_numpy
-from numdiff.judge.tolerance.assessment import Pair
-from numdiff.judge.values import assess
-from numdiff.measure import engines
+from numdiff.judge.tolerance.assessment import ArrayPair
+from numdiff.judge.tolerance.values import assess
+from numdiff.measure import dispatch
 old = np.linspace(1, 2, {size}, dtype=np.float32)
 {tuning}
-verdict = assess([Pair(from_numpy(old), from_numpy(np.nextafter(old, 3)))])[0].verdict
+verdict = assess([ArrayPair(from_numpy(old), from_numpy(np.nextafter(old, 3)))])[0].verdict
 loaded = getattr(sys.modules.get("numdiff.measure.cpu.kernel_cache"), "_loaded", dict())
 print(verdict, *(name for name in ("llvmlite", "numba") if sys.modules.get(name)), any(k for k, _ in loaded.values()))
 """
@@ -63,7 +63,7 @@ def test_a_job_of_middle_size_does_not_wait_for_a_compile(tmp_path):
 @pytest.mark.parametrize("missing", ["numba", "llvmlite"])
 def test_numpy_stands_in_where_a_package_is_missing(tmp_path, missing):
     printed = run(
-        tmp_path, 1 << 20, f"sys.modules['{missing}'] = None", "engines.REPAYS_COMPILING = 0"
+        tmp_path, 1 << 20, f"sys.modules['{missing}'] = None", "dispatch.REPAYS_COMPILING = 0"
     ).split()
     assert (printed[0], printed[-1]) == ("close", "False")
 
@@ -85,13 +85,15 @@ def test_a_cache_folder_that_cannot_be_made_is_no_error(cache, tmp_path, monkeyp
 
 PLAIN_PROCESSOR = """
 from engine_cases import FLOATS, differences, seeded_job
-from numdiff.measure import compiled, engines
-llvm = compiled._host()[0]
-compiled._host = lambda: (llvm, "generic", "")
-assert compiled.register_bits() == 256 and compiled.kernel(careful=False)
-engines.SMALLEST_CALL = engines.REPAYS_LOADING = 0
+from numdiff.measure import dispatch
+from numdiff.measure.cpu import host
+llvm = host.host_cpu()[0]
+host.host_cpu = lambda: (llvm, "generic", "")
+from numdiff.measure.compiled import kernel
+assert host.register_bits() == 256 and kernel(careful=False)
+dispatch.SMALLEST_CALL = dispatch.REPAYS_LOADING = 0
 jobs = [seeded_job(number, dtype=FLOATS[number % 3]) for number in range(90)]
-print([wrong for job, found in zip(jobs, engines.measure(jobs)) if (wrong := differences(found, job))])
+print([wrong for job, found in zip(jobs, dispatch.measure(jobs)) if (wrong := differences(found, job))])
 """
 
 

@@ -54,7 +54,7 @@ def test_its_commands_lead_to_a_passed_release(tmp_path):
 
 def test_its_policies_can_be_read(tmp_path):
     first, waiver, upgrade = (load_policy(policy(tmp_path, text)) for text in blocks("toml"))
-    assert first.demands.coverage and waiver.waivers and upgrade.demands.upgrades
+    assert first.requirements.coverage and waiver.waivers and upgrade.requirements.upgrades
 
 
 def test_its_workflow_passes_actionlint():

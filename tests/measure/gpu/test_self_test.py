@@ -1,4 +1,4 @@
-"""The trial that a GPU kernel must pass, held to engines that are right and engines that are planted wrong."""
+"""The self-test that a GPU kernel must pass, held to engines that are right and engines that are planted wrong."""
 
 from dataclasses import replace
 

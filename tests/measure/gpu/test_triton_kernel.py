@@ -65,15 +65,15 @@ def compiled():
     kernels = {}
     compile_in_place_of_launching(kernels, configs=None)
     launch_plan._has_ptx, engine._programs = lambda device: True, lambda *_: 1
-    engine.records.is_sound = lambda *_, **__: False
-    engine.records.unsound = lambda found, *_, **__: np.ones(len(found), bool)
+    engine.record_layout.is_sound = lambda *_, **__: False
+    engine.record_layout.unsound = lambda found, *_, **__: np.ones(len(found), bool)
     job = seeded_job(0, dtype="bfloat16", shape=(32, 512), limits={}, referenced=False)
     assert engine.measure(on_device(job, "cpu")) is None
     return sorted(kernels)
 
 
 def printed_by(function, interpret):
-    folders = [str(Path(__file__).parents[1] / name) for name in ("support", "kernels")]
+    folders = [str(Path(__file__).parents[2] / name) for name in ("support", "kernels")]
     env = os.environ | {"TRITON_INTERPRET": interpret, "PYTHONPATH": os.pathsep.join([*folders, *sys.path])}
     return json.loads(subprocess.check_output([sys.executable, "-W", "ignore", __file__, function], env=env))
 

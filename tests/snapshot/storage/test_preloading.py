@@ -50,4 +50,4 @@ def test_what_a_shortened_file_lacks_is_left_out(arrays, tmp_path):
 
 def test_a_pair_of_other_arrays_keeps_every_other_field():
     pair = ArrayPair(*(field.name for field in dataclasses.fields(ArrayPair)))
-    assert pair.of(1, 2) == dataclasses.replace(pair, old=1, new=2)
+    assert pair.with_arrays(1, 2) == dataclasses.replace(pair, old=1, new=2)
