@@ -16,13 +16,12 @@ from safetensors.numpy import load_file
 from snapshots import ENVIRONMENT, case, crashed, jagged, tensor, verdicts, write
 
 import numdiff
-from numdiff.cli.output import write_file
 from numdiff.formats.opening import open_snapshot
 from numdiff.gate import accepting
 from numdiff.snapshot.ids import case_key
 from numdiff.snapshot.integrity import first_fault
 from numdiff.snapshot.manifest import KernelLaunch, LaunchedCode
-from numdiff.snapshot.storage.code_texts import text_name
+from numdiff.snapshot.storage.code_texts import text_name, write_text
 from numdiff.snapshot.storage.connection import Connection, TransferError
 from numdiff.snapshot.writing import revision
 from numdiff.snapshot.writing.local import open_folder_writer
@@ -225,7 +224,7 @@ def test_a_text_stays_while_any_case_lists_it(tmp_path):
     old, new = two_cases(tmp_path)
     for root in (old, new):
         name = text_name(root.name.encode(), "py")
-        write_file(root / "code" / name, root.name.encode())
+        write_text(root / "code" / name, root.name.encode())
         code = LaunchedCode(kernels=[KernelLaunch("triton", "k", source=name)])
         cases = open_snapshot(root).manifest.cases
         edit_manifest(
