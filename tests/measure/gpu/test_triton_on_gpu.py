@@ -100,7 +100,7 @@ def test_a_verdict_is_the_same_on_the_gpu_and_on_the_host(kind):
 def test_a_fault_beyond_two_to_the_31_is_found_in_little_memory(shape, monkeypatch):
     if torch.cuda.mem_get_info()[0] < 10 << 30:
         pytest.skip("needs 10 GiB on the GPU")
-    monkeypatch.setattr(dispatch, "_by_definition", lambda jobs, places, _: pytest.fail() if places else {})
+    monkeypatch.setattr(dispatch, "_on_numpy", lambda jobs, places, _: pytest.fail() if places else {})
     monkeypatch.setattr(dispatch, "_on_cpu", lambda jobs, places, *_: pytest.fail() if places else {})
     old = torch.ones(shape, dtype=torch.bfloat16, device="cuda")
     new, at = old.clone(), old.numel() - 7
