@@ -12,7 +12,7 @@ from numdiff.judge.tolerance.values import assess, check_values
 from numdiff.rule import Rule, has_limits
 from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, MUTATED, role
 from numdiff.snapshot.integrity import is_edited
-from numdiff.snapshot.manifest import RECORDING, Entry, StoredNote
+from numdiff.snapshot.manifest import NO_NUMBERS, RECORDING, Entry, StoredNote
 from numdiff.snapshot.reader import RunRef
 from numdiff.snapshot.tensors import LoadedTensor, spec_text, user_region
 
@@ -22,7 +22,7 @@ _EDITED = "edited after capture in {}: judged on the values that are there now"
 def check_pair(pair: TensorPair, measured: Measured) -> Finding:
     """Return the finding for one pair, whatever each side holds: a tensor, a plain value or nothing."""
     if pair.tolerance.ignores:
-        return pair.finding("uncovered", pair.tolerance.ignored_text(), tolerance=pair.tolerance)
+        return pair.uncovered("ignored", pair.tolerance.ignored_text(), tolerance=pair.tolerance)
     if isinstance(measured, DamagedError):
         return pair.finding("corrupt", str(measured))
     if measured is None:
@@ -76,6 +76,8 @@ def _check_run(pair: TensorPair, measured: MeasuredPair, repeat: int) -> Finding
         assessment.verdict,
         assessment.reason,
         problems=assessment.problems,
+        gap=assessment.gap,
+        advice=assessment.advice,
         old=measured.old.spec,
         new=measured.new.spec,
         tolerance=tolerance,
@@ -145,8 +147,27 @@ def _check_structure(pair: TensorPair) -> Finding:
     if name in old.tensors and name in new.unread:
         return pair.finding("missing", f"no longer a tensor that can be read: {new.unread[name]}")
     if name in old.unread or name in new.unread:
-        return pair.finding("uncovered", f"unread: {old.unread.get(name) or new.unread.get(name)}")
+        return _check_unread(pair)
     return _check_plain_values(pair) if name in old and name in new else _check_one_sided(pair)
+
+
+def _check_unread(pair: TensorPair) -> Finding:
+    """Check a result that was not understood. It is harmless only if it is known to be equal or to hold no numbers."""
+    name, holders = pair.name, [side for side in (pair.old, pair.new) if pair.name in side]
+    reason = f"unread: {pair.old.run.unread.get(name) or pair.new.run.unread.get(name)}"
+    digests = {side.run.unread_digests.get(name) for side in holders}
+    if digests == {NO_NUMBERS} or (len(holders) == 2 and len(digests) == 1 and None not in digests):
+        return pair.uncovered("unread", reason)
+    if len(holders) == 1:
+        differs = f"only {holders[0].label} has it"
+    elif None in digests and all(name in side.run.unread for side in holders):
+        differs = "it may differ"
+    else:
+        differs = "it differs"
+    advice = (
+        "store its numbers as plain tensors or arrays, or give it a rule with ignore if they do not matter"
+    )
+    return pair.uncovered("inconclusive", f"{reason}; {differs}", advice)
 
 
 def _check_one_sided(pair: TensorPair) -> Finding:
@@ -170,9 +191,9 @@ def _check_plain_values(pair: TensorPair) -> Finding:
     assert old is not None and new is not None
     if old == new and type(old.value) is type(new.value):
         if old.value is None and not run.tensors and len(run.values) == 1:
-            return pair.finding("uncovered", "the only result is None on both sides")
+            return pair.uncovered("skipped", "the only result is None on both sides")
         if is_gradient and role(name) not in map(role, run.tensors):
-            return pair.finding("uncovered", "every gradient is None on both sides")
+            return pair.uncovered("skipped", "every gradient is None on both sides")
         return pair.finding("identical")
     change = f"{spec_text(old)} in {pair.old.label}, {spec_text(new)} in {pair.new.label}"
     if new.dtype is None and new.value is None:

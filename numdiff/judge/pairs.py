@@ -10,7 +10,7 @@ from typing import Any
 
 from numdiff.judge.policy.rules import Policy, Rulebook, Tolerance, rulebook_for
 from numdiff.judge.results import Comparison, Finding, make_finding
-from numdiff.judge.verdicts import Verdict
+from numdiff.judge.verdicts import Gap, Verdict
 from numdiff.snapshot.ids import TensorId
 from numdiff.snapshot.manifest import NO_RUN, RECORDING, Case, leaf_names
 from numdiff.snapshot.reader import RunRef, Snapshot, paired_cases
@@ -40,6 +40,10 @@ class TensorPair:
         """Return a finding about this pair that does not rest on measured values."""
         specs: dict[str, Any] = {"old": self.old.spec(self.name), "new": self.new.spec(self.name)}
         return make_finding(self.id, verdict, reason, **(specs | fields))
+
+    def uncovered(self, gap: Gap, reason: str, advice: str | None = None, **fields: Any) -> Finding:
+        """Return a finding that says why this pair was not judged."""
+        return self.finding("uncovered", reason, gap=gap, advice=advice, **fields)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from numdiff.judge.policy.rules import Tolerance
 from numdiff.judge.policy.waiver import WaiverUse
 from numdiff.judge.tolerance.assessment import Assessment
-from numdiff.judge.verdicts import FAILING, VERDICTS, Verdict
+from numdiff.judge.verdicts import BLOCKING_GAPS, FAILING, VERDICTS, Gap, Strictness, Verdict
 from numdiff.snapshot.baseline_drift import BaselineDrift, baseline_drifts
 from numdiff.snapshot.ids import TensorId
 from numdiff.snapshot.reader import Snapshot
@@ -46,9 +46,9 @@ class Finding:
     """The verdict on one tensor. A finding about a whole run or case carries the id of that run or case.
 
     Public: ``id``, ``kernel``, ``case``, ``backend``, ``name``, ``verdict``, ``passed``, ``problems``, ``reason``,
-    ``old``, ``new``, ``notes``, ``warnings``, ``outcome``, ``against``, ``follows``, and the figures in ``assessment``
-    that the JSON report has under the same names. The constructor and every other attribute are private, and may
-    change in any release.
+    ``gap``, ``advice``, ``old``, ``new``, ``notes``, ``warnings``, ``outcome``, ``against``, ``follows``, and the
+    figures in ``assessment`` that the JSON report has under the same names. The constructor and every other attribute
+    are private, and may change in any release.
 
     >>> for finding in numdiff.compare("old", "new").failures:
     ...     print(finding.id, finding.verdict, finding.reason)
@@ -63,6 +63,8 @@ class Finding:
     name: str | None  # The tensor's own name, such as "grad.x".
     problems: tuple[Verdict, ...] = ()  # Every failing verdict that applies.
     reason: str | None = None  # Why it fails, or is uncovered.
+    gap: Gap | None = None  # Every uncovered finding has one, and no other.
+    advice: str | None = None  # For an inconclusive finding: what would settle it.
     old: TensorSpec | None = None
     new: TensorSpec | None = None
     tolerance: Tolerance | None = None
@@ -90,7 +92,7 @@ class Finding:
     @property
     def is_evidence(self) -> bool:
         """Whether it passes on numbers that were measured. None, text and empty tensors prove nothing."""
-        return self.assessment is not None and self.passed is True
+        return self.passed is True and self.assessment is not None and not self.assessment.proves_nothing
 
     @property
     def values_fail(self) -> bool:
@@ -108,8 +110,16 @@ def make_finding(
 ) -> Finding:
     """Return a finding about ``origin``. Unless ``problems`` are given, a failing verdict is its only problem."""
     problems = problems or ((verdict,) if verdict in FAILING else ())
+    assert (verdict == "uncovered") == (fields.get("gap") is not None), "use make_uncovered"
     kernel, key, backend, name = origin
     return Finding(str(origin), verdict, kernel, key, origin.case, backend, name, problems, reason, **fields)
+
+
+def make_uncovered(
+    origin: TensorId, gap: Gap, reason: str | None, advice: str | None = None, **fields: Any
+) -> Finding:
+    """Return a finding that neither passes nor fails. If it is inconclusive, ``advice`` says what would settle it."""
+    return make_finding(origin, "uncovered", reason, gap=gap, advice=advice, **fields)
 
 
 def with_problem(finding: Finding, problem: Verdict, reason: str) -> Finding:
@@ -117,12 +127,18 @@ def with_problem(finding: Finding, problem: Verdict, reason: str) -> Finding:
     problems = tuple(sorted({*finding.problems, problem}, key=FAILING.index))
     earlier = [finding.reason] if finding.problems and finding.reason else []
     reasons = [reason, *earlier] if problems[0] == problem else [*earlier, reason]
-    return replace(finding, verdict=problems[0], problems=problems, reason="; ".join(reasons))
+    return replace(
+        finding, verdict=problems[0], problems=problems, reason="; ".join(reasons), gap=None, advice=None
+    )
 
 
-def as_uncovered(finding: Finding, reason: str, cause: Cause | None = None) -> Finding:
+def as_uncovered(
+    finding: Finding, gap: Gap, reason: str, cause: Cause | None = None, advice: str | None = None
+) -> Finding:
     """Return the finding as one that neither passes nor fails. It keeps its figures."""
-    return replace(finding, verdict="uncovered", problems=(), reason=reason, cause=cause)
+    return replace(
+        finding, verdict="uncovered", problems=(), reason=reason, gap=gap, cause=cause, advice=advice
+    )
 
 
 def with_notes(finding: Finding, texts: Iterable[str], kind: NoteKind | None = None) -> Finding:
@@ -182,9 +198,9 @@ class Checklist:
 class Comparison:
     """The result of ``compare``, ``verify`` or ``release``. It is true only when it passed.
 
-    Public: ``passed``, ``status``, ``counts``, ``findings``, ``failures``, ``command``, ``environment``, ``only``,
-    ``notes``, ``warnings``, ``first_divergence`` and ``checklist``. The constructor and every other attribute are
-    private, and may change in any release.
+    Public: ``passed``, ``status``, ``counts``, ``findings``, ``failures``, ``unsettled``, ``command``,
+    ``environment``, ``only``, ``notes``, ``warnings``, ``first_divergence`` and ``checklist``. The constructor and
+    every other attribute are private, and may change in any release.
 
     >>> result = numdiff.compare("snapshots/old", "snapshots/new")
     >>> result.passed, result.counts
@@ -205,6 +221,7 @@ class Comparison:
     checklist: Checklist | None = None  # Only a release has one.
     policy_file: str | None = None  # The one that the user named.
     reference: Snapshot | None = None  # True values that the user gave in place of old's own reference.
+    strictness: Strictness = "default"
     _derived: dict[object, Any] = field(default_factory=dict, init=False)
 
     def derived(self, build: Callable[["Comparison"], T]) -> T:
@@ -222,6 +239,11 @@ class Comparison:
     @cached_property
     def failures(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.passed is False]
+
+    @cached_property
+    def unsettled(self) -> list[Finding]:
+        """The uncovered findings that keep it from passing. By default, those are the inconclusive ones."""
+        return [finding for finding in self.findings if finding.gap in BLOCKING_GAPS[self.strictness]]
 
     @cached_property
     def counts(self) -> dict[str, int]:
@@ -254,7 +276,8 @@ class Comparison:
             return 1
         if self.checklist is not None and self.checklist.status:
             return self.checklist.status
-        return 2 if self.incomplete or not any(finding.is_evidence for finding in self.findings) else 0
+        proven = any(finding.is_evidence for finding in self.findings)
+        return 2 if self.incomplete or self.unsettled or not proven else 0
 
     @property
     def passed(self) -> bool:

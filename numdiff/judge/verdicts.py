@@ -24,6 +24,20 @@ Verdict = Literal[
     "nondeterministic",
     "uncovered",
 ]
+# Why an uncovered finding was not judged:
+#   skipped, ignored  The kernel or the user chose so.
+#   failed            It crashed, or is all NaN, on both sides.
+#   unread            It was not understood, and is known to be equal or to hold no numbers.
+#   inconclusive      It differs, or may differ, and numdiff cannot say that this is harmless.
+Gap = Literal["skipped", "ignored", "failed", "unread", "inconclusive"]
+# How far the user accepts gaps: "strict" is ``--strict``, and "lenient" is ``--allow-inconclusive``.
+Strictness = Literal["strict", "default", "lenient"]
+# The gaps that keep a comparison from passing.
+BLOCKING_GAPS: dict[Strictness, tuple[Gap, ...]] = {
+    "strict": ("skipped", "failed", "unread", "inconclusive"),
+    "default": ("inconclusive",),
+    "lenient": (),
+}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -138,7 +138,8 @@ def verdict(comparison: Comparison) -> tuple[str, str]:
     said += f" (open: {', '.join(still_open)})" * bool(still_open)
     said += ", narrowed by --only" * bool(comparison.only)
     findings = f"{'failing: ' * bool(comparison.failures)}{counts}"
-    return ("PASSED", "FAILED", "UNPROVEN")[comparison.status], f"{said}; {findings}"
+    lacking = "INCONCLUSIVE" if comparison.unsettled else "UNPROVEN"
+    return ("PASSED", "FAILED", lacking)[comparison.status], f"{said}; {findings}"
 
 
 def _of_findings(comparison: Comparison) -> tuple[str, str]:
@@ -150,6 +151,11 @@ def _of_findings(comparison: Comparison) -> tuple[str, str]:
         tail = [rest, "a snapshot is incomplete" * bool(comparison.incomplete)]
         return "FAILED", "; ".join(
             filter(None, [f"{len(comparison.failures):,} of {total} ({kinds})", *tail])
+        )
+    if comparison.unsettled:
+        said = f"{len(comparison.unsettled):,} of {total} could not be judged"
+        return "INCONCLUSIVE", "; ".join(
+            filter(None, [said, rest, "a snapshot is incomplete" * bool(comparison.incomplete)])
         )
     if comparison.incomplete:
         return "INCOMPLETE", "; ".join(filter(None, ["part of a capture cannot pass", rest]))

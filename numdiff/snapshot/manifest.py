@@ -175,6 +175,8 @@ class Run:
         default_factory=dict
     )  # Leaves that are no tensors; a lost gradient is None.
     unread: dict[str, str] = field(default_factory=dict)  # Leaves that could not be stored or read, and why.
+    # For unread leaves: a digest of the content, or ``NO_NUMBERS``. Without one, nothing shows that two are equal.
+    unread_digests: dict[str, str] = field(default_factory=dict)
     tree: Any = None  # How the leaves nest.
     failure: Failure | None = None
     skipped: str | None = None  # The reason.
@@ -211,6 +213,7 @@ class Run:
         return self.skipped is not None and role(name) not in map(role, leaf_names(self))
 
 
+NO_NUMBERS = "no numbers"  # In place of the digest of an unread leaf that is known to hold no results.
 NO_RUN = Run()  # Stands for a run that a snapshot does not have. It is never filled in.
 
 

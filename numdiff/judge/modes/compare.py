@@ -20,9 +20,8 @@ from numdiff.judge.modes.recordings import judge_recordings
 from numdiff.judge.pairs import CasePair, RunPair, TensorPair, case_pairs, reference_of
 from numdiff.judge.pipeline import Checked, byte_counter, judge
 from numdiff.judge.policy.rules import Policy, changed_kernel_rules, unused_kernel_rules, unused_rules
-from numdiff.judge.results import Comparison, Finding, make_finding, with_notes, with_warnings
+from numdiff.judge.results import Comparison, Finding, make_finding, make_uncovered, with_notes, with_warnings
 from numdiff.judge.tolerance.values import Progress
-from numdiff.judge.verdicts import Verdict
 from numdiff.judge.waivers import with_waivers
 from numdiff.snapshot.ids import MUTATED, TensorId, follows_upstream, role, selects
 from numdiff.snapshot.integrity import trusting_digests
@@ -82,6 +81,7 @@ def compare_snapshots(
         warnings=tuple(warnings),
         policy_file=policy.named,
         reference=reference,
+        strictness=policy.strictness,
     )
     kinds = {old.manifest.kind, new.manifest.kind}
     if RECORDING in kinds:
@@ -218,41 +218,41 @@ def _was_reached(runs: RunPair, name: str, whole: Finding | None) -> bool:
 
 def _whole_case(cases: CasePair, backends: list[RunPair]) -> list[Finding]:
     id, old, new = cases.case.run_id(), cases.old, cases.new
-    stopped = _stop_verdict(old.inputs if old else None, new.inputs if new else None)
+    stopped = _stopped(id, old.inputs if old else None, new.inputs if new else None)
     assert stopped is not None
-    if stopped[0] == "added" and any(runs.new.run.stop_reason("") for runs in backends):
+    if stopped.verdict == "added" and any(runs.new.run.stop_reason("") for runs in backends):
         return [finding for runs in backends if (finding := _whole_run(runs, cases.only))]
     never_ran = all(runs.old.run.skipped is not None and not runs.old.run.tensors for runs in backends)
-    if stopped[0] == "missing" and backends and never_ran:
-        return [make_finding(id, "uncovered", "every backend was skipped in old")]
-    damage = next(filter(None, map(_damaged_file, backends)), None)
-    return [_unless_ignored(id, backends, cases.only, *(damage or stopped))]
+    if stopped.verdict == "missing" and backends and never_ran:
+        return [make_uncovered(id, "skipped", "every backend was skipped in old")]
+    damage = next(filter(None, (_damaged_file(id, runs) for runs in backends)), None)
+    return [_unless_ignored(damage or stopped, backends, cases.only)]
 
 
 def _whole_run(runs: RunPair, only: Sequence[str]) -> Finding | None:
     old, new = (None if side.is_absent else side.run for side in (runs.old, runs.new))
-    verdict = _damaged_file(runs) or _stop_verdict(old, new)
+    finding = _damaged_file(runs.id, runs) or _stopped(runs.id, old, new)
     find_skip = StoredNote.BACKWARD_SKIPPED.find
-    if verdict is None and find_skip(runs.old.run) and (skipped := find_skip(runs.new.run)):
-        verdict = "uncovered", f"on both sides, {skipped}"
-    if verdict is None and not runs.names():
-        verdict = "uncovered", "it has no results on either side"
-    return verdict and _unless_ignored(runs.id, [runs], only, *verdict)
+    if finding is None and find_skip(runs.old.run) and (skipped := find_skip(runs.new.run)):
+        finding = make_uncovered(runs.id, "skipped", f"on both sides, {skipped}")
+    if finding is None and not runs.names():
+        finding = make_uncovered(runs.id, "skipped", "it has no results on either side")
+    return finding and _unless_ignored(finding, [runs], only)
 
 
-def _damaged_file(runs: RunPair) -> tuple[Verdict, str | None] | None:
+def _damaged_file(id: TensorId, runs: RunPair) -> Finding | None:
     """Return why a plain file is unreadable. Its reader has already listed it as one tensor without a name."""
     for side in (runs.old, runs.new):
         try:
             if "" in side.run.tensors:
                 side.tensor("")
         except DamagedError as error:
-            return "corrupt", str(error)
+            return make_finding(id, "corrupt", str(error))
     return None
 
 
-def _stop_verdict(old: Run | None, new: Run | None) -> tuple[Verdict, str | None] | None:
-    """Return the verdict and the reason where a side is absent, failed or was skipped."""
+def _stopped(id: TensorId, old: Run | None, new: Run | None) -> Finding | None:
+    """Return the finding for a run that is absent, failed or was skipped on either side."""
     was, now = (old or NO_RUN).stop_reason("old"), (new or NO_RUN).stop_reason("new")
     if new is not None and new.failure is not None:
         if (
@@ -260,29 +260,32 @@ def _stop_verdict(old: Run | None, new: Run | None) -> tuple[Verdict, str | None
             or old.failure is None
             or STAGES.index(new.failure.stage) < STAGES.index(old.failure.stage)
         ):
-            return "error", now
-        return "uncovered", f"fails on both sides; {now}"
+            return make_finding(id, "error", now)
+        return make_uncovered(id, "failed", f"fails on both sides; {now}")
     if old is None or (old.skipped is not None and new is not None and not now):
-        return ("uncovered", now) if now else ("added", was)
+        return make_uncovered(id, "skipped", now) if now else make_finding(id, "added", was)
+    if was and new is not None and not now:
+        advice = "old has nothing to hold new to: check new with 'numdiff verify', and accept it into old"
+        return make_uncovered(id, "inconclusive", was, advice)
     lost = bool(old.tensors) and (new is None or not new.tensors)
     if was and not lost and (new is not None or old.skipped is not None):
-        return "uncovered", f"skipped on both sides: {old.skipped}" if now and old.skipped else was
+        return make_uncovered(
+            id, "skipped", f"skipped on both sides: {old.skipped}" if now and old.skipped else was
+        )
     if new is None or now:
-        return "missing", now or "in old, but not in new"
+        return make_finding(id, "missing", now or "in old, but not in new")
     return None
 
 
-def _unless_ignored(
-    id: TensorId, backends: list[RunPair], only: Sequence[str], verdict: Verdict, reason: str | None
-) -> Finding:
-    """Return a finding about a whole run or case. It is ignored only when everything below it is."""
+def _unless_ignored(finding: Finding, backends: list[RunPair], only: Sequence[str]) -> Finding:
+    """Finish a finding about a whole run or case. It is ignored only when everything below it is."""
     tolerances = [runs.tolerance(name) for runs in backends for name in runs.names(only) or [""]]
     if tolerances and all(each.ignores for each in tolerances):
-        return make_finding(id, "uncovered", tolerances[0].ignored_text(), tolerance=tolerances[0])
+        return make_uncovered(
+            finding.origin, "ignored", tolerances[0].ignored_text(), tolerance=tolerances[0]
+        )
     unwritten = (runs.new.unwritten_text(name) for runs in backends for name in runs.new.run.tensors)
-    return with_warnings(
-        make_finding(id, verdict, reason), filter(None, unwritten) if verdict == "added" else ()
-    )
+    return with_warnings(finding, filter(None, unwritten) if finding.verdict == "added" else ())
 
 
 # Annotate: drop the findings that differing inputs make meaningless, and add those about inputs and files.

@@ -184,7 +184,7 @@ class DivergenceTracer:
         old, new = pair.old.spec(leaf), pair.new.spec(leaf)
         said = f"the module's setting {leaf.partition('.')[2]} changed: {spec_text(old)} -> {spec_text(new)}"
         if not self._is_unchanged(event) or (pair.old.number(leaf) is None and pair.new.number(leaf) is None):
-            return with_warnings(pair.finding("uncovered", said), [said])
+            return with_warnings(pair.uncovered("unread", said), [said])
         finding = self._once(pair.finding("values", said), (finding.kernel, said))
         self._failure = self._failure or finding.id
         self._faults.setdefault(event.own, finding.follows or finding.id)
@@ -233,4 +233,4 @@ def _as_inputs(finding: Finding, said: str) -> Finding:
 
 
 def _excused(finding: Finding, cause: Cause) -> Finding:
-    return as_uncovered(finding, _EXCUSES[cause], cause)
+    return as_uncovered(finding, "inconclusive", _EXCUSES[cause], cause)

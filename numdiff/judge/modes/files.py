@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from numdiff.errors import DamagedError
-from numdiff.judge.results import Finding, make_finding, with_warnings
+from numdiff.judge.results import Finding, make_finding, make_uncovered, with_warnings
 from numdiff.snapshot.integrity import is_edited
 from numdiff.snapshot.manifest import Case, runs_of
 from numdiff.snapshot.reader import RunRef, Snapshot
@@ -12,7 +12,7 @@ from numdiff.snapshot.reader import RunRef, Snapshot
 def unlisted_tensors(sides: Iterable[tuple[Snapshot, Case | None]], labels: Collection[str]) -> list[Finding]:
     """Return a finding for each tensor that was added by hand to the files of the runs with these labels.
 
-    No kernel made such a tensor, so it neither passes nor fails.
+    No kernel made such a tensor, and nothing says what it should be, so it is inconclusive.
     """
     found: dict[tuple[str, str], list[str]] = {}
     cases = [(snapshot, case) for snapshot, case in sides if case]
@@ -20,9 +20,13 @@ def unlisted_tensors(sides: Iterable[tuple[Snapshot, Case | None]], labels: Coll
         for label, run in runs_of(case):
             for name, said in snapshot.unlisted(case, run) if label in labels else ():
                 found.setdefault((label, name), []).append(said)
+    advice = "take it out of the file, or capture that snapshot again"
     return [
         with_warnings(
-            make_finding(cases[0][1].run_id(label).leaf(name), "uncovered", "no manifest lists it"), said
+            make_uncovered(
+                cases[0][1].run_id(label).leaf(name), "inconclusive", "no manifest lists it", advice
+            ),
+            said,
         )
         for (label, name), said in found.items()
     ]

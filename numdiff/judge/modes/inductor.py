@@ -15,7 +15,10 @@ def mark_first_kernel(comparison: Comparison) -> Comparison:
         if any(each.is_evidence and not _is_before(each) for each in comparison.findings):
             return comparison
         reason = "no kernel's result was dumped beside it"
-        inputs = [as_uncovered(each, reason) if each.is_evidence else each for each in comparison.findings]
+        inputs = [
+            as_uncovered(each, "skipped", reason) if each.is_evidence else each
+            for each in comparison.findings
+        ]
         return replace(comparison, findings=inputs)
     same_case = [each for each in failures if each.case == failures[0].case]
     first = next((each for each in same_case if _is_before(each)), failures[0])

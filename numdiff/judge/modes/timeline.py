@@ -8,7 +8,7 @@ from numdiff.judge.modes.files import damaged_references, unlisted_tensors
 from numdiff.judge.modes.propagation import UpstreamSize, upstream_of
 from numdiff.judge.pairs import CasePair, RunPair, TensorPair, reference_of
 from numdiff.judge.pipeline import Checked, judge_pair
-from numdiff.judge.results import Finding, make_finding, with_notes, with_problem
+from numdiff.judge.results import Finding, make_finding, make_uncovered, with_notes, with_problem
 from numdiff.snapshot.ids import GRAD, OUTPUT, PARAM, UPSTREAM, role
 from numdiff.snapshot.manifest import Case
 from numdiff.snapshot.recordings import (
@@ -122,9 +122,9 @@ def _whole_call(cases: CasePair) -> Finding | None:
     if not (runs.new.is_absent or was or now):
         return None
     if (tolerance := cases.rules.tolerance(id.leaf(OUTPUT), None)).ignores:
-        return make_finding(id, "uncovered", tolerance.ignored_text(), tolerance=tolerance)
+        return make_uncovered(id, "ignored", tolerance.ignored_text(), tolerance=tolerance)
     if was:
-        return make_finding(id, "uncovered", was.describe("old"))
+        return make_uncovered(id, "failed" if now else "inconclusive", was.describe("old"))
     if now:
         return make_finding(id, "error", now.describe("new"))
     return make_finding(id, "missing", "it ran in old, but not in new")

@@ -32,6 +32,7 @@ from numdiff.judge.results import (
     Outcome,
     as_uncovered,
     make_finding,
+    make_uncovered,
     notes_of_kind,
     with_notes,
     with_problem,
@@ -49,6 +50,14 @@ _EAGER = "eager"
 _GROSS = 8  # No conditioning of a problem excuses an error of so many times its limit.
 _WIDEST = ("float64", "complex128")
 _OUTCOMES: dict[bool | None, Outcome] = {True: "pass", False: "fail", None: "cannot verify"}
+
+# What would settle each kind of inconclusive finding.
+_GIVE_A_REFERENCE = "give the kernel a reference= that runs, or reference=False to do without one"
+_STATE_A_LIMIT = (
+    "state the error that you accept, with --max-rel-error or a rule: it then passes or fails by that"
+)
+_REMOVE_THE_VARIATION = "make the backend repeatable, or give a rule that allows for its variation"
+_ADD_A_PLAIN_BACKEND = "declare an 'eager' backend first, or give reference="
 
 
 def verify_snapshot(
@@ -91,6 +100,7 @@ def verify_snapshot(
         notes=tuple(_note_other_anchors(snapshot, against, policy.only)),
         warnings=(*unused_rules(policy, [snapshot], "verify"), *unused_kernel_rules(snapshot)),
         policy_file=policy.named,
+        strictness=policy.strictness,
     )
     return with_waivers(comparison, policy)
 
@@ -279,7 +289,7 @@ def _annotate_case(aligned: _AlignedVerify, checked: Checked) -> list[Finding]:
     case, stored = aligned.case, aligned.case.case
     stopped = _stopped(stored.run_id(), "the case", stored.inputs)
     if stopped or not stored.backends:
-        findings = [stopped or make_finding(stored.run_id(), "uncovered", "no backend ran")]
+        findings = [stopped or make_uncovered(stored.run_id(), "skipped", "no backend ran")]
     else:
         findings = [
             *damaged_inputs(case.snapshot, stored),
@@ -313,7 +323,9 @@ def _annotate_backends(aligned: _AlignedVerify, checked: Checked) -> Iterator[Fi
 
 def _stopped(id: TensorId, label: str, run: Run) -> Finding | None:
     reason = run.stop_reason(label)
-    return make_finding(id, "error" if run.failure else "uncovered", reason) if reason else None
+    if reason is None:
+        return None
+    return make_finding(id, "error", reason) if run.failure else make_uncovered(id, "skipped", reason)
 
 
 def _about_run(case: _VerifyCase, id: TensorId, names: list[str]) -> Iterator[Finding]:
@@ -322,12 +334,16 @@ def _about_run(case: _VerifyCase, id: TensorId, names: list[str]) -> Iterator[Fi
     run = case.case.backends[backend]
     stopped = _stopped(id, backend, run)
     if stopped:
-        yield as_uncovered(stopped, f"ignored: {stopped.reason}") if _ignores_all(case, id) else stopped
+        yield (
+            as_uncovered(stopped, "ignored", f"ignored: {stopped.reason}")
+            if _ignores_all(case, id)
+            else stopped
+        )
         return
     if skipped := StoredNote.BACKWARD_SKIPPED.find(run):
-        yield make_finding(id, "uncovered", skipped)
+        yield make_uncovered(id, "skipped", skipped)
     if not names:
-        yield make_finding(id, "uncovered", "it has no results")
+        yield make_uncovered(id, "skipped", "it has no results")
 
 
 def _ignores_all(case: _VerifyCase, id: TensorId) -> bool:
@@ -364,7 +380,10 @@ def _annotate_alone(case: _VerifyCase, pair: TensorPair, finding: Finding) -> Fi
         and not case.is_plain(pair.id.backend)
     )
     if not (pair.name in reference or mutates or finding.verdict == "corrupt"):
-        finding = pair.finding("uncovered", case.no_reference_text())
+        if reference.failure:
+            finding = pair.uncovered("inconclusive", case.no_reference_text(), _GIVE_A_REFERENCE)
+        else:
+            finding = pair.uncovered("skipped", case.no_reference_text())
     return replace(finding, against="reference")
 
 
@@ -380,7 +399,7 @@ def _verify_anchor(case: _VerifyCase, name: str, result: _AnchorResult) -> Findi
         excused = case.source == anchor or (
             case.is_plain(anchor) and not (case.can_blame(anchor) and _is_gross(finding))
         )
-        finding = _unverified(finding, said) if excused else with_warnings(finding, [said])
+        finding = _unverified(finding, said, _STATE_A_LIMIT) if excused else with_warnings(finding, [said])
     return _finish(case, anchor, name, finding)
 
 
@@ -423,7 +442,9 @@ def _verify_values(case: _VerifyCase, pair: TensorPair, relative: Finding, ancho
     if any(VERDICTS[problem].numeric for problem in relative.problems):
         return relative
     return _unverified(
-        alone, f"{backend} is no worse than {case.anchor}, but both are past the limit: {alone.reason}"
+        alone,
+        f"{backend} is no worse than {case.anchor}, but both are past the limit: {alone.reason}",
+        _STATE_A_LIMIT,
     )
 
 
@@ -443,8 +464,8 @@ def _is_beyond_noise(relative: Finding) -> bool:
     )
 
 
-def _unverified(finding: Finding, reason: str) -> Finding:
-    return with_warnings(as_uncovered(finding, reason), [reason])
+def _unverified(finding: Finding, reason: str, advice: str) -> Finding:
+    return with_warnings(as_uncovered(finding, "inconclusive", reason, advice=advice), [reason])
 
 
 def _with_unstable_anchor(case: _VerifyCase, finding: Finding, how: str) -> Finding:
@@ -452,7 +473,7 @@ def _with_unstable_anchor(case: _VerifyCase, finding: Finding, how: str) -> Find
     if finding.backend == case.anchor and not case.is_plain(case.anchor):
         finding = with_problem(finding, "nondeterministic", reason)
     else:
-        finding = _unverified(finding, reason)
+        finding = _unverified(finding, reason, _REMOVE_THE_VARIATION)
     return replace(finding, outcome="baseline nondeterministic")
 
 
@@ -465,8 +486,9 @@ def _finish(case: _VerifyCase, backend: str, name: str, finding: Finding) -> Fin
     if finding.passed and is_source and not case.is_plain(backend) and name in case.reference:
         finding = as_uncovered(
             finding,
-            f"{backend} is its own reference and is not plain PyTorch, so a bug would be in both: "
-            "declare an 'eager' backend first, or give reference=",
+            "inconclusive",
+            f"{backend} is its own reference and is not plain PyTorch, so a bug would be in both",
+            advice=_ADD_A_PLAIN_BACKEND,
         )
     if case.source == backend and finding.verdict == "identical" and not _was_widened(case.case, finding):
         said = "proves nothing: in these dtypes the reference is the same computation"

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from numdiff.errors import NumdiffError, unknown
 from numdiff.judge.policy.waiver import Waiver
+from numdiff.judge.verdicts import Strictness
 from numdiff.rule import Rule, has_limits
 from numdiff.snapshot.ids import TensorId, id_matches, join_id, selects
 from numdiff.snapshot.manifest import ids_below, leaf_names
@@ -94,6 +95,7 @@ class Policy:
     waivers: tuple[Waiver, ...] = ()
     requirements: ReleaseRequirements = field(default_factory=ReleaseRequirements)
     check: CheckDefaults = field(default_factory=CheckDefaults)
+    strictness: Strictness = "default"
 
 
 @dataclass(frozen=True, slots=True)

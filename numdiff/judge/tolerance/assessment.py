@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from numdiff.arrays import Array
-from numdiff.judge.verdicts import Verdict
+from numdiff.judge.verdicts import Gap, Verdict
 from numdiff.measure.stats import ErrorStats, SideStats
 from numdiff.rule import Rule
 
@@ -62,8 +62,8 @@ class Accuracy:
 class Assessment:
     """The verdict on a pair's values, with its evidence. A figure is None where it is undefined.
 
-    The errors are of new against old, over the elements finite in both. ``uncovered`` means that both sides
-    are all NaN; ``corrupt``, that reading raised ``DamagedError``, whose message is ``reason``.
+    The errors are of new against old, over the elements finite in both. ``uncovered`` comes with a ``gap``.
+    ``corrupt`` means that reading raised ``DamagedError``, whose message is ``reason``.
     """
 
     verdict: Verdict
@@ -90,6 +90,9 @@ class Assessment:
     nonfinite: int = 0  # Elements whose NaN or infinity is not matched on the other side.
     worst: Element | None = None  # For a failure: the element furthest beyond its limit.
     region: tuple[tuple[int, int], ...] | None = None  # The half-open box around the failing elements.
+    gap: Gap | None = None
+    advice: str | None = None  # What would settle it, if it is inconclusive.
+    proves_nothing: bool = False  # It passes, but on no finite value.
     trusted: bool = field(default=False, compare=False)  # The recorded digests agree, so nothing was read.
 
 

@@ -29,7 +29,7 @@ _NEAR_LIMIT = 2e-5  # This is twice the relative error that the engines' tests a
 _DECIDED_EXACTLY = {"rtol", "atol", "ulps", "exact", "outliers"}
 
 _NO_RULE = Rule()
-_ALL_NAN = Assessment("uncovered", reason="all NaN on both sides")
+_ALL_NAN = Assessment("uncovered", reason="all NaN on both sides", gap="failed")
 _IDENTICAL = Assessment(
     "identical",
     limit_used=0.0,
