@@ -11,11 +11,18 @@ from typing import Any
 
 from numdiff.arrays import Array
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, IN_BROADCAST, MUTATED, OUTPUT, PARAM, role
+from numdiff.snapshot.ids import (
+    GRAD,
+    GRAD_BROADCAST,
+    IN_BROADCAST,
+    MUTATED,
+    OUTPUT,
+    PARAM,
+    is_upstream,
+    is_weight,
+)
 from numdiff.snapshot.manifest import Case, Entry
 from numdiff.snapshot.reader import Snapshot
-
-_UPSTREAM = "upstream"
 
 
 def literal(value: Any) -> str:
@@ -80,7 +87,7 @@ class ScriptCall:
 
     def lines(self, backend: str, wanted: str, seed: int, *, nested: bool) -> list[str]:
         """The body of ``run``. ``wanted`` is a result's name, or a stage if the run itself fails."""
-        made = {name: self._input(name) for name in self._tensors if role(name) != _UPSTREAM}
+        made = {name: self._input(name) for name in self._tensors if not is_upstream(name)}
         copies = {name: same for name in made if (same := self._tensors[name].same_as)}
         arguments = ", ".join(self._arguments())
         call, result = list(self._call(backend, arguments, nested)), list(self._result(wanted))
@@ -101,9 +108,9 @@ class ScriptCall:
 
     def _input(self, name: str) -> str:
         entry = self._tensors[name]
-        if entry.same_as and role(name) != _UPSTREAM:
+        if entry.same_as and not is_upstream(name):
             return ""
-        text = self.tensor(name if role(name) == _UPSTREAM else f"input.{name}", entry, self._snapshot)
+        text = self.tensor(name if is_upstream(name) else f"input.{name}", entry, self._snapshot)
         if "indices" in entry.parts and entry.layout != "sparse_coo":
             text = _compressed(text, entry)
         size = self._memory_size(entry)
@@ -178,7 +185,7 @@ class ScriptCall:
         return self._parts[stored.digest or key]
 
     def _call(self, backend: str, arguments: str, nested: bool) -> Iterator[str]:
-        if any(role(name) == PARAM for name in self._tensors):
+        if any(is_weight(name) for name in self._tensors):
             self.needs.add("weights")
             yield f'with_weights(backend, inputs, "{PARAM}", {literal(f"{PARAM}.{backend}")})'
         if nested:
@@ -200,7 +207,7 @@ class ScriptCall:
         elif kind in (GRAD, GRAD_BROADCAST):
             yield "return " + self._dense(f"inputs[{literal(name)}].grad")
         elif kind == MUTATED and name in self._tensors:
-            if any(role(each) == _UPSTREAM for each in self._tensors):
+            if any(is_upstream(each) for each in self._tensors):
                 yield from self._backward(broadcast=wanted.endswith(IN_BROADCAST))
             now = self._dense(f"inputs[{literal(name)}]")
             name = self._tensors[name].same_as or name
@@ -209,7 +216,7 @@ class ScriptCall:
             yield f"return None if torch.equal(bits({now}), bits({was})) else {now}  # If it was changed."
 
     def _backward(self, *, broadcast: bool) -> Iterator[str]:
-        names = [name for name in self._tensors if role(name) == _UPSTREAM]
+        names = [name for name in self._tensors if is_upstream(name)]
         given = {} if broadcast else {name.partition(".")[2]: self._input(name) for name in names}
         fallback = "{0}.new_ones(()).expand({0}.shape)" if broadcast else "torch.randn_like({0})"
         if "nested" not in self.needs:

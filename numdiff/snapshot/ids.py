@@ -63,9 +63,23 @@ def role(name: str) -> str:
     return name.partition(".")[0]
 
 
+def is_upstream(name: str) -> bool:
+    """Return whether a tensor among a capture's inputs is an upstream gradient.
+
+    A user's own input may be called ``upstream`` too, so its role does not tell.
+    """
+    prefix, _, output = name.partition(".")
+    return prefix == UPSTREAM and role(output) == OUTPUT
+
+
+def is_weight(name: str) -> bool:
+    """Return whether a tensor among a capture's inputs is a backend module's. One called just ``param`` is not."""
+    return name.startswith(f"{PARAM}.")
+
+
 def follows_upstream(name: str) -> bool:
     """Return whether a result depends on the stored upstream gradients."""
-    return role(name) == GRAD or name.startswith(f"{MUTATED}.{UPSTREAM}.")
+    return role(name) == GRAD or (role(name) == MUTATED and is_upstream(name.partition(".")[2]))
 
 
 def join_id(*parts: str) -> str:

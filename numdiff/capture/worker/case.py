@@ -280,6 +280,9 @@ def _merge_passes(
     return Run(
         values=stored({name: value for result in results for name, value in result.run.values.items()}),
         unread=stored({name: why for result in results for name, why in result.run.unread.items()}),
+        unread_digests=stored(
+            {name: each for result in results for name, each in result.run.unread_digests.items()}
+        ),
         tree=stored(results[0].run.tree) or None,
         failure=outcome.failure,
         runs=runs,

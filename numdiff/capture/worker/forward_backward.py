@@ -15,7 +15,7 @@ from numdiff.capture.modules import module_of, state_of, with_weights
 from numdiff.capture.poison import fill_new_memory
 from numdiff.capture.worker.inputs import CaseInputs, random_upstream, upstream_entry
 from numdiff.capture.worker.mutation import MutationWatch
-from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, IN_BROADCAST, OUTPUT, PARAM, UPSTREAM
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, IN_BROADCAST, OUTPUT, PARAM, UPSTREAM, is_upstream
 from numdiff.snapshot.manifest import Run, Stage
 from numdiff.snapshot.tensors import MemoryStore
 
@@ -54,17 +54,14 @@ class PassResult:
         self.run.tensors.update(staged.tensors)
         self.run.values.update(staged.values)
         self.run.unread.update(staged.unread)
+        self.run.unread_digests.update(staged.unread_digests)
         self.run.tree.update(staged.tree)
 
 
 def run_forward_backward(call: BackendCall, result: PassResult) -> None:
     """Make the call, and put its outputs, its gradients and any inputs that it changed into ``result``."""
     inputs = call.inputs
-    entries = {
-        name: entry
-        for name, entry in inputs.run.tensors.items()
-        if not name.startswith(f"{UPSTREAM}.{OUTPUT}")
-    }
+    entries = {name: entry for name, entry in inputs.run.tensors.items() if not is_upstream(name)}
     with ExitStack() as stack:
         # What one kernel, or its file, switches off or changes must not reach the next.
         stack.enter_context(torch.enable_grad())

@@ -22,7 +22,7 @@ from numdiff.capture.tensors import UnstorableError, describe_tensor, on_host, t
 from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError
 from numdiff.measure.bitwise import same_bytes
-from numdiff.snapshot.ids import PARAM, UPSTREAM, case_key
+from numdiff.snapshot.ids import PARAM, UPSTREAM, case_key, is_upstream, is_weight, role
 from numdiff.snapshot.manifest import Entry, Run
 from numdiff.snapshot.reader import SafetensorsStore
 from numdiff.snapshot.storage.folder import LocalFolder
@@ -116,9 +116,11 @@ def _leaves(inputs: CaseInputs, device: torch.device) -> Leaves:
     ):  # A buffer for the output would otherwise hold, and store, what the heap did.
         inputs.models = call_inputs(inputs.task, Rng(inputs.task.seed), device)
     leaves = flatten(inputs.models)
-    for name in leaves.tensors:
-        if name.startswith((f"{UPSTREAM}.output", f"{PARAM}.")) and name.partition(".")[0] in leaves.tree:
-            raise NumdiffError(f"the input name {name!r} is numdiff's own: rename {name.partition('.')[0]!r}")
+    modules = {name: each for name, each in leaves.objects.items() if isinstance(each, torch.nn.Module)}
+    weights = [f"{prefix}.{name}" for prefix, module in modules.items() for name in state_of(module)]
+    for name in [*leaves.tensors, *weights]:
+        if is_upstream(name) or (is_weight(name) and PARAM in leaves.tree and name in leaves.tensors):
+            raise NumdiffError(f"the input name {name!r} is numdiff's own: rename {role(name)!r}")
     inputs.objects = leaves.objects
     return leaves
 

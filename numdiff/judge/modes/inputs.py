@@ -11,7 +11,7 @@ from numdiff.judge.pipeline import Checked
 from numdiff.judge.policy.rules import Tolerance
 from numdiff.judge.results import Finding, make_finding, with_warnings
 from numdiff.rule import Rule
-from numdiff.snapshot.ids import OUTPUT, PARAM, UPSTREAM, role
+from numdiff.snapshot.ids import OUTPUT, UPSTREAM, is_upstream, is_weight, role
 from numdiff.snapshot.integrity import is_edited
 from numdiff.snapshot.manifest import Run
 from numdiff.snapshot.reader import RunRef, Snapshot, stored_options
@@ -61,7 +61,8 @@ def diff_inputs(aligned: AlignedInputs, checked: Checked) -> InputDiff:
     the inputs, and the gradients are still judged.
     """
     old, new, every = aligned.runs.old, aligned.runs.new, aligned.runs.names()
-    names = [name for name in every if role(name) != PARAM or (name in old and name in new)]
+    plain = {*old.run.values, *new.run.values}  # These are always the user's, whatever their names.
+    names = [name for name in every if name in plain or not is_weight(name) or (name in old and name in new)]
     diff = InputDiff(notes=new_notes(old.run, new.run))
     if len(names) < len(every):
         diff.notes.append(
@@ -72,7 +73,7 @@ def diff_inputs(aligned: AlignedInputs, checked: Checked) -> InputDiff:
         if finding and finding.verdict == "corrupt":
             diff.damaged[name] = finding.reason or ""
         elif how := _tensor_difference(old, new, finding) if finding else _value_difference(old, new, name):
-            (diff.upstream if role(name) == UPSTREAM else diff.forward)[name] = how
+            (diff.upstream if is_upstream(name) and name not in plain else diff.forward)[name] = how
             diff.warnings += [f"input {name} was {edit}" for edit in edit_warnings(name, old, new)]
         elif name in old.run.unread:
             diff.notes.append(f"input {name} was not compared: {old.run.unread[name]}")
@@ -94,6 +95,9 @@ def new_notes(old: Run, new: Run) -> list[str]:
 def _value_difference(old: RunRef, new: RunRef, name: str) -> str | None:
     if name not in old or name not in new:
         return f"is only in {old.label if name in old else new.label}"
+    digests = old.run.unread_digests.get(name), new.run.unread_digests.get(name)
+    if all(digests) and digests[0] != digests[1]:
+        return "could not be read, and its bytes differ"
     was, now = old.spec(name), new.spec(name)
     return None if repr(was) == repr(now) else f"was {spec_text(was)} and is {spec_text(now)}"
 
