@@ -230,6 +230,8 @@ class Case:
     backends: dict[str, Run] = field(default_factory=dict)
     trace: str | None = None  # A file, from the snapshot's root.
     node: str | None = None  # In a Ray cluster: "10.0.0.7 3f9c21ab GPU 5".
+    # What its worker had loaded. A writer moves these into the manifest's ``sources``, so none is stored here.
+    sources: dict[str, str] = field(default_factory=dict)
 
     @property
     def id(self) -> str:
@@ -277,6 +279,9 @@ class AcceptRecord:
     request: dict[str, Any] = field(default_factory=dict)
     changes: list[AcceptedChange] = field(default_factory=list)
     into: str | None = None  # The id that the baseline had before.
+    replaced_environment: dict[str, Any] = field(
+        default_factory=dict
+    )  # The baseline's, if this accept changed it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -303,6 +308,7 @@ class Manifest:
     shard: list[int] | None = None  # [I, N]: only a part of a capture.
     part: ShardPlan | None = None
     code_digest: str | None = None  # Of the project's Python files that the kernels imported.
+    sources: dict[str, str] = field(default_factory=dict)  # The digest of all code that was loaded, by path.
     planned: int | None = None  # The number of cases, once complete.
     kernels: dict[str, KernelInfo] = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
