@@ -80,6 +80,7 @@ class CaptureOptions:
         None, "local", "--tf32/--no-tf32", "Switch TF32 on or off in cuBLAS and cuDNN. Default: leave it."
     )
     inputs_from: str | None = _option(None, "internal", "--inputs-from")  # The id of the replayed snapshot.
+    # The format fixes the names of the last two.
     # For ``check``: the only cases to run, each with its options of the scope "passes", by ``case_slot``.
     held: dict[str, "CaptureOptions"] = _option(dict, "internal", "the baseline's cases")
     # For ``check``: each set of options of the scope "sweep" that chose some of those cases.

@@ -1,5 +1,6 @@
 """The ``numdiff`` fixture. pytest loads this in every run, so all else is imported when a test asks for it."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
@@ -10,7 +11,7 @@ if TYPE_CHECKING:
 _WRITTEN = "numdiff_written"
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: "pytest.Parser") -> None:
     parser.getgroup("numdiff").addoption(
         "--numdiff-update",
         action="store_true",
@@ -20,26 +21,28 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.fixture
-def numdiff(request: pytest.FixtureRequest) -> "Baselines":
+def numdiff(request: "pytest.FixtureRequest") -> "Baselines":
     """``numdiff.check(name, value)`` holds nested tensors to a stored baseline."""
     from numdiff.api.baselines import Baselines, folder_name
 
     config, node = request.config, request.node
     classes = [each.name for each in node.listchain() if isinstance(each, pytest.Class)]
-    home = node.path.parent / config.getini("numdiff_baselines")
-    folder = home.joinpath(*map(folder_name, (node.path.stem, ".".join([*classes, node.name]))))
+    file = Path(getattr(node, "path", None) or node.fspath)  # pytest 6 has only the second.
+    home = file.parent / config.getini("numdiff_baselines")
+    folder = home.joinpath(*map(folder_name, (file.stem, ".".join([*classes, node.name]))))
     return Baselines(
         folder,
         update=config.getoption("numdiff_update"),
-        written=lambda path: node.user_properties.append(
-            (_WRITTEN, str(path))
-        ),  # These travel from xdist's workers.
+        # User properties travel from xdist's workers.
+        written=lambda path: node.user_properties.append((_WRITTEN, str(path))),
     )
 
 
-def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter", config: pytest.Config) -> None:
+def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter", config: "pytest.Config") -> None:
     if config.getoption("numdiff_update"):
+        from numdiff.text import counted
+
         reports = [report for reports in terminalreporter.stats.values() for report in reports]
         properties = [each for report in reports for each in getattr(report, "user_properties", ())]
         count = len({value for name, value in properties if name == _WRITTEN})
-        terminalreporter.write_line(f"numdiff: wrote {count} baseline{'s' * (count != 1)}")
+        terminalreporter.write_line(f"numdiff: wrote {counted(count, 'baseline')}")

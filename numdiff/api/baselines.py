@@ -22,7 +22,7 @@ from numdiff.snapshot.writing.writer import open_writer
 
 _FILE = "value.safetensors"
 _PLAIN = re.compile(r"[a-z0-9][a-z0-9_.,=+\[\]-]{0,79}")
-_BITWISE = Policy(flags=Rule(exact=True))
+_BITWISE = Policy(flags=Rule(exact=True), strictness="strict")
 
 
 def folder_name(text: str) -> str:
@@ -50,6 +50,8 @@ class Baselines:
         atol: float | None = None,
         exact: bool = False,
         rule: Rule | None = None,
+        strict: bool | None = None,
+        allow_inconclusive: bool = False,
     ) -> None:
         """Fail the test unless ``value`` passes against its baseline. The other arguments are ``assert_close``'s.
 
@@ -57,7 +59,10 @@ class Baselines:
         ...     numdiff.check("output", fused_softmax(x))
         """
         __tracebackhide__ = True
-        path, policy = self._path(name), own_policy(rule, rtol=rtol, atol=atol, exact=exact)
+        path = self._path(name)
+        policy = own_policy(
+            rule, rtol=rtol, atol=atol, exact=exact, strict=strict, allow_inconclusive=allow_inconclusive
+        )
         new = in_memory(value, _FILE)
         if self._update:
             fault = complaint(new, new, policy)

@@ -21,6 +21,8 @@ def release(
     exact: bool = False,
     only: str | Iterable[str] = (),
     policy: Location | Sequence[Rule] | None = None,
+    strict: bool = False,
+    allow_inconclusive: bool = False,
     progress: ProgressReport | None = None,
 ) -> Comparison:
     """As ``compare``, with the release checklist. The result passes only if every required item is ticked.
@@ -31,7 +33,13 @@ def release(
     """
     from numdiff.gate.checklist import fill_checklist
 
-    settings = policy_of(policy, flags_rule(rtol=rtol, atol=atol, exact=exact), only)
+    settings = policy_of(
+        policy,
+        flags_rule(rtol=rtol, atol=atol, exact=exact),
+        only,
+        strict=strict,
+        allow_inconclusive=allow_inconclusive,
+    )
     comparison = compare_snapshots(*open_pair(old, new), settings, progress=progress)
     checklist = fill_checklist(comparison, settings)
     return replace(comparison, command="release", checklist=checklist)

@@ -9,7 +9,7 @@ from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_pair, open_snapshot
 from numdiff.judge.modes.compare import compare_snapshots
 from numdiff.judge.policy.config import load_policy
-from numdiff.judge.policy.rules import Policy, flags_rule
+from numdiff.judge.policy.rules import Policy, flags_rule, strictness_of
 from numdiff.judge.results import Comparison
 from numdiff.rule import Rule
 
@@ -27,6 +27,8 @@ def compare(
     exact: bool = False,
     only: str | Iterable[str] = (),
     policy: Location | Sequence[Rule] | None = None,
+    strict: bool = False,
+    allow_inconclusive: bool = False,
     trust_digests: bool = False,
     ray: str | None = None,
     progress: ProgressReport | None = None,
@@ -44,11 +46,19 @@ def compare(
         exact: Require equal bits.
         only: Globs over ids that narrow both sides.
         policy: A policy file, or rules. By default the nearest file from the working directory upward.
+        strict: Pass only if every uncovered finding is one that a rule ignores.
+        allow_inconclusive: Let inconclusive findings pass. Either switch overrides the policy file.
         trust_digests: Take tensors whose recorded digests agree as identical, without reading them.
         ray: The address of a Ray cluster to spread the cases over; ``"local"`` starts one.
         progress: Is called with the bytes read so far, and an estimate of their total.
     """
-    settings = policy_of(policy, flags_rule(rtol=rtol, atol=atol, exact=exact), only)
+    settings = policy_of(
+        policy,
+        flags_rule(rtol=rtol, atol=atol, exact=exact),
+        only,
+        strict=strict,
+        allow_inconclusive=allow_inconclusive,
+    )
     first, second = open_pair(old, new)
     true = None if reference is None else open_pair(old, reference)[1]
     on_cluster = None
@@ -76,6 +86,8 @@ def verify(
     atol: float | None = None,
     only: str | Iterable[str] = (),
     policy: Location | Sequence[Rule] | None = None,
+    strict: bool = False,
+    allow_inconclusive: bool = False,
     progress: ProgressReport | None = None,
 ) -> Comparison:
     """Judge each backend of one snapshot against its reference. The other arguments are those of ``compare``.
@@ -90,7 +102,13 @@ def verify(
 
     if max_rel_error is not None and (rtol is not None or atol is not None):
         raise NumdiffError("give either a largest relative error, or rtol and atol")
-    settings = policy_of(policy, flags_rule(rtol=rtol, atol=atol, exact=False), only)
+    settings = policy_of(
+        policy,
+        flags_rule(rtol=rtol, atol=atol, exact=False),
+        only,
+        strict=strict,
+        allow_inconclusive=allow_inconclusive,
+    )
     return verify_snapshot(
         open_snapshot(snapshot), settings, against=against, max_rel_error=max_rel_error, progress=progress
     )
@@ -107,7 +125,12 @@ def render(comparison: Comparison, *, everything: bool = False) -> str:
 
 
 def policy_of(
-    source: Location | Sequence[Rule] | None, flags: Rule | None, only: str | Iterable[str]
+    source: Location | Sequence[Rule] | None,
+    flags: Rule | None,
+    only: str | Iterable[str],
+    *,
+    strict: bool,
+    allow_inconclusive: bool,
 ) -> Policy:
     if isinstance(source, list | tuple) and all(isinstance(rule, Rule) for rule in source):
         policy = Policy(tuple(source))
@@ -115,4 +138,9 @@ def policy_of(
         policy = replace(load_policy(source), named=None if source is None else os.fspath(source))
     else:
         raise NumdiffError(f"policy must be a file's path or a list of numdiff.Rule, not {source!r}")
-    return replace(policy, flags=flags, only=(only,) if isinstance(only, str) else tuple(only))
+    return replace(
+        policy,
+        flags=flags,
+        only=(only,) if isinstance(only, str) else tuple(only),
+        strictness=strictness_of(strict=strict, allow_inconclusive=allow_inconclusive) or policy.strictness,
+    )

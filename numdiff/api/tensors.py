@@ -6,7 +6,7 @@ from typing import Any
 from numdiff.capture.leaves import flatten, leaves_to_run
 from numdiff.errors import NumdiffError
 from numdiff.judge.modes.compare import compare_snapshots
-from numdiff.judge.policy.rules import Policy, flags_rule
+from numdiff.judge.policy.rules import Policy, flags_rule, strictness_of
 from numdiff.judge.results import Comparison
 from numdiff.report import overview, terminal
 from numdiff.rule import Rule, has_limits
@@ -14,6 +14,7 @@ from numdiff.snapshot.manifest import FORMAT, Case, Manifest
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.storage.folder import LocalFolder
 from numdiff.snapshot.tensors import MemoryStore
+from numdiff.text import cut
 
 _ROOT = "value"
 
@@ -27,6 +28,8 @@ def assert_close(
     atol: float | None = None,
     exact: bool = False,
     rule: Rule | None = None,
+    strict: bool | None = None,
+    allow_inconclusive: bool = False,
 ) -> None:
     """Raise ``AssertionError`` unless ``new`` passes against ``old``, as ``compare`` would judge it.
 
@@ -40,15 +43,28 @@ def assert_close(
         rtol: With ``atol``, as in ``torch.testing.assert_close``; one alone sets the other to 0.
         exact: Require equal bits.
         rule: Any other limits, such as ``numdiff.Rule(min_sqnr=30)``.
+        strict: By default, every leaf that cannot be judged raises. With False, only an inconclusive one does.
+        allow_inconclusive: Accept every leaf that cannot be judged, with a warning for each inconclusive one.
     """
     __tracebackhide__ = True
-    policy = own_policy(rule, rtol=rtol, atol=atol, exact=exact)
+    policy = own_policy(
+        rule, rtol=rtol, atol=atol, exact=exact, strict=strict, allow_inconclusive=allow_inconclusive
+    )
     true = None if reference is None else in_memory(reference, "reference")
     if message := complaint(in_memory(old, "old"), in_memory(new, "new"), policy, reference=true):
         raise AssertionError(message)
 
 
-def own_policy(rule: Rule | None, *, rtol: float | None, atol: float | None, exact: bool) -> Policy:
+def own_policy(
+    rule: Rule | None,
+    *,
+    rtol: float | None,
+    atol: float | None,
+    exact: bool,
+    strict: bool | None,
+    allow_inconclusive: bool,
+) -> Policy:
+    """Return the policy for an assertion's arguments. Unlike a command, an assertion is strict by default."""
     if not isinstance(rule, Rule | None):
         raise NumdiffError(f"rule must be a numdiff.Rule, not {rule!r}")
     flags = flags_rule(rtol=rtol, atol=atol, exact=exact)
@@ -56,23 +72,24 @@ def own_policy(rule: Rule | None, *, rtol: float | None, atol: float | None, exa
         raise NumdiffError("rtol, atol and exact would replace the rule's limits: give them all in the rule")
     if rule and rule.command == "verify":
         raise NumdiffError("a rule with command='verify' does not apply here")
-    return Policy((rule,) if rule else (), flags=flags)
+    asked = strictness_of(strict=bool(strict), allow_inconclusive=allow_inconclusive)
+    return Policy(
+        (rule,) if rule else (), flags=flags, strictness=asked or ("strict" if strict is None else "default")
+    )
 
 
 def complaint(
     old: Snapshot, new: Snapshot, policy: Policy, *, reference: Snapshot | None = None
 ) -> str | None:
-    """None if every leaf was compared and passes."""
+    """Return the message of the assertion's failure, or None if it passes."""
     result = compare_snapshots(old, new, policy, reference=reference)
-    for warning in result.warnings:  # A rule that matches nothing, or a reference that lacks a leaf.
+    # A warning of the result is a rule that matches nothing, or a reference that lacks a leaf.
+    for warning in (*result.warnings, *overview.accepted_gap_texts(result)):
         warnings.warn(warning, stacklevel=3)
-    unjudged = [
-        f"{each.verdict:<9} {each.id}: {each.reason or 'in new, but not in old'}"
-        for each in result.findings
-        if each.verdict == "added"
-        or (each.verdict == "uncovered" and not (each.tolerance and each.tolerance.ignores))
+    added = [
+        f"added     {each.id}: in new, but not in old" for each in result.findings if each.verdict == "added"
     ]
-    return _message(result, unjudged) if unjudged or not result.passed else None
+    return _message(result, added) if added or not result.passed else None
 
 
 def in_memory(value: Any, location: str) -> Snapshot:
@@ -82,14 +99,15 @@ def in_memory(value: Any, location: str) -> Snapshot:
     return Snapshot(location, manifest, store, LocalFolder(""))
 
 
-def _message(result: Comparison, unjudged: list[str]) -> str:
-    ending = "  ".join(overview.verdict(result))
-    if result.passed:
-        ending = "FAILED  not every leaf could be compared"
-    elif not result.failures:
+def _message(result: Comparison, added: list[str]) -> str:
+    ending = (
+        "FAILED  not every leaf could be compared" if result.passed else "  ".join(overview.verdict(result))
+    )
+    unjudged = [*added, *terminal.unsettled_lines(result, 10)]
+    if not (result.failures or unjudged):
         unjudged = [
             f"{each.verdict:<9} {each.id}: {each.reason or 'it holds no tensor values or floats'}"
             for each in result.findings
         ]
     failures = terminal.failure_sections(result, terminal.SCREEN_LINES)
-    return terminal.layout([*failures, unjudged[:10], [ending]]).rstrip()
+    return terminal.layout([*failures, cut(unjudged, 20), [ending]]).rstrip()

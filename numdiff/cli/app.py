@@ -2,11 +2,13 @@
 
 import functools
 import gc
+import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from numdiff import __version__
 from numdiff.cli.baseline import accept, check
@@ -14,6 +16,7 @@ from numdiff.cli.capture import capture, list_cases
 from numdiff.cli.explain import explain
 from numdiff.cli.judging import compare, release, verify
 from numdiff.cli.output import say, silence
+from numdiff.cli.report_files import report_usage_error
 from numdiff.cli.snapshots import merge, show
 from numdiff.errors import NumdiffError
 from numdiff.text import printable
@@ -116,12 +119,35 @@ def _complain(error: Exception) -> None:
     say("".join(f"{printable(line)}\n" for line in message.split("\n")), sys.stderr)
 
 
+class _JudgingCommand(TyperCommand):
+    """A command with report flags. Wrong usage must not leave the last run's reports in place."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words = list(args)
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            if getattr(error, "exit_code", None) == COULD_NOT:
+                report_usage_error(str(self.name), words, str(error))
+            raise
+
+
 for _name, _command in COMMANDS.items():
-    app.command(_name)(_guarded(_command))
+    _judges = _command in (compare, verify, check, release)
+    app.command(_name, cls=_JudgingCommand if _judges else None)(_guarded(_command))
+
+
+def _unwind_on_termination() -> None:
+    """Make SIGTERM and SIGHUP end workers and delete temporary folders, as Ctrl-C does. ``nohup`` still holds."""
+    for name in ("SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)
+        if number is not None and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
 
 
 def main() -> None:
     gc.set_threshold(1_000_000)  # Manifests and findings are many small objects, and all stay alive.
+    _unwind_on_termination()
     try:
         app(prog_name="numdiff")
     except Exception as error:

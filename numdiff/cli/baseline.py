@@ -9,7 +9,7 @@ import typer
 from numdiff.cli import capture_options as options
 from numdiff.cli.capture import DEFAULT_TIMEOUT
 from numdiff.cli.output import progress_bar, say
-from numdiff.cli.reports import Atol, Exact, Only, PolicyFile, Rtol, judging
+from numdiff.cli.reports import AllowInconclusive, Atol, Exact, Only, PolicyFile, Rtol, Strict, judging
 from numdiff.errors import NumdiffError
 
 if TYPE_CHECKING:
@@ -45,6 +45,8 @@ def check(
     exact: Exact = False,
     only: Only = None,
     policy: PolicyFile = None,
+    strict: Strict = False,
+    allow_inconclusive: AllowInconclusive = False,
     tf32: options.Tf32 = None,
     device: options.Device = None,
     python: options.Python = None,
@@ -53,7 +55,7 @@ def check(
 ) -> "Comparison":
     """Run a baseline's cases on its inputs, here and now, and judge the results against it.
 
-    Exits 0 on a pass, 1 when a finding fails, and 2 when the job could not be done.
+    Exits 0 on a pass, 1 when a finding fails, and 2 when it is inconclusive or the job could not be done.
 
     \b
     Examples:
@@ -69,7 +71,13 @@ def check(
     from numdiff.judge.policy.rules import flags_rule
     from numdiff.snapshot.storage.urls import parse_location
 
-    settings = policy_of(policy, flags_rule(rtol=rtol, atol=atol, exact=exact), only or ())
+    settings = policy_of(
+        policy,
+        flags_rule(rtol=rtol, atol=atol, exact=exact),
+        only or (),
+        strict=strict,
+        allow_inconclusive=allow_inconclusive,
+    )
     named = targets or list(settings.check.kernels)
     location = _present(settings.check.baseline if baseline is None else baseline, named)
     old = checking.open_baseline(location)

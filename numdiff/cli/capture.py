@@ -9,6 +9,7 @@ import typer
 
 from numdiff.capture_options import CaptureOptions
 from numdiff.cli import capture_options as options
+from numdiff.cli.reports import AllowInconclusive, Strict
 from numdiff.errors import NumdiffError
 
 DEFAULT_TIMEOUT = 600.0
@@ -42,6 +43,9 @@ def capture(
     verify: Annotated[
         bool, typer.Option("--verify", help="Also judge each backend against the reference.")
     ] = False,
+    everything: Annotated[bool, typer.Option("--all", help="With --verify, list every tensor.")] = False,
+    strict: Strict = False,
+    allow_inconclusive: AllowInconclusive = False,
     shard: options.ShardOption = None,
     ray: options.Ray = None,
     verbose: options.Verbose = False,
@@ -68,6 +72,10 @@ def capture(
     part = None if shard is None else parse_shard(shard)
     if verify and part and part.count > 1:
         raise NumdiffError("--verify needs a whole snapshot: run 'numdiff verify' after 'numdiff merge'")
+    if not verify and (everything or strict or allow_inconclusive):
+        raise NumdiffError(
+            "--all, --strict and --allow-inconclusive are for the report of --verify: add that flag"
+        )
     if resume and output is None:
         raise NumdiffError("--resume needs the snapshot to finish: give it with -o")
     old = None if inputs_from is None else replay.open_inputs(inputs_from)
@@ -83,7 +91,11 @@ def capture(
 
         uses_urls = any(isinstance(parse_location(each), Url) for each in (output, inputs_from) if each)
         make_executor = partial(ray_executor, ray, uses_urls=uses_urls)
-    with verifier() if verify else nullcontext() as verifying:
+    with (
+        verifier(strict=strict, allow_inconclusive=allow_inconclusive)
+        if verify
+        else nullcontext() as verifying
+    ):
         if verifying and ray is None:  # Other machines cannot see its folder.
             worker_options = replace(worker_options, verifying=verifying.folder)
         with shown_progress() as observer:
@@ -97,7 +109,7 @@ def capture(
                 make_executor=make_executor,
             )
         print_lines(closing_lines(str(path), manifest))
-        verdict = verifying.report(output or str(path)) if verifying else 0
+        verdict = verifying.report(output or str(path), everything=everything) if verifying else 0
     status = 1 if failed_runs(manifest) else verdict
     if part and part.count > 1:
         print_lines([f"next, with all {part.count:,} shards: numdiff merge PART... -o DIR"])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from numdiff.cli.output import progress_bar, say, wants_colour
-from numdiff.cli.reports import Atol, Exact, PolicyFile, Rtol
+from numdiff.cli.reports import AllowInconclusive, Atol, Exact, PolicyFile, Rtol, Strict
 from numdiff.errors import NumdiffError
 
 if TYPE_CHECKING:
@@ -34,11 +34,13 @@ def explain(
     atol: Atol = None,
     exact: Exact = False,
     policy: PolicyFile = None,
+    strict: Strict = False,
+    allow_inconclusive: AllowInconclusive = False,
 ) -> None:
     """One finding in depth: its worst elements, an error map, and the code that changed.
 
     'numdiff explain DIR ID' explains a finding of 'numdiff verify DIR'. Exits 0 if the finding passes,
-    1 if it fails, and 2 when the job could not be done.
+    1 if it fails, and 2 if it is uncovered or the job could not be done.
 
     \b
     Example:
@@ -48,7 +50,13 @@ def explain(
     from numdiff.report import explanation
     from numdiff.text import printable
 
-    limits: dict[str, Any] = {"rtol": rtol, "atol": atol, "policy": policy}
+    limits: dict[str, Any] = {
+        "rtol": rtol,
+        "atol": atol,
+        "policy": policy,
+        "strict": strict,
+        "allow_inconclusive": allow_inconclusive,
+    }
     if id is not None and (against is not None or max_rel_error is not None):
         raise NumdiffError(
             "--against and --max-rel-error are for a finding of verify: 'numdiff explain DIR ID'"
@@ -72,9 +80,10 @@ def explain(
                 for path in write_repro(comparison, finding, repro, force=force)
             )
         )
-    if finding.passed and comparison.incomplete:
+    passed = True if finding.gap and comparison.strictness == "lenient" else finding.passed
+    if passed and comparison.incomplete:
         raise NumdiffError(comparison.incomplete[0])
-    raise typer.Exit({True: 0, False: 1, None: 2}[finding.passed])
+    raise typer.Exit({True: 0, False: 1, None: 2}[passed])
 
 
 def _compared(old: str, new: str, id: str, **options: Any) -> tuple["Comparison", str]:

@@ -6,7 +6,7 @@ import typer
 
 from numdiff.cli.capture_options import Ray
 from numdiff.cli.output import progress_bar
-from numdiff.cli.reports import Atol, Exact, Only, PolicyFile, Rtol, judging
+from numdiff.cli.reports import AllowInconclusive, Atol, Exact, Only, PolicyFile, Rtol, Strict, judging
 
 if TYPE_CHECKING:
     from numdiff.judge.results import Comparison
@@ -25,6 +25,8 @@ def compare(
     exact: Exact = False,
     only: Only = None,
     policy: PolicyFile = None,
+    strict: Strict = False,
+    allow_inconclusive: AllowInconclusive = False,
     trust_digests: Annotated[
         bool, typer.Option("--trust-digests", help="Do not read tensors whose recorded digests agree.")
     ] = False,
@@ -32,7 +34,7 @@ def compare(
 ) -> "Comparison":
     """Judge NEW against OLD.
 
-    Exits 0 on a pass, 1 when a finding fails, and 2 when the job could not be done.
+    Exits 0 on a pass, 1 when a finding fails, and 2 when it is inconclusive or the job could not be done.
 
     \b
     Example:
@@ -50,6 +52,8 @@ def compare(
             exact=exact,
             only=only or (),
             policy=policy,
+            strict=strict,
+            allow_inconclusive=allow_inconclusive,
             trust_digests=trust_digests,
             ray=ray,
             progress=progress,
@@ -73,10 +77,12 @@ def verify(
     atol: Atol = None,
     only: Only = None,
     policy: PolicyFile = None,
+    strict: Strict = False,
+    allow_inconclusive: AllowInconclusive = False,
 ) -> "Comparison":
     """Judge each backend of one snapshot against its float64 reference.
 
-    Exits 0 on a pass, 1 when a finding fails, and 2 when nothing could be verified.
+    Exits 0 on a pass, 1 when a finding fails, and 2 when it is inconclusive or nothing could be verified.
 
     \b
     Example:
@@ -93,6 +99,8 @@ def verify(
             atol=atol,
             only=only or (),
             policy=policy,
+            strict=strict,
+            allow_inconclusive=allow_inconclusive,
             progress=progress,
         )
 
@@ -106,6 +114,8 @@ def release(
     exact: Exact = False,
     only: Only = None,
     policy: PolicyFile = None,
+    strict: Strict = False,
+    allow_inconclusive: AllowInconclusive = False,
 ) -> "Comparison":
     """Compare, and tick the release checklist from the evidence.
 
@@ -119,5 +129,14 @@ def release(
 
     with progress_bar("comparing") as progress:
         return gating.release(
-            old, new, rtol=rtol, atol=atol, exact=exact, only=only or (), policy=policy, progress=progress
+            old,
+            new,
+            rtol=rtol,
+            atol=atol,
+            exact=exact,
+            only=only or (),
+            policy=policy,
+            strict=strict,
+            allow_inconclusive=allow_inconclusive,
+            progress=progress,
         )

@@ -117,8 +117,7 @@ def _chosen(case: Case, only: Sequence[str]) -> dict[str, Run]:
 
 def _passes_of(baseline: Snapshot, case: Case, only: Sequence[str], before: CaptureOptions) -> CaptureOptions:
     runs = _chosen(case, only)
-    info = baseline.manifest.kernels.get(case.kernel)
-    declared = {name: name if info and name in info.backends else name.partition("@")[0] for name in runs}
+    declared = {name: baseline.manifest.declared_backend(case.kernel, name) for name in runs}
     roles = {role(name) for run in runs.values() for name in leaf_names(run)}
     stages = {run.failure.stage for run in runs.values() if run.failure}
     broadcast = GRAD_BROADCAST in roles or "bwd_broadcast" in stages

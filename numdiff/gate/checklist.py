@@ -13,8 +13,9 @@ from numdiff.judge.verdicts import VERDICTS
 from numdiff.rule import Rule, limits_text
 from numdiff.snapshot.ids import MUTATED, role
 from numdiff.snapshot.integrity import integrity_faults, manifest_digest
-from numdiff.snapshot.manifest import Entry
+from numdiff.snapshot.manifest import RECORDING, Case, Entry
 from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.recordings import timing_of
 from numdiff.text import counted
 
 _NOTHING = "no numbers were compared"
@@ -132,10 +133,16 @@ def _origins(snapshot: Snapshot) -> set[str | None]:
 def _inputs(comparison: Comparison, old: Snapshot) -> ChecklistItem:
     compared = {finding.case for finding in comparison.findings if finding.assessment}
     cases = [case for case in old.manifest.cases if case.id in compared]
-    unproven = [
-        f"{case.id}: the input {name} was not stored" for case in cases for name in case.inputs.unread
-    ]
     said = f"equal bit for bit in {len(cases):,} of {len(old.manifest.cases):,} cases"
+    if old.manifest.kind == RECORDING:  # The inputs of the inner calls are the model's own results.
+        cases = [case for case in old.manifest.cases if cases and not timing_of(case, old).parent]
+        said = f"the model got the same inputs in {counted(len(cases), 'call')}"
+    unproven = [
+        f"{case.id}: the input {name} was not stored"
+        for case in cases
+        for name in case.inputs.unread
+        if not _has_same_digest(case, comparison.new, name)
+    ]
     objects = {
         name: None
         for case in cases
@@ -147,9 +154,16 @@ def _inputs(comparison: Comparison, old: Snapshot) -> ChecklistItem:
     return _item_without(comparison, "inputs", "The inputs are the same", said, unproven)
 
 
+def _has_same_digest(case: Case, new: Snapshot, name: str) -> bool:
+    digest = case.inputs.unread_digests.get(name)
+    return digest is not None and digest == new.run(case.run_id("inputs")).run.unread_digests.get(name)
+
+
 def _uncaptured(comparison: Comparison) -> list[str]:
-    others = [side for side in comparison.sides.values() if side.manifest.kind != "capture"]
-    return [f"{side.location} is no capture, and only a capture shows this" for side in others]
+    others = [side for side in comparison.sides.values() if side.manifest.kind not in ("capture", RECORDING)]
+    return [
+        f"{side.location} is neither a capture nor a recording, and only those show this" for side in others
+    ]
 
 
 def _about_results(
@@ -172,9 +186,19 @@ def _about_results(
     yield _with_unjudged(mutation, [each for each in unjudged if each.is_input], "is a changed input")
     said = f"none beyond the limit {in_runs}, each repeated"
     steady = item("determinism", "No new nondeterminism", said, unwatched or once)
+    if comparison.new.manifest.kind == RECORDING and steady.state == "unproven" and measured:
+        steady = replace(steady, state="not required", evidence=("a recording runs each call only once",))
     yield _with_unjudged(steady, [each for each in unjudged if each.entry.repeats], "differs from run to run")
-    tolerance = item("tolerance", "All values are within tolerance", _nearest(measured), nothing)
-    yield replace(tolerance, evidence=(*tolerance.evidence, *_own_limits(measured)))
+    unsettled = [f"{each.id} was not judged: {each.reason}" for each in comparison.unsettled]
+    tolerance = item(
+        "tolerance", "All values are within tolerance", _nearest(measured), [*nothing, *unsettled]
+    )
+    yield replace(tolerance, evidence=(*_accepted(comparison), *tolerance.evidence, *_own_limits(measured)))
+
+
+def _accepted(comparison: Comparison) -> list[str]:
+    count = len(comparison.accepted_gaps)
+    return [f"but for {count:,} inconclusive, accepted by --allow-inconclusive"] * bool(count)
 
 
 def _with_unjudged_nonfinite(item: ChecklistItem, unjudged: list[_Unmatched]) -> ChecklistItem:

@@ -11,7 +11,7 @@ from numdiff.judge.policy.rules import Coverage, ReleaseRequirements, Upgrade
 from numdiff.judge.results import ChecklistItem, Comparison, Finding
 from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, MUTATED, OUTPUT, glob_matches, join_id, role
 from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.settings import value_text
+from numdiff.snapshot.settings import flatten_settings, value_text
 
 _PASSES = {OUTPUT: "forward", MUTATED: "forward", GRAD: "backward", GRAD_BROADCAST: "backward"}
 
@@ -128,9 +128,27 @@ def upgrade_item(old: Snapshot, new: Snapshot, upgrades: Sequence[Upgrade]) -> C
     was, now = old.settings, new.settings
     if not was or not now:
         return ChecklistItem("upgrade", title, "unproven", ("a side records no environment",))
-    faults = [fault for each in upgrades if (fault := _fault(each, was.get(each.path), now.get(each.path)))]
-    happened = (_change(each.path, was.get(each.path), now.get(each.path)) for each in upgrades)
+    faults: list[str] = []
+    happened = []
+    for each in upgrades:
+        before, when = _before_upgrade(old, each, now.get(each.path))
+        faults += filter(None, [_fault(each, before, now.get(each.path))])
+        happened.append(_change(each.path, before, now.get(each.path)) + when)
     return ChecklistItem("upgrade", title, "failed" if faults else "ticked", tuple(faults or happened))
+
+
+def _before_upgrade(old: Snapshot, upgrade: Upgrade, now: Any) -> tuple[Any, str]:
+    """Return old's value of a setting, and a remark if that is the value from before an accept.
+
+    A baseline takes on the new environment when its results are accepted, which comes before the release. That
+    counts only for an upgrade to a named version: any past accept would satisfy ``"*"``.
+    """
+    was = old.settings.get(upgrade.path)
+    for accept in reversed(old.manifest.accepts) if was == now and upgrade.new != "*" else ():
+        before = flatten_settings(accept.replaced_environment).get(upgrade.path, was)
+        if before != was:
+            return before, f", accepted into old on {accept.time[:10]}"
+    return was, ""
 
 
 def _fault(upgrade: Upgrade, was: Any, now: Any) -> str | None:

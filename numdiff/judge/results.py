@@ -246,6 +246,12 @@ class Comparison:
         return [finding for finding in self.findings if finding.gap in BLOCKING_GAPS[self.strictness]]
 
     @cached_property
+    def accepted_gaps(self) -> list[Finding]:
+        """The inconclusive findings that ``--allow-inconclusive`` lets pass."""
+        lenient = self.strictness == "lenient"
+        return [finding for finding in self.findings if lenient and finding.gap == "inconclusive"]
+
+    @cached_property
     def counts(self) -> dict[str, int]:
         """The number of findings with each verdict that occurs."""
         counts: Counter[str] = Counter(finding.verdict for finding in self.findings)

@@ -178,6 +178,10 @@ def page_content(comparison: Comparison) -> dict[str, Any]:
     items = comparison.checklist.items if comparison.checklist else ()
     return {
         "limit": _ON_PAGE,
+        "unsettled": [
+            f"{truncate(str(group), 400)}. To settle it, {advice}."
+            for group, advice in overview.unsettled_groups(comparison)
+        ],
         "checklist": [(item, facts(item, _ON_PAGE // 10)) for item in items],
         "waivers": [f"{use.state}: {waiver_text(use)}" for use in comparison.waivers],
         "waived": [waived_text(each) for each in comparison.findings if each.verdict == "waived"],

@@ -24,12 +24,16 @@ def details(finding: Finding, look: Inspection | None = None, context: Iterable[
     assessment = finding.assessment
     if finding.reason:
         yield "why", finding.reason
+    if finding.gap:
+        yield "gap", finding.gap
+    if finding.advice:
+        yield "settle", finding.advice
     for pattern in look.patterns if look else ():
         yield "pattern", f"{pattern.observation}; likely {pattern.cause}"
     if look and look.hint:
         yield "hint", look.hint
     yield from context
-    if assessment is not None and assessment.verdict not in ("identical", "uncovered"):
+    if assessment is not None and assessment.verdict != "identical" and assessment.gap != "failed":
         yield from _measured(finding, assessment)
     yield from (("warning", warning) for warning in finding.warnings)
     yield from (("note", note) for note in notes_of(finding))

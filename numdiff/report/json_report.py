@@ -52,17 +52,46 @@ def render(comparison: Comparison) -> str:
     return f'{{\n{fields} "findings": [{findings}\n ]\n}}\n'
 
 
+def render_error(command: str, message: str) -> str:
+    """Return the report of a command that could not do its job. It has every field, so that scripts can read it."""
+    lists = (
+        "environment",
+        "only",
+        "notes",
+        "groups",
+        "code_changes",
+        "waivers",
+        "accepts",
+        "drift",
+        "findings",
+    )
+    fields = {
+        "format": FORMAT,
+        "command": command,
+        "passed": False,
+        "status": 2,
+        "error": message,
+        "counts": {},
+    }
+    empty = dict.fromkeys(("old", "new", "first_divergence", "checklist")) | dict.fromkeys(lists, ())
+    switches = {"strict": False, "allow_inconclusive": False}
+    return json.dumps(fields | {"warnings": [message]} | switches | empty, indent=1) + "\n"
+
+
 def _overview(comparison: Comparison) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "command": comparison.command,
         "passed": comparison.passed,
         "status": comparison.status,
+        "error": None,
         "counts": comparison.counts,
         "old": comparison.old and _snapshot(comparison.old, "old" in comparison.interpreted),
         "new": _snapshot(comparison.new, "new" in comparison.interpreted),
         "environment": list(map(_difference, comparison.environment)),
         "only": comparison.only,
+        "strict": comparison.strictness == "strict",
+        "allow_inconclusive": comparison.strictness == "lenient",
         "warnings": [*comparison.incomplete, *comparison.warnings],
         "notes": comparison.notes,
     }
@@ -124,6 +153,8 @@ def finding_record(finding: Finding) -> dict[str, Any]:
         "passed": finding.passed,
         "problems": finding.problems,
         "reason": finding.reason,
+        "gap": finding.gap,
+        "advice": finding.advice,
         "old": _side(finding.old),
         "new": _side(finding.new),
         "tolerance": _tolerance(finding),

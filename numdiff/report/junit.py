@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from numdiff.judge.results import ChecklistItem, Comparison, Finding
-from numdiff.judge.verdicts import VERDICTS
+from numdiff.judge.verdicts import BLOCKING_GAPS, VERDICTS, Gap
 from numdiff.report import overview
 from numdiff.report.details import details
 from numdiff.text import printable, truncate
@@ -22,11 +22,20 @@ _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 def render(comparison: Comparison) -> str:
     kernels = defaultdict(list)
     for finding in comparison.findings:
-        kernels[finding.kernel or "tensors"].append(_finding(finding))
-    root = Element("testsuites", name=f"numdiff {comparison.command}")
-    root.extend(
-        _suite(name, cases) for name, cases in [("numdiff", list(_overall(comparison))), *kernels.items()]
+        kernels[finding.kernel or "tensors"].append(_finding(finding, BLOCKING_GAPS[comparison.strictness]))
+    return _document(comparison.command, [("numdiff", list(_overall(comparison))), *kernels.items()])
+
+
+def render_error(command: str, message: str) -> str:
+    """Return the report of a command that could not do its job."""
+    return _document(
+        command, [("numdiff", [_case("numdiff", "evidence", "error", "error", message, [message])])]
     )
+
+
+def _document(command: str, suites: list[tuple[str, list[Element]]]) -> str:
+    root = Element("testsuites", name=f"numdiff {command}")
+    root.extend(_suite(name, cases) for name, cases in suites)
     for name in ("tests", "failures", "errors"):
         root.set(name, str(sum(int(suite.attrib[name]) for suite in root)))
     indent(root, " ")
@@ -57,13 +66,20 @@ def _case(group: str, name: str, tag: str, kind: str, message: str, lines: Itera
     return case
 
 
-def _finding(finding: Finding) -> Element:
+def _finding(finding: Finding, blocking: tuple[Gap, ...]) -> Element:
     tag = {True: "system-out", None: "skipped", False: "failure"}[finding.passed]
-    tag = "error" if VERDICTS[finding.verdict].broken else tag
+    tag = "error" if VERDICTS[finding.verdict].broken or finding.gap in blocking else tag
     told = finding.passed is not True or finding.problems or finding.warnings
     lines = [f"{label}: {text}" for label, text in details(finding)] if told else []
     message = f"{finding.verdict}: {finding.reason}" if finding.reason else finding.verdict
-    return _case(finding.kernel or "tensors", finding.id or "tensor", tag, finding.verdict, message, lines)
+    return _case(
+        finding.kernel or "tensors",
+        finding.id or "tensor",
+        tag,
+        finding.gap or finding.verdict,
+        message,
+        lines,
+    )
 
 
 def _overall(comparison: Comparison) -> Iterator[Element]:

@@ -55,6 +55,11 @@ def render(comparison: Comparison) -> str:
     return "\n\n".join(filter(None, [*head, *failures, *tail])) + "\n"
 
 
+def render_error(command: str, message: str) -> str:
+    """Return the report of a command that could not do its job."""
+    return f"## numdiff {command}: ERROR\n\n{_fenced(message.splitlines()[-_BLOCK_LINES:])}\n"
+
+
 def code(text: str, *, width: int = _WIDTH) -> str:
     """A code span."""
     text = printable(truncate(text, width))
@@ -137,6 +142,10 @@ def _failures(comparison: Comparison, room: int) -> list[str]:
 
 def _lists(comparison: Comparison) -> Iterator[_List]:
     findings = comparison.findings
+    unsettled = overview.unsettled_groups(comparison)
+    yield _bullets(
+        "Not judged", [f"{code(str(group))} To settle it: {code(advice)}" for group, advice in unsettled]
+    )
     yield _bullets("Warnings", [code(each) for each in gate.warnings(comparison)])
     yield _bullets(
         "Waivers", [f"**{use.state}** {code(gate.waiver_text(use))}" for use in comparison.waivers]

@@ -22,6 +22,7 @@ _HEADLINE = {
     "device.name": "",
 }
 _INTERPRETED = "Triton kernels ran in the interpreter{}, which says nothing of code compiled for a GPU"
+_SETTLE_A_GAP = "remove the cause, or give it a rule with ignore if it does not matter"
 
 KERNEL_COLUMNS = ("kernel", "tensors", "identical", "close", "failed", "other", "max error", "nearest pass")
 
@@ -83,6 +84,10 @@ def general_notes(comparison: Comparison, *, narrowing: bool = True) -> Iterator
     if comparison.only and narrowing:
         yield f"narrowed to ids that match {' or '.join(map(repr, comparison.only))}"
     yield from comparison.notes
+    if comparison.strictness == "strict":
+        yield "strict: nothing may go unjudged, unless a rule ignores it"
+    if accepted := comparison.accepted_gaps:
+        yield f"--allow-inconclusive accepted {counted(len(accepted), 'finding')} that could not be judged"
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,18 @@ def grouped(findings: Iterable[Finding], said: Callable[[Finding], Iterable[str]
                 finding
             )
     return list(groups.values())
+
+
+def unsettled_groups(comparison: Comparison) -> list[tuple[RemarkGroup, str]]:
+    """Return the uncovered findings that keep a comparison from passing, each group with what would settle it."""
+    groups = grouped(comparison.unsettled, lambda each: [each.reason or ""])
+    return [(group, group.findings[0].advice or _SETTLE_A_GAP) for group in groups]
+
+
+def accepted_gap_texts(comparison: Comparison) -> list[str]:
+    """Return a sentence for each group of inconclusive findings that the user accepted."""
+    groups = grouped(comparison.accepted_gaps, lambda each: [each.reason or ""])
+    return [f"inconclusive, and accepted: {group}" for group in groups]
 
 
 def kernel_rows(comparison: Comparison) -> list[tuple[str, ...]]:
@@ -172,6 +189,8 @@ def _tally(comparison: Comparison) -> Iterator[str]:
             yield f"{count:,} uncovered ({', '.join(f'{n:,} {outcome}' for outcome, n in outcomes.items())})"
         elif name not in FAILING:
             yield f"{count:,} {name}"
+    if accepted := comparison.accepted_gaps:
+        yield f"{len(accepted):,} of the uncovered inconclusive and accepted by --allow-inconclusive"
     warned = sum(bool(finding.warnings) for finding in comparison.findings)
     if warned:
         yield f"{warned:,} with a warning"
@@ -217,8 +236,15 @@ def _limit_flags(finding: Finding) -> Iterator[str]:
 
 
 def next_command(comparison: Comparison) -> tuple[str, ...]:
-    """The command that says more of the first divergence, or else of the first failure in values or crash."""
-    useful = [each for each in comparison.failures if each.assessment or each.verdict == "error"]
+    """The command that says more of the first divergence, or else of the first failure in values or crash.
+
+    Where nothing fails, it is about the first inconclusive difference.
+    """
+    useful = [
+        each
+        for each in comparison.failures or comparison.unsettled
+        if each.assessment or each.verdict == "error"
+    ]
     if not useful:
         return ()
     first = comparison.first_divergence

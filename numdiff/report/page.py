@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import html
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -44,6 +45,15 @@ def render(comparison: Comparison) -> str:
     )
 
 
+def render_error(command: str, message: str) -> str:
+    """Return the page of a command that could not do its job."""
+    text = html.escape("\n".join(map(printable, message.splitlines())))
+    return (
+        f'<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">\n<title>ERROR: numdiff {command}</title>\n'
+        f"<h1>ERROR</h1>\n<p>numdiff {command} could not do its job, and nothing was judged.</p>\n<pre>{text}</pre>\n"
+    )
+
+
 def _hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
@@ -65,7 +75,7 @@ def _content(comparison: Comparison) -> dict[str, Any]:
             for each in overview.other_differences(comparison)
         ],
         "notes": list(overview.general_notes(comparison)),
-        "remarks": [line.split(maxsplit=1) for line in remarks(comparison, limit=_REMARKS, gate=False)],
+        "remarks": list(remarks(comparison, limit=_REMARKS, gate=False)),
         "gate": page_content(comparison),
         "groups": groups,
         "followers": list(followers_text(found.followers)),

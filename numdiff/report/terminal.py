@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from numdiff.diagnosis.groups import FailureGroup, diagnose
 from numdiff.diagnosis.patterns import Inspection, inspect_failure
 from numdiff.judge.results import Checklist, Comparison, Finding
+from numdiff.judge.verdicts import BLOCKING_GAPS
 from numdiff.report import checklist, overview
 from numdiff.report.details import (
     COMMAND_LABEL,
@@ -30,6 +31,8 @@ _COLOURS = {
     "NOTHING COMPARED": "1;33",
     "CANNOT VERIFY": "1;33",
     "UNPROVEN": "1;33",
+    "INCONCLUSIVE": "1;33",
+    "UNJUDGED": "1;33",
     "WARNING": "1;33",
 }
 _REMARKS: dict[str, Callable[[Finding], Iterable[str]]] = {
@@ -52,7 +55,8 @@ def render(comparison: Comparison, *, everything: bool = False, colour: bool = F
     if comparison.checklist is not None:
         return layout([head, *_release(comparison, comparison.checklist, everything)], colour=colour)
     limit = None if everything else 1 if comparison.failures else _SHOWN["remarks"]
-    tail = [list(remarks(comparison, limit=limit)), _kernels(comparison, everything), _ending(comparison)]
+    said = [f"{label:<9} {text}" for label, text in remarks(comparison, limit=limit)]
+    tail = [unsettled_lines(comparison, limit), said, _kernels(comparison, everything), _ending(comparison)]
     if everything:
         body = [*_every_failure(comparison), _tensors(comparison.findings)]
     else:
@@ -66,6 +70,7 @@ def _release(comparison: Comparison, filled: Checklist, everything: bool) -> Ite
     if everything:
         yield from (*_every_failure(comparison), _tensors(comparison.findings))
     yield from checklist.terminal_sections(comparison, filled, everything=everything)
+    yield unsettled_lines(comparison, None if everything else _SHOWN["remarks"])
     yield cut(
         [f"WARNING   {each}" for each in checklist.warnings(comparison)],
         None if everything else 5,
@@ -169,21 +174,42 @@ def _every_failure(comparison: Comparison) -> Iterator[list[str]]:
         yield block(each, found.looks.get(each.id), context_of(comparison, each), whole=True)
 
 
-def remarks(comparison: Comparison, *, limit: int | None, gate: bool = True) -> Iterator[str]:
-    """What is said of the findings that do not fail: ``limit`` lines of each kind, or all."""
-    others = [finding for finding in comparison.findings if finding.passed is not False]
-    yield from (f"WARNING   {warning}" for warning in comparison.incomplete)
-    yield from cut([f"WARNING   {warning}" for warning in comparison.warnings], limit, "WARNING   ")
+def remarks(comparison: Comparison, *, limit: int | None, gate: bool = True) -> Iterator[Line]:
+    """Yield what is said of the findings that do not fail: ``limit`` lines with each label, or all."""
+    blocking = BLOCKING_GAPS[comparison.strictness]
+    others = [each for each in comparison.findings if each.passed is not False and each.gap not in blocking]
+
+    def labelled(label: str, texts: Sequence[str]) -> list[Line]:
+        return [(label, text) for text in cut(texts, limit, "")]
+
+    yield from (("WARNING", warning) for warning in comparison.incomplete)
+    yield from labelled("WARNING", comparison.warnings)
     for label, texts in checklist.remarks(comparison) if gate else ():
-        yield from cut([f"{label:<9} {truncate(text, _WIDTH)}" for text in texts], limit, f"{label:<9} ")
+        yield from labelled(label, [truncate(text, _WIDTH) for text in texts])
     for label, said in _REMARKS.items():
         if limit is None:
             texts = [f"{each.id}: {text}" for each in others for text in said(each) if text]
         else:
             texts = [truncate(str(group), _WIDTH) for group in overview.grouped(others, said)]
-        yield from cut([f"{label:<9} {text}" for text in texts], limit, f"{label:<9} ")
-    changes = [f"note      {truncate(note, _WIDTH)}" for note in overview.passing_code_changes(comparison)]
-    yield from cut(changes, limit, "note      ")
+        yield from labelled(label, texts)
+    yield from labelled(
+        "note", [truncate(note, _WIDTH) for note in overview.passing_code_changes(comparison)]
+    )
+
+
+def unsettled_lines(comparison: Comparison, limit: int | None) -> list[str]:
+    """Say what could not be judged and what would settle it, for ``limit`` groups of findings or for all."""
+    groups = overview.unsettled_groups(comparison)
+    lines = []
+    for group, advice in groups[:limit]:
+        texts = (
+            [truncate(str(group), _WIDTH)]
+            if limit
+            else [f"{each.id}: {each.reason}" for each in group.findings]
+        )
+        lines += [*(f"UNJUDGED  {text}" for text in texts), f"settle    {advice}"]
+    rest = sum(len(group.findings) for group, _ in groups[limit or len(groups) :])
+    return lines + [f"UNJUDGED  ... and {rest:,} more (--all)"] * bool(rest)
 
 
 def _kernels(comparison: Comparison, everything: bool) -> list[str]:

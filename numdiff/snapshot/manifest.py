@@ -171,9 +171,8 @@ class Run:
     """
 
     tensors: dict[str, Entry] = field(default_factory=dict)
-    values: dict[str, Any] = field(
-        default_factory=dict
-    )  # Leaves that are no tensors; a lost gradient is None.
+    # Leaves that are no tensors; a lost gradient is None.
+    values: dict[str, Any] = field(default_factory=dict)
     unread: dict[str, str] = field(default_factory=dict)  # Leaves that could not be stored or read, and why.
     # For unread leaves: a digest of the content, or ``NO_NUMBERS``. Without one, nothing shows that two are equal.
     unread_digests: dict[str, str] = field(default_factory=dict)
@@ -181,17 +180,15 @@ class Run:
     failure: Failure | None = None
     skipped: str | None = None  # The reason.
     runs: int = 1
-    varying: list[str] = field(
-        default_factory=list
-    )  # Leaves whose type, shape or plain value changed in a repeat.
-    repeats: dict[str, Any] = field(
-        default_factory=dict
-    )  # Of a Python float that varied: its furthest value.
+    # Leaves whose type, shape or plain value changed in a repeat.
+    varying: list[str] = field(default_factory=list)
+    # Of a Python float that varied: its furthest value.
+    repeats: dict[str, Any] = field(default_factory=dict)
+    random: bool = False  # It drew from torch's random number generator, as dropout does.
     triton: bool = False  # It launched a Triton kernel from Python.
     interpreted: bool = False  # ... in Triton's interpreter.
-    flags: dict[str, Any] = field(
-        default_factory=dict
-    )  # Those that differed from the environment's after it.
+    # Those that differed from the environment's after it.
+    flags: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     code: LaunchedCode | None = None
 
@@ -279,9 +276,8 @@ class AcceptRecord:
     request: dict[str, Any] = field(default_factory=dict)
     changes: list[AcceptedChange] = field(default_factory=list)
     into: str | None = None  # The id that the baseline had before.
-    replaced_environment: dict[str, Any] = field(
-        default_factory=dict
-    )  # The baseline's, if this accept changed it.
+    # The baseline's, if this accept changed it.
+    replaced_environment: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -313,6 +309,12 @@ class Manifest:
     kernels: dict[str, KernelInfo] = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
     accepts: list[AcceptRecord] = field(default_factory=list)  # Oldest first.
+
+    def declared_backend(self, kernel: str, name: str) -> str:
+        """Return the backend that a run belongs to. ``--configs`` names its runs ``backend@configuration``."""
+        declared = self.kernels[kernel].backends if kernel in self.kernels else []
+        owners = (each for each in declared if name == each or name.startswith(f"{each}@"))
+        return max(owners, key=len, default=name)
 
 
 def float_of(value: Any) -> float | complex | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from numdiff.errors import DamagedError, NumdiffError
 from numdiff.judge.modes.files import damaged_references, unlisted_tensors
+from numdiff.judge.modes.fixes import recognise_fix
 from numdiff.judge.modes.inductor import mark_first_kernel
 from numdiff.judge.modes.inputs import (
     AlignedInputs,
@@ -174,9 +175,8 @@ class _AlignedCase:
     cases: CasePair
     runs: Sequence[_AlignedRun] = ()
     inputs: AlignedInputs | None = None  # It is None where the inputs cannot be compared.
-    whole: Sequence[
-        Finding
-    ] = ()  # Findings about a case that one side lacks, or could not make the inputs of.
+    # Findings about a case that one side lacks, or could not make the inputs of.
+    whole: Sequence[Finding] = ()
 
     @property
     def pairs(self) -> list[TensorPair]:
@@ -190,9 +190,8 @@ def _align_case(cases: CasePair) -> _AlignedCase:
     if not backends and not selects(only, [cases.case.id]):
         return _AlignedCase(cases)
     if (old is None or new is None) and list(cases.case.backends) == [""]:
-        return _AlignedCase(
-            cases, [_align_run(backends[0], only)]
-        )  # A plain file has findings for its tensors.
+        # A plain file has findings for its tensors.
+        return _AlignedCase(cases, [_align_run(backends[0], only)])
     if old is None or new is None or old.inputs.stop_reason("") or new.inputs.stop_reason(""):
         return _AlignedCase(cases, whole=_whole_case(cases, backends))
     return _AlignedCase(cases, [_align_run(runs, only) for runs in backends], align_inputs(cases))
@@ -224,7 +223,7 @@ def _whole_case(cases: CasePair, backends: list[RunPair]) -> list[Finding]:
         return [finding for runs in backends if (finding := _whole_run(runs, cases.only))]
     never_ran = all(runs.old.run.skipped is not None and not runs.old.run.tensors for runs in backends)
     if stopped.verdict == "missing" and backends and never_ran:
-        return [make_uncovered(id, "skipped", "every backend was skipped in old")]
+        stopped = make_uncovered(id, "skipped", "every backend was skipped in old")
     damage = next(filter(None, (_damaged_file(id, runs) for runs in backends)), None)
     return [_unless_ignored(damage or stopped, backends, cases.only)]
 
@@ -346,4 +345,6 @@ def _annotate_run(aligned: _AlignedRun, findings: list[Finding], inputs: InputDi
             notes.append("the results have the same names, but are nested or ordered differently")
         findings[0] = with_notes(findings[0], notes)
     findings = [aligned.whole, *findings] if aligned.whole else findings
+    if aligned.runs.reference and not (inputs.forward or inputs.upstream):
+        findings = [each if each.passed else recognise_fix(aligned.runs, each) for each in findings]
     return [with_notes(each, inputs.notes) for each in findings] if inputs.notes else findings

@@ -48,14 +48,16 @@ from numdiff.text import counted
 
 _EAGER = "eager"
 _GROSS = 8  # No conditioning of a problem excuses an error of so many times its limit.
+_OTHER_RANDOM_NUMBERS = (
+    "it draws random numbers, and backends draw other ones from the same seed: make the mask or noise an input, "
+    'or compile with numdiff.compiled(function, options={"fallback_random": True})'
+)
 _WIDEST = ("float64", "complex128")
 _OUTCOMES: dict[bool | None, Outcome] = {True: "pass", False: "fail", None: "cannot verify"}
 
 # What would settle each kind of inconclusive finding.
 _GIVE_A_REFERENCE = "give the kernel a reference= that runs, or reference=False to do without one"
-_STATE_A_LIMIT = (
-    "state the error that you accept, with --max-rel-error or a rule: it then passes or fails by that"
-)
+_STATE_A_LIMIT = "state the error that you accept, in a rule or with 'numdiff verify --max-rel-error'"
 _REMOVE_THE_VARIATION = "make the backend repeatable, or give a rule that allows for its variation"
 _ADD_A_PLAIN_BACKEND = "declare an 'eager' backend first, or give reference="
 
@@ -222,9 +224,8 @@ class _VerifyCase:
 @dataclass(frozen=True)
 class _AlignedVerify:
     case: _VerifyCase
-    names: dict[str, list[str]] = field(
-        default_factory=dict
-    )  # For each backend, the results that it should have.
+    # For each backend, the results that it should have.
+    names: dict[str, list[str]] = field(default_factory=dict)
     anchor: dict[str, TensorPair] = field(default_factory=dict)  # By name.
     repeats: dict[str, TensorPair] = field(default_factory=dict)  # By name, where the anchor's runs differ.
     others: dict[tuple[str, str], TensorPair] = field(default_factory=dict)  # By backend and name.
@@ -306,7 +307,12 @@ def _annotate_backends(aligned: _AlignedVerify, checked: Checked) -> Iterator[Fi
     for backend, names in aligned.names.items():
         id = case.case.run_id(backend)
         if id.is_selected(case.only, [*names, *anchors]):
-            yield from _about_run(case, id, names)
+            for each in _about_run(case, id, names):
+                yield (
+                    as_uncovered(each, "ignored", f"ignored: {each.reason}")
+                    if _ignores_all(case, id)
+                    else each
+                )
         for name in (name for name in names if id.is_selected(case.only, [name])):
             pair, anchor = aligned.others.get((backend, name)), anchors.get(name)
             if backend == case.anchor:
@@ -332,13 +338,8 @@ def _about_run(case: _VerifyCase, id: TensorId, names: list[str]) -> Iterator[Fi
     """Yield the findings about a backend's run as a whole."""
     backend = id.backend or ""
     run = case.case.backends[backend]
-    stopped = _stopped(id, backend, run)
-    if stopped:
-        yield (
-            as_uncovered(stopped, "ignored", f"ignored: {stopped.reason}")
-            if _ignores_all(case, id)
-            else stopped
-        )
+    if stopped := _stopped(id, backend, run):
+        yield stopped
         return
     if skipped := StoredNote.BACKWARD_SKIPPED.find(run):
         yield make_uncovered(id, "skipped", skipped)
@@ -479,10 +480,7 @@ def _with_unstable_anchor(case: _VerifyCase, finding: Finding, how: str) -> Find
 
 def _finish(case: _VerifyCase, backend: str, name: str, finding: Finding) -> Finding:
     """Take back a pass that only shows that a backend agrees with itself, and fail any unwritten memory."""
-    is_source = case.source in (
-        backend,
-        backend.partition("@")[0],
-    )  # It may be one configuration of the source.
+    is_source = case.source == case.snapshot.manifest.declared_backend(case.case.kernel, backend)
     if finding.passed and is_source and not case.is_plain(backend) and name in case.reference:
         finding = as_uncovered(
             finding,
@@ -493,6 +491,8 @@ def _finish(case: _VerifyCase, backend: str, name: str, finding: Finding) -> Fin
     if case.source == backend and finding.verdict == "identical" and not _was_widened(case.case, finding):
         said = "proves nothing: in these dtypes the reference is the same computation"
         finding = with_notes(replace(finding, assessment=None), [said])
+    if finding.values_fail and case.runs[backend].run.random:
+        finding = with_notes(finding, [_OTHER_RANDOM_NUMBERS])
     unwritten = case.runs[backend].unwritten_text(name)
     if unwritten and finding.cause != "unwritten_memory":
         nonfinite = finding.assessment is not None and finding.assessment.nonfinite

@@ -22,6 +22,7 @@ from numdiff.judge.policy.rules import (
     ReleaseRequirements,
     Upgrade,
     rule_from,
+    strictness_of,
 )
 from numdiff.judge.policy.waiver import Waiver
 
@@ -37,6 +38,7 @@ RELEASE_KEYS = (*COVERAGE_KEYS, "require", "device", "upgrade", "may_change")
 
 
 _TABLES = ("rule", "waiver", "release", "check")
+_GAP_SWITCHES = ("strict", "allow_inconclusive")
 _HOMES = {"[[rule]]": RULE_KEYS, "[[waiver]]": WAIVER_KEYS, "[release]": RELEASE_KEYS}
 # The marks of UTF-32 come first: one begins with one of UTF-16's.
 _MARKS = (
@@ -58,7 +60,8 @@ def _policy(where: str, settings: dict[str, Any]) -> Policy:
         for table, keys in _HOMES.items():
             if _key_name(key) in keys:
                 raise NumdiffError(f"the key {key!r} belongs in a {table} table")
-    tables = _normalise(settings, _TABLES)
+    tables = _normalise(settings, (*_TABLES, *_GAP_SWITCHES))
+    switches = {key: _switch(key, tables.get(key, False)) for key in _GAP_SWITCHES}
     return Policy(
         rules=_each_table(
             "rule", lambda each: rule_from(_normalise(each, RULE_KEYS)), tables.get("rule", [])
@@ -67,6 +70,7 @@ def _policy(where: str, settings: dict[str, Any]) -> Policy:
         waivers=_each_table("waiver", _read_waiver, tables.get("waiver", [])),
         requirements=_within("release", _read_requirements, tables.get("release", {})),
         check=_within("check", partial(_read_check, os.path.dirname(where)), tables.get("check", {})),
+        strictness=strictness_of(**switches) or "default",
     )
 
 
@@ -75,9 +79,15 @@ def _named(path: Path) -> tuple[str, dict[str, Any]]:
     section = _section(document, path)
     if section is None and path.name == "pyproject.toml":
         raise NumdiffError(f"{path} has no [tool.numdiff] table")
-    for name in _TABLES:
+    for name in (*_TABLES, *_GAP_SWITCHES):
         if section is not None and name in document:
-            table = f"[[{name}]]" if isinstance(document[name], list) else f"[{name}]"
+            table = (
+                f"[[{name}]]"
+                if isinstance(document[name], list)
+                else f"[{name}]"
+                if name in _TABLES
+                else name
+            )
             raise NumdiffError(f"{path} has both {table} and [tool.numdiff]: keep one of them")
     return str(path), document if section is None else section
 
@@ -190,9 +200,7 @@ def _read_requirements(table: Any) -> ReleaseRequirements:
 
 def _coverage(table: Any) -> Coverage:
     values = _normalise(table, COVERAGE_KEYS)
-    backward = values.get("backward", False)
-    if not isinstance(backward, bool):
-        raise NumdiffError(f"backward must be true or false, not {backward!r}")
+    backward = _switch("backward", values.get("backward", False))
     kernels, backends, dtypes = (
         _texts(key, values.get(key, [])) for key in ("kernels", "backends", "dtypes")
     )
@@ -255,7 +263,7 @@ _NUMBERS = (
     *("max_abs_error", "max_rel_error", "max_ulp_error"),
 )
 _COUNTS = ("outliers", "max_nonfinite")
-_SWITCHES = ("exact", "unordered", "ignore", "unmeasured", "backward")
+_SWITCHES = ("exact", "unordered", "ignore", "unmeasured", "backward", *_GAP_SWITCHES)
 _WORDS = {"true": True, "yes": True, "false": False, "no": False}
 _YEAR_FIRST = re.compile(r"(\d{4})([-/.])(\d{1,2})\2(\d{1,2})([T ]\d\d?:\d\d.*)?")
 _MONTH_BY_NAME = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
@@ -274,6 +282,8 @@ def _normalise(table: Any, known: Iterable[str]) -> dict[str, Any]:
     result = {}
     for key, value in table.items():
         name = _key_name(key)
+        if name not in known and name in _GAP_SWITCHES:
+            raise NumdiffError(f"the key {key!r} belongs at the top of the policy, above every table")
         if name not in known:
             raise unknown("key", key, known)
         if name in result:
@@ -314,6 +324,12 @@ def _each_table(name: str, read: Callable[[Any], T], tables: Any) -> tuple[T, ..
     if len(tables) > MAX_TABLES:
         raise NumdiffError(f"it has {len(tables):,} {name}s, past the limit of {MAX_TABLES:,}")
     return tuple(_within(f"{name} {number}", read, table) for number, table in enumerate(tables, 1))
+
+
+def _switch(key: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise NumdiffError(f"{key} must be true or false, not {value!r}")
+    return value
 
 
 def _text(key: str, value: Any) -> str:

@@ -120,6 +120,15 @@ def _applies(rule: Rule | None, id: str, dtype: str | None) -> bool:
     return rule is not None and rule.dtype in (None, dtype) and id_matches(rule.match, id)
 
 
+def strictness_of(*, strict: bool, allow_inconclusive: bool) -> Strictness | None:
+    """Return what these two switches ask for, or None if both are off."""
+    if strict and allow_inconclusive:
+        raise NumdiffError(
+            "strict refuses every gap, and allow-inconclusive accepts every gap: give only one of them"
+        )
+    return "strict" if strict else "lenient" if allow_inconclusive else None
+
+
 def flags_rule(*, rtol: float | None, atol: float | None, exact: bool) -> Rule | None:
     """Return the rule that ``--rtol``, ``--atol`` and ``--exact`` amount to, or None if none was given."""
     return Rule(rtol=rtol, atol=atol, exact=exact) if exact or rtol is not None or atol is not None else None

@@ -27,7 +27,7 @@ ABSENT = object()
         (BOTH, crashed(OUT, stage="bwd"), {"triton": "error", "output": "identical"}, 1),
         (crashed(OUT, stage="bwd"), SKIPPED, {"triton": "missing"}, 1),
         (crashed(OUT, stage="bwd"), crashed(), {"triton": "error"}, 1),
-        (crashed(OUT, stage="bwd"), BOTH, {"triton": "uncovered", "output": "identical"}, 0),
+        (crashed(OUT, stage="bwd"), BOTH, {"triton": "uncovered", "output": "identical"}, 2),
         (
             crashed({"output.0": X, "output.1": X}, stage="bwd"),
             crashed({"output.0": -X}, stage="bwd"),
