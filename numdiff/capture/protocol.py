@@ -57,3 +57,4 @@ class CapturePlan:
     notes: list[str] = field(default_factory=list)
     code_digest: str | None = None
     unheld: dict[str, str] = field(default_factory=dict)  # For ``check``: the ids of cases not run, by slot.
+    sources: dict[str, str] = field(default_factory=dict)  # The code loaded so far, as a manifest has it.

@@ -32,6 +32,7 @@ from numdiff.capture.plan.cases import (
 from numdiff.capture.plan.discovery import code_digest, load_kernels
 from numdiff.capture.plan.sweep import reading_notes
 from numdiff.capture.protocol import QUICK_SET, CapturePlan, CaseJob
+from numdiff.capture.source_log import source_log
 from numdiff.capture.worker.background_writer import BackgroundWriter
 from numdiff.capture.worker.case import DeviceLost, WorkerContext, run_case
 from numdiff.capture.worker.estimate import estimate_all
@@ -93,6 +94,7 @@ def _die_first() -> None:
 def _start(
     request: CaptureOptions, device_name: str | None, events: _Events
 ) -> tuple[WorkerContext, list[CaseTask]]:
+    sources = source_log()
     device = devices.open_device(device_name)
     prepare_triton(device)
     prepare_inductor()
@@ -127,6 +129,7 @@ def _start(
         reading_notes(planned, request) + ([] if request.backends else notes),
         code_digest([".", *(str(Path(file).parent) for file in files)]),
         cases_not_in_baseline(list(kernels), request),
+        sources=sources.digests_and_import_path(),
     )
     events.send("plan", plan=plan)
     return WorkerContext(request, device, environment["flags"], events), tasks
@@ -147,6 +150,7 @@ def _run(
         saver.drain()
         events.send("lost", failure=lost.failure)
         os._exit(1)
+    case = replace(case, sources=source_log().digests())
 
     def done(error: Exception | None) -> None:
         if error is None:
