@@ -103,10 +103,18 @@ def _checked(contents: Contents, listed: list[str], run: Run, where: str) -> Con
     if isinstance(whole, Damaged):
         return Contents(dict.fromkeys(listed or [""], whole))
     for name in contents.tensors.keys() & run.tensors.keys():
-        contents.tensors[name] = Damaged(f"{name!r} is in two shards: {where} and {run.tensors[name].file}")
+        first = run.tensors.pop(name).file
+        contents.tensors[name] = Damaged(f"{name!r} is in two shards: {where} and {first}")
     absent = set(listed).difference(contents.tensors, contents.values, contents.unread)
     # A listed name may be that of a container, such as a quantized tensor.
     absent -= {name.rpartition(".")[0] for name in contents.tensors} if absent else set()
     for name in sorted(absent):
         contents.tensors[name] = Damaged(f"{where} lacks the tensor {name!r}, which its index lists")
+    # Each shard may repeat the checkpoint's metadata.
+    for name, value in list(contents.values.items()):
+        if name in run.values and repr(run.values[name]) == repr(value):
+            del contents.values[name]
+    for name, leaf in list(contents.unread.items()):
+        if leaf.digest is not None and run.unread_digests.get(name) == leaf.digest:
+            del contents.unread[name]
     return contents

@@ -43,10 +43,10 @@ def is_lone_file(snapshot: Snapshot) -> bool:
 def as_lone_case(case: Case, store: Store) -> Case:
     """Without the file's name. A bare tensor then needs a name of its own."""
     run = case.backends[""]
-    if list(run.tensors) == [""] and not run.values and not run.unread:
+    if "" in run.tensors and BARE not in run:
         try:
             store.array(run.tensors[""])
-            run = replace(run, tensors={BARE: run.tensors[""]})
+            run = replace(run, tensors={name or BARE: entry for name, entry in run.tensors.items()})
         except DamagedError:
             pass
     return _plain_case("", run)

@@ -1,13 +1,18 @@
 """What a reader finds in one file, and the store that turns it into a snapshot's runs."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from numdiff.arrays import Array
 from numdiff.errors import DamagedError, NumdiffError
+from numdiff.formats.unread import Unread
 from numdiff.snapshot.manifest import Entry, Run
 from numdiff.snapshot.storage.folder import Folder
+
+MAX_LEAVES = 1_000_000
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -30,7 +35,7 @@ class Contents:
 
     tensors: dict[str, FileTensor | Damaged] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
-    unread: dict[str, str] = field(default_factory=dict)
+    unread: dict[str, Unread] = field(default_factory=dict)
     _uses: dict[str, int] = field(default_factory=dict)
 
     def fresh_name(self, name: str) -> str:
@@ -41,14 +46,31 @@ class Contents:
             candidate = f"{name}~{self._uses[name]}"
         return candidate
 
+    def add(self, name: str, leaf: FileTensor | Damaged | Unread) -> None:
+        """Add a leaf, under a name that no other has."""
+        if isinstance(leaf, Unread):
+            self.unread[self.fresh_name(name)] = leaf
+        else:
+            self.tensors[self.fresh_name(name)] = leaf
+
+    def add_value(self, name: str, value: Any) -> None:
+        """Add a plain value, in the form that a capture stores."""
+        if type(value) is complex or (type(value) is float and not math.isfinite(value)):
+            value = {type(value).__name__: repr(value)}
+        self.values[self.fresh_name(name)] = value
+
     def include(self, name: str, inner: "Contents") -> None:
         """Add the leaves of a file that is stored inside this one."""
-        for leaf, tensor in inner.tensors.items():
-            self.tensors[self.fresh_name(dotted(name, leaf))] = tensor
+        for leaves in (inner.tensors, inner.unread):
+            for leaf, found in leaves.items():
+                self.add(dotted(name, leaf), found)
         for leaf, value in inner.values.items():
-            self.values[self.fresh_name(dotted(name, leaf))] = value
-        for leaf, reason in inner.unread.items():
-            self.unread[self.fresh_name(dotted(name, leaf))] = reason
+            self.add_value(dotted(name, leaf), value)
+
+    def check_size(self, where: str) -> None:
+        """Raise ``DamagedError`` if there are more than ``MAX_LEAVES`` leaves."""
+        if len(self.tensors) + len(self.values) + len(self.unread) > MAX_LEAVES:
+            raise DamagedError(f"{where} is past the limit of {MAX_LEAVES:,} values and tensors")
 
 
 def dotted(parent: str, child: str) -> str:
@@ -57,6 +79,14 @@ def dotted(parent: str, child: str) -> str:
 
 def damaged_file(message: str) -> Contents:
     return Contents({"": Damaged(message)})
+
+
+def put_unread(run: Run, name: str, leaf: Unread) -> None:
+    """List a leaf in a run as unread."""
+    run.unread[name] = leaf.reason
+    run.unread_digests.pop(name, None)
+    if leaf.digest is not None:
+        run.unread_digests[name] = leaf.digest
 
 
 def claim(owners: dict[str, str], name: str, path: str, folder: Folder) -> None:
@@ -82,11 +112,18 @@ class ArrayStore:
         return found
 
     def add(self, run: Run, path: str, contents: Contents, rename: Callable[[str], str] = str) -> Run:
-        """Put the leaves of the file ``path`` into ``run``."""
+        """Put the leaves of the file ``path`` into ``run``. None replaces a leaf that an earlier file gave."""
+
+        def free(name: str) -> str:
+            numbered = (f"{name}~{number}" for number in count(2))
+            return next(each for each in numbered if each not in run) if name in run else name
+
         for name, tensor in contents.tensors.items():
-            run.tensors[rename(name)] = self._entry(path, name, tensor)
-        run.values.update({rename(name): value for name, value in contents.values.items()})
-        run.unread.update({rename(name): reason for name, reason in contents.unread.items()})
+            run.tensors[free(rename(name))] = self._entry(path, name, tensor)
+        for name, value in contents.values.items():
+            run.values[free(rename(name))] = value
+        for name, leaf in contents.unread.items():
+            put_unread(run, free(rename(name)), leaf)
         return run
 
     def _entry(self, path: str, key: str, tensor: FileTensor | Damaged) -> Entry:

@@ -14,10 +14,11 @@ from functools import partial
 from typing import cast
 
 from numdiff.errors import DamagedError
-from numdiff.formats.contents import ArrayStore, claim, dotted
+from numdiff.formats.contents import ArrayStore, claim, dotted, put_unread
 from numdiff.formats.registry import read_contents
+from numdiff.formats.unread import Unread
 from numdiff.snapshot.integrity import digest
-from numdiff.snapshot.manifest import Case, Entry, Run
+from numdiff.snapshot.manifest import NO_NUMBERS, Case, Entry, Run
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.storage.folder import Folder
 
@@ -41,6 +42,9 @@ _MAY_BE_UNWRITTEN = (
     "it may be uninitialised, or an input that is updated in place: it is judged after the launch"
 )
 _DIFFERS = "it differs, but " + _MAY_BE_UNWRITTEN
+_DIFFERS_UNJUDGED = (
+    "it may be uninitialised, but it is an earlier result on one side, or has no dump after the launch"
+)
 
 
 @dataclass
@@ -118,10 +122,12 @@ def _withhold(use: _Use, written: str | None, case_id: str, store: ArrayStore) -
     for phase in use.digests:
         if _SCRATCH.fullmatch(use.argument):
             del use.run.tensors[phase]
-            use.run.unread[phase] = "it is the kernel's scratch memory"
+            put_unread(use.run, phase, Unread("it is the kernel's scratch memory", NO_NUMBERS))
         elif phase == BEFORE and use.buffer is not None and use.digests[phase] != written:
             store.withheld[case_id] = replace(use.run.tensors.pop(phase), digest=use.digests[phase])
-            use.run.unread[phase] = _MAY_BE_UNWRITTEN
+            put_unread(
+                use.run, phase, Unread(_MAY_BE_UNWRITTEN, NO_NUMBERS if AFTER in use.digests else None)
+            )
 
 
 def settle_withheld(old: Snapshot, new: Snapshot) -> None:
@@ -135,17 +141,21 @@ def settle_withheld(old: Snapshot, new: Snapshot) -> None:
             if (entry := store.withheld.get(case_id) or each[case_id].tensors.get(BEFORE))
         ]
         digests = [each for _, _, each in found if each]
-        for run, entry, _ in found if len(digests) == 2 else ():
-            _settle(run, entry, same=digests[0] == digests[1])
+        # What a launch leaves is judged, so what it started from matters only if it is known to be a result.
+        harmless = all(run.unread_digests.get(BEFORE) == NO_NUMBERS for run, _, _ in found)
+        for run, entry, content in found if len(digests) == 2 else ():
+            unread = Unread(_DIFFERS, NO_NUMBERS) if harmless else Unread(_DIFFERS_UNJUDGED, content)
+            _settle(run, entry, None if digests[0] == digests[1] else unread)
 
 
-def _settle(run: Run, entry: Entry, *, same: bool) -> None:
+def _settle(run: Run, entry: Entry, unread: Unread | None) -> None:
     later = {name: each for name, each in run.tensors.items() if name != BEFORE}
     run.tensors.clear()
-    run.tensors.update({BEFORE: entry, **later} if same else later)
+    run.tensors.update(later if unread else {BEFORE: entry, **later})
     run.unread.pop(BEFORE, None)
-    if not same:
-        run.unread[BEFORE] = _DIFFERS
+    run.unread_digests.pop(BEFORE, None)
+    if unread:
+        put_unread(run, BEFORE, unread)
 
 
 def _in_order(uses: list[_Use]) -> list[_Use]:

@@ -14,7 +14,9 @@ from numdiff.arrays import Bytes
 from numdiff.errors import DamagedError
 from numdiff.formats.contents import Contents, Damaged
 from numdiff.formats.numpyfiles import npy_contents
+from numdiff.formats.sequences import saved_contents
 from numdiff.formats.spans import Span, file_span
+from numdiff.formats.unread import Unread, blocks, digest_of
 from numdiff.snapshot.ids import join_id
 from numdiff.snapshot.storage.folder import Folder
 
@@ -23,6 +25,7 @@ MAX_OUTLINE_BYTES = 256 << 20  # The JSON without its arrays.
 _WINDOW = 1 << 20
 _OVERLAP = 64
 _PAYLOAD = re.compile(rb'"(?:array|tensor)"\s{0,16}:\s{0,16}"')
+_PLACE = re.compile(r'"(?:array|tensor)": "(\d+)"')
 _STARTED_AT = re.compile(r"(?<=-N\d)(\d*)-[\d/.-]+-[\d:.]+( [AP]M)?\Z")  # Each run stamps its runner's name.
 
 
@@ -40,7 +43,8 @@ def read_polygraphy(folder: Folder, path: str, first_iteration: int = 0) -> Cont
                 for name, value in _arrays(iteration):
                     contents.include(join_id(runner, str(index), name), _array(value, payloads))
     except (TypeError, ValueError, LookupError, AttributeError):
-        return Contents(unread={"": "it is a Polygraphy file, but not of saved inputs or outputs"})
+        reason = "it is a Polygraphy file, but not of saved inputs or outputs"
+        return Contents(unread={"": Unread(reason, digest_of(blocks(file)))})
     return contents
 
 
@@ -67,22 +71,24 @@ def _runners(root: Any) -> Iterator[tuple[str, list[Any]]]:
 def _arrays(iteration: Any) -> Iterator[tuple[str, Any]]:
     outputs = iteration["outputs"] if "outputs" in iteration and "runner_name" in iteration else iteration
     for name, value in outputs.items():
-        yield name, value.get("values", value)
+        yield name, value.get("values", value) if isinstance(value, dict) else value
 
 
 def _array(value: Any, payloads: list[Span]) -> Contents:
-    place = value.get("array", value.get("tensor"))
+    place = value.get("array", value.get("tensor")) if isinstance(value, dict) else None
     if not isinstance(place, str):
-        return Contents(unread={"": "it is not an array"})
+        return Contents(unread={"": Unread("it is not an array", digest_of(_restored(value, payloads)))})
     try:
         data = _decoded(payloads[int(place)])
-        if "array" in value:
-            return npy_contents(data)
-        from numdiff.formats.torch_pickle.reader import torch_contents
-
-        return torch_contents(data)
+        return npy_contents(data) if "array" in value else saved_contents(data)
     except DamagedError as error:
         return Contents({"": Damaged(str(error))})
+
+
+def _restored(value: Any, payloads: list[Span]) -> Iterator[memoryview | str]:
+    """Yield a part of the outline as JSON, with the base64 texts back in their places."""
+    for index, piece in enumerate(_PLACE.split(json.dumps(value))):
+        yield from blocks(payloads[int(piece)]) if index % 2 else [piece]
 
 
 def _outline(file: Span) -> tuple[bytes, list[Span]]:

@@ -2,20 +2,24 @@
 
 import re
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from numdiff.errors import DamagedError
-from numdiff.formats.contents import Contents, FileTensor, damaged_file
+from numdiff.formats.contents import Contents, damaged_file
+from numdiff.formats.spans import file_span
+from numdiff.formats.unread import Unread, blocks, digest_of
 from numdiff.snapshot.storage.folder import Folder
-from numdiff.snapshot.storage.safetensors_io import read_tensors, refuse_lfs_pointer
+from numdiff.snapshot.storage.safetensors_io import refuse_lfs_pointer
+
+if TYPE_CHECKING:
+    from numdiff.formats.compression import CompressedFile
 
 UNSUPPORTED = "unsupported"  # May hold tensors, in a format that has no reader here.
 READABLE = "safetensors, .npy, .npz, torch.save, pickle and Polygraphy files"
 
 _READERS = {
-    "npy": ("numpyfiles", "read_npy"),
-    "npz": ("numpyfiles", "read_npz"),
-    "torch": ("torch_pickle.reader", "read_torch"),
-    "pickle": ("torch_pickle.reader", "read_torch"),
+    "safetensors": ("safetensors_files", "read_safetensors_file"),
+    **dict.fromkeys(("npy", "npz", "torch", "pickle"), ("sequences", "read_saved")),
     "polygraphy": ("polygraphy", "read_polygraphy"),
 }
 _BY_EXTENSION = {
@@ -25,14 +29,21 @@ _BY_EXTENSION = {
     **dict.fromkeys(("pt", "pth"), "torch"),
     **dict.fromkeys(("pkl", "pickle"), "pickle"),
 }
+_COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "xz": "lzma"}  # The module that reads each.
 _OTHER_TENSORS = re.compile(
     r"arrow|bin|bz2|ckpt|csv|dat|data(-\d+-of-\d+)?|distcp|feather|ggml|gguf|gz|h5|hdf5?|joblib|keras|mat|msgpack"
     r"|nc|onnx|onnx_data|ot|parquet|pb|pt2|pte|raw|tar|tflite|tgz|tsv|xz|zip|zst"
+    r"|(bf|fp?|i|u)(8|16|32|64)|avro|lz4|mtx|orc|tensor|tfrecords?|weights"
 )
 _OTHER_MAGIC = (b"\x89HDF", b"GGUF")
 _DROPPED = {*_BY_EXTENSION, "bin", "ckpt", "json"}
 _LEGACY_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # Its magic number, pickled.
 _POLYGRAPHY = re.compile(rb'"polygraphy_class"|"polygraphy_serialized_json_ndarray"')
+# Text that is only numbers, as from ``numpy.savetxt`` or a list in JSON. A single one may be a counter or a version.
+_TABLE = re.compile(
+    rb"(?:#[^\n]*\n)*[\s[]*(?:[-+]?(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|nan|infinity|inf)(?:[\s,;[\]]+|\Z)){2,}",
+    re.IGNORECASE,
+)
 _SNIFFED = 512
 
 
@@ -44,11 +55,20 @@ def extension(path: str) -> str:
 
 def stem(path: str) -> str:
     """Return a path without its extension, if that names a format. ``step.100`` stays whole."""
+    path = _unpacked_name(path)
     return path.rpartition(".")[0] if extension(path) in _DROPPED else path
+
+
+def _unpacked_name(path: str) -> str:
+    """Return ``a.pkl`` for ``a.pkl.gz``, and any path that names no compressed tensor file as it is."""
+    inner = path.rpartition(".")[0]
+    return inner if extension(path) in _COMPRESSIONS and extension(inner) in _BY_EXTENSION else path
 
 
 def kind_of(folder: Folder, path: str) -> str | None:
     """Return a file's format, by its first bytes or else its extension. Return None if it cannot hold tensors."""
+    if (inner := _unpacked_name(path)) != path:
+        return _BY_EXTENSION[extension(inner)]
     suffix = extension(path)
     named = _BY_EXTENSION.get(suffix) or (UNSUPPORTED if _OTHER_TENSORS.fullmatch(suffix) else None)
     if named in ("safetensors", "npy"):  # Nothing else goes by these names, and there may be very many.
@@ -80,7 +100,9 @@ def _sniff(folder: Folder, path: str, named: str | None) -> str | None:
         end = source.read(max(size - _SNIFFED, 0), size).tobytes()
         if _POLYGRAPHY.search(start + end) or re.search(rb'\A\W*"lst"|"array": "k05VTVBZ', start):
             return "polygraphy"
-    return UNSUPPORTED if start.startswith(_OTHER_MAGIC) else None
+    table = _TABLE.match(start)
+    is_table = table is not None and table.end() >= (size if size <= _SNIFFED else _SNIFFED - 32)
+    return UNSUPPORTED if is_table or start.startswith(_OTHER_MAGIC) else None
 
 
 def read_contents(folder: Folder, path: str, kind: str) -> Contents:
@@ -88,11 +110,27 @@ def read_contents(folder: Folder, path: str, kind: str) -> Contents:
     opened.
     """
     if kind == UNSUPPORTED:
-        return Contents(unread={"": f"numdiff does not read this kind of file, only {READABLE}"})
+        reason = f"numdiff does not read this kind of file, only {READABLE}"
+        return Contents(unread={"": Unread(reason, _file_digest(folder, path))})
     try:
-        if kind == "safetensors":
-            return Contents({name: FileTensor(array) for name, array in read_tensors(folder, path).items()})
+        folder = _decompressed(folder, path) if _unpacked_name(path) != path else folder
         module, function = _READERS[kind]
         return getattr(import_module(f"numdiff.formats.{module}"), function)(folder, path)
     except DamagedError as error:
         return damaged_file(str(error))
+
+
+def _decompressed(folder: Folder, path: str) -> "CompressedFile":
+    from numdiff.formats.compression import CompressedFile
+
+    return CompressedFile(folder, path, _COMPRESSIONS[extension(path)])
+
+
+def _file_digest(folder: Folder, path: str) -> str | None:
+    """Return the digest of a file's content. That of a compressed file leaves out the time in gzip's header."""
+    if extension(path) in _COMPRESSIONS and (found := digest_of(_decompressed(folder, path).pieces())):
+        return found
+    try:
+        return digest_of(blocks(file_span(folder, path)))
+    except DamagedError:
+        return None

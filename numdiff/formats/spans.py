@@ -81,7 +81,7 @@ class Cursor:
                 return bytes(line)
         raise DamagedError(f"{self.span.where} has a line past the limit of {limit:,} bytes")
 
-    # What zipfile asks of a file.
+    # What zipfile and the decompressors ask of a file.
 
     def read(self, count: int = -1) -> bytes:
         left = max(self.span.size - self.position, 0)
@@ -93,6 +93,9 @@ class Cursor:
             raise OSError("a position before the start of the file")
         self.position = position
         return position
+
+    def seekable(self) -> bool:
+        return True
 
     def tell(self) -> int:
         return self.position

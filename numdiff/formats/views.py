@@ -172,10 +172,8 @@ _DTYPES = {
 }
 
 
-def numpy_dtype(description: Any) -> tuple[DType, bool]:
+def numpy_dtype(description: str) -> tuple[DType, bool]:
     """The dtype that a text such as ``>f4`` means, and whether it is big-endian."""
-    if type(description) is not str:
-        raise NotUnderstoodError("it is a NumPy array of records")
     dtype = _DTYPES.get(description.lstrip("<>|="))
     if dtype is None:
         raise NotUnderstoodError(
@@ -184,7 +182,7 @@ def numpy_dtype(description: Any) -> tuple[DType, bool]:
     return dtype, description.startswith(">")
 
 
-def numpy_tensor(data: Span, description: Any, shape: Any, *, fortran: bool) -> FileTensor:
+def numpy_tensor(data: Span, description: str, shape: Any, *, fortran: bool) -> FileTensor:
     """The array that fills ``data``."""
     dtype, big_endian = numpy_dtype(description)
     shape = checked_counts(shape, "shape", data.where)

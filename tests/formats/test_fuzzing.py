@@ -4,6 +4,7 @@ For a longer run: NUMDIFF_FUZZ=ROUNDS[:SEED] pytest tests/formats/test_fuzzing.p
 """
 
 import base64
+import gzip
 import io
 import json
 import os
@@ -53,12 +54,15 @@ def written(write, *arguments, **named):
 
 def torch_sample(writer, folder):
     base = torch.arange(6.0).reshape(3, 2)
+    tagged = base.clone()
+    tagged.scale = 0.5
     value = {
         "views": [torch.nn.Parameter(base.T), base.to(torch.float8_e5m2), (base * 1j).conj()],
         "sparse": (torch.sparse_coo_tensor([[1, 0, 1]], base, (2, 2)), base.to_sparse_csr()),
         "jagged": torch.nested.nested_tensor_from_jagged(base, torch.tensor([0, 2, 3]), torch.tensor([1, 1])),
         "quantized": torch.quantize_per_tensor(base, 0.5, 0, torch.qint8),
         "numpy": [np.ones((2, 1, 2)).transpose(1, 2, 0), np.int8(1), np.array([None, 1])],
+        "compound": [np.ma.array([1.0, 2], mask=[0, 1]), np.zeros(2, "i2,(2,)f4"), tagged],
         (1, "k"): [range(3), {1}, 1j, b"ab", torch.half, base.shape],
     }
     WRITERS[writer](value, folder / "sample")
@@ -82,6 +86,8 @@ def sample(kind, folder):
     name, data = {
         "safetensors": ("f.safetensors", TENSORS),
         "npy": ("f.npy", written(np.save, array)),
+        "records": ("f.npy", written(np.save, np.zeros((2, 2), "i2,(2,)f4,S3"))),
+        "gzip": ("f.npy.gz", gzip.compress(written(np.save, array), mtime=0)),
         "npz": ("f.npz", written(np.savez, a=array)),
         "deflated": ("f.npz", written(np.savez_compressed, a=array, b=np.zeros(999))),
         "polygraphy": ("f.json", {"lst": [["r", [outputs]], ["s", []]], "polygraphy_class": "RunResults"}),
@@ -138,7 +144,8 @@ def is_sound(folder):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    "kind", [*WRITERS, "safetensors", "npy", "npz", "deflated", "polygraphy", "index", "manifest"]
+    "kind",
+    [*WRITERS, "safetensors", "npy", "records", "gzip", "npz", "deflated", "polygraphy", "index", "manifest"],
 )
 def test_mutated_files_raise_nothing_else(tmp_path, kind):
     name, data = sample(kind, tmp_path)

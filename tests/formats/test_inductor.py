@@ -4,6 +4,7 @@ import pytest
 import torch
 from tensor_files import Opened
 
+import numdiff
 from numdiff.formats.opening import open_pair
 
 LAYOUTS = {
@@ -110,3 +111,13 @@ def test_a_damaged_buffer_is_not_withheld(tmp_path):
     write(tmp_path, [(RELU, {"buf0": (None, 1)})])
     (tmp_path / LAYOUTS["python"].format("before", RELU, "buf0")).write_bytes(b"")
     assert "is empty" in Opened(tmp_path).damage(f"{RELU}/buf0/before_launch")
+
+
+def test_a_buffer_that_is_an_earlier_result_on_one_side_only_is_inconclusive(tmp_path):
+    def launches(read):
+        return [(RELU, {"buf0": (None, 1)}), (NORM, {"buf0": (read, 5), "buf1": (None, 2)})]
+
+    result = numdiff.compare(write(tmp_path / "old", launches(1)), write(tmp_path / "new", launches(9)))
+    assert [each.id for each in result.findings if each.gap == "inconclusive"] == [
+        f"{NORM}/buf0/before_launch"
+    ]

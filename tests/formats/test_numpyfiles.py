@@ -26,12 +26,12 @@ def test_npy_in_every_order(tmp_path):
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_npz(tmp_path, save):
-    save(tmp_path / "a.npz", **ARRAYS, text=np.array(["a"]), records=np.zeros(1, "i4,f4"))
+    save(tmp_path / "a.npz", **ARRAYS, text=np.array(["a"]))
     opened = Opened(tmp_path / "a.npz")
     assert {name: opened.numbers(name) for name in opened.entries} == {
         k: v.tolist() for k, v in ARRAYS.items()
     }
-    assert list(opened.unread) == ["text", "records"]
+    assert list(opened.unread) == ["text"]
 
 
 def test_a_large_compressed_member_is_inflated_once_and_only_when_read(tmp_path, monkeypatch):
@@ -67,7 +67,7 @@ def test_a_saved_dict_is_read_as_a_pickle(tmp_path):
     [
         (lambda data: data[:-1], "truncated"),
         (lambda data: data[:30], "truncated"),
-        (lambda data: data * 2, "holds several"),
+        (lambda data: data + bytes(8), "follows its first 152 bytes"),
         (lambda data: data.replace(b"(3,), }" + b" " * 12, b"(9999999999999,), }"), "false shape"),
         (lambda data: data.replace(b"(3,), } ", b"(-3,), }"), "negative"),
         (lambda data: data.replace(b"(3,)", b"f(3)"), "gives no dtype, order and shape"),

@@ -225,7 +225,10 @@ def test_a_cut_file_is_damaged(tmp_path, writer):
 
 
 def test_a_second_pickle_in_the_file_is_not_passed_over(tmp_path):
-    assert "holds several" in opened_bytes(tmp_path, pickle.dumps(torch.ones(1)) * 2).damage()
+    first, second = pickle.dumps(torch.ones(1)), pickle.dumps({"x": torch.zeros(1)})
+    opened = opened_bytes(tmp_path, first + second)
+    assert (opened.numbers("tensor"), opened.numbers("part2.x")) == ([1], [0])
+    assert f"follows its first {len(first)} bytes" in opened_bytes(tmp_path, first + second[:-1]).damage()
 
 
 def view_of(offset, shape, strides):
@@ -273,9 +276,9 @@ def test_a_small_pickle_cannot_ask_for_much(tmp_path, make, cause):
     assert cause in opened_bytes(tmp_path, make()).damage()
 
 
-def test_a_huge_memo_index_and_a_deep_key_cost_nothing(tmp_path):
+def test_a_huge_memo_index_and_a_deep_key_cost_little(tmp_path):
     opened = opened_bytes(tmp_path, b"\x80\x04}r\xff\xff\xff\x7fN" + b"\x85" * 50_000 + b"K\x07s.")
-    assert opened.values == {"?": 7}
+    assert "nested more than 100 deep" in opened.damage()
 
 
 def test_operations_are_limited(tmp_path, monkeypatch):

@@ -1,18 +1,20 @@
 """Reading ``torch.save`` files, in the zip and the legacy format, and plain pickles."""
 
+import re
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from numdiff.dtypes import DTYPES, DType
 from numdiff.errors import DamagedError
+from numdiff.formats.archives import Archive
 from numdiff.formats.contents import Contents, NotUnderstoodError
-from numdiff.formats.spans import Cursor, Span, file_span
+from numdiff.formats.spans import Cursor, Span
 from numdiff.formats.torch_pickle.tensors import Rebuilder, Storage
 from numdiff.formats.torch_pickle.unpickler import PERSISTENT, Call, Global, Machine, called
 from numdiff.formats.torch_pickle.walk import find_leaves
+from numdiff.formats.unread import Unread, blocks, digest_of
 from numdiff.formats.views import item_bytes
-from numdiff.snapshot.storage.folder import Folder
-from numdiff.snapshot.storage.safetensors_io import refuse_lfs_pointer
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _NESTED_BUFFER = 1024  # The pickles before a nested storage's bytes take about 250.
@@ -35,51 +37,53 @@ _STORAGE_DTYPES = {
     "QInt32Storage": "int32",
     "UntypedStorage": "uint8",
 }
+# The members of an archive that describe the archive itself, or map TorchScript's code to its source.
+_BOOKKEEPING = re.compile(
+    r"byteorder|(\.data/)?version|\.format_version|\.storage_alignment|\.data/serialization_id|.*\.debug_pkl"
+)
 _Stored = Callable[[Call], Storage]
 
 
-def read_torch(folder: Folder, path: str) -> Contents:
-    """Read any of the three formats. The first bytes decide which, since people save each under every extension."""
-    return torch_contents(file_span(folder, path))
-
-
-def torch_contents(span: Span) -> Contents:
-    """Return the leaves of a ``torch.save`` file or a pickle."""
-    start = span.head(64)
-    refuse_lfs_pointer(start, span.where)
-    if not start:
-        raise DamagedError(f"{span.where} is empty")
-    return _zip_contents(span) if start.startswith(b"PK") else pickle_contents(span)
-
-
-def pickle_contents(span: Span) -> Contents:
-    """Return the leaves of a plain pickle, or of a legacy ``torch.save`` file."""
+def pickle_part(span: Span) -> tuple[Contents, int]:
+    """Return the leaves of the pickle or legacy ``torch.save`` file at the start of a span, and its size."""
     machine = Machine(Cursor(span))
     root = machine.load()
     stored: _Stored = _refuse_persistent
     if type(root) is int and root == _LEGACY_MAGIC:
         root, stored = _legacy(machine)
-    if machine.cursor.position < span.size:
-        raise DamagedError(f"{span.where} has bytes after its pickle: it is damaged, or holds several")
-    return find_leaves(root, machine, Rebuilder(span, stored, _nested_storage))
+    return find_leaves(root, machine, Rebuilder(span, stored, _nested_storage)), machine.cursor.position
 
 
-def _zip_contents(archive: Span) -> Contents:
-    from numdiff.formats.archives import members
+def is_torch_archive(archive: Archive) -> bool:
+    """Return whether a zip archive is from ``torch.save`` or ``torch.jit.save``."""
+    return any(name.partition("/")[2] == "data.pkl" for name in archive.members)
 
-    found = {name.partition("/")[2]: span for name, span in members(archive).items()}
-    if "data.pkl" not in found:
-        raise DamagedError(f"{archive.where} is a zip file, but not one from torch.save: it has no data.pkl")
+
+def zip_contents(archive: Archive) -> Contents:
+    """Return the leaves of such an archive. Members that no pickle accounts for are one unread leaf."""
+    found = {name.partition("/")[2] or name: span for name, span in archive.members.items()}
+    where, left = archive.span.where, {name for name in found if not _BOOKKEEPING.fullmatch(name)}
     big_endian = "byteorder" in found and found["byteorder"].head(8) == b"big"
 
-    def stored(reference: Call) -> Storage:
-        key, dtype, device, size = _identity(reference, archive.where)
-        if f"data/{key}" not in found:
-            raise DamagedError(f"{archive.where} is damaged: it lacks the storage {key!r}")
-        return Storage(found[f"data/{key}"].part(0, size), dtype, device, big_endian)
+    def leaves(name: str) -> Contents:
+        def stored(reference: Call) -> Storage:
+            key, dtype, device, size = _identity(reference, where)
+            if f"{name}/{key}" not in found:
+                raise DamagedError(f"{where} is damaged: it lacks the storage {key!r}")
+            left.discard(f"{name}/{key}")
+            return Storage(found[f"{name}/{key}"].part(0, size), dtype, device, big_endian)
 
-    machine = Machine(Cursor(found["data.pkl"]))
-    return find_leaves(machine.load(), machine, Rebuilder(archive, stored, _nested_storage))
+        left.discard(f"{name}.pkl")
+        machine = Machine(Cursor(found[f"{name}.pkl"]))
+        return find_leaves(machine.load(), machine, Rebuilder(archive.span, stored, _nested_storage))
+
+    contents = leaves("data")
+    if "constants.pkl" in found:  # TorchScript keeps the tensors of a traced or frozen module there.
+        contents.include("constants", leaves("constants"))
+    if left:
+        digest = digest_of(chain.from_iterable(blocks(found[name], name) for name in sorted(left)))
+        contents.add("other_members", Unread(f"the archive holds other files, such as {min(left)!r}", digest))
+    return contents
 
 
 def _legacy(machine: Machine) -> tuple[Any, _Stored]:

@@ -1,6 +1,6 @@
 """Stand-ins for the functions that torch and NumPy name in their pickles to rebuild a tensor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +21,10 @@ _LOAD_FROM_BYTES = "torch.storage._load_from_bytes"
 _NUMPY_CORES = ("numpy.core", "numpy._core")
 RECONSTRUCT = {f"{core}.multiarray._reconstruct" for core in _NUMPY_CORES}
 SCALAR = {f"{core}.multiarray.scalar" for core in _NUMPY_CORES}
+FROM_BUFFER = {f"{core}.numeric._frombuffer" for core in _NUMPY_CORES}
 BYTES = {"_codecs.encode", "builtins.bytes", "builtins.bytearray"}
+_FROM_TYPE = {"torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2"}
+_PARAMETER = {"torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +46,9 @@ def torch_dtype(node: Any) -> DType:
     return DTYPES[node.name]
 
 
-def numpy_description(node: Any) -> Any:
+def numpy_description(node: Any) -> str:
     """Return a pickled NumPy dtype as text, such as ``<f4``."""
-    if called(node) != "numpy.dtype":
+    if called(node) != "numpy.dtype" or type(node.arguments[0]) is Global:
         raise NotUnderstoodError("it is a NumPy array of a dtype that numdiff cannot measure")
     code, order = node.arguments[0], node.state[1]
     if type(code) is not str or type(order) is not str:
@@ -120,6 +123,19 @@ class Rebuilder:
         self._room -= size
         if self._room < 0:
             raise DamagedError(f"{self.where} is past the limit on sparse values and indices held in memory")
+
+
+def attribute_states(node: Call) -> Iterator[Any]:
+    """Yield what a sound tensor's pickle holds besides its values: its attributes, or a subclass's own state."""
+    name = called(node)
+    if name in _FROM_TYPE:
+        yield from attribute_states(Call(node.arguments[0], node.arguments[2]))
+        yield node.arguments[3]
+    elif name in _PARAMETER:
+        yield from attribute_states(node.arguments[0])
+        yield _optional(node.arguments, 3)
+    if name not in RECONSTRUCT:
+        yield node.state
 
 
 def _strided(
@@ -244,18 +260,16 @@ STAND_INS: dict[str, Callable[[Rebuilder, Call], FileTensor]] = {
     "torch._utils._rebuild_tensor_v3": lambda made, node: _strided(
         made, node.arguments, torch_dtype(node.arguments[6]), _optional(node.arguments, 7)
     ),
-    "torch._utils._rebuild_parameter": _parameter,
-    "torch._utils._rebuild_parameter_with_state": _parameter,
+    **dict.fromkeys(_PARAMETER, _parameter),
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _from_cpu,
     "torch._utils._rebuild_device_tensor_from_numpy": _from_cpu,
     "torch._utils._rebuild_meta_tensor_no_storage": _meta,
     "torch._utils._rebuild_sparse_tensor": _sparse,
-    "torch._tensor._rebuild_from_type": _from_type,
-    "torch._tensor._rebuild_from_type_v2": _from_type,
+    **dict.fromkeys(_FROM_TYPE, _from_type),
     "torch.nested._internal.nested_tensor._rebuild_njt": _jagged,
     _LOAD_FROM_BYTES: _whole_storage,
     str(PERSISTENT): _whole_storage,
     **dict.fromkeys(RECONSTRUCT, _numpy_array),
     **dict.fromkeys(SCALAR, _numpy_scalar),
-    **{f"{core}.numeric._frombuffer": _numpy_buffer for core in _NUMPY_CORES},
+    **dict.fromkeys(FROM_BUFFER, _numpy_buffer),
 }

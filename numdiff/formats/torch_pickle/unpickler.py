@@ -115,7 +115,8 @@ class Machine:
 
     def build(self) -> None:
         state = self.stack.pop()
-        self.stack[-1].state = state
+        target = self.stack[-1]  # It may have keyword arguments already, or an earlier state.
+        target.state = state if target.state is None else (target.state, state)
 
     def put(self, index: int) -> None:
         self.memo[index] = self.stack[-1]

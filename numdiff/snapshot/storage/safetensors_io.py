@@ -10,17 +10,19 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from numdiff.arrays import Array, Bytes, MemorySource
-from numdiff.dtypes import BY_CODE, DTYPES, DType
+from numdiff.dtypes import BY_CODE, DTYPES
 from numdiff.errors import DamagedError
 from numdiff.snapshot.storage.folder import MAP_FROM, FileSource, Folder
 
 MAX_HEADER_BYTES = 100_000_000  # The library's own limit.
 MAX_DIMENSIONS = 64  # As in torch and NumPy.
+METADATA = "__metadata__"
 
 _LFS_POINTER = b"version https://git-lfs"
 _FIRST_READ = 4096
@@ -32,23 +34,53 @@ def refuse_lfs_pointer(start: bytes, where: str) -> None:
         raise DamagedError(f"{where} is a Git LFS pointer, not the data: run 'git lfs pull'")
 
 
+@dataclass(frozen=True)
+class UnknownTensor:
+    """A tensor of a dtype that numdiff lacks, such as ``F6_E2M3``."""
+
+    code: str
+    shape: tuple[int, ...]
+    data: Array  # Its bytes.
+
+
+@dataclass(frozen=True)
+class SafetensorsFile:
+    """What a safetensors header lists. Tensors are by name, in the order of their bytes."""
+
+    arrays: dict[str, Array]
+    unknown: dict[str, UnknownTensor]
+    metadata: dict[str, Any]
+
+
 def read_tensors(folder: Folder, path: str) -> dict[str, Array]:
-    """Return the file's tensors by name, in the order of their bytes. Only the header is read, and it is checked."""
+    """Return the tensors of a file that numdiff wrote, in which an unknown dtype is damage."""
+    stored = read_safetensors(folder, path)
+    for name, tensor in stored.unknown.items():
+        raise DamagedError(f"{folder.describe(path)} gives {name!r} the unknown dtype {tensor.code!r}")
+    return stored.arrays
+
+
+def read_safetensors(folder: Folder, path: str) -> SafetensorsFile:
+    """Open any safetensors file. Only the header is read, and it is checked."""
     where, size = folder.describe(path), folder.size(path)
     header, data_start = _read_header(folder, path, size)
-    header.pop("__metadata__", None)
+    metadata = header.pop(METADATA, None)
+    stored, position = SafetensorsFile({}, {}, metadata if isinstance(metadata, dict) else {"": metadata}), 0
     spans = sorted([_parse_header_record(name, record, where) for name, record in header.items()])
-    arrays, position = {}, 0
-    for start, stop, name, dtype, shape in spans:
+    for start, stop, name, code, shape in spans:
         if start != position:
             raise DamagedError(f"{where} has a false header: {name!r} overlaps its neighbour or leaves a gap")
-        arrays[name], position = Array(dtype, shape, folder.source(path, data_start + start)), stop
+        source, position = folder.source(path, data_start + start), stop
+        if code in BY_CODE:
+            stored.arrays[name] = Array(BY_CODE[code], shape, source)
+        else:
+            stored.unknown[name] = UnknownTensor(code, shape, Array(DTYPES["uint8"], (stop - start,), source))
     if data_start + position != size:
         fault = "is truncated" if data_start + position > size else "has bytes after its last tensor"
         raise DamagedError(
             f"{where} {fault}: {size:,} bytes, where its header says {data_start + position:,}"
         )
-    return arrays
+    return stored
 
 
 def _read_header(folder: Folder, path: str, size: int) -> tuple[dict[str, Any], int]:
@@ -71,10 +103,10 @@ def _read_header(folder: Folder, path: str, size: int) -> tuple[dict[str, Any], 
         raise DamagedError(f"{where} has a header that is not valid JSON") from None
 
 
-def _parse_header_record(name: str, record: Any, where: str) -> tuple[int, int, str, DType, tuple[int, ...]]:
+def _parse_header_record(name: str, record: Any, where: str) -> tuple[int, int, str, str, tuple[int, ...]]:
     try:
         code, shape, (start, stop) = record["dtype"], record["shape"], record["data_offsets"]
-        sound = type(shape) is list
+        sound = type(shape) is list and type(code) is str and start <= stop
         for count in (start, stop, *shape):
             sound = sound and type(count) is int and 0 <= count < 2**63
         dtype = BY_CODE.get(code)
@@ -82,12 +114,10 @@ def _parse_header_record(name: str, record: Any, where: str) -> tuple[int, int, 
         sound = False
     if not sound or len(shape) > MAX_DIMENSIONS:
         raise DamagedError(f"{where} has a false header: {name!r} has no valid dtype, shape and offsets")
-    if dtype is None:
-        raise DamagedError(f"{where} gives {name!r} the unknown dtype {code!r}")
-    if math.prod(shape) * dtype.bits != (stop - start) * 8:
+    if dtype and math.prod(shape) * dtype.bits != (stop - start) * 8:
         claim = f"{dtype.name} of shape {shape} in {stop - start:,} bytes"
         raise DamagedError(f"{where} has a false header: {name!r} cannot be {claim}")
-    return start, stop, name, dtype, tuple(shape)
+    return start, stop, name, code, tuple(shape)
 
 
 def as_stored(array: Array) -> Array:
