@@ -2,21 +2,30 @@
 variables.
 """
 
+import ctypes
 import os
 import platform
+import re
 import subprocess
 import sys
 import warnings
 from collections.abc import Callable
-from functools import reduce
+from enum import Enum
+from importlib import metadata
+from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from numdiff.capture import devices
+from numdiff.compat import torch_private_environment, triton_private
+from numdiff.errors import IncompatibleError
+from numdiff.snapshot.settings import SCHEMA
 
-# Only these are recorded: snapshots get shared, and an environment holds secrets.
+# Only these are recorded: snapshots get shared, and an environment holds secrets. Whatever is added to
+# this file's record must also be listed in snapshot/settings.py, since older snapshots lack it.
 VARIABLES = (
     *(
         "ATEN_CPU_CAPABILITY",
@@ -40,6 +49,7 @@ VARIABLES = (
         "DISABLE_PTXAS_OPT",
         "DISABLE_LLVM_OPT",
     ),
+    *("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_LIBDEVICE_PATH"),
     *("DISABLE_MMA_V3", "DISABLE_MMA_V5", "AMDGCN_USE_BUFFER_OPS"),
     *(
         "TORCHDYNAMO_DISABLE",
@@ -68,16 +78,22 @@ _BACKEND_FLAGS = (
     *("cuda.preferred_blas_library", "cuda.preferred_linalg_library"),
     *("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "mkldnn.enabled", "mkldnn.deterministic"),
 )
+# Each of these inherits from one before it, unless it was set itself.
+_PRECISION_OWNERS = (
+    *("backends", "backends.cudnn", "backends.cuda.matmul", "backends.cudnn.conv", "backends.cudnn.rnn"),
+    *("backends.mkldnn.matmul", "backends.mkldnn.conv", "backends.mkldnn.rnn"),
+)
 
 
 def describe_environment(device: torch.device, *, code_folder: str = ".") -> dict[str, Any]:
     """Return the environment of this process. The git commit is that of ``code_folder``."""
     environment = {
+        "schema": SCHEMA,
         "python": {"version": platform.python_version()},
         "torch": {"version": str(torch.__version__), "commit": torch.version.git_version},
-        "triton": _triton(),
+        "triton": _triton(device),
         "numpy": {"version": np.__version__},
-        "cuda": _toolkit(torch.version.cuda, "cudnn", device),
+        "cuda": _cuda(device),
         "rocm": _toolkit(torch.version.hip, "miopen", device),
         "device": _device(device),
         "cpu": {
@@ -93,7 +109,7 @@ def describe_environment(device: torch.device, *, code_folder: str = ".") -> dic
 
 
 def flags() -> dict[str, Any]:
-    """Return the precision and determinism settings that are now in force."""
+    """Return the precision and determinism settings now in force, and the compiler's that were changed in Python."""
     getters: dict[str, Callable[[], Any]] = {
         "float32_matmul_precision": torch.get_float32_matmul_precision,
         "deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
@@ -101,17 +117,39 @@ def flags() -> dict[str, Any]:
     }
     found = {name: _guarded(getter) for name, getter in getters.items()}
     found |= {name: _guarded(_backend_flag, name) for name in _BACKEND_FLAGS}
+    for name, value, start in torch_private_environment.compiler_settings():
+        if _stable(value) != _stable(start):
+            found[name] = _stable(value)
     return {name: value for name, value in found.items() if value is not None}
 
 
 def set_tf32(allowed: bool) -> None:
-    """Switch TF32 on or off in cuBLAS and cuDNN."""
-    torch.backends.cuda.matmul.allow_tf32 = allowed
-    torch.backends.cudnn.allow_tf32 = allowed
+    """Switch TF32 on in cuBLAS and cuDNN, or off in all of torch, whichever of its flags had been set."""
+    with torch_private_environment.unfrozen_flags():
+        torch.backends.cuda.matmul.allow_tf32 = allowed
+        torch.backends.cudnn.allow_tf32 = allowed
+        # From torch 2.9 on, False only makes cuDNN inherit its precision, which may be TF32 again.
+        for owner in () if allowed else _PRECISION_OWNERS:
+            if _guarded(attrgetter(f"{owner}.fp32_precision"), torch) == "tf32":
+                attrgetter(owner)(torch).fp32_precision = "ieee"
+
+
+def _stable(value: Any) -> bool | int | str:
+    """Return a setting as a plain value that is the same in every process. A function or an object gives its name."""
+    if isinstance(value, bool | int | str):
+        return value
+    if value is None or isinstance(value, float | Enum | torch.dtype | os.PathLike):
+        return str(value)
+    if isinstance(value, dict):
+        value = {f"{_stable(key)}: {_stable(each)}" for key, each in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [str(_stable(each)) for each in value]
+        return f"[{', '.join(items if isinstance(value, list | tuple) else sorted(items))}]"
+    return str(getattr(value, "__qualname__", type(value).__qualname__))
 
 
 def _backend_flag(path: str) -> Any:
-    value = reduce(getattr, path.split("."), torch.backends)
+    value = attrgetter(path)(torch.backends)
     return value() if callable(value) else value
 
 
@@ -125,11 +163,55 @@ def _guarded(getter: Callable[..., Any], *arguments: Any) -> Any:
     return value if value is None or isinstance(value, bool | int | str) else str(value).rpartition(".")[2]
 
 
-def _triton() -> dict[str, Any] | None:
-    triton = sys.modules.get("triton")
-    if triton is None:
+def _triton(device: torch.device) -> dict[str, Any] | None:
+    triton: Any = sys.modules.get("triton")
+    if not hasattr(triton, "__version__"):
         return None
-    return {"version": triton.__version__, "interpreter": os.environ.get("TRITON_INTERPRET") == "1"}
+    described = {"version": triton.__version__, "interpreter": triton_private.is_interpreting()}
+    # ``__version__`` is a literal in the source. Only the distribution's version names the commit.
+    if owners := _distributions_of(Path(triton.__file__)):
+        names, versions = zip(*owners, strict=True)
+        described |= {"distribution": ", ".join(names), "distribution_version": ", ".join(versions)}
+    if device.type == "cuda" and torch.version.cuda and not described["interpreter"]:
+        described["ptxas"] = _ptxas_version(device)
+    return described
+
+
+def _distributions_of(init_file: Path) -> list[tuple[str, str]]:
+    """Return the name and version of each distribution that installed a package. One may have overwritten another."""
+    package, found = init_file.parent.name, set()
+    for each in metadata.distributions():
+        listed = f"\n{package}/__init__.py," in f"\n{each.read_text('RECORD')}"
+        if listed or package in (each.read_text("top_level.txt") or "").split():
+            own = Path(str(each.locate_file(f"{package}/__init__.py")))
+            if not own.exists() or own.samefile(init_file):  # An editable one keeps its files elsewhere.
+                found.add((str(each.name), str(each.version)))
+    return sorted(found)
+
+
+def _ptxas_version(device: torch.device) -> str | None:
+    major, minor = torch.cuda.get_device_capability(device)
+    try:
+        found = re.search(r"\bV(\d[\d.]*)", triton_private.ptxas_banner(10 * major + minor))
+    except (IncompatibleError, RuntimeError, OSError, subprocess.SubprocessError):
+        return None  # A kernel that needs no Triton can still be captured.
+    return found[1] if found else None
+
+
+def _cuda(device: torch.device) -> dict[str, Any] | None:
+    toolkit = _toolkit(torch.version.cuda, "cudnn", device)
+    return toolkit and toolkit | {"cublas": _cublas_version(toolkit["version"].partition(".")[0])}
+
+
+def _cublas_version(cuda_major: str) -> str | None:
+    """Ask the cuBLAS that this process has loaded, which need not be the one that pip installed."""
+    try:
+        get_property = ctypes.CDLL(f"libcublas.so.{cuda_major}", mode=os.RTLD_NOLOAD).cublasGetProperty
+    except (OSError, AttributeError):
+        return None
+    parts = [ctypes.c_int() for _ in ("major", "minor", "patch")]
+    failed = any(get_property(which, ctypes.byref(part)) for which, part in enumerate(parts))
+    return None if failed else ".".join(str(part.value) for part in parts)
 
 
 def _toolkit(version: str | None, library: str, device: torch.device) -> dict[str, Any] | None:

@@ -3,8 +3,15 @@
 Triton reads ``TRITON_INTERPRET`` as it is imported, so nothing here imports it before it is called.
 """
 
+import inspect
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
+from importlib.util import find_spec
 from operator import attrgetter
+from types import ModuleType
 from typing import Any
 
 from numdiff.errors import IncompatibleError
@@ -19,6 +26,33 @@ def _get(module: str, path: str) -> Any:
         return attrgetter(path)(import_module(f"triton.{module}"))
     except (ImportError, AttributeError):
         raise IncompatibleError("Triton", triton.__version__, f"triton.{module}.{path}") from None
+
+
+def is_installed() -> bool:
+    """Return whether Triton is installed. A bare folder of that name, which uninstalling can leave, does not count."""
+    spec = find_spec("triton")
+    return spec is not None and spec.origin is not None
+
+
+def is_interpreting() -> bool:
+    """Return whether ``@triton.jit`` now makes interpreted kernels. Before Triton 3.4, only "1" asks for that."""
+    import triton
+
+    if hasattr(triton, "knobs"):
+        return bool(_get("knobs", "runtime.interpret"))
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def ptxas_banner(capability: int) -> str:
+    """Return what ``--version`` prints for the ptxas that Triton takes for a compute capability such as 90."""
+    # Past its cache, which would keep this answer even if a kernel chose another ptxas later.
+    ask = inspect.unwrap(_get("backends.nvidia.compiler", "get_ptxas_version"))
+    return ask(capability) if inspect.signature(ask).parameters else ask()
+
+
+def is_gluon(kernel: Any) -> bool:
+    """Return whether a jitted function is written in Gluon."""
+    return hasattr(kernel, "is_gluon") and kernel.is_gluon()
 
 
 def compiled_kernel_class() -> Any:
@@ -55,9 +89,83 @@ def _launch_through_run(interpreted: Any) -> None:
     interpreted.run = lambda kernel, /, *args, **kwargs: kernel._own_run(*args, **kwargs)
 
 
+def watch_interpreted_values(watch: Callable[[Any], None]) -> None:
+    """Call ``watch`` with the ``tl.dtype`` of each value that the interpreter makes."""
+    handle = _get("runtime.interpreter", "TensorHandle")
+    initialise = handle.__init__
+
+    def watched(value: Any, /, *args: Any, **kwargs: Any) -> None:
+        initialise(value, *args, **kwargs)
+        watch(value.dtype.scalar)
+
+    handle.__init__ = watched
+
+
+def libdevice_stubs() -> ModuleType:
+    """Return the module of empty functions that the compiler replaces with a device's. Interpreted, they give None."""
+    return import_module(_get("language.extra.libdevice", "__name__"))
+
+
+def interpreter_limit(error: BaseException) -> str | None:
+    """Return what the interpreter cannot do, if that and not the kernel is why this error was raised."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
+    builder = _get("runtime.interpreter", "InterpreterBuilder")
+    if isinstance(error, AttributeError) and isinstance(error.obj, builder):
+        return f"lacks {error.name}"
+    if (module, function) == ("triton.language.core", "wrapper") and isinstance(error, ValueError):
+        # It replaces a built-in function only in ``tl`` itself, and the others refuse to run outside the compiler.
+        return f"cannot call {frame.f_locals['fn'].__module__}.{frame.f_locals['fn'].__name__}"
+    if module != "triton.runtime.interpreter":
+        return None
+    if isinstance(error, NotImplementedError):
+        return f"lacks {function.removeprefix('create_')}"
+    if function == "_patch_lang" and isinstance(error, AssertionError):
+        return "cannot run a kernel whose module does not import triton.language"
+    handle = getattr(frame.f_locals.get("self"), "handle", None)
+    if (
+        isinstance(error, TypeError)
+        and function == "<lambda>"
+        and handle is not None
+        and handle.data.size == 1
+    ):
+        # ``tensor.__index__``. A scalar is held as an array of one element, which NumPy no longer converts.
+        return "cannot take a loop's bound at run time, before Triton 3.7 and from NumPy 2.4 on"
+    return None
+
+
+def _attribute(owner: Any, path: str) -> Any:
+    import triton
+
+    try:
+        return attrgetter(path)(owner)
+    except AttributeError:
+        raise IncompatibleError("Triton", triton.__version__, f"{type(owner).__name__}.{path}") from None
+
+
+def tuned_function_name(tuner: Any) -> str:
+    """Return the name of the function that an autotuner tunes."""
+    return _attribute(tuner, "base_fn.__name__")
+
+
+def declared_configs(tuner: Any) -> list[Any]:
+    """Return the configurations that an autotuner was given."""
+    return _attribute(tuner, "configs")
+
+
+@contextmanager
+def replaced_configs(tuner: Any, configs: list[Any]) -> Iterator[None]:
+    """Make an autotuner choose from these configurations in the block."""
+    declared, tuner.configs = declared_configs(tuner), configs
+    try:
+        yield
+    finally:
+        tuner.configs = declared
+
+
 def allowed_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Return the configurations that an autotuner would choose from for these arguments."""
-    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    tuner.nargs = dict(zip(_attribute(tuner, "arg_names"), args, strict=False))
     return tuner.prune_configs(kwargs)
 
 

@@ -15,7 +15,21 @@ _MACHINE_SETTINGS = (
     *("cpu.", "device.name", "device.capability", "device.multiprocessors", "cuda.driver", "rocm.driver"),
     *("variables.OMP_NUM_THREADS", "variables.MKL_NUM_THREADS", "variables.OPENBLAS_NUM_THREADS"),
     "git.dirty",
+    "triton.ptxas",  # Triton brings one for each generation of GPU.
 )
+
+# An environment's "schema" says which settings it could hold, since an absent one otherwise means "not set".
+# These are the starts of the paths that each schema added. An environment that names none has schema 1.
+_ADDED_IN = {
+    2: (
+        *("triton.distribution", "triton.ptxas", "cuda.cublas"),
+        *("variables.TRITON_PTXAS_", "variables.TRITON_LIBDEVICE_PATH"),
+        *("flags.inductor.", "flags.dynamo.", "flags.functorch.", "flags.compiler."),
+    ),
+}
+SCHEMA = max(_ADDED_IN)
+
+_BETWEEN_VALUES = " and "  # In a merged setting.
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +56,24 @@ def walk_settings(settings: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...]
 def flatten_settings(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Return the settings by their dotted paths."""
     return {prefix + ".".join(path): value for path, value in walk_settings(settings)}
+
+
+def comparable_settings(*environments: Environment) -> list[dict[str, Any]]:
+    """Return each environment's settings by their dotted paths, without those that another was too old to record."""
+    unknown = _unknown_to_oldest(environments)
+    return [
+        {path: value for path, value in flatten_settings(each).items() if not path.startswith(unknown)}
+        for each in environments
+    ]
+
+
+def _oldest_schema(environments: Iterable[Environment]) -> int:
+    return min(schema if isinstance(schema := each.get("schema"), int) else 1 for each in environments)
+
+
+def _unknown_to_oldest(environments: Iterable[Environment]) -> tuple[str, ...]:
+    oldest = _oldest_schema(environments)
+    return ("schema", *(path for schema, paths in _ADDED_IN.items() if schema > oldest for path in paths))
 
 
 def value_text(value: Any) -> str:
@@ -78,13 +110,13 @@ def environment_differences(
     """Return how two environments differ, and then how the flags differ that these pairs of runs set themselves."""
     if not old or not new:  # Plain files record no environment.
         return []
-    defaults = flatten_settings(old), flatten_settings(new)
+    defaults, unknown = comparable_settings(old, new), _unknown_to_oldest([old, new])
     found = sorted(diff_settings(*defaults), key=lambda each: each.path)
     for flags in {
         repr(flags): flags for was, now in runs if (flags := (was.flags, now.flags))[0] != flags[1]
     }.values():
         own = [flatten_settings(each, "flags.") for each in flags]
-        paths = {**own[0], **own[1]}
+        paths = [path for path in {**own[0], **own[1]} if not path.startswith(unknown)]
         in_force = [default | each for default, each in zip(defaults, own, strict=True)]
         found += diff_settings(*({path: side.get(path) for path in paths} for side in in_force))
     return list({repr(each): each for each in found}.values())
@@ -94,27 +126,26 @@ def software_differences(first: Environment, second: Environment) -> list[Differ
     """Return the differences that forbid putting cases from both environments into one snapshot."""
     return diff_settings(
         *(
-            {
-                path: value
-                for path, value in flatten_settings(each).items()
-                if not path.startswith(_MACHINE_SETTINGS)
-            }
-            for each in (first, second)
+            {path: value for path, value in each.items() if not path.startswith(_MACHINE_SETTINGS)}
+            for each in comparable_settings(first, second)
         )
     )
 
 
 def merge_environments(environments: Sequence[Environment]) -> tuple[Environment, list[str]]:
     """Return one environment that lists every value where the machines differ, and a note on each such setting."""
-    result, notes, settings = (
-        deepcopy(environments[0]),
-        [],
-        [dict(walk_settings(each)) for each in environments],
-    )
+    result = deepcopy(min(environments, key=lambda each: _oldest_schema([each])))
+    notes, settings = [], [dict(walk_settings(each)) for each in environments]
+    unknown = _unknown_to_oldest(environments)
     for path in dict.fromkeys(path for each in settings for path in each):
         values = sorted({value_text(each.get(path)) for each in settings})
-        if len(values) > 1:
+        if len(values) > 1 and not ".".join(path).startswith(unknown):
             section = reduce(lambda above, key: above.setdefault(key, {}), path[:-1], result)
-            section[path[-1]] = " and ".join(values)
+            section[path[-1]] = _BETWEEN_VALUES.join(values)
             notes.append(f"the cases ran on machines that differ in {'.'.join(path)}: {section[path[-1]]}")
     return result, notes
+
+
+def split_values(text: str) -> list[str]:
+    """Return each machine's value of a setting that ``merge_environments`` may have joined."""
+    return text.split(_BETWEEN_VALUES)

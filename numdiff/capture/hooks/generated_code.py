@@ -12,6 +12,15 @@ _PTX = [
         (r"\n\s*\n", "\n"),
     )
 ]
+_AMDGCN = [
+    (re.compile(pattern, re.MULTILINE), replacement)
+    for pattern, replacement in (
+        (r"^[ \t]*\.section\s+\.debug_.*\n(?:(?![ \t]*\.(?:section|text|amdgpu_metadata)\b).*\n)*", ""),
+        (r"[ \t]*;.*", ""),
+        (r"^[ \t]*(\.loc|\.file)\s.*|^\.L(tmp|func_begin)\d+:", ""),
+        (r"\n\s*\n", "\n"),
+    )
+]
 _INDUCTOR = [
     (re.compile(pattern, re.MULTILINE), replacement)
     for pattern, replacement in (
@@ -36,6 +45,11 @@ _DEFINITION = re.compile(
 def canonical_ptx(text: str) -> str:
     """Return PTX without its comments, paths and debug sections."""
     return _applied(_PTX, text)
+
+
+def canonical_amdgcn(text: str) -> str:
+    """Return the assembly for an AMD GPU without its comments, paths and debug sections."""
+    return _applied(_AMDGCN, text)
 
 
 def canonical_inductor(text: str) -> str:

@@ -3,32 +3,32 @@
 import functools
 import importlib.machinery
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from numdiff.capture.hooks.autotuning import keeping_poison
 from numdiff.capture.hooks.generated_code import canonical_inductor, inductor_kernels
 from numdiff.capture.hooks.launch_log import LaunchLog, LoggedKernel, active_log
 from numdiff.capture.hooks.triton_source import json_setting
-from numdiff.compat import torch_private
+from numdiff.compat import torch_private, torch_private_environment
 from numdiff.snapshot.manifest import KernelLaunch
 
 
 class _OnImport:
-    """An import hook that patches Inductor once a kernel imports it, since importing it takes seconds."""
+    """An import hook that patches a module of Inductor once a kernel imports it, since that takes seconds."""
+
+    def __init__(self, module: str, patch: Callable[[], None]) -> None:
+        self._module, self._patch = module, patch
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = (
-            importlib.machinery.PathFinder.find_spec(name, path)
-            if name == torch_private.INDUCTOR_GRAPH_MODULE
-            else None
-        )
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == self._module else None
         if spec is not None:
             execute = spec.loader.exec_module
 
             def exec_module(module: Any) -> None:
                 execute(module)
-                _hook()
+                self._patch()
 
             spec.loader.exec_module = exec_module
         return spec
@@ -36,10 +36,14 @@ class _OnImport:
 
 def prepare_inductor() -> None:
     """Hook Inductor now if it is loaded, and otherwise when it is imported."""
-    if torch_private.INDUCTOR_GRAPH_MODULE in sys.modules:
-        _hook()
-    else:
-        sys.meta_path.insert(0, _OnImport())
+    for module, patch in (
+        (torch_private.INDUCTOR_GRAPH_MODULE, _hook),
+        (torch_private_environment.INDUCTOR_AUTOTUNER_MODULE, _hook_trials),
+    ):
+        if module in sys.modules:
+            patch()
+        else:
+            sys.meta_path.insert(0, _OnImport(module, patch))
 
 
 def check_hook(active: LaunchLog) -> None:
@@ -71,37 +75,51 @@ def _hook() -> None:
     kind._numdiff_hooked = True
 
 
+def _hook_trials() -> None:
+    """Inductor has an autotuner of its own, which also tunes a user's Triton kernels under ``torch.compile``."""
+    kind = torch_private_environment.inductor_autotuner_class()
+    original = kind.bench
+
+    @functools.wraps(original)
+    def bench(*args: Any, **kwargs: Any) -> Any:
+        with keeping_poison([*args, *kwargs.values()]):
+            return original(*args, **kwargs)
+
+    kind.bench = bench
+
+
 def _record(active: LaunchLog, graph: Any) -> None:
     def describe() -> LoggedKernel:
         earlier = sum(key[:2] == (active.stage, "inductor") for key in active.seen)
         name = f"the {'forward' if active.stage == 'fwd' else 'backward'} graph"
         name += f" {earlier + 1}" if earlier else ""
-        text = canonical_inductor(graph.source_code)
+        text = canonical_inductor(torch_private_environment.generated_source(graph))
         kernels = inductor_kernels(text)
         config = dict(_tuned(graph, kernels))
         launched = KernelLaunch("inductor", name, active.stage, 1, config, list(config), generated=text)
         return LoggedKernel(launched, kernels)
 
     with active.guarded("inductor"):
-        active.add("inductor", graph.source_code, describe)
+        active.add("inductor", torch_private_environment.generated_source(graph), describe)
 
 
 def _tuned(graph: Any, kernels: dict[str, str]) -> Iterator[tuple[str, Any]]:
     """Yield the block sizes that Inductor chose by timing. Those of a pointwise kernel cannot change a result."""
     for namespace in torch_private.generated_namespaces(graph)[-1:]:
         for name in kernels:
-            launchers = getattr(namespace.get(name), "launchers", [])
-            if len(launchers) == 1 and not name.startswith("triton_poi_"):
-                config = getattr(launchers[0], "config", None)
-                options = {option: getattr(config, option, None) for option in ("num_warps", "num_stages")}
-                for setting, value in {**getattr(config, "kwargs", {}), **options}.items():
+            if not name.startswith("triton_poi_"):
+                for setting, value in torch_private_environment.tuned_settings(namespace.get(name)).items():
                     yield f"{name}.{setting}", json_setting(value)
 
 
 @contextmanager
 def _with_events(active: LaunchLog, graph: Any) -> Iterator[None]:
     """Give each C++ kernel a profiler event. Inductor's own switch for that would compile different code."""
-    names = [name for name in inductor_kernels(graph.source_code) if name.startswith("cpp_")]
+    names = [
+        name
+        for name in inductor_kernels(torch_private_environment.generated_source(graph))
+        if name.startswith("cpp_")
+    ]
     originals = [
         (space, name, space[name])
         for space in torch_private.generated_namespaces(graph)

@@ -21,6 +21,7 @@ class LoggedKernel:
     kernel: KernelLaunch
     events: dict[str, str]  # The source for each name that it has in a trace.
     held: Any = None  # The objects whose ids are in its key.
+    is_ptx: bool = False  # Any other generated code is stored as plain text.
     count: int = 0
 
 
@@ -79,12 +80,13 @@ class LaunchLog:
                 files[f"{CODE}/{name}"] = data
             return name
 
+        ptx = {each.kernel.generated for each in self.seen.values() if each.is_ptx}
         kernels = [
             replace(
                 kernel,
                 # Not ".py": a project's formatter would rewrite those in a committed baseline.
                 source=named(kernel.source, "txt"),
-                generated=named(kernel.generated, "ptx" if kernel.kind == "triton" else "txt"),
+                generated=named(kernel.generated, "ptx" if kernel.generated in ptx else "txt"),
             )
             for kernel in self._distinct()
         ]

@@ -1,9 +1,6 @@
-"""Hooking Triton: logging its launches, skipping what its interpreter gets wrong, and pinning an autotuner's
-choice.
-"""
+"""Hooking Triton: logging its launches, compiled or interpreted, and pinning an autotuner's choice."""
 
 import functools
-import importlib.util
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,8 +9,10 @@ from typing import Any
 
 import torch
 
-from numdiff.capture.hooks.generated_code import canonical_ptx
+from numdiff.capture.hooks.autotuning import keeping_poison
+from numdiff.capture.hooks.generated_code import canonical_amdgcn, canonical_ptx
 from numdiff.capture.hooks.launch_log import LaunchLog, LoggedKernel, active_log, pause_logging
+from numdiff.capture.hooks.triton_interpreter import interpret, prepare_interpreter, skip_for
 from numdiff.capture.hooks.triton_source import constants_of, json_setting, launch_options, source_of
 from numdiff.capture.kernel import Skip
 from numdiff.compat import triton_private
@@ -52,14 +51,15 @@ def prepare_triton(device: torch.device) -> None:
     """Install the hooks. Call this before anything imports Triton, which reads ``TRITON_INTERPRET`` on import."""
     if device.type not in _COMPILES_FOR:
         os.environ["TRITON_INTERPRET"] = "1"
-    if importlib.util.find_spec("triton") is None:
+    if not triton_private.is_installed():
         return
     autotuner = triton_private.autotuner_class()
     _wrap(triton_private.compiled_kernel_class(), _run_compiled)
     _wrap(autotuner, _run_autotuned)
     if hasattr(autotuner, triton_private.TRIAL_METHOD):  # Without it, each autotuned run says what it lacks.
-        _wrap(autotuner, _run_unrecorded, triton_private.TRIAL_METHOD)
-    if _interpreting():
+        _wrap(autotuner, _run_trial, triton_private.TRIAL_METHOD)
+    if triton_private.is_interpreting():
+        prepare_interpreter()
         _wrap(triton_private.interpreted_kernel_class(), _run_interpreted)
 
 
@@ -73,10 +73,6 @@ def watch_triton(launches: TritonActivity) -> Iterator[None]:
         _watchers.pop()
 
 
-def _interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
-
-
 def _wrap(owner: Any, replacement: Callable[..., Any], method: str = "run") -> None:
     original = getattr(owner, method)
 
@@ -88,60 +84,67 @@ def _wrap(owner: Any, replacement: Callable[..., Any], method: str = "run") -> N
     setattr(owner, method, run)
 
 
-def _run_unrecorded(launches: TritonActivity, run: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
-    with pause_logging():
+def _run_trial(launches: TritonActivity, run: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
+    with pause_logging(), keeping_poison([*args, *kwargs.values()]):
         return run(tuner, *args, **kwargs)
 
 
 def _run_compiled(launches: TritonActivity, run: Any, kernel: Any, args: Any, kwargs: Any) -> Any:
+    if triton_private.is_gluon(kernel) and triton_private.is_interpreting():
+        skip_for("cannot run Gluon")
     launches.triton = True
     return launch_and_log(run, kernel, args, kwargs, tuned=launches.tuned, interpreted=False)
 
 
 def _run_interpreted(launches: TritonActivity, run: Any, kernel: Any, args: Any, kwargs: Any) -> Any:
-    for value in (*args, *kwargs.values()):
-        name = str(getattr(getattr(value, "base", value), "dtype", "")).removeprefix("torch.")
-        if name == "bfloat16" or name.startswith("float8"):
-            raise Skip(f"Triton's interpreter computes {name} wrongly: it needs a GPU")
-    launches.triton = launches.interpreted = True
-    return launch_and_log(run, kernel, args, kwargs, tuned=launches.tuned, interpreted=True)
+    def launch() -> Any:
+        launches.triton = launches.interpreted = True
+        return launch_and_log(run, kernel, args, kwargs, tuned=launches.tuned, interpreted=True)
+
+    return interpret(launch, [*args, *kwargs.values()])
 
 
 def _run_autotuned(launches: TritonActivity, run: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
-    declared = tuner.configs
-    if len(declared) < 2:
+    configs = triton_private.declared_configs(tuner)
+    if len(configs) < 2:
         return run(tuner, *args, **kwargs)
     allowed = triton_private.allowed_configs(tuner, args, kwargs)
-    launches.choices |= {_label(tuner, config): PinnedConfig(tuner, config) for config in allowed}
+    choices = {_label(tuner, config): PinnedConfig(tuner, config) for config in allowed}
+    launches.choices |= choices
     pin = launches.pin
-    pinned = pin is not None and pin.autotuner is tuner and pin.config in allowed
+    # By label, since a pruning function may make new objects for each launch.
+    pinned = pin is not None and pin.autotuner is tuner and _label(tuner, pin.config) in choices
     if pin is not None and pinned:
-        tuner.configs = [pin.config]
-    elif _interpreting():  # There is nothing to time.
-        tuner.configs = allowed[:1]
+        configs = [pin.config]
+    elif triton_private.is_interpreting():  # There is nothing to time.
+        configs = allowed[:1]
     if not hasattr(tuner, triton_private.TRIAL_METHOD) and (active := active_log()):
         active.lacks("triton", "this Triton's autotuner does not tell its trials from its choice")
     launches.tuned = [*dict.fromkeys(name for config in allowed for name in config.kwargs), *_CONFIG_OPTIONS]
     try:
-        return run(tuner, *args, **kwargs)
+        with triton_private.replaced_configs(tuner, configs):
+            return run(tuner, *args, **kwargs)
     except triton_private.out_of_resources_error() as error:
         if pinned:  # The autotuner would never have chosen it.
             raise Skip(f"this configuration does not fit the device: {error}") from None
         raise
     finally:
-        tuner.configs, launches.tuned = declared, []
+        launches.tuned = []
 
 
 def _label(tuner: Any, config: Any) -> str:
     options = ((name, getattr(config, name, None)) for name in _CONFIG_OPTIONS)
     settings = [*config.kwargs.items(), *(option for option in options if option not in _OPTION_DEFAULTS)]
     text = ",".join(f"{name}={value}" for name, value in settings).replace("/", "_")
-    return f"{tuner.base_fn.__name__},{text}"
+    return f"{triton_private.tuned_function_name(tuner)},{text}"
 
 
 # Logging one launch, compiled or interpreted.
 
-_canonical = functools.lru_cache(256)(canonical_ptx)
+_ASSEMBLY = {  # By the name under which a compiled kernel holds it.
+    "ptx": functools.lru_cache(256)(canonical_ptx),
+    "amdgcn": functools.lru_cache(256)(canonical_amdgcn),
+}
 
 
 def launch_and_log(
@@ -180,12 +183,12 @@ def _record(
     def describe() -> LoggedKernel:
         name, source = kernel.fn.__name__, source_of(kernel, constants.values())
         sizes = {"grid": [int(size) for size in grid]} if isinstance(grid, tuple | list) else {}
-        ptx = None if compiled is None else compiled.asm.get("ptx")
+        stages = {} if compiled is None else compiled.asm
+        language = next((each for each in _ASSEMBLY if each in stages), None)
+        assembly = language and _ASSEMBLY[language](stages[language])
         chosen = [setting for setting in tuned if setting in config]
-        launched = KernelLaunch(
-            "triton", name, active.stage, 1, config | sizes, chosen, source, ptx and _canonical(ptx)
-        )
+        launched = KernelLaunch("triton", name, active.stage, 1, config | sizes, chosen, source, assembly)
         events = dict.fromkeys([name, getattr(compiled, "name", name)], source)
-        return LoggedKernel(launched, events, held=(kernel, compiled))
+        return LoggedKernel(launched, events, held=(kernel, compiled), is_ptx=language == "ptx")
 
     active.add("triton", (id(kernel), id(compiled), repr(config)), describe)

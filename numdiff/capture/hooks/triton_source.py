@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
+import torch
+
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion")
 _ABSENT = object()
 
@@ -20,6 +22,15 @@ def constants_of(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         name: args[index] if index < len(args) else kwargs.get(name, default)
         for index, name, default in _constant_parameters(kernel.fn)
     }
+
+
+def tensors_in(arguments: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """Yield the tensors among a launch's arguments, also from tuples, descriptors and ``triton.reinterpret``."""
+    for value in arguments:
+        if isinstance(value, tuple):
+            yield from tensors_in(value)
+        elif isinstance(tensor := getattr(value, "base", value), torch.Tensor):
+            yield tensor
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Record launches that are really compiled, for sm_90, and go to a driver that does nothing. Prints JSON."""
+"""Record launches that are really compiled, for sm_90 and gfx942, and go to a driver that does nothing. Prints JSON."""
 
 import importlib.util
 import json
@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from numdiff.capture.hooks.launch_log import LaunchLog
 from numdiff.capture.hooks.triton_launches import TritonActivity, prepare_triton, watch_triton
+from numdiff.capture.poison import fill_new_memory, poison_byte
 from numdiff.snapshot.serde import to_json
 
 SOURCE = """
@@ -36,7 +37,7 @@ tuned = triton.autotune(
 """
 
 
-def stub_driver(launches):
+def stub_driver(launches, target):
     utils = SimpleNamespace(
         get_device_properties=lambda device: {"max_shared_mem": 1 << 17},
         load_binary=lambda *arguments: (1, 1, 32, 0, 1024),
@@ -45,7 +46,7 @@ def stub_driver(launches):
     return SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_target=lambda: target,
         launcher_cls=lambda source, metadata: lambda *arguments: launches.append(arguments[0]),
         utils=utils,
     )
@@ -74,13 +75,37 @@ def direct(module, x):
     module.apply[(2,)](x, module.twice, 64, num_warps=2)
 
 
+def met_by_launches():
+    """What each launch finds in a new output and in an accumulator: two trials, and then the chosen one."""
+    met = []
+
+    def run(outputs, total, **options):
+        met.append([outputs[0].isnan().tolist(), outputs[1].tolist(), total.item()])
+        for each in outputs:
+            each.fill_(7)
+        total += 1
+
+    kernel = SimpleNamespace(run=run, fn=run, arg_names=["outputs", "total"])
+    configs = [triton.Config({"BLOCK": size}) for size in (1, 2)]
+    tuner = triton.autotune(configs, key=[], do_bench=lambda call, quantiles: call() or [1.0])(kernel)
+    with fill_new_memory(poison_byte):
+        outputs = torch.empty(2), torch.empty(2, dtype=torch.int16)
+        outputs[0][0] = 0
+        tuner[(1,)](outputs, total=torch.zeros(()))
+    return met
+
+
 def main(folder):
     launches = []
     prepare_triton(torch.device("cuda"))
-    triton.runtime.driver.set_active(stub_driver(launches))
+    triton.runtime.driver.set_active(stub_driver(launches, GPUTarget("cuda", 90, 32)))
     first = recorded(folder / "first/kernels.py", SOURCE, tuned)
     moved = recorded(folder / "moved/kernels.py", "\n" * 20 + SOURCE, direct)
-    print(json.dumps({"tuned": first, "moved": moved, "grids": launches}))
+    triton.runtime.driver.set_active(stub_driver([], GPUTarget("hip", "gfx942", 64)))
+    amd = [recorded(folder / f"amd{lines}/kernels.py", "\n" * lines + SOURCE, direct) for lines in (0, 200)]
+    print(
+        json.dumps({"tuned": first, "moved": moved, "grids": launches, "amd": amd, "met": met_by_launches()})
+    )
 
 
 if __name__ == "__main__":

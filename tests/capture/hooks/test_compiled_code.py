@@ -45,6 +45,17 @@ def test_source_and_ptx_do_not_depend_on_the_folder_or_the_line(stubbed):
     assert ".entry apply(" in ptx and "add.f32" in ptx and "kernels.py" not in ptx and "debug_" not in ptx
 
 
+def test_assembly_for_an_amd_gpu_is_recorded_likewise(stubbed):
+    first, moved = stubbed["amd"]
+    assembly = first["texts"][f"code/{first['kernels'][0]['generated']}"]
+    assert first == moved and first["kernels"][0]["generated"].endswith(".txt")
+    assert "v_add_f32" in assembly and "s_endpgm" in assembly and ".vgpr_count" in assembly
+
+
+def test_the_chosen_configuration_meets_the_poison_and_whatever_else_the_trials_did(stubbed):
+    assert stubbed["met"] == [[[False, True], [-1, -1], launches] for launches in range(3)]
+
+
 def generated(number, folder):
     return f"""# AOT ID: ['{number}_forward']
 _tensor_constant0 = None  # device(type='cuda', index={number}) torch.float32 (3,) (1,) 7f{number}0

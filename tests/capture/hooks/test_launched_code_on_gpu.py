@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from captures import capture, digests, write_kernels
@@ -44,6 +45,40 @@ def snapshots(tmp_path_factory):
 
     edited = "\n\n" + KERNELS.replace("BLOCK=1024", "BLOCK=512")
     return captured(KERNELS, "--no-tf32"), captured(edited, "--tf32", "--trace")
+
+
+SHORT = """
+import triton
+import triton.language as tl
+
+# The configuration that wins writes only half of the output.
+@triton.autotune([triton.Config({"SHARE": share}) for share in (1, 2)], key=[])
+@triton.jit
+def copy(x_ptr, y_ptr, N: tl.constexpr, SHARE: tl.constexpr):
+    for start in range(0, N // SHARE, 256):
+        at = start + tl.arange(0, 256)
+        tl.store(y_ptr + at, tl.load(x_ptr + at))
+
+def short(x):
+    y = torch.empty_like(x)
+    copy[(1,)](x, y, x.numel())
+    return y
+
+k = Kernel("short", inputs=lambda rng: {"x": rng.normal(1 << 18)}, reference=False,
+    backends={"triton": short, "compile": numdiff.compiled(short)})
+"""
+
+
+def test_trials_do_not_hide_what_the_chosen_configuration_leaves_unwritten(tmp_path):
+    captured = capture(write_kernels(tmp_path, SHORT), tmp_path / "out", "--repeat", 1, device="cuda:0")
+    for backend in ("triton", "compile"):
+        assert captured.tensors("short", backend)["output"].isnan().sum() == 1 << 17, backend
+
+
+def test_ptxas_and_cublas_are_recorded(snapshots):
+    environment = snapshots[0].manifest["environment"]
+    assert re.fullmatch(r"1\d\.\d+\.\d+", environment["triton"]["ptxas"])
+    assert environment["cuda"]["cublas"].split(".")[0] == environment["cuda"]["version"].split(".")[0]
 
 
 def launched(snapshot, kernel, backend):
