@@ -1,6 +1,7 @@
 """A wheel and a git URL both install outside the checkout, and work there."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import sysconfig
 
 import pytest
 from command import ROOT
+from packaging.requirements import Requirement
 
 
 def run(*command, **options):
@@ -40,6 +42,14 @@ def repository(tmp_path_factory):
     return folder
 
 
+def test_installing_moves_neither_triton_nor_an_early_build_of_torch():
+    declared = re.search(r"^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.M | re.S)[1]
+    required = {each.name: each.specifier for each in map(Requirement, re.findall(r'"(.+)"', declared))}
+    assert not any("triton" in name for name in required)
+    assert all(version in required["torch"] for version in ("2.6.0a0+git1", "2.6.0.dev20241112", "2.14.1"))
+    assert "2.5.1" not in required["torch"]
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_numdiff_captures_and_compares(tmp_path, repository, source):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
@@ -54,7 +64,10 @@ def test_an_installed_numdiff_captures_and_compares(tmp_path, repository, source
     offline = ("--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed")
     run(python, "-m", "pip", "install", *offline, package, cwd=tmp_path)
     assert run(python, "-c", "import numdiff; print(numdiff.__file__)", cwd=tmp_path).startswith(str(site))
-    run(command, "capture", "softmax", "--device", "cpu", "--num-inputs", 4, "-o", "old", cwd=tmp_path)
+    if source == "git":  # This one goes without Triton.
+        (site / "without_triton.pth").write_text("import sys; sys.modules['triton'] = None")
+    said = run(command, "capture", "softmax", "--device", "cpu", "--num-inputs", 4, "-o", "old", cwd=tmp_path)
+    assert source != "git" or "pip install triton" in said
     said = run(command, "compare", "old", "old", "--html", "report.html", cwd=tmp_path)
     assert said.splitlines()[-1].startswith("PASSED")
     assert "softmax" in (tmp_path / "report.html").read_text()

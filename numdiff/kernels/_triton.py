@@ -20,7 +20,8 @@ from numdiff.kernels._sweeps import FLOATS
 
 __all__ = ["dot_precision", "load_tile", "row_tiling", "store_tile", "tl", "triton", "triton_backend"]
 
-INSTALLED = find_spec("triton") is not None
+# A bare folder of that name, which uninstalling can leave, has no origin.
+INSTALLED = getattr(find_spec("triton"), "origin", None) is not None
 
 if INSTALLED:
     import triton
@@ -40,7 +41,7 @@ def triton_backend(function: Callable[..., torch.Tensor]) -> Callable[..., torch
     @functools.wraps(function)
     def backend(**inputs: Any) -> torch.Tensor:
         if not INSTALLED:
-            raise numdiff.Skip("Triton is not installed")
+            raise numdiff.Skip("Triton is not installed: pip install triton")
         for value in inputs.values():
             if torch.is_tensor(value) and value.dtype not in (*FLOATS, torch.int64):
                 raise numdiff.Skip(f"this kernel accumulates in float32 and takes no {value.dtype}")

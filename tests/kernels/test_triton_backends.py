@@ -82,7 +82,8 @@ print(json.dumps(reasons))
 
 
 def test_without_triton_the_modules_import_and_the_backend_is_skipped():
-    assert printed_by("-c", WITHOUT_TRITON, *OPERATORS) == ["Triton is not installed"] * len(OPERATORS)
+    reason = "Triton is not installed: pip install triton"
+    assert printed_by("-c", WITHOUT_TRITON, *OPERATORS) == [reason] * len(OPERATORS)
 
 
 @needs_triton
