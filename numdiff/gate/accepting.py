@@ -18,7 +18,7 @@ from numdiff.snapshot.integrity import first_fault
 from numdiff.snapshot.manifest import AcceptedChange, AcceptRecord, Case, KernelInfo, Manifest
 from numdiff.snapshot.reader import Snapshot, paired_cases, require_matches, stored_options
 from numdiff.snapshot.settings import environment_differences
-from numdiff.snapshot.writing.revision import revise_snapshot
+from numdiff.snapshot.writing.revision import revise_snapshot, tidy_baseline
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ def accept(
     changes += _other_changes(old, new, kernels, whole=whole)
     kept = [id for each, pair in zip(merges, pairs, strict=True) for id in _kept_ids(each, pair[0])]
     if not changes:
+        if not dry_run:
+            tidy_baseline(old)
         return Acceptance(old.manifest, None, kept)
     time = datetime.now(timezone.utc).isoformat(timespec="seconds")
     record = AcceptRecord(

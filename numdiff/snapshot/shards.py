@@ -41,7 +41,7 @@ def merge_shards(
         kernels=first.kernels,
         code_digest=first.code_digest,
     )
-    with open_writer(place, force=force, resume=resume) as writer:
+    with open_writer(place, force=force, resume=resume, resumable=True) as writer:
         kept = {case.id: case for case in _already_copied(writer.earlier, [case for _, case in cases], place)}
         writer.begin(manifest, list(kept.values()))
         left = [each for each in cases if each[1].id not in kept]

@@ -10,7 +10,7 @@ from typing import Any
 from numdiff.capture.protocol import CaseJob, SizeEstimate
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import MANIFEST
-from numdiff.snapshot.reader import read_snapshot
+from numdiff.snapshot.reader import Snapshot, read_snapshot
 from numdiff.snapshot.storage.folder import LocalFolder
 from numdiff.text import size_text
 
@@ -43,14 +43,21 @@ def _claim(folder: Path) -> bool:
 
 
 def latest_sibling(folder: Path, targets: list[str]) -> Path | None:
-    """Return the latest whole snapshot of the same kernels beside ``folder``, if there is one."""
+    """Return the latest whole capture beside ``folder`` that has the same targets and some of its cases."""
     manifests = [each for each in folder.parent.glob(f"[!.]*/{MANIFEST}") if each.parent.name != folder.name]
     for manifest in sorted(manifests, key=lambda each: each.lstat().st_mtime, reverse=True)[:_SIBLINGS_READ]:
         with contextlib.suppress(NumdiffError):
-            other = read_snapshot(LocalFolder(str(manifest.parent)), str(manifest.parent))
-            if not other.incomplete and other.manifest.request.get("targets", []) == targets:
-                return manifest.parent
+            other = _read(manifest.parent)
+            whole = other.manifest.kind == "capture" and not other.incomplete
+            if whole and other.manifest.request.get("targets", []) == targets:
+                own = _read(folder).manifest
+                if any(other.case(case) for case in own.cases):
+                    return manifest.parent
     return None
+
+
+def _read(folder: Path) -> Snapshot:
+    return read_snapshot(LocalFolder(str(folder)), str(folder))
 
 
 def check_space(

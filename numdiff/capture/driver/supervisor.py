@@ -1,6 +1,5 @@
 """Running a whole capture: planning it in a worker, having its cases run, and storing them as a snapshot."""
 
-import os
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,18 +8,18 @@ from pathlib import Path
 
 from numdiff.capture.driver.device_worker import WriteError
 from numdiff.capture.driver.executor import Executor, Workload, local_executor
-from numdiff.capture.driver.output_folder import check_space, fresh_folder
+from numdiff.capture.driver.output_folder import HOME, check_space, fresh_folder
 from numdiff.capture.plan.replay import case_slot, finished_cases, with_stored_inputs
 from numdiff.capture.plan.sharding import Shard, take_shard
 from numdiff.capture.protocol import CapturePlan, CaseJob, SizeEstimate, WorkerOptions
 from numdiff.capture_options import CaptureOptions
-from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import Case, Manifest
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.serde import to_json
 from numdiff.snapshot.settings import merge_environments
 from numdiff.snapshot.storage.urls import Url
 from numdiff.snapshot.writing.local import new_manifest
+from numdiff.snapshot.writing.write_errors import cannot_write
 from numdiff.snapshot.writing.writer import SnapshotWriter, check_destination, open_writer
 
 ExecutorFactory = Callable[[CaptureOptions, WorkerOptions], AbstractContextManager[Executor]]
@@ -82,16 +81,14 @@ def capture(
             plan, manifest = _restrict_plan(executor.plan(), request, inputs_from, shard)
             estimates = executor.estimates() if destination.check_space else {}
             if not resume:
-                _check_space(path or Path("snapshots"), plan.jobs, plan, estimates)
+                _check_space(path or HOME, plan.jobs, plan, estimates)
             path = path or fresh_folder(plan.environment, shard=manifest.shard)
-            with open_writer(path, force=force, resume=resume) as writer:
+            with open_writer(path, force=force, resume=resume, resumable=True) as writer:
                 run = _Capture(plan, manifest, request, writer, observer or CaptureObserver())
                 _check_space(path, run.jobs, plan, estimates)
                 return path, run.complete(path, executor, inputs_from)
-    except OSError as error:
-        raise _cannot_write(path, error.strerror or str(error), destination) from None
-    except WriteError as error:
-        raise _cannot_write(path, str(error), destination) from None
+    except (OSError, WriteError) as error:
+        raise cannot_write(path or HOME, error, resumable=True) from None
 
 
 def _restrict_plan(
@@ -122,16 +119,6 @@ def _check_space(
         jobs = [job for job in jobs if estimates[job.index].input_bytes <= plan.memory_bytes][-1:]
         path = Path(tempfile.gettempdir())
     check_space(path, jobs, estimates, memory_bytes=plan.memory_bytes)
-
-
-def _cannot_write(path: Path | Url | None, cause: str, destination: OutputOptions) -> NumdiffError:
-    if isinstance(path, Url):
-        return NumdiffError(f"cannot write to {tempfile.gettempdir()}, on the way to {path}: {cause}")
-    message = f"cannot write to {path or 'snapshots'}: {cause}"
-    if path is not None and os.path.exists(path / "manifest.json"):
-        state = "What was there is untouched" if destination.force else "The snapshot is incomplete"
-        message += f". {state}; run the same command with --resume to finish it"
-    return NumdiffError(message)
 
 
 class _Capture:

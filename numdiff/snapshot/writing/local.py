@@ -2,15 +2,12 @@
 
 The manifest comes first and says that it is incomplete. Each case is appended to a journal once its files are
 written. The whole manifest then takes the first one's place. A snapshot that replaces another is built in a
-folder beside it, and the two are swapped at the end.
+staging folder beside it, and the two are swapped at the end.
 """
 
 import contextlib
-import ctypes
 import json
 import os
-import re
-import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator
@@ -23,19 +20,20 @@ import filelock
 
 from numdiff import __version__
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.manifest import CODE, FORMAT, JOURNAL, MANIFEST, Case, Manifest, files_of
+from numdiff.snapshot.manifest import FORMAT, JOURNAL, MANIFEST, Case, Manifest
 from numdiff.snapshot.reader import Snapshot, read_snapshot
 from numdiff.snapshot.serde import dumps, to_json
 from numdiff.snapshot.storage.folder import LocalFolder, atomic_file
+from numdiff.snapshot.writing import staging
+from numdiff.snapshot.writing.own_files import (
+    LOCK,
+    NEXT_MANIFEST,
+    WORKING_FILES,
+    is_named_like_ours,
+    listed_files,
+)
 
-_LOCK = ".lock"
-_NEXT_MANIFEST = f".{MANIFEST}.next"
-_OWN_FILES = (_LOCK, _NEXT_MANIFEST)
 _LITTER = (".DS_Store", ".gitkeep", "lost+found")  # With only these, a folder is still empty.
-_UNLISTED_FILE = re.compile(r"[^/]+/[^/]+/([^/]+\.safetensors|\.tmp\w+|trace\.json)")
-_TEXT = re.compile(
-    rf"{CODE}/([0-9a-f]{{20}}\.(py|ptx)|\.tmp\w+)"
-)  # One that no case lists must not outlive --no-code.
 
 
 def new_manifest(**fields: Any) -> Manifest:
@@ -65,10 +63,22 @@ class FolderWriter:
             journal.write(f"{dumps(case)}\n")
 
     def finish(self, manifest: Manifest) -> None:
+        if self.earlier is not None and self.root == self._target:
+            _delete_superseded(self.root, self.earlier.manifest, manifest)
         write_manifest(self.root, replace(manifest, complete=True))
         (self.root / JOURNAL).unlink(missing_ok=True)
         if self.root != self._target:
-            _swap(self.root, self._target)
+            staging.swap_in(self._target, manifest)
+
+
+def _delete_superseded(root: Path, earlier: Manifest, manifest: Manifest) -> None:
+    """Delete the files of an earlier attempt in the same folder that the finished snapshot does not need."""
+    was, now = listed_files(earlier.cases), listed_files(manifest.cases)
+    for file in set(staging.files_in(root)) - now:
+        if file in was or is_named_like_ours(file, interrupted=not earlier.complete):
+            (root / file).unlink()
+            with contextlib.suppress(OSError):
+                os.removedirs((root / file).parent)  # It stops at ``root``, which holds the manifest.
 
 
 def write_manifest(root: Path, manifest: Manifest) -> None:
@@ -79,7 +89,7 @@ def write_manifest(root: Path, manifest: Manifest) -> None:
 
 
 def _replace_file(path: Path, text: str) -> None:
-    with atomic_file(path, _NEXT_MANIFEST) as file:
+    with atomic_file(path, NEXT_MANIFEST) as file:
         file.write(text.encode("ascii"))
         file.flush()
         os.fsync(file.fileno())
@@ -87,9 +97,10 @@ def _replace_file(path: Path, text: str) -> None:
 
 def check_folder(path: Path, *, force: bool, resume: bool) -> Snapshot | None:
     """Return the snapshot at ``path``, if there is one. Raise unless ``open_folder_writer`` may write there."""
+    staging.finish_cut_swap(path.resolve())
     if path.exists() and not path.is_dir():
         raise NumdiffError(f"{path} is a file: a snapshot needs a folder")
-    names = set(os.listdir(path) if path.exists() else ()).difference(_OWN_FILES, _LITTER)
+    names = set(os.listdir(path) if path.exists() else ()).difference(WORKING_FILES, _LITTER)
     if not names or (names == {JOURNAL} and not (path / JOURNAL).stat().st_size):
         return None
     try:
@@ -110,25 +121,45 @@ def check_folder(path: Path, *, force: bool, resume: bool) -> Snapshot | None:
 
 
 @contextlib.contextmanager
-def open_folder_writer(path: Path, *, force: bool = False, resume: bool = False) -> Iterator[FolderWriter]:
-    """Lock the folder and yield its writer. Raises ``OSError`` where the file system refuses."""
+def open_folder_writer(
+    path: Path, *, force: bool = False, resume: bool = False, resumable: bool = False
+) -> Iterator[FolderWriter]:
+    """Lock the folder and yield its writer. Raises ``OSError`` where the file system refuses.
+
+    If the block does not finish a replacement, its files are kept only if the command is ``resumable``.
+    """
     check_folder(path, force=force, resume=resume)
     path.mkdir(parents=True, exist_ok=True)
     target = path.resolve()
-    staging = _staging_folder(target)
     with _lock_folder(target, path):
         present = check_folder(path, force=force, resume=resume)  # Again, now that nobody else can write.
-        staged = check_folder(staging, force=True, resume=True)
-        if resume and staged is not None:
-            yield FolderWriter(target, staging, staged)
-        elif present is None or (resume and not (force and present.manifest.complete)):
-            yield FolderWriter(target, target, present)
-        else:
-            _require_replaceable(target, path, "capture")
-            if staged is not None:
-                _remove(staging, keeping_in=None)
-            staging.mkdir(exist_ok=True)
-            yield FolderWriter(target, staging, None)
+        staging.clear_leftovers(target)
+        try:
+            if resume and (staged := _staged(target)) is not None:
+                yield FolderWriter(target, staging.staging_folder(target), staged)
+            elif present is None or (resume and not (force and present.manifest.complete)):
+                yield FolderWriter(target, target, present)
+            else:
+                _require_replaceable(target, path, "capture")
+                yield FolderWriter(target, staging.begin_staging(target), None)
+        finally:
+            staging.clear_leftovers(target)
+            if not resumable:
+                staging.discard_staging(target)
+
+
+def tidy_folder(path: Path) -> None:
+    """Clear what an interrupted command left in and beside a snapshot, unless it is in use or read-only."""
+    with contextlib.suppress(OSError, NumdiffError), _lock_folder(target := path.resolve(), path):
+        staging.clear_leftovers(target)
+
+
+def _staged(target: Path) -> Snapshot | None:
+    """Return the successor that was begun for the snapshot at ``target``, if it got as far as a manifest."""
+    root = staging.staging_folder(target)
+    if not staging.is_staged(target) or not (root / MANIFEST).exists():
+        return None
+    return read_snapshot(LocalFolder(str(root)), str(root))
 
 
 class SharedFolderWriter:
@@ -140,48 +171,38 @@ class SharedFolderWriter:
 
     def __init__(self, path: Path, manifest: Manifest, *, require_free: Callable[[Snapshot], None]) -> None:
         """``require_free`` is given any other snapshot that is at ``path``, and raises unless it may be replaced."""
-        self._path, self._id, target = path, manifest.id, path.resolve()
-        target.mkdir(parents=True, exist_ok=True)
-        self._lock, self.root = filelock.FileLock(target / _LOCK), target
+        self._path, self._id, self._target = path, manifest.id, path.resolve()
+        staging.finish_cut_swap(self._target)
+        self._target.mkdir(parents=True, exist_ok=True)
+        self._lock = filelock.FileLock(self._target / LOCK)
         with self._lock:
             present = check_folder(path, force=True, resume=False)
+            self.root, begun = self._target, present
             if present is not None and present.manifest.id != self._id:
                 require_free(present)
-                _require_replaceable(target, path, "record")
-                self.root = _staging_folder(target)
-                self.root.mkdir(exist_ok=True)
-            self._writer, begun = (
-                FolderWriter(target, self.root, None),
-                check_folder(self.root, force=True, resume=False),
-            )
+                _require_replaceable(self._target, path, "record")
+                self.root, begun = staging.staging_folder(self._target), _staged(self._target)
+            self._writer = FolderWriter(self._target, self.root, None)
             if begun is None or begun.manifest.id != self._id:
+                staging.clear_leftovers(self._target)
+                if present is not None:
+                    staging.begin_staging(self._target)
                 self._writer.begin(manifest, [])
-                _delete_files(self.root, begun.manifest.cases if begun else [])
 
     def update(self, change: Callable[[Manifest], Manifest]) -> None:
         """Apply ``change`` to the shared manifest. If that makes it ``complete``, finish the snapshot."""
         with self._lock:
-            shared = check_folder(self.root, force=True, resume=False)
+            in_place = self.root == self._target
+            shared = check_folder(self.root, force=True, resume=False) if in_place else _staged(self._target)
             if shared is None or shared.manifest.id != self._id:
                 raise NumdiffError(f"{self._path} was replaced while this process was recording to it")
             manifest = change(shared.manifest)
             if manifest.complete:
                 self._writer.finish(manifest)
+                staging.clear_leftovers(self._target)
+                (self._target / LOCK).unlink(missing_ok=True)
             else:
                 self._writer.begin(manifest, manifest.cases)
-
-
-def _delete_files(root: Path, cases: list[Case]) -> None:
-    for file in set().union(*map(files_of, cases)):
-        (root / file).unlink(missing_ok=True)
-        for folder in list(Path(file).parents)[:-1]:
-            with contextlib.suppress(OSError):
-                (root / folder).rmdir()
-
-
-def _staging_folder(target: Path) -> Path:
-    """Return the folder beside a snapshot in which its successor is built."""
-    return target.with_name(f".{target.name}.numdiff-new")
 
 
 def _require_replaceable(target: Path, shown: Path, verb: str) -> None:
@@ -192,7 +213,7 @@ def _require_replaceable(target: Path, shown: Path, verb: str) -> None:
 @contextlib.contextmanager
 def _lock_folder(folder: Path, shown: Path) -> Iterator[None]:
     """Hold the folder's lock. The system drops it when the process ends, so a kill leaves none behind."""
-    lock = filelock.FileLock(folder / _LOCK, timeout=0)
+    lock = filelock.FileLock(folder / LOCK, timeout=0)
     try:
         lock.acquire()
     except filelock.Timeout:
@@ -202,53 +223,5 @@ def _lock_folder(folder: Path, shown: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        (folder / _LOCK).unlink(missing_ok=True)
+        (folder / LOCK).unlink(missing_ok=True)
         lock.release()
-
-
-def _swap(staging: Path, target: Path) -> None:
-    for file in LocalFolder(str(staging)).files():  # On the disk before the only other copy goes.
-        with open(staging / file, "rb") as written:
-            os.fsync(written.fileno())
-    retired = target.with_name(f".{target.name}.numdiff-old-{uuid.uuid4().hex[:8]}")
-    staging.chmod(target.stat().st_mode)
-    if _exchange_folders(staging, target):
-        staging.rename(retired)
-    else:
-        target.rename(retired)
-        staging.rename(target)
-    _remove(retired, keeping_in=target)
-
-
-def _exchange_folders(first: Path, second: Path) -> bool:
-    """Swap two folders in one step if the system can, so that no kill leaves the name without a snapshot."""
-    if sys.platform == "win32":
-        return False
-    library, paths = ctypes.CDLL(None), (os.fsencode(first), os.fsencode(second))
-    here, exchange = -100, 2  # AT_FDCWD; RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS.
-    if hasattr(library, "renameat2"):
-        return library.renameat2(here, paths[0], here, paths[1], exchange) == 0
-    return hasattr(library, "renamex_np") and library.renamex_np(*paths, exchange) == 0
-
-
-def _remove(folder: Path, *, keeping_in: Path | None) -> None:
-    """Delete a snapshot's own files. Any other file in it moves to ``keeping_in``, or stays if that is None."""
-    snapshot = check_folder(folder, force=True, resume=True)
-    cases = snapshot.manifest.cases if snapshot else []
-    own = {MANIFEST, JOURNAL, *_OWN_FILES}.union(*map(files_of, cases))
-    interrupted = snapshot is not None and not snapshot.manifest.complete
-    for parent, folders, names in os.walk(folder, topdown=False):
-        for name in (*names, *(each for each in folders if Path(parent, each).is_symlink())):
-            file = Path(parent, name)
-            relative = file.relative_to(folder).as_posix()
-            if (
-                relative in own
-                or _TEXT.fullmatch(relative)
-                or (interrupted and _UNLISTED_FILE.fullmatch(relative))
-            ):
-                file.unlink()
-            elif keeping_in is not None and not os.path.lexists(keeping_in / relative):
-                (keeping_in / relative).parent.mkdir(parents=True, exist_ok=True)
-                file.rename(keeping_in / relative)
-        with contextlib.suppress(OSError):
-            os.rmdir(parent)

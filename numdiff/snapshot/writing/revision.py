@@ -5,9 +5,7 @@ changed cases get folders of their own, and the one write of the manifest brings
 """
 
 import contextlib
-import os
 import re
-import shutil
 import tempfile
 import uuid
 from collections import defaultdict
@@ -33,7 +31,9 @@ from numdiff.snapshot.storage.connection import Connection, TransferError
 from numdiff.snapshot.storage.folder import Folder, LocalFolder, copy_files
 from numdiff.snapshot.storage.remote import RemoteFolder
 from numdiff.snapshot.storage.safetensors_io import write_tensors
-from numdiff.snapshot.writing.local import open_folder_writer, write_manifest
+from numdiff.snapshot.writing.local import open_folder_writer, tidy_folder, write_manifest
+from numdiff.snapshot.writing.own_files import is_named_like_ours
+from numdiff.snapshot.writing.staging import link_or_copy
 
 
 def revise_snapshot(old: Snapshot, new: Snapshot, manifest: Manifest) -> Manifest:
@@ -45,6 +45,12 @@ def revise_snapshot(old: Snapshot, new: Snapshot, manifest: Manifest) -> Manifes
         return _revise_folder(old, new, manifest)
     except OSError as error:
         raise NumdiffError(f"cannot write to {old.location}: {error.strerror or error}") from None
+
+
+def tidy_baseline(old: Snapshot) -> None:
+    """Clear what an interrupted accept left beside a folder. At a URL, the next revision does."""
+    if isinstance(old.folder, LocalFolder):
+        tidy_folder(Path(old.folder.root))
 
 
 class _CaseRewriter:
@@ -99,36 +105,25 @@ def _folder(case: Case) -> str | None:
 
 
 def _with_version(folder: str, mark: str) -> str:
-    return re.sub(r"~v[0-9a-f]{8}$", "", folder) + f"~v{mark}" if mark else folder
+    return f"{_without_version(folder)}~v{mark}" if mark else folder
+
+
+def _without_version(folder: str) -> str:
+    return re.sub(r"~v[0-9a-f]{8}$", "", folder)
 
 
 def _revise_folder(old: Snapshot, new: Snapshot, manifest: Manifest) -> Manifest:
     path = Path(old.folder.describe(""))
     with open_folder_writer(path, force=True) as writer:
-        try:
-            _require_unchanged(old, old.folder)
-            writer.begin(manifest, [])
-            manifest = replace(
-                manifest, cases=list(map(_CaseRewriter(old, new, writer.root).add, manifest.cases))
-            )
-            for file in set().union(*map(files_of, manifest.cases)):
-                _link_or_copy(path / file, writer.root / file)
-        except BaseException:
-            if writer.root != path.resolve():
-                shutil.rmtree(writer.root, ignore_errors=True)
-            raise
+        _require_unchanged(old, old.folder)
+        rewriter = _CaseRewriter(old, new, writer.root)
+        manifest = replace(manifest, cases=list(map(rewriter.add, manifest.cases)))
+        for file in set().union(*map(files_of, manifest.cases)):
+            if not (writer.root / file).exists():
+                (writer.root / file).parent.mkdir(parents=True, exist_ok=True)
+                link_or_copy(path / file, writer.root / file)
         writer.finish(manifest)
     return manifest
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    """Hard-link a file where that is possible, so that a small change to a large baseline takes little room."""
-    if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(source.resolve(), target)
-        except OSError:
-            shutil.copy(source, target)
 
 
 def _revise_url(builder: _CaseRewriter, manifest: Manifest, store: Connection) -> Manifest:
@@ -140,12 +135,23 @@ def _revise_url(builder: _CaseRewriter, manifest: Manifest, store: Connection) -
             (builder.root / file).unlink()
     manifest = replace(manifest, cases=cases)
     write_manifest(builder.root, manifest)
+    unneeded = builder.old_files.union(_leftovers(store, cases)).difference(*map(files_of, cases))
     _require_unchanged(builder.old, RemoteFolder(store.url))  # A store has no lock, so as late as can be.
     store.upload(MANIFEST, builder.root / MANIFEST)
     with contextlib.suppress(TransferError):  # The baseline is whole, also without the right to delete.
-        for file in builder.old_files.difference(*map(files_of, cases)):
+        for file in unneeded:
             store.remove(file)
     return manifest
+
+
+def _leftovers(store: Connection, cases: list[Case]) -> set[str]:
+    """Return the files at a URL that an interrupted revision may have uploaded, or may have failed to delete."""
+    folders = {CODE, *(_without_version(_folder(case) or "") for case in cases)}
+    return {
+        file
+        for file in store.sizes("", below=True)
+        if is_named_like_ours(file, interrupted=True) and _without_version(file.rpartition("/")[0]) in folders
+    }
 
 
 def _require_unchanged(old: Snapshot, folder: Folder) -> None:

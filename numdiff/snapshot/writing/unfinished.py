@@ -5,6 +5,7 @@ All of it lies in one folder, which goes once the manifest is written:
 - ``start.json``: the manifest, without cases.
 - ``cases/``: a record of each case whose files have arrived.
 - ``owner``: a token of the latest attempt. An earlier one that still runs stops when it sees another's.
+- ``predecessor``: the id of the snapshot that was there at the start, if any, until its replacement begins.
 - ``replaces.json`` and ``files/``: where a snapshot is being replaced, the list of its files, and the new ones.
 """
 
@@ -24,6 +25,7 @@ from numdiff.snapshot.storage.remote import RemoteFolder
 
 WORK = ".numdiff-new"
 START, CASES, OWNER = f"{WORK}/start.json", f"{WORK}/cases", f"{WORK}/owner"
+PREDECESSOR = f"{WORK}/predecessor"
 REPLACES, STAGED = f"{WORK}/replaces.json", f"{WORK}/files/"
 
 

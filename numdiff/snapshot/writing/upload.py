@@ -18,9 +18,11 @@ from numdiff.snapshot.storage.folder import LocalFolder, map_in_threads
 from numdiff.snapshot.storage.remote import RemoteFolder
 from numdiff.snapshot.storage.urls import Url
 from numdiff.snapshot.writing.local import write_manifest
+from numdiff.snapshot.writing.own_files import is_named_like_ours
 from numdiff.snapshot.writing.unfinished import (
     CASES,
     OWNER,
+    PREDECESSOR,
     REPLACES,
     STAGED,
     START,
@@ -28,6 +30,7 @@ from numdiff.snapshot.writing.unfinished import (
     read_unfinished,
     record_path,
 )
+from numdiff.snapshot.writing.write_errors import cannot_write
 
 
 @dataclass(frozen=True)
@@ -69,8 +72,10 @@ class CaseUploader:
 class UrlWriter:
     """The ``SnapshotWriter`` for a URL. ``root`` is a folder on this machine that the files pass through."""
 
-    def __init__(self, url: Url, root: Path, earlier: Snapshot | None, replaces: list[str] | None) -> None:
-        self.root, self.earlier = root, earlier
+    def __init__(
+        self, url: Url, root: Path, earlier: Snapshot | None, replaces: list[str] | None, predecessor: bytes
+    ) -> None:
+        self.root, self.earlier, self._predecessor = root, earlier, predecessor
         self.token = UploadToken(url, "" if replaces is None else STAGED, uuid.uuid4().hex)
         self._replaces = replaces
         self._store, self._uploader = Connection(url), CaseUploader(self.token, root)
@@ -82,6 +87,7 @@ class UrlWriter:
         if self._replaces is not None:
             self._store.write(REPLACES, json.dumps(self._replaces).encode())
         self._store.write(START, dumps(replace(manifest, complete=False, cases=[])).encode())
+        self._store.write(PREDECESSOR, self._predecessor)
         map_in_threads(self.record, [case for case in kept if record_path(case) not in recorded])
 
     def add(self, case: Case) -> None:
@@ -102,6 +108,7 @@ class UrlWriter:
                     f"{self._store.describe(self.token.prefix + path)} is gone since its upload"
                 )
         if self._replaces is not None:  # From here on the new snapshot is the whole one.
+            self._store.remove(PREDECESSOR)
             self._store.remove(MANIFEST)
             map_in_threads(lambda path: self._store.copy(STAGED + path, path, sizes[STAGED + path]), files)
             map_in_threads(self._store.remove, set(self._replaces) - files)
@@ -109,6 +116,10 @@ class UrlWriter:
         self._store.upload(MANIFEST, self.root / MANIFEST)
         with contextlib.suppress(TransferError):  # The snapshot is whole, also without the right to delete.
             self._store.remove(START)
+            unlisted = (path for path in sizes if path not in files)
+            map_in_threads(
+                self._store.remove, [path for path in unlisted if is_named_like_ours(path, interrupted=False)]
+            )
             map_in_threads(self._store.remove, self._store.sizes(WORK, below=True))
 
 
@@ -119,11 +130,14 @@ def upload_afterwards(url: Url, *, force: bool) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="numdiff-", ignore_cleanup_errors=True) as scratch:
         yield (folder := Path(scratch, "snapshot"))
         manifest, store = read_snapshot(LocalFolder(str(folder)), str(url)).manifest, Connection(url)
-        with open_url_writer(url, force=force, resume=False) as writer:
-            writer.begin(manifest, [])
-            files = set().union(*map(files_of, manifest.cases))
-            map_in_threads(lambda path: store.upload(writer.token.prefix + path, folder / path), files)
-            writer.finish(manifest)
+        try:
+            with open_url_writer(url, force=force, resume=False) as writer:
+                writer.begin(manifest, [])
+                files = set().union(*map(files_of, manifest.cases))
+                map_in_threads(lambda path: store.upload(writer.token.prefix + path, folder / path), files)
+                writer.finish(manifest)
+        except OSError as error:
+            raise cannot_write(url, error) from None
 
 
 def check_url(url: Url, *, force: bool, resume: bool) -> tuple[Snapshot | None, Snapshot | None]:
@@ -160,7 +174,8 @@ def open_url_writer(url: Url, *, force: bool, resume: bool) -> Iterator[UrlWrite
     present, unfinished = check_url(url, force=force, resume=resume)
     noted = Connection(url).read_small(REPLACES)
     replaces = None if noted is None else [path for path in json.loads(noted) if is_safe_path(path)]
-    if resume and unfinished:
+    predecessor = json.dumps(present and [present.manifest.id]).encode()
+    if resume and unfinished and _was_begun_on(url, predecessor, present):
         earlier = unfinished
     elif resume and present and not force:
         earlier, replaces = present, None
@@ -171,4 +186,10 @@ def open_url_writer(url: Url, *, force: bool, resume: bool) -> Iterator[UrlWrite
             cases = [case for each in (present, unfinished) if each for case in each.manifest.cases]
             replaces = sorted({JOURNAL, *(replaces or ())}.union(*map(files_of, cases)))
     with tempfile.TemporaryDirectory(prefix="numdiff-", ignore_cleanup_errors=True) as spool:
-        yield UrlWriter(url, Path(spool), earlier, replaces)
+        yield UrlWriter(url, Path(spool), earlier, replaces, predecessor)
+
+
+def _was_begun_on(url: Url, predecessor: bytes, present: Snapshot | None) -> bool:
+    """Return whether the unfinished snapshot is a successor of what is at the URL now, and not of one that is gone."""
+    noted = Connection(url).read_small(PREDECESSOR)
+    return present is None if noted is None else noted == predecessor

@@ -1,6 +1,7 @@
 """The interface for writing a snapshot, to a folder or to a URL. Only a URL imports what URLs need."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Protocol
 
@@ -8,6 +9,7 @@ from numdiff.snapshot.manifest import Case, Manifest
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.storage.urls import Url
 from numdiff.snapshot.writing import local
+from numdiff.snapshot.writing.write_errors import cannot_write
 
 
 class SnapshotWriter(Protocol):
@@ -36,12 +38,23 @@ def check_destination(place: Path | Url, *, force: bool, resume: bool) -> None:
         local.check_folder(place, force=force, resume=resume)
 
 
+@contextmanager
 def open_writer(
-    place: Path | Url, *, force: bool = False, resume: bool = False
-) -> AbstractContextManager[SnapshotWriter]:
-    """Return a context that gives the writer for a folder or a URL."""
+    place: Path | Url, *, force: bool = False, resume: bool = False, resumable: bool = False
+) -> Iterator[SnapshotWriter]:
+    """Yield the writer for a folder or a URL. An ``OSError`` in the block becomes a message about that place.
+
+    ``resumable`` says that the command has ``--resume``, so that what it leaves unfinished is worth keeping.
+    """
+    opening: AbstractContextManager[SnapshotWriter]
     if isinstance(place, Url):
         from numdiff.snapshot.writing.upload import open_url_writer
 
-        return open_url_writer(place, force=force, resume=resume)
-    return local.open_folder_writer(place, force=force, resume=resume)
+        opening = open_url_writer(place, force=force, resume=resume)
+    else:
+        opening = local.open_folder_writer(place, force=force, resume=resume, resumable=resumable)
+    try:
+        with opening as writer:
+            yield writer
+    except OSError as error:
+        raise cannot_write(place, error, resumable=resumable) from None
