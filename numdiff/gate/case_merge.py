@@ -6,7 +6,7 @@ from itertools import filterfalse
 from typing import Any
 
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.ids import PARAM, UPSTREAM, TensorId, follows_upstream, role
+from numdiff.snapshot.ids import TensorId, follows_upstream, is_upstream, is_weight
 from numdiff.snapshot.manifest import NO_RUN, Case, Run, leaf_names, with_parts_and_repeats
 
 LeafKey = tuple[str, str | None]  # A backend, and one of its results or None for its run as a whole.
@@ -139,7 +139,7 @@ def _on_right_inputs(
 ) -> Case:
     """Give the case the inputs that its results came from, or raise if they came from different ones."""
     differing = list(_differing_inputs(case, new))
-    forward = [name for name in differing if role(name) != UPSTREAM]
+    forward = [name for name in differing if not is_upstream(name)]
     upstream = differing if any(follows_upstream(name or "") for _, name in taken) else []
     stale = left if forward else [leaf for leaf in left if upstream and follows_upstream(leaf[1] or "")]
     if stale:
@@ -152,7 +152,7 @@ def _on_right_inputs(
         merged.changed = list(dict.fromkeys([*merged.changed, *sorted(taken, key=repr)]))
         merged.new_inputs, merged.new_references = True, set(leaf_names(new.reference or NO_RUN))
         return replace(case, inputs=new.inputs, reference=new.reference, device=new.device, trace=None)
-    added = {name for name in leaf_names(new.inputs) if role(name) == PARAM and _lacks(case.inputs, name)}
+    added = {name for name in leaf_names(new.inputs) if is_weight(name) and _lacks(case.inputs, name)}
     return replace(
         case,
         inputs=with_leaves(case.inputs, case.inputs, new.inputs, {*upstream, *added}),
@@ -165,7 +165,7 @@ def _differing_inputs(old: Case, new: Case) -> Iterator[str]:
     """Yield the inputs that differ. Parameters may come and go with a backend that is a module."""
     for name in leaf_names(old.inputs, new.inputs):
         was, now = leaf_state(old.inputs, name), leaf_state(new.inputs, name)
-        if was != now and (role(name) != PARAM or (was is not None and now is not None)):
+        if was != now and (not is_weight(name) or (was is not None and now is not None)):
             yield name
 
 
