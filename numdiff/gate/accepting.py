@@ -68,6 +68,7 @@ def accept(
             tidy_baseline(old)
         return Acceptance(old.manifest, None, kept)
     time = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    environment = (new if whole else old).manifest.environment
     record = AcceptRecord(
         time,
         reason,
@@ -76,11 +77,12 @@ def accept(
         _brief(new.manifest.request),
         changes,
         old.manifest.id,
+        replaced_environment={} if environment == old.manifest.environment else old.manifest.environment,
     )
     manifest = replace(
         old.manifest,
         id=uuid.uuid4().hex,
-        environment=(new if whole else old).manifest.environment,
+        environment=environment,
         planned=len(cases),
         kernels=kernels,
         cases=cases,

@@ -76,7 +76,7 @@ def leaf_state(run: Run | None, name: str | None) -> Any:
         )
     if name in run.values:
         return repr(run.values[name]), name in run.varying
-    return run.unread.get(name)
+    return (run.unread[name], run.unread_digests.get(name)) if name in run.unread else None
 
 
 def _chosen(
@@ -130,6 +130,7 @@ def with_leaves(base: Run, old: Run, new: Run, names: set[Any]) -> Run:
         values=mixed(old.values, new.values),
         repeats=mixed(old.repeats, new.repeats),
         unread=mixed(old.unread, new.unread),
+        unread_digests=mixed(old.unread_digests, new.unread_digests),
         varying=list(mixed(dict.fromkeys(old.varying), dict.fromkeys(new.varying))),
     )
 
@@ -165,6 +166,8 @@ def _differing_inputs(old: Case, new: Case) -> Iterator[str]:
     """Yield the inputs that differ. Parameters may come and go with a backend that is a module."""
     for name in leaf_names(old.inputs, new.inputs):
         was, now = leaf_state(old.inputs, name), leaf_state(new.inputs, name)
+        if name in old.inputs.unread and name not in old.inputs.unread_digests:  # Only its kind was stored.
+            was, now = old.inputs.unread[name], new.inputs.unread.get(name)
         if was != now and (not is_weight(name) or (was is not None and now is not None)):
             yield name
 

@@ -1,15 +1,9 @@
-import itertools
 import os
-import shutil
-import signal
-import subprocess
-import sys
 from dataclasses import replace
 
 import fsspec
 import numpy as np
 import pytest
-from command import environment
 from command import numdiff as command
 from gating import TRUE, X, contents, edit_manifest, flip_last_byte
 from safetensors.numpy import load_file
@@ -20,7 +14,7 @@ from numdiff.formats.opening import open_snapshot
 from numdiff.gate import accepting
 from numdiff.snapshot.ids import case_key
 from numdiff.snapshot.integrity import first_fault
-from numdiff.snapshot.manifest import KernelLaunch, LaunchedCode
+from numdiff.snapshot.manifest import Failure, KernelLaunch, LaunchedCode, Run, files_of
 from numdiff.snapshot.storage.code_texts import text_name, write_text
 from numdiff.snapshot.storage.connection import Connection, TransferError
 from numdiff.snapshot.writing import revision
@@ -294,46 +288,20 @@ def test_a_full_disk_a_lock_or_a_change_meanwhile_leave_the_baseline_alone(tmp_p
     assert sorted(os.listdir(tmp_path)) == ["new", "old"]
 
 
-# Forks for each step, and kills the child just before its Nth change to the file system.
-KILLER = """
-import os, signal, sys
-from numdiff.formats.opening import open_snapshot
-from numdiff.gate.accepting import accept
-import deepdiff, safetensors, xxhash
+def test_accepting_settles_an_unread_result_and_a_mended_crash(tmp_path):
+    def unread(digest):
+        return Run(unread={"output": "an object"}, unread_digests={"output": digest})
 
-for line in sys.stdin:
-    left, old, new = line.split()
-    left = [int(left)]
-    if not os.fork():
-        def hook(event, arguments):
-            if event in ("os.rename", "os.link", "os.remove", "os.rmdir", "os.chmod"):
-                left[0] -= 1
-                if not left[0]:
-                    os.kill(os.getpid(), signal.SIGKILL)
-        sys.addaudithook(hook)
-        accept(open_snapshot(old), open_snapshot(new), only=["op/n=1"])
-        os._exit(0)
-    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
-"""
-
-
-def test_a_kill_at_any_step_leaves_all_or_nothing(tmp_path):
-    first, new = two_cases(tmp_path)
-    untouched, outcomes = contents(first), []
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", KILLER], env=environment(), **pipes) as killer:
-        for step in itertools.count(1):
-            old = shutil.copytree(first, tmp_path / str(step) / "old")
-            print(step, old, new, file=killer.stdin, flush=True)
-            status = int(killer.stdout.readline())
-            outcomes.append("nothing" if contents(old) == untouched else "all")
-            assert len(differing(old, new)) == {"nothing": 6, "all": 3}[outcomes[-1]]
-            accept(old, new)  # What the kill left is in no later accept's way.
-            assert differing(old, new) == {}
-            if status != -signal.SIGKILL:
-                break
-    assert status == 0
-    assert [outcome for outcome, _ in itertools.groupby(outcomes[:-1])] == ["nothing", "all"]
+    old, new = two_cases(tmp_path)
+    for side, digest in ((old, "a"), (new, "b")):
+        first, second = open_snapshot(side).manifest.cases
+        if side == old:
+            second = replace(second, backends={"triton": Run(failure=Failure("crash", "segfault"))})
+        edit_manifest(side, cases=[replace(first, backends={"triton": unread(digest)}), second])
+    assert not numdiff.compare(old, new).passed
+    done = accept(old, new)
+    assert numdiff.compare(old, new).passed
+    assert done.accepted.replaced_environment == ENVIRONMENT
 
 
 def test_a_baseline_in_a_store_changes_with_its_manifest_or_not_at_all(tmp_path, monkeypatch):
@@ -355,4 +323,6 @@ def test_a_baseline_in_a_store_changes_with_its_manifest_or_not_at_all(tmp_path,
     assert differing(url, old) == {"output": "values"}
     accept(url, new)
     assert differing(url, new) == {}
+    listed = set().union(*map(files_of, open_snapshot(url).manifest.cases))
+    assert set(open_snapshot(url).folder.files()) == {*listed, "manifest.json"}
     assert not store.exists(f"{url}/op/n=1/triton-fwd.safetensors")

@@ -135,7 +135,8 @@ def open_folder_writer(
         present = check_folder(path, force=force, resume=resume)  # Again, now that nobody else can write.
         staging.clear_leftovers(target)
         try:
-            if resume and (staged := _staged(target)) is not None:
+            staged = _staged(target) if resume else None
+            if staged is not None and staged.manifest.kind == "capture" and not staged.manifest.accepts:
                 yield FolderWriter(target, staging.staging_folder(target), staged)
             elif present is None or (resume and not (force and present.manifest.complete)):
                 yield FolderWriter(target, target, present)
