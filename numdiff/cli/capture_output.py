@@ -100,7 +100,9 @@ def _idle_notes(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
     """Of what was asked for, and came to nothing."""
     lines = []
     if manifest.request.get("configs") and not any(
-        "@" in name for case in manifest.cases for name in case.backends
+        manifest.declared_backend(case.kernel, name) != name
+        for case in manifest.cases
+        for name in case.backends
     ):
         lines.append("note: --configs added nothing, as no backend launched an autotuned Triton kernel")
     if runs and not any(run.tensors or run.failure or _has_floats(run) for run in runs.values()):

@@ -18,6 +18,7 @@ from numdiff.snapshot.integrity import first_fault
 from numdiff.snapshot.manifest import AcceptedChange, AcceptRecord, Case, KernelInfo, Manifest
 from numdiff.snapshot.reader import Snapshot, paired_cases, require_matches, stored_options
 from numdiff.snapshot.settings import environment_differences
+from numdiff.snapshot.sources import joined_sources
 from numdiff.snapshot.writing.revision import revise_snapshot, tidy_baseline
 
 
@@ -47,6 +48,7 @@ def accept(
     pairs = paired_cases(old, new)
     removable = partial(
         _was_asked,
+        old.manifest,
         stored_options(new)[0],
         _same_choice(old, new),
         {case_slot(case): case for case in new.manifest.cases},
@@ -83,6 +85,7 @@ def accept(
         old.manifest,
         id=uuid.uuid4().hex,
         environment=environment,
+        sources=joined_sources(old.manifest.sources, new.manifest.sources),
         planned=len(cases),
         kernels=kernels,
         cases=cases,
@@ -119,6 +122,7 @@ def _same_choice(old: Snapshot, new: Snapshot) -> bool:
 
 
 def _was_asked(
+    baseline: Manifest,
     request: CaptureOptions,
     same_choice: bool,
     captured: dict[str, Case],
@@ -129,7 +133,10 @@ def _was_asked(
     """Return whether new's capture was asked for a result. A narrower capture must not empty the baseline."""
     held, there = request.held.get(case_slot(case)), captured.get(case_slot(case))
     if request.held:
-        asked = held is not None and not {backend, backend.partition("@")[0]}.isdisjoint(held.backends)
+        asked = held is not None and not {
+            backend,
+            baseline.declared_backend(case.kernel, backend),
+        }.isdisjoint(held.backends)
     else:
         asked = same_choice or (there is not None and backend in there.backends)
     mode, broadcast = (held.mode, held.broadcast) if held else (request.mode, request.broadcast)

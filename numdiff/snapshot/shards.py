@@ -13,6 +13,7 @@ from numdiff.snapshot.integrity import is_intact
 from numdiff.snapshot.manifest import Case, Manifest, ShardPlan, files_of
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.settings import diff_settings, merge_environments, software_differences
+from numdiff.snapshot.sources import CHANGED, joined_sources
 from numdiff.snapshot.storage.folder import LocalFolder, copy_files, map_in_threads
 from numdiff.snapshot.storage.urls import Url
 from numdiff.snapshot.writing.local import new_manifest
@@ -30,6 +31,7 @@ def merge_shards(
     parts = sorted(map(_require_shard, parts), key=lambda part: part.manifest.shard or [])
     for part in parts[1:]:
         _require_alike(parts[0], part)
+    _require_same_code(parts)
     _require_each_once(parts)
     _require_apart(parts, place)
     cases, first = _in_order(parts), parts[0].manifest
@@ -40,6 +42,7 @@ def merge_shards(
         planned=len(cases),
         kernels=first.kernels,
         code_digest=first.code_digest,
+        sources=joined_sources(*(part.manifest.sources for part in parts)),
     )
     with open_writer(place, force=force, resume=resume, resumable=True) as writer:
         kept = {case.id: case for case in _already_copied(writer.earlier, [case for _, case in cases], place)}
@@ -105,6 +108,20 @@ def _require_alike(first: Snapshot, other: Snapshot) -> None:
             f"different sweeps, of {_shard(first)[2].total:,} and {_shard(other)[2].total:,} cases. "
             "Were the kernels edited in between?"
         )
+
+
+def _require_same_code(parts: list[Snapshot]) -> None:
+    """Raise if two shards loaded different versions of a project file. What is installed may differ by machine."""
+    holders: dict[str, Snapshot] = {}
+    for part in parts:
+        for name, digest in part.manifest.sources.items():
+            if name.startswith("./") and digest != CHANGED:
+                first = holders.setdefault(name, part)
+                if first.manifest.sources[name] != digest:
+                    raise NumdiffError(
+                        f"cannot merge shards of different captures: {name} differs between {first.location} "
+                        f"and {part.location}"
+                    )
 
 
 def _options(part: Snapshot, names: Iterable[str]) -> dict[str, Any]:

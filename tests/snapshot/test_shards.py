@@ -130,3 +130,12 @@ def test_a_flipped_bit_stops_the_merge_and_a_mended_part_resumes_it(parts):
 def test_a_part_is_never_the_destination(parts):
     with pytest.raises(NumdiffError, match="one of the parts"):
         merge_shards(list(map(open_snapshot, parts)), parts[0], force=True)
+
+
+def test_shards_that_imported_different_code_late_are_refused(parts):
+    edit(parts[1], lambda manifest: manifest.update(sources={"./late.py": "a", "/site-packages/yaml": "a"}))
+    edit(parts[2], lambda manifest: manifest.update(sources={"./late.py": "b", "/site-packages/yaml": "b"}))
+    with pytest.raises(NumdiffError, match=r"late.py differs between \S+p2 and \S+p3"):
+        merged(parts)
+    edit(parts[2], lambda manifest: manifest["sources"].update({"./late.py": "a"}))
+    assert merged(parts)[0].sources == {"./late.py": "a", "/site-packages/yaml": ""}

@@ -1,15 +1,16 @@
 """Running a whole capture: planning it in a worker, having its cases run, and storing them as a snapshot."""
 
 import tempfile
+import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from numdiff.capture.driver.device_worker import WriteError
 from numdiff.capture.driver.executor import Executor, Workload, local_executor
 from numdiff.capture.driver.output_folder import HOME, check_space, fresh_folder
-from numdiff.capture.plan.replay import case_slot, finished_cases, with_stored_inputs
+from numdiff.capture.plan.replay import case_slot, code_change, finished_cases, with_stored_inputs
 from numdiff.capture.plan.sharding import Shard, take_shard
 from numdiff.capture.protocol import CapturePlan, CaseJob, SizeEstimate, WorkerOptions
 from numdiff.capture_options import CaptureOptions
@@ -17,6 +18,7 @@ from numdiff.snapshot.manifest import Case, Manifest
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.serde import to_json
 from numdiff.snapshot.settings import merge_environments
+from numdiff.snapshot.sources import joined_sources
 from numdiff.snapshot.storage.urls import Url
 from numdiff.snapshot.writing.local import new_manifest
 from numdiff.snapshot.writing.write_errors import cannot_write
@@ -83,8 +85,17 @@ def capture(
             if not resume:
                 _check_space(path or HOME, plan.jobs, plan, estimates)
             path = path or fresh_folder(plan.environment, shard=manifest.shard)
-            with open_writer(path, force=force, resume=resume, resumable=True) as writer:
-                run = _Capture(plan, manifest, request, writer, observer or CaptureObserver())
+            with ExitStack() as stack:
+                writer = stack.enter_context(open_writer(path, force=force, resume=resume, resumable=True))
+                earlier = writer.earlier
+                kept = finished_cases(earlier, request, plan, manifest.shard) if earlier else []
+                if earlier and (change := code_change(earlier, plan)):
+                    note = f"every stored case runs again, as {change}"
+                    kept, plan = [], replace(plan, notes=[*plan.notes, note])
+                    if earlier.manifest.complete:  # As with --force, it stays until its successor is whole.
+                        stack.close()
+                        writer = stack.enter_context(open_writer(path, force=True, resumable=True))
+                run = _Capture(plan, manifest, kept, writer, observer or CaptureObserver())
                 _check_space(path, run.jobs, plan, estimates)
                 return path, run.complete(path, executor, inputs_from)
     except (OSError, WriteError) as error:
@@ -101,6 +112,7 @@ def _restrict_plan(
         request=to_json(request),
         kernels=plan.kernels,
         code_digest=plan.code_digest,
+        sources=joined_sources(plan.sources),
     )
     if shard is not None:
         jobs, part = take_shard(jobs, shard)
@@ -126,23 +138,20 @@ class _Capture:
         self,
         plan: CapturePlan,
         manifest: Manifest,
-        request: CaptureOptions,
+        kept: list[Case],
         writer: SnapshotWriter,
         observer: CaptureObserver,
     ) -> None:
         self._plan, self._writer, self._observer = plan, writer, observer
-        self._cases: dict[str, Case] = {}
-        if (earlier := writer.earlier) is not None:
-            self._cases = {
-                case_slot(case): case for case in finished_cases(earlier, request, plan, manifest.shard)
-            }
+        self._cases = {case_slot(case): case for case in kept}
+        if kept and writer.earlier is not None:
             manifest = replace(
-                earlier.manifest,
+                writer.earlier.manifest,
                 planned=manifest.planned,
                 kernels=manifest.kernels,
                 part=manifest.part,
-                code_digest=plan.code_digest,
             )
+        self._lock = threading.Lock()
         self._manifest = manifest
         self.jobs = [job for job in plan.jobs if case_slot(job) not in self._cases]
 
@@ -160,5 +169,8 @@ class _Capture:
         return manifest
 
     def _added(self, job: CaseJob, case: Case) -> None:
-        self._cases[case_slot(job)] = case
+        with self._lock:
+            sources = joined_sources(self._manifest.sources, case.sources)
+            self._manifest = replace(self._manifest, sources=sources)
+        self._cases[case_slot(job)] = replace(case, sources={})
         self._observer.stored(case)

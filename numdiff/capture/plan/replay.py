@@ -10,10 +10,15 @@ from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_snapshot
 from numdiff.snapshot.ids import case_identity, case_key
 from numdiff.snapshot.integrity import is_intact
-from numdiff.snapshot.manifest import Case, with_parts_and_repeats
+from numdiff.snapshot.manifest import Case, runs_of, with_parts_and_repeats
 from numdiff.snapshot.reader import Snapshot, stored_options
 from numdiff.snapshot.settings import diff_settings, flatten_settings, value_text
+from numdiff.snapshot.sources import changed_sources
 from numdiff.snapshot.storage.folder import LocalFolder
+from numdiff.text import listed
+
+# These end a worker before it can say which code the run had loaded, so a resumed capture cannot keep the case.
+_FATAL_FAILURES = ("crash", "timeout", "device_error")
 
 
 def open_inputs(location: str) -> Snapshot:
@@ -94,5 +99,19 @@ def finished_cases(
         for case in earlier.manifest.cases
         if case_slot(case) in backends
         and set(backends[case_slot(case)]) <= set(case.backends)
+        and not any(run.failure and run.failure.kind in _FATAL_FAILURES for _, run in runs_of(case))
         and is_intact(case, earlier.folder)
     ]
+
+
+def code_change(earlier: Snapshot, plan: CapturePlan) -> str | None:
+    """Return why the earlier attempt's cases may be those of other code, or None if their code is unchanged."""
+    recorded = earlier.manifest.sources
+    if not earlier.manifest.cases or not (changed := changed_sources(recorded, plan.sources)):
+        return None
+    why = f"{listed(changed, 3)} changed" if recorded else "it does not say which code it ran"
+    if earlier.manifest.accepts:
+        raise NumdiffError(
+            f"cannot resume {earlier.location}: it holds accepted results, and {why}; replace it with --force"
+        )
+    return why

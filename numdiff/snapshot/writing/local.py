@@ -23,6 +23,7 @@ from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import FORMAT, JOURNAL, MANIFEST, Case, Manifest
 from numdiff.snapshot.reader import Snapshot, read_snapshot
 from numdiff.snapshot.serde import dumps, to_json
+from numdiff.snapshot.sources import joined_sources
 from numdiff.snapshot.storage.folder import LocalFolder, atomic_file
 from numdiff.snapshot.writing import staging
 from numdiff.snapshot.writing.own_files import (
@@ -52,15 +53,20 @@ class FolderWriter:
         self.earlier = earlier  # What is being resumed.
         self._target = target
         self._lock = threading.Lock()
+        self._begun: Manifest
 
     def begin(self, manifest: Manifest, kept: list[Case]) -> None:
         """Write the incomplete manifest. ``kept`` are the cases of an earlier attempt that need not run again."""
         _replace_file(self.root / JOURNAL, "".join(f"{dumps(case)}\n" for case in kept))
-        write_manifest(self.root, replace(manifest, complete=False, cases=[]))
+        self._begun = replace(manifest, complete=False, cases=[])
+        write_manifest(self.root, self._begun)
 
     def add(self, case: Case) -> None:
         with self._lock, open(self.root / JOURNAL, "a", encoding="ascii") as journal:
-            journal.write(f"{dumps(case)}\n")
+            if (sources := joined_sources(self._begun.sources, case.sources)) != self._begun.sources:
+                write_manifest(self.root, begun := replace(self._begun, sources=sources))
+                self._begun = begun
+            journal.write(f"{dumps(replace(case, sources={}))}\n")
 
     def finish(self, manifest: Manifest) -> None:
         if self.earlier is not None and self.root == self._target:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import tempfile
+import threading
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from numdiff.snapshot.ids import is_safe_path
 from numdiff.snapshot.manifest import CODE, JOURNAL, MANIFEST, Case, Manifest, files_of
 from numdiff.snapshot.reader import Snapshot, read_snapshot
 from numdiff.snapshot.serde import dumps
+from numdiff.snapshot.sources import joined_sources
 from numdiff.snapshot.storage.connection import Connection, TransferError
 from numdiff.snapshot.storage.folder import LocalFolder, map_in_threads
 from numdiff.snapshot.storage.remote import RemoteFolder
@@ -79,6 +81,8 @@ class UrlWriter:
         self.token = UploadToken(url, "" if replaces is None else STAGED, uuid.uuid4().hex)
         self._replaces = replaces
         self._store, self._uploader = Connection(url), CaseUploader(self.token, root)
+        self._lock = threading.Lock()
+        self._begun: Manifest
 
     def begin(self, manifest: Manifest, kept: list[Case]) -> None:
         self._store.write(OWNER, self.token.owner.encode())
@@ -86,7 +90,7 @@ class UrlWriter:
         map_in_threads(self._store.remove, recorded.difference(map(record_path, kept)))
         if self._replaces is not None:
             self._store.write(REPLACES, json.dumps(self._replaces).encode())
-        self._store.write(START, dumps(replace(manifest, complete=False, cases=[])).encode())
+        self._write_start(replace(manifest, complete=False, cases=[]))
         self._store.write(PREDECESSOR, self._predecessor)
         map_in_threads(self.record, [case for case in kept if record_path(case) not in recorded])
 
@@ -96,7 +100,14 @@ class UrlWriter:
 
     def record(self, case: Case) -> None:
         """Record that a case's files have arrived."""
-        self._store.write(record_path(case), dumps(case).encode())
+        with self._lock:
+            if (sources := joined_sources(self._begun.sources, case.sources)) != self._begun.sources:
+                self._write_start(replace(self._begun, sources=sources))
+        self._store.write(record_path(case), dumps(replace(case, sources={})).encode())
+
+    def _write_start(self, manifest: Manifest) -> None:
+        self._store.write(START, dumps(manifest).encode())
+        self._begun = manifest
 
     def finish(self, manifest: Manifest) -> None:
         self._uploader.require_owner()

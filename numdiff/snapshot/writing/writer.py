@@ -15,7 +15,8 @@ from numdiff.snapshot.writing.write_errors import cannot_write
 class SnapshotWriter(Protocol):
     """Writes one snapshot: ``begin``, then ``add`` for each case, then ``finish``.
 
-    Put a case's files under ``root`` before adding it. They need not stay there afterwards.
+    Put a case's files under ``root`` before adding it. They need not stay there afterwards. Its ``sources`` go into
+    the incomplete manifest before the case is listed, so no kill leaves a case whose code is unknown.
     """
 
     root: Path
