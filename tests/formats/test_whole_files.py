@@ -120,7 +120,7 @@ def test_torchscript_keeps_numbers_in_its_constants_and_its_code(tmp_path):
         function.save(str(path))
 
     def script(factor):
-        return torch.jit.CompilationUnit(f"def f(x):\n    return x * {factor}").f
+        return torch.jit.CompilationUnit(f"def f(x):\n    return x * {factor}\n").f
 
     old, new = (torch.jit.trace(lambda x, constant=each: x + constant, X.clone()) for each in (X, -X))
     assert outcome(tmp_path, old, new, write=write)[1]["constants.0"] == "values"
