@@ -127,8 +127,9 @@ class _JudgingCommand(TyperCommand):
         try:
             return super().parse_args(ctx, args)
         except Exception as error:
-            if getattr(error, "exit_code", None) == COULD_NOT:
-                report_usage_error(str(self.name), words, str(error))
+            # Typer does not export the class of its usage errors.
+            if describe := getattr(error, "format_message", None):
+                report_usage_error(str(self.name), words, describe())
             raise
 
 

@@ -10,6 +10,7 @@ from snapshots import ENVIRONMENT, case, changed, crashed, run, tensor, write, w
 
 import numdiff
 from numdiff.formats.opening import open_snapshot
+from numdiff.gate.accepting import accept
 
 POLICY = """
 [release]
@@ -267,3 +268,34 @@ def test_the_command_puts_the_checklist_in_every_report(tmp_path):
     assert (
         'name="All values are within tolerance" time="0">\n   <failure' in (tmp_path / "r.junit").read_text()
     )
+
+
+@pytest.mark.parametrize(
+    ("wanted", "state"),
+    [("3.6 -> 3.7", "ticked"), ("3.7", "ticked"), ("3.5 -> 3.7", "failed"), ("*", "failed")],
+)
+def test_an_upgrade_that_was_accepted_into_old_counts_if_the_policy_names_it(tmp_path, wanted, state):
+    upgraded = {**ENVIRONMENT, "triton": {"version": "3.7.1"}}
+    old = write(tmp_path / "old", case({"triton": twice({"output": X})}))
+    checked, candidate = (
+        write(tmp_path / name, case({"triton": twice({"output": -X})}), environment=upgraded)
+        for name in ("checked", "candidate")
+    )
+    accept(open_snapshot(old), open_snapshot(checked), only=(), reason=None, remove=False, dry_run=False)
+    rules = policy(tmp_path, f'[release]\nupgrade = {{ triton = "{wanted}" }}')
+    result = numdiff.release(old, candidate, policy=rules)
+    assert {item.key: item.state for item in result.checklist.items}["upgrade"] == state
+    assert result.passed == (state == "ticked")
+
+
+def test_two_recordings_pass_a_release_only_on_the_same_inputs(tmp_path):
+    import torch
+
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()), torch.ones(2, 4)
+    for name, given in (("old", x), ("same", x), ("other", -x)):
+        model.zero_grad()
+        with numdiff.record(model, tmp_path / name):
+            model(given).sum().backward()
+    assert numdiff.release(tmp_path / "old", tmp_path / "same").passed
+    other = numdiff.release(tmp_path / "old", tmp_path / "other")
+    assert "inputs" in [item.key for item in other.checklist.open_items]
