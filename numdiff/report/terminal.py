@@ -1,6 +1,7 @@
 """The terminal report: one screen, with the verdict on its last line."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from numdiff.diagnosis.groups import FailureGroup, diagnose
 from numdiff.diagnosis.patterns import Inspection, inspect_failure
@@ -38,7 +39,7 @@ _COLOURS = {
 _REMARKS: dict[str, Callable[[Finding], Iterable[str]]] = {
     "WARNING": lambda each: each.warnings,
     "uncovered": lambda each: (
-        [each.reason or ""] * (each.passed is None and each.reason not in each.warnings)
+        [each.reason or ""] * (each.passed is None and each.reason not in (None, *each.warnings))
     ),
     "added": lambda each: [""] * (each.verdict == "added"),
     "note": lambda each: each.notes,
@@ -177,7 +178,11 @@ def _every_failure(comparison: Comparison) -> Iterator[list[str]]:
 def remarks(comparison: Comparison, *, limit: int | None, gate: bool = True) -> Iterator[Line]:
     """Yield what is said of the findings that do not fail: ``limit`` lines with each label, or all."""
     blocking = BLOCKING_GAPS[comparison.strictness]
-    others = [each for each in comparison.findings if each.passed is not False and each.gap not in blocking]
+    others = [
+        _without_reason(each) if each.gap in blocking else each
+        for each in comparison.findings
+        if each.passed is not False
+    ]
 
     def labelled(label: str, texts: Sequence[str]) -> list[Line]:
         return [(label, text) for text in cut(texts, limit, "")]
@@ -194,6 +199,13 @@ def remarks(comparison: Comparison, *, limit: int | None, gate: bool = True) -> 
         yield from labelled(label, texts)
     yield from labelled(
         "note", [truncate(note, _WIDTH) for note in overview.passing_code_changes(comparison)]
+    )
+
+
+def _without_reason(finding: Finding) -> Finding:
+    """Drop what ``unsettled_lines`` has already said."""
+    return replace(
+        finding, reason=None, warnings=tuple(each for each in finding.warnings if each != finding.reason)
     )
 
 

@@ -37,17 +37,17 @@ def outcomes(result):
         (GOOD, tensor(GOOD, repeats=[off_by(0.1)]), None, [PASS, FAIL], 1),
         (tensor(GOOD, unwritten=1), tensor(GOOD, unwritten=1), None, [FAIL, FAIL], 1),
         # A yardstick that is past its own limit.
-        (off_by(1e-3), GOOD, None, [CANNOT, PASS], 0),
+        (off_by(1e-3), GOOD, None, [CANNOT, PASS], 2),
         (off_by(1e-3), off_by(1e-3, seed=2), None, [CANNOT, CANNOT], 2),
         (off_by(1e-3), off_by(1e-1, seed=2), None, [CANNOT, FAIL], 1),
-        (changed(GOOD, (3, 3), np.nan), GOOD, None, [CANNOT, PASS], 0),
+        (changed(GOOD, (3, 3), np.nan), GOOD, None, [CANNOT, PASS], 2),
         (off_by(1e-4), off_by(1e-4), "reference", [CANNOT, CANNOT], 2),
         (off_by(0.1), off_by(0.1), "reference", [FAIL, FAIL], 1),
         # A yardstick that is of no use.
         (crashed(), GOOD, "reference", [FAIL, PASS], 1),
         (run(skipped="no"), off_by(1e-3), "reference", [CANNOT, FAIL], 1),
         (tensor(GOOD, repeats=[off_by(0.1)]), off_by(0.1, seed=2), None, [NOISY, NOISY], 2),
-        (tensor(GOOD, repeats=[off_by(0.1)]), GOOD, None, [NOISY, PASS], 0),
+        (tensor(GOOD, repeats=[off_by(0.1)]), GOOD, None, [NOISY, PASS], 2),
         (tensor(GOOD, repeats=[nudged(GOOD)]), GOOD, None, [PASS, PASS], 0),
     ],
 )
@@ -59,7 +59,7 @@ def test_outcomes(tmp_path, eager, triton, source, expected, status):
 def test_a_bad_yardstick_gets_a_prominent_warning(tmp_path):
     report = numdiff.render(verified(tmp_path, {"eager": off_by(1e-3), "triton": GOOD}))
     assert (
-        "WARNING   op/n=1/eager/output: the yardstick, eager, is itself past the limit for its dtype"
+        "UNJUDGED  op/n=1/eager/output: the yardstick, eager, is itself past the limit for its dtype"
         in report
     )
     assert "1 uncovered (1 cannot verify)" in report.splitlines()[-1]
