@@ -69,6 +69,14 @@ def synchronize(device: torch.device) -> None:
         _module(device.type).synchronize()
 
 
+def generator_states(device: torch.device) -> list[bytes]:
+    """Return the state of the CPU's random number generator, and that of the device's."""
+    states = [torch.get_rng_state()]
+    if device.type != "cpu" and hasattr(_module(device.type), "get_rng_state"):
+        states.append(_module(device.type).get_rng_state(device))
+    return [state.numpy().tobytes() for state in states]
+
+
 def is_usable(device: torch.device) -> bool:
     """Return False after a sticky error, such as an illegal address. Only a new process can use the device then."""
     try:

@@ -13,8 +13,8 @@ _MAX_MESSAGE = 2000
 _FRAMES = 8
 _OWN_CODE = (str(Path(__file__).parent), str(Path(__file__).parents[1] / "compat"), "<frozen")
 _KINDS: dict[FailureKind, str] = {
-    "out_of_memory": r"MemoryError|out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc",
-    "int32_overflow": r"32BitIndex|32.?bit index|INT(32)?_MAX|int32_t>::max|numeric_limits<int>::max"
+    "out_of_memory": r"MemoryError|out of memory|can(no|')t allocate memory|ALLOC_FAILED|bad_alloc",
+    "int32_overflow": r"32BitIndex|32.?bit index|\bINT(32)?_MAX\b|int32_t>::max|numeric_limits<int>::max"
     r"|\b214748364[78]\b|integer out of range|greater than maximum$"
     r"|(\bint(32(_t)?)?|32.bit)\b.*overflow|overflow.*\b(int32|32.bit)",
     "device_error": r"(CUDA|HIP) error|Triton Error \[(CUDA|HIP)\]|AcceleratorError",
@@ -26,9 +26,17 @@ _LABELS = {"out_of_memory": "out of memory", "int32_overflow": "int32 overflow"}
 _FRAME = re.compile(r'^(?:[^\s:,][^:,\n]*, line \d+(?=: )|\s*File "[^"\n]*", line \d+)', re.MULTILINE)
 
 
+def text_of(error: BaseException) -> str:
+    """Return an exception's message, even if its ``__str__`` raises."""
+    try:
+        return str(error)
+    except BaseException as inner:
+        return f"(its message cannot be shown: str() raised {type(inner).__name__})"
+
+
 def summary_of(error: BaseException) -> str:
     """Return an exception's type and message, in bounded length."""
-    text = str(error).strip()
+    text = text_of(error).strip()
     if not isinstance(error, NumdiffError):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
     half = _MAX_MESSAGE // 2  # A compiler puts its reason last.
@@ -52,9 +60,14 @@ def from_exception(error: BaseException, stage: Stage) -> Failure:
     return Failure(kind, message, stage, "\n".join(user_frames(error)) or None)
 
 
-def from_exit(status: int, stage: Stage, log: str) -> Failure:
-    """Return the failure for a worker that ended. ``log`` is what it printed during the step."""
-    if status >= 0:
+def from_exit(status: int | None, stage: Stage, log: str) -> Failure:
+    """Return the failure for a worker that ended. ``log`` is what it printed during the step.
+
+    The status is None if the worker closed its pipe, and then had to be killed.
+    """
+    if status is None:
+        how = "stopped answering"
+    elif status >= 0:
         how = f"exited with status {status}"
     else:
         name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from numdiff.compat import torch_private
+from numdiff.compat import torch_private, torch_private_worker
 from numdiff.errors import NumdiffError
 from numdiff.rule import Rule
 
@@ -15,6 +15,7 @@ Sweep = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 _RESERVED_BACKENDS = ("reference", "inputs")
 _RESERVED_AXES = ("rng", "device")
+_COMPILING_STANCES = ("default", "fail_on_recompile")  # The others run eager, at least at first.
 
 
 class Skip(Exception):
@@ -134,6 +135,10 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
             raise NumdiffError(
                 "torch.compile is switched off: unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE"
             )
+        stance, forced = torch_private_worker.compiler_stance()
+        if stance not in _COMPILING_STANCES or forced is not None:
+            how = f"{stance!r}" if forced is None else f"force_backend={forced!r}"
+            raise NumdiffError(f"torch.compile would not compile as asked: remove set_stance({how})")
         with torch_private.dynamo_config().patch(suppress_errors=False):
             return build()(*args, **kwargs)
 

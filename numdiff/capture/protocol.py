@@ -19,6 +19,7 @@ class WorkerOptions:
     compile_cache: str | None = None  # By default a new, empty one.
     verbose: bool = False
     verifying: str | None = None  # The folder in which workers leave the findings of ``--verify``.
+    scratch: str | None = None  # A temporary folder, which the workers delete if their supervisor is killed.
 
 
 @dataclass(frozen=True)

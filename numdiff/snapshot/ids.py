@@ -100,6 +100,11 @@ def case_identity(kernel: str, key: str) -> str:
     return f"{kernel}/{','.join(sorted(key.split(',')))}"
 
 
+def seed_of(identity: str) -> int:
+    """Return the seed that torch's generator gets before each run of the case with this identity."""
+    return int.from_bytes(hashlib.sha256(identity.encode()).digest()[:7], "little")
+
+
 def is_safe_path(path: str) -> bool:
     """Return whether a path from a manifest stays inside its snapshot on every operating system."""
     return not re.search(r"[\\:\x00]|(\A|/)\.{0,2}(/|\Z)", path)

@@ -23,6 +23,18 @@ many = Kernel(
     },
 )
 breaking = Kernel("breaking", inputs=vector, backends={"compile": numdiff.compiled(broken, backend="eager")})
+
+def allocating(x):
+    y = torch.empty_like(x)
+    torch._dynamo.graph_break()
+    return y.copy_(x)
+
+def count_graphs(x):
+    graphs = []
+    scaled = torch.compile(lambda x, by: allocating(x * by), backend=lambda graph, _: graphs.append(graph) or graph)
+    return scaled(x, 0.5), scaled(x, 2.0), any("redispatch" in each.code or "ops.aten" in each.code for each in graphs)
+
+floats = Kernel("floats", inputs=lambda: {"x": torch.ones(8)}, backends={"eager": count_graphs}, reference=False)
 layer = torch.nn.Linear(8, 2)
 module = Kernel(
     "module",
@@ -65,6 +77,11 @@ def test_a_compiled_module_has_the_gradients_of_the_one_inside(compiled, backend
     )
 
 
+def test_dynamo_does_not_compile_the_poisoning(compiled):
+    assert [each.tolist() for each in compiled.tensors("floats").values()] == [[0.5] * 8, [2.0] * 8]
+    assert compiled.run("floats")["values"] == {"output.2": False}
+
+
 def test_an_earlier_compile_cache_is_not_used(compiled):
     assert "/stale" not in compiled.run("cache")["values"]["output"]
 
@@ -73,3 +90,9 @@ def test_a_compiler_that_is_switched_off_raises(monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     with pytest.raises(numdiff.NumdiffError, match="switched off"):
         numdiff.compiled(lambda x: x)(torch.ones(1))
+
+
+@pytest.mark.parametrize("stance", ["force_eager", "eager_on_recompile"])
+def test_a_stance_that_runs_eager_raises(stance):
+    with torch.compiler.set_stance(stance), pytest.raises(numdiff.NumdiffError, match=stance):
+        numdiff.compiled(lambda x: x + 1)(torch.ones(1))

@@ -2,8 +2,11 @@
 
 A worker writes a case only once all of it has run, so a crash can cost the cases that were not yet written.
 They run again, without the step that was to blame. Each crash rules out one step, so this ends.
+
+If memory runs out, an earlier case may have kept it. So the case is tried once more, first in a new process.
 """
 
+import signal
 import time
 from collections import deque
 from collections.abc import Callable
@@ -15,8 +18,10 @@ from numdiff.capture.failures import at_large_size, from_exit
 from numdiff.capture.protocol import CaseJob, WorkerOptions
 from numdiff.capture_options import CaptureOptions
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.manifest import Case, Failure, Stage, timeout_failure
+from numdiff.snapshot.manifest import Case, Failure, Stage, runs_of, timeout_failure
 from numdiff.snapshot.serde import from_json
+
+_RETRIED = "this case ran out of memory, but not in a new process: an earlier kernel may leak memory"
 
 
 class WriteError(NumdiffError):
@@ -45,6 +50,8 @@ class DeviceWorker:
         self._step: WorkerEvent | None = None  # The latest of the running job.
         self._deadline: float | None = None
         self._careful = False  # After an end that nobody could be blamed for: one case at a time.
+        self._cases_begun = 0  # By the present process.
+        self._retried: set[int] = set()  # The jobs that had their second try for memory.
 
     def run(self, take: Callable[[], CaseJob | None], stored: Callable[[CaseJob, Case], None]) -> None:
         """Run the jobs that ``take`` gives until it gives None, and call ``stored`` with each case whose files are
@@ -60,7 +67,10 @@ class DeviceWorker:
             assert self._worker is not None
             event = self._worker.receive(self._deadline)
             if event["event"] == "stored":
-                stored(self._unstored.pop(event["index"]), from_json(Case, event["case"]))
+                job, case = self._unstored.pop(event["index"]), from_json(Case, event["case"])
+                if job.index in self._retried and not any(run.failure for _, run in runs_of(case)):
+                    case.inputs.notes.append(_RETRIED)
+                stored(job, case)
             elif not self._stopped:
                 self._handle(event, self._worker)
 
@@ -76,6 +86,8 @@ class DeviceWorker:
         if self._worker is None:
             self._worker = WorkerProcess(self._options, self._worker_options, self._device, cwd=self._cwd)
             self._worker.plan()
+            self._cases_begun = 0
+        self._cases_begun += 1
         self._running = self._unstored[job.index] = job
         self._step = None
         self._worker.send("run", job=job, root=str(self._root))
@@ -95,7 +107,11 @@ class DeviceWorker:
             raise WriteError(event["message"])
         else:
             worker.stop()
-            self._recover(self._failure(event, worker))
+            failure = self._failure(event, worker)
+            # The system's answer to a lack of memory is SIGKILL.
+            self._recover(
+                failure, memory=failure.kind == "out_of_memory" or event.get("status") == -signal.SIGKILL
+            )
 
     def _failure(self, event: WorkerEvent, worker: WorkerProcess) -> Failure:
         stage: Stage = self._step["stage"] if self._step else "inputs"
@@ -107,9 +123,12 @@ class DeviceWorker:
             failure = from_exit(event["status"], stage, worker.log())
         return at_large_size(failure) if self._step and self._step["large"] else failure
 
-    def _recover(self, failure: Failure) -> None:
+    def _recover(self, failure: Failure, *, memory: bool) -> None:
         job = self._running
-        if job is not None and self._step is not None and self._step["name"] not in job.failures:
+        if job is not None and memory and self._cases_begun > 1 and job.index not in self._retried:
+            self._retried.add(job.index)
+            self._unstored = {job.index: job, **self._unstored}
+        elif job is not None and self._step is not None and self._step["name"] not in job.failures:
             self._unstored[job.index] = replace(job, failures={**job.failures, self._step["name"]: failure})
         elif not self._careful:
             self._careful = True

@@ -54,7 +54,9 @@ def local_executor(request: CaptureOptions, worker_options: WorkerOptions) -> It
     """Yield an executor for this machine. Compilers get an empty cache, since an old one would hide what changed."""
     with tempfile.TemporaryDirectory(prefix="numdiff-", ignore_cleanup_errors=True) as scratch:
         worker_options = replace(
-            worker_options, compile_cache=os.path.abspath(worker_options.compile_cache or scratch)
+            worker_options,
+            compile_cache=os.path.abspath(worker_options.compile_cache or scratch),
+            scratch=scratch,
         )
         worker = WorkerProcess(
             request, worker_options, worker_options.devices[0] if worker_options.devices else None

@@ -47,7 +47,7 @@ class WorkerProcess:
         self._log = bytearray()
         try:
             self._process = subprocess.Popen(
-                [python, "-u", str(_BOOTSTRAP)],
+                [python, "-u", str(_BOOTSTRAP), worker_options.scratch or ""],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -103,7 +103,9 @@ class WorkerProcess:
             if event is None:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._process.wait(5)
-                return {"event": "ended", "status": self.stop()}
+                status = self._process.poll()  # Before ``stop``, whose own signal says nothing.
+                self.stop()
+                return {"event": "ended", "status": status}
             if event["event"] == "refused":
                 raise NumdiffError(event["message"])
             return event
@@ -115,16 +117,15 @@ class WorkerProcess:
     def clear_log(self) -> None:
         self._log.clear()
 
-    def stop(self) -> int:
-        """End the worker and every process that it started, and return its exit status."""
+    def stop(self) -> None:
+        """End the worker and every process that it started."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        status = self._process.wait()
+        self._process.wait()
         self._logger.join(1)
         with contextlib.suppress(OSError):
             assert self._process.stdin is not None
             self._process.stdin.close()
-        return status
 
     def _read(self, pipe: IO[bytes]) -> None:
         with pipe:

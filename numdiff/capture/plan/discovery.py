@@ -1,13 +1,14 @@
 """Loading the ``Kernel`` objects that the user named. This imports the user's code, so it runs in the worker."""
 
 import hashlib
-import importlib
+import importlib.util
 import os
 import random
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -24,16 +25,24 @@ _PACKAGE = str(Path(__file__).parents[2])
 
 
 def load_kernels(targets: list[str]) -> dict[Kernel, str]:
-    """Return each kernel, with the target that named it."""
+    """Return each kernel, with the target that named it.
+
+    Every target is loaded from the present working directory. If any change it, the last change stays.
+    """
     kernels: dict[Kernel, str] = {}
     by_name: dict[str, Kernel] = {}
+    home = left_in = os.getcwd()
     for target in targets:
-        for kernel in _load(target):
+        os.chdir(home)
+        loaded = _load(target)
+        left_in = left_in if os.getcwd() == home else os.getcwd()
+        for kernel in loaded:
             if by_name.setdefault(kernel.name, kernel) is not kernel:
                 first = kernels[by_name[kernel.name]]
                 where = target if first == target else f"{first} and {target}"
                 raise NumdiffError(f"two kernels are named {kernel.name!r}, in {where}: rename one")
             kernels.setdefault(kernel, target)
+    os.chdir(left_in)
     return kernels
 
 
@@ -77,15 +86,16 @@ def _load(target: str) -> list[Kernel]:
         raise NumdiffError(f"{source} has no numdiff.Kernel at its top level")
     if chosen is None:
         return kernels
-    if chosen not in (names := [kernel.name for kernel in kernels]):
-        raise unknown("kernel", chosen, names)
-    return [kernel for kernel in kernels if kernel.name == chosen]
+    variables = vars(found).items() if isinstance(found, ModuleType) else ()
+    groups = {name: held for name, value in variables if (held := list(_collect([value])))}
+    groups |= {kernel.name: [kernel] for kernel in kernels}  # A kernel's name goes before a variable's.
+    if chosen not in groups:
+        raise unknown("kernel", chosen, groups)
+    return groups[chosen]
 
 
 def _split(target: str) -> tuple[str, str | None]:
-    """Split a target into its source and the one kernel that it picks, as ``file.py:name`` and ``torch_ops.conv2d``
-    do.
-    """
+    """Split a target into its source and the name that it picks, as in ``file.py:name`` and ``torch_ops.conv2d``."""
     if is_built_in(target) and "." in target:
         return target.partition(".")[0], target
     source, colon, name = target.rpartition(":")
@@ -144,10 +154,35 @@ def _run_file(path: Path) -> ModuleType:
         if type(module) is ModuleType and vars(module).get("__file__") == str(path):
             return module
     name = path.stem if path.stem.isidentifier() else "kernels"
-    while name in sys.modules:
+    while name in sys.modules or _keep_installed(name, path):
         name += "_"
     sys.path.insert(0, str(path.parent))  # As for a script: it can import the files beside it.
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
     return module
+
+
+def _keep_installed(name: str, file: Path) -> bool:
+    """Return whether an installed package has this name. If so, imports go on finding it, and not the file."""
+    search_path, own = sys.path, (file.parent, Path.cwd())
+    sys.path = [entry for entry in search_path if Path(entry).resolve() not in own]
+    try:
+        spec = importlib.util.find_spec(name)
+    finally:
+        sys.path = search_path
+    if spec is None or not spec.has_location or spec.origin == str(file):
+        return False
+    sys.meta_path.insert(0, _PackageFinder(spec))
+    return True
+
+
+class _PackageFinder:
+    """Finds one package, whatever comes before it on the search path."""
+
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return self._spec if name == self._spec.name else None

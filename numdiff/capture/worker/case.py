@@ -10,8 +10,7 @@ import torch
 
 from numdiff.arrays import Array, device_bytes
 from numdiff.capture import devices
-from numdiff.capture.environment import flags
-from numdiff.capture.failures import at_large_size, from_exception
+from numdiff.capture.failures import at_large_size, from_exception, text_of
 from numdiff.capture.hooks.inductor import check_hook
 from numdiff.capture.hooks.launch_log import LaunchLog
 from numdiff.capture.hooks.profiling import MARGINS, ProfiledRun
@@ -31,7 +30,7 @@ from numdiff.dtypes import DTYPES
 from numdiff.errors import IncompatibleError
 from numdiff.measure.dispatch import SMALLEST_ON_GPU
 from numdiff.snapshot.ids import OUTPUT, FileNames, role
-from numdiff.snapshot.manifest import Case, Entry, Failure, Run, Stage, StoredNote
+from numdiff.snapshot.manifest import Case, Entry, Failure, Run, Stage, StoredNote, map_runs
 from numdiff.snapshot.tensors import MemoryStore
 
 INPUTS, REFERENCE = "inputs", "reference"
@@ -48,8 +47,8 @@ class StepReporter(Protocol):
     def end(self) -> None: ...
 
 
-class DeviceLost(Exception):
-    """After this failure the process cannot use its device again."""
+class WorkerLost(Exception):
+    """After this failure only a new process can go on."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
@@ -65,6 +64,7 @@ class WorkerContext:
     flags: dict[str, Any]
     steps: StepReporter
     verifying: str | None = None  # The folder for the findings of ``--verify``.
+    fresh: bool = True  # No case has run in this process yet.
 
 
 def run_case(task: CaseTask, context: WorkerContext) -> tuple[Case, MemoryStore]:
@@ -101,6 +101,7 @@ def run_case(task: CaseTask, context: WorkerContext) -> tuple[Case, MemoryStore]
     tensors = {name: files.take(entry, inputs.store, FILE) for name, entry in inputs.run.tensors.items()}
     stored = replace(inputs.run, tensors=tensors)
     case = Case(job.kernel, key, job.params, device, stored, reference, backends, files.take_trace())
+    case = map_runs(case, files.without_unwritable)
     if context.verifying is not None:
         case = _verify(case, task, files, context, context.verifying)
     return case, files.store
@@ -141,16 +142,18 @@ def _attempt(work: Callable[[], None], stage: Callable[[], Stage], context: Work
     try:
         work()
     except Skip as skip:
-        return Run(skipped=str(skip) or "no reason given")
+        return Run(skipped=text_of(skip) or "no reason given")
     except IncompatibleError:
         raise
     except BaseException as error:  # A kernel may call sys.exit. Ctrl-C goes to the supervisor, not here.
         failure = from_exception(error, stage())
     else:
         return Run()
+    if failure.kind == "out_of_memory" and not context.fresh:  # An earlier case may have kept the memory.
+        raise WorkerLost(failure)
     gc.collect()  # The exception's frames held the tensors.
     if not devices.is_usable(context.device):
-        raise DeviceLost(replace(failure, kind="device_error"))
+        raise WorkerLost(replace(failure, kind="device_error"))
     return Run(failure=failure)
 
 
@@ -290,7 +293,13 @@ def _merge_passes(
         repeats=stored({name: value for result in results for name, value in result.run.repeats.items()}),
         triton=launches.triton,
         interpreted=launches.interpreted,
-        flags={name: value for name, value in flags().items() if context.flags.get(name) != value},
+        flags={
+            name: value
+            for result in results
+            for name, value in result.run.flags.items()
+            if context.flags.get(name) != value
+        },
+        random=results[0].random,
         notes=notes,
     )
 

@@ -1,11 +1,20 @@
 """Moving a case's results from the device to host memory, under the paths of their files."""
 
+import functools
+import tempfile
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+import numpy as np
+import safetensors
+
+from numdiff.arrays import Array, MemorySource
 from numdiff.capture.hooks.profiling import TraceEvent, trace_file
 from numdiff.capture.tensors import on_host
+from numdiff.dtypes import DTYPES
 from numdiff.snapshot.ids import MUTATED, OUTPUT, FileNames, role
-from numdiff.snapshot.manifest import TRACE, Entry
+from numdiff.snapshot.manifest import TRACE, Entry, Run, with_parts_and_repeats
+from numdiff.snapshot.storage.safetensors_io import write_tensors
 from numdiff.snapshot.tensors import MemoryStore
 
 
@@ -43,3 +52,32 @@ class CaseFiles:
         kind = {OUTPUT: "fwd", MUTATED: "mutated"}.get(role(name), "bwd")
         repeats = [self.take(repeat, source, f"{stem}-repeats.safetensors") for repeat in entry.repeats]
         return replace(self.take(entry, source, f"{stem}-{kind}.safetensors"), repeats=repeats)
+
+    def without_unwritable(self, run: Run) -> Run:
+        """Return the run with those tensors unread whose dtype the safetensors library here is too old to write."""
+        tensors, unread = dict(run.tensors), dict(run.unread)
+        for name, entry in run.tensors.items():
+            if not _is_writable(entry.dtype):
+                unread[name] = f"safetensors {safetensors.__version__} cannot store {entry.dtype}: upgrade it"
+                for each in with_parts_and_repeats(tensors.pop(name)):
+                    del self.store.files[each.file][each.key]
+                    if not self.store.files[each.file]:
+                        del self.store.files[each.file]
+        return replace(run, tensors=tensors, unread=unread)
+
+
+@functools.cache
+def _is_writable(dtype_name: str) -> bool:
+    """Return whether safetensors knows a dtype. If it cannot even write bytes, the disk is to blame instead."""
+    return _writes_sample(dtype_name) or not _writes_sample("uint8")
+
+
+def _writes_sample(dtype_name: str) -> bool:
+    dtype = DTYPES[dtype_name]
+    sample = Array(dtype, (8,), MemorySource(np.zeros(dtype.bits, np.uint8)))
+    try:
+        with tempfile.TemporaryDirectory(prefix="numdiff-") as folder:
+            write_tensors(Path(folder, "sample"), {"sample": sample})
+    except Exception:  # Its type differs between versions.
+        return False
+    return True

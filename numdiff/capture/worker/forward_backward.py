@@ -9,12 +9,14 @@ from typing import Any, Literal
 import torch
 
 from numdiff.capture import devices
+from numdiff.capture.environment import flags
 from numdiff.capture.leaves import Leaves, decode_value, flatten, leaves_to_run, rebuild
 from numdiff.capture.materialize import InputTensor, materialize
 from numdiff.capture.modules import module_of, state_of, with_weights
 from numdiff.capture.poison import fill_new_memory
 from numdiff.capture.worker.inputs import CaseInputs, random_upstream, upstream_entry
 from numdiff.capture.worker.mutation import MutationWatch
+from numdiff.capture.worker.process_state import restored_state
 from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, IN_BROADCAST, OUTPUT, PARAM, UPSTREAM, is_upstream
 from numdiff.snapshot.manifest import Run, Stage
 from numdiff.snapshot.tensors import MemoryStore
@@ -48,6 +50,7 @@ class PassResult:
     store: MemoryStore = field(default_factory=MemoryStore)
     stage: Stage = "fwd"
     backward_ran: bool = False
+    random: bool = False  # The forward pass drew from one of torch's generators.
 
     def keep(self, leaves: Leaves) -> None:
         staged = leaves_to_run(leaves, self.store, lambda name: _PLACEHOLDER_FILE, copy=True)
@@ -63,9 +66,8 @@ def run_forward_backward(call: BackendCall, result: PassResult) -> None:
     inputs = call.inputs
     entries = {name: entry for name, entry in inputs.run.tensors.items() if not is_upstream(name)}
     with ExitStack() as stack:
-        # What one kernel, or its file, switches off or changes must not reach the next.
-        stack.enter_context(torch.enable_grad())
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.enter_context(restored_state())
+        stack.callback(lambda: result.run.flags.update(flags()))  # As the call left them.
         placed = materialize(entries, inputs.store, call.device, wide=call.wide)
         used: dict[str, InputTensor] = {}
         arguments = _arguments(call, placed, used)
@@ -73,9 +75,11 @@ def run_forward_backward(call: BackendCall, result: PassResult) -> None:
         watch = MutationWatch()
         for name, each in used.items():
             watch.add(name, each)
-        torch.manual_seed(inputs.seed)  # Dropout draws the same mask in every run.
+        torch.manual_seed(inputs.seed)  # Dropout draws the same mask in every run of this backend.
+        seeded = devices.generator_states(call.device)
         with _running(call, result, "fwd"):
             returned = call.backend(**arguments)
+        result.random = devices.generator_states(call.device) != seeded
         devices.synchronize(call.device)
         outputs = flatten({OUTPUT: returned})
         if call.upstream != "broadcast":

@@ -1,6 +1,5 @@
 """Making or replaying a case's inputs once, and keeping them as stored. Each run of a kernel gets its own copy."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -19,10 +18,11 @@ from numdiff.capture.plan.sweep import accepted_arguments
 from numdiff.capture.poison import fill_new_memory, poison_byte
 from numdiff.capture.rng import Rng
 from numdiff.capture.tensors import UnstorableError, describe_tensor, on_host, to_array
+from numdiff.capture.worker.process_state import restored_state
 from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError
 from numdiff.measure.bitwise import same_bytes
-from numdiff.snapshot.ids import PARAM, UPSTREAM, case_key, is_upstream, is_weight, role
+from numdiff.snapshot.ids import PARAM, UPSTREAM, case_key, is_upstream, is_weight, role, seed_of
 from numdiff.snapshot.manifest import Entry, Run
 from numdiff.snapshot.reader import SafetensorsStore
 from numdiff.snapshot.storage.folder import LocalFolder
@@ -44,7 +44,7 @@ class CaseInputs:
 
     @property
     def seed(self) -> int:
-        return int.from_bytes(hashlib.sha256(self.task.seed.encode()).digest()[:7], "little")
+        return seed_of(self.task.seed)
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
         try:
@@ -94,7 +94,7 @@ def prepare_inputs(task: CaseTask, device: torch.device) -> CaseInputs:
     inputs = CaseInputs(task, Run(tree={}))
     seed_everything(inputs.seed)
     stored = task.job.stored_inputs
-    if stored is None:
+    if stored is None or stored.unread:  # Inputs that could not be stored are made again.
         _make(inputs, _leaves(inputs, device))
     else:
         _replay(inputs, stored, SafetensorsStore(LocalFolder(task.job.stored_root or ".")), device)
@@ -111,9 +111,8 @@ def prepare_inputs(task: CaseTask, device: torch.device) -> CaseInputs:
 
 
 def _leaves(inputs: CaseInputs, device: torch.device) -> Leaves:
-    with fill_new_memory(
-        poison_byte
-    ):  # A buffer for the output would otherwise hold, and store, what the heap did.
+    # Unfilled, a buffer for the output would hold, and store, what the heap did.
+    with restored_state(), fill_new_memory(poison_byte):
         inputs.models = call_inputs(inputs.task, Rng(inputs.task.seed), device)
     leaves = flatten(inputs.models)
     modules = {name: each for name, each in leaves.objects.items() if isinstance(each, torch.nn.Module)}

@@ -2,7 +2,7 @@
 
 Commands: ``start`` (answered by ``plan`` or ``refused``), ``estimate`` (``estimates``), ``run``. While a case
 runs, ``step`` and ``idle`` say what to blame; ``computed`` asks for the next case; ``stored`` follows once its
-files are written. ``lost`` is the worker's last word after a sticky device error.
+files are written. ``lost`` is the worker's last word when only a new process can go on.
 """
 
 import contextlib
@@ -13,13 +13,15 @@ import os
 import signal
 import sys
 import threading
+import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 from numdiff.capture import devices
 from numdiff.capture.environment import describe_environment, set_tf32
-from numdiff.capture.failures import without_source
+from numdiff.capture.failures import from_exception, summary_of, text_of, without_source
 from numdiff.capture.hooks.inductor import prepare_inductor
 from numdiff.capture.hooks.triton_launches import prepare_triton
 from numdiff.capture.plan.cases import (
@@ -34,8 +36,9 @@ from numdiff.capture.plan.sweep import reading_notes
 from numdiff.capture.protocol import QUICK_SET, CapturePlan, CaseJob
 from numdiff.capture.source_log import source_log
 from numdiff.capture.worker.background_writer import BackgroundWriter
-from numdiff.capture.worker.case import DeviceLost, WorkerContext, run_case
+from numdiff.capture.worker.case import WorkerContext, WorkerLost, run_case
 from numdiff.capture.worker.estimate import estimate_all
+from numdiff.capture.worker.process_state import start_threads
 from numdiff.capture_options import CaptureOptions
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import Stage
@@ -50,9 +53,17 @@ class _Events:
         self._lock = threading.Lock()
 
     def send(self, event: str, **fields: Any) -> None:
+        self.prepare(event, **fields)()
+
+    def prepare(self, event: str, **fields: Any) -> Callable[[], None]:
+        """Return a function that sends the event. If it cannot be written as JSON, that is raised now."""
         line = dumps({"event": event, **fields})
-        with self._lock:
-            print(line, file=self._pipe, flush=True)
+
+        def send() -> None:
+            with self._lock:
+                print(line, file=self._pipe, flush=True)
+
+        return send
 
     def begin(self, name: str, stage: Stage, *, large: bool) -> None:
         self.send("step", name=name, stage=stage, large=large)
@@ -66,21 +77,38 @@ def serve(commands: IO[str], pipe: IO[str]) -> None:
     _die_first()
     faulthandler.enable(all_threads=False)
     events = _Events(pipe)
+    home = Path.cwd()  # The supervisor's paths start here, wherever a kernel goes.
+    saver = None
     try:
         start = json.loads(commands.readline())
         context, tasks = _start(from_json(CaptureOptions, start["request"]), start["device"], events)
         context = replace(context, verifying=start["verifying"])
-        saver = None
         for command in map(json.loads, commands):
             if command["command"] == "estimate":
                 events.send("estimates", estimates=list(estimate_all(tasks, context.request).items()))
             else:
-                saver = saver or BackgroundWriter(Path(command["root"]))
-                _run(from_json(CaseJob, command["job"]), tasks, context, saver, events)
+                saver = saver or BackgroundWriter(home / command["root"])
+                job = from_json(CaseJob, command["job"])
+                _run(
+                    replace(job, stored_root=str(home / (job.stored_root or ""))),
+                    tasks,
+                    context,
+                    saver,
+                    events,
+                )
+                context = replace(context, fresh=False)
     except NumdiffError as error:
-        events.send("refused", message=str(error))
-    sys.stdout.flush()
-    os._exit(0)  # A thread that a kernel left behind must not keep the process.
+        events.send("refused", message=text_of(error))
+    except BaseException as error:
+        traceback.print_exc()
+        if saver is None:
+            events.send("refused", message=f"cannot plan the capture: {summary_of(error)}")
+        else:
+            events.send("lost", failure=from_exception(error, "fwd"))
+    finally:
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+        os._exit(0)  # A thread that a kernel left behind must not keep the process.
 
 
 def _die_first() -> None:
@@ -98,7 +126,10 @@ def _start(
     device = devices.open_device(device_name)
     prepare_triton(device)
     prepare_inductor()
+    home = os.getcwd()
     kernels = load_kernels(request.targets or list(QUICK_SET))
+    kernels_folder = os.getcwd()
+    os.chdir(home)  # While the targets' paths are in use.
     if request.tf32 is not None:
         set_tf32(request.tf32)
     on_cpu = device.type == "cpu"
@@ -132,6 +163,7 @@ def _start(
         sources=sources.digests_and_import_path(),
     )
     events.send("plan", plan=plan)
+    os.chdir(kernels_folder)
     return WorkerContext(request, device, environment["flags"], events), tasks
 
 
@@ -143,20 +175,23 @@ def _run(
         job.key,
     ):
         raise NumdiffError(f"the sweep of {job.kernel} changes from one import to the next: it must be fixed")
+    if context.fresh:
+        start_threads()
     try:
         case, store = run_case(replace(tasks[job.index], job=job), context)
-    except DeviceLost as lost:
+    except WorkerLost as lost:
         events.end()
         saver.drain()
         events.send("lost", failure=lost.failure)
         os._exit(1)
     case = replace(case, sources=source_log().digests())
+    report = events.prepare(
+        "stored", index=job.index, case=case if context.request.code else without_source(case)
+    )
 
     def done(error: Exception | None) -> None:
         if error is None:
-            events.send(
-                "stored", index=job.index, case=case if context.request.code else without_source(case)
-            )
+            report()
         else:
             events.send("unsaved", message=getattr(error, "strerror", None) or str(error))
 

@@ -62,6 +62,27 @@ def test_a_file_a_module_and_one_kernel_of_either(importable):
     assert not (importable / "__pycache__").exists()
 
 
+def test_a_variable_picks_the_kernels_that_it_holds(importable):
+    write_kernels(importable, TWO + "b = table = {'only': shaped}", "mine.py")
+    assert names("mine.py:pair") == ["a", "b"] and names("mine.py:table") == ["shaped"]
+    assert names("mine.py:b") == ["b"]
+
+
+def test_a_file_is_a_whole_module(importable):
+    write_kernels(importable, TWO, "mine.py")
+    names("mine.py")
+    assert importlib.util.find_spec("mine").origin == str(importable / "mine.py")
+
+
+def test_a_file_does_not_hide_an_installed_package_of_its_name(importable, monkeypatch):
+    (package := importable / "site" / "mine").mkdir(parents=True)
+    (package / "__init__.py").write_text("INSTALLED = True")
+    sys.path.append(str(package.parent))
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    write_kernels(importable, "from mine import INSTALLED" + TWO, "mine.py")
+    assert names("mine.py") == ["a", "b", "shaped"]
+
+
 def test_another_package_adds_kernels_through_an_entry_point(importable):
     write_kernels(importable, TWO, "their_module.py")
     (importable / "theirs-1.0.dist-info").mkdir()
