@@ -1,6 +1,5 @@
 """A standalone script that shows one fault, with its tensors beside it. Nothing from a snapshot is run here."""
 
-import hashlib
 import os
 import re
 import textwrap
@@ -15,9 +14,9 @@ from numdiff.judge.results import Comparison, Finding
 from numdiff.judge.verdicts import VERDICTS
 from numdiff.report.repro_call import ScriptCall, literal
 from numdiff.report.repro_check import check_of
-from numdiff.snapshot.ids import OUTPUT, case_identity, case_key, role
+from numdiff.snapshot.ids import OUTPUT, case_identity, case_key, role, seed_of
 from numdiff.snapshot.manifest import RECORDING, Case, Run, timeout_of
-from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.reader import Snapshot, stored_options
 from numdiff.snapshot.storage.safetensors_io import write_tensors
 
 _TEMPLATE = Path(__file__).parent / "templates" / "repro.py.txt"
@@ -78,30 +77,47 @@ def _rendered(settings: dict[str, Any]) -> str:
         loop = f"for attempt in range({runs}):  # The fault does not show in every run.\n"
         return lines if runs == 1 else loop + textwrap.indent(lines, "    ")
 
+    def indented(lines: str, wanted: object) -> str:
+        return textwrap.indent(lines, "    " * bool(wanted))
+
     templates = jinja2.Environment(
         trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
     )
-    templates.filters |= {"py": literal, "repeated": repeated}
+    templates.filters |= {"py": literal, "repeated": repeated, "indented": indented}
     return templates.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(settings)
 
 
 def _body(comparison: Comparison, finding: Finding, case: Case, run: Run, call: ScriptCall) -> dict[str, Any]:
     """The call, the check, and the helpers that they need."""
     sides, arrays = runs_behind(comparison, finding), arrays_behind(comparison, finding)
-    check = check_of(finding, sides, call, floor=arrays.floor if arrays and finding.values_fail else 0.0)
+    check = check_of(finding, sides, call, arrays)
     runs = [view.run for view in (sides.old, sides.new, sides.reference) if view]
     names = {name for each in runs for name in (*each.tensors, *each.values) if role(name) == OUTPUT}
     if any(entry.parts for each in runs for entry in each.tensors.values()):
         call.needs.add("layouts")
-    identity = case_identity(case.kernel, case_key(case.params)).encode()
     lines = call.lines(
         finding.backend or "",
         finding.name
         or (run.failure.stage if run.failure else "bwd" if run.tensors.keys() - names else "fwd"),
-        int.from_bytes(hashlib.sha256(identity).digest()[:7], "little"),  # As capture seeds dropout.
+        _seed(case, comparison.new),
         nested=names != {OUTPUT},
     )
     return check | {"run": lines} | {helper: helper in call.needs for helper in _HELPERS}
+
+
+def _seed(case: Case, snapshot: Snapshot) -> int:
+    """Return the seed that capture used. A case that ``--layouts`` added has that of the case that it varies."""
+    sweeps = [sweep for each in stored_options(snapshot) for sweep in (each, *each.choices)]
+    siblings = (each for each in snapshot.manifest.cases if each.kernel == case.kernel)
+    # A kernel may have an axis called "layout" itself.
+    axis = (
+        "input_layout"
+        if any({"layout", "input_layout"} <= each.params.keys() for each in siblings)
+        else "layout"
+    )
+    added = axis if any(sweep.layouts for sweep in sweeps) else None
+    params = {name: text for name, text in case.params.items() if name != added}
+    return seed_of(case_identity(case.kernel, case_key(params)))
 
 
 def _reproducible(finding: Finding, snapshot: Snapshot) -> tuple[Case, Run, str]:
@@ -160,7 +176,7 @@ def _settings(finding: Finding, case: Case, run: Run, snapshot: Snapshot) -> dic
     settings, device = snapshot.settings, re.sub(r"\W.*", "", case.device or "cpu", flags=re.DOTALL)
     named = ((path.removeprefix("variables."), str(value)) for path, value in settings.items())
     variables = {name: value for name, value in named if _VARIABLES.fullmatch(name) and value.isalnum()}
-    interpreted = device not in ("cuda", "xpu") or variables.get("TRITON_INTERPRET") == "1"
+    interpreted = device not in ("cuda", "xpu") or settings.get("triton.interpreter") is True
     versions = [
         f"{path.removesuffix('.version')} {settings[path]}".removeprefix("device.name ")
         for path in ("torch.version", "triton.version", "cuda.version", "device.name")
@@ -175,7 +191,7 @@ def _settings(finding: Finding, case: Case, run: Run, snapshot: Snapshot) -> dic
             ("With:  ", ", ".join(versions)),
         ],
         "kernel": case.kernel,
-        "backend": re.sub(r"@[^@]*=[^@]*\Z", "", finding.backend or "") if tuned else finding.backend,
+        "backend": snapshot.manifest.declared_backend(case.kernel, finding.backend or ""),
         "params": case.params,
         "device": device,
         "variables": variables | ({"TRITON_INTERPRET": "1"} if interpreted else {}),

@@ -74,6 +74,7 @@ class ScriptCall:
         if not isinstance(value, dict):
             return literal(value)
         forms = {
+            "int": "int({}, 16)",
             "float": "float({})",
             "complex": "complex({})",
             "bytes": "bytes.fromhex({})",
@@ -90,8 +91,8 @@ class ScriptCall:
         made = {name: self._input(name) for name in self._tensors if not is_upstream(name)}
         copies = {name: same for name in made if (same := self._tensors[name].same_as)}
         arguments = ", ".join(self._arguments())
-        call, result = list(self._call(backend, arguments, nested)), list(self._result(wanted))
-        lines = [f"torch.manual_seed({seed})", *self._allocations()]
+        call, result = list(self._call(backend, arguments, seed, nested)), list(self._result(wanted))
+        lines = list(self._allocations())
         items = [f"{literal(name)}: {text}" for name, text in made.items() if name not in copies]
         if len(", ".join(items)) < 90:
             lines.append(f"inputs = {{{', '.join(items)}}}")
@@ -184,10 +185,14 @@ class ScriptCall:
             self._parts[stored.digest or key] = self.store(key, self._snapshot.store.array(stored))
         return self._parts[stored.digest or key]
 
-    def _call(self, backend: str, arguments: str, nested: bool) -> Iterator[str]:
+    def _call(self, backend: str, arguments: str, seed: int, nested: bool) -> Iterator[str]:
         if any(is_weight(name) for name in self._tensors):
             self.needs.add("weights")
             yield f'with_weights(backend, inputs, "{PARAM}", {literal(f"{PARAM}.{backend}")})'
+        if "objects" in self.needs:  # Making them may draw random numbers.
+            yield f"arguments = dict({arguments})"
+            arguments = "**arguments"
+        yield f"torch.manual_seed({seed})"
         if nested:
             self.needs.add("nested")
         yield (

@@ -1,11 +1,13 @@
 """What a script's check needs to know: the results to compare with, and the limits."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from numdiff.dtypes import DTYPES, DType
 from numdiff.judge.pairs import RunPair
 from numdiff.judge.results import Finding
+from numdiff.judge.tolerance.assessment import ArrayPair
 from numdiff.judge.tolerance.thresholds import step
 from numdiff.report.repro_call import ScriptCall, literal
 from numdiff.rule import stated
@@ -16,10 +18,16 @@ from numdiff.snapshot.reader import RunRef
 _RUNS_OF_A_RACE = 20
 
 
-def check_of(finding: Finding, sides: RunPair, call: ScriptCall, *, floor: float) -> dict[str, Any]:
+def check_of(finding: Finding, sides: RunPair, call: ScriptCall, arrays: ArrayPair | None) -> dict[str, Any]:
     """``check`` names the template's branch."""
     name, racing = finding.name, "nondeterministic" in finding.problems
-    check = {"check": "runs", "name": name, "good": None, "runs": _RUNS_OF_A_RACE if racing else 1}
+    check = {
+        "check": "runs",
+        "name": name,
+        "good": None,
+        "judge": None,
+        "runs": _RUNS_OF_A_RACE if racing else 1,
+    }
     if name is None:
         return check
     good = sides.old if name in sides.old else sides.new if racing else None
@@ -27,12 +35,12 @@ def check_of(finding: Finding, sides: RunPair, call: ScriptCall, *, floor: float
         return check | {"check": "absent"}
     if name in good.run.tensors:
         entry = good.run.tensors[name]
-        return check | _of_numbers(finding, sides, call, _result("good", good, name, call), entry, floor)
+        return check | _of_numbers(finding, sides, call, _result("good", good, name, call), entry, arrays)
     value = good.run.values.get(name)
     if isinstance(value, dict) and "object" in value:
         return check | {"check": "present"}
     if _is_number(value):
-        return check | _of_numbers(finding, sides, call, _result("good", good, name, call), None, floor)
+        return check | _of_numbers(finding, sides, call, _result("good", good, name, call), None, arrays)
     absent = value is None or role(name) == MUTATED
     return check | ({"check": "absent"} if absent else {"check": "plain", "good": call.plain(value)})
 
@@ -68,10 +76,14 @@ def _alike(key: str, view: RunRef | None, name: str, good: Entry | None, call: S
 
 
 def _of_numbers(
-    finding: Finding, sides: RunPair, call: ScriptCall, good: str, entry: Entry | None, floor: float
+    finding: Finding,
+    sides: RunPair,
+    call: ScriptCall,
+    good: str,
+    entry: Entry | None,
+    arrays: ArrayPair | None,
 ) -> dict[str, Any]:
-    rule = finding.tolerance.rule if finding.tolerance else None
-    limits = {key: value for key, value in stated(rule).items() if not isinstance(value, str)} if rule else {}
+    limits = _limits(finding)
     limited = bool(limits.keys() - {"unordered", "outliers"})
     names = [side.dtype for side in (finding.old, finding.new, entry) if side and side.dtype in DTYPES]
     dtypes = [DTYPES[name] for name in names] or [DTYPES["float32"]]
@@ -83,13 +95,16 @@ def _of_numbers(
     check = {
         "good": good,
         "number": entry is None,
-        "dtype": "dtype" in finding.problems,
+        "dtype": "dtype" in finding.problems
+        or bool(entry and finding.new and finding.new.dtype == entry.dtype),
         "sort": sort,
         "wide": f"torch.view_as_real({wide}.resolve_conj())" if wide.endswith(".cdouble()") else wide + sort,
         "sides": ["got", "good"],
+        "judge": ", ".join(_judge_arguments(finding, sides, call, entry, arrays)),
     }
     if entry is not None and (finding.assessment is None or not math.prod(entry.shape)):
         return check | {"check": "shape"}
+    floor = arrays.floor if arrays and finding.values_fail else 0.0
     floor = max(floor, 2.0**dtype.min_exponent if dtype else 1.0)
     if limited and not limits.get("exact"):
         return check | {"check": "limits", "limits": limits, "beyond": _beyond(limits, dtype, floor)}
@@ -109,6 +124,40 @@ def _of_numbers(
         "bias": 0.05 + math.prod(shape) ** -0.5,
         "still": "values" in finding.problems,
     }
+
+
+def _judge_arguments(
+    finding: Finding, sides: RunPair, call: ScriptCall, entry: Entry | None, arrays: ArrayPair | None
+) -> Iterator[str]:
+    """Yield the arguments of ``repro_rule.judge``: all that the finding was judged by, except new's values."""
+    name, old = finding.name or "", sides.old
+    # A Python float is held in float64, and may have been judged as the float32 that it came from.
+    got = ".float()" if entry is None and arrays and arrays.new.dtype.name == "float32" else ""
+    good = ".float()" if entry is None and arrays and arrays.old.dtype.name == "float32" else ""
+    yield f"got{got}, good{good}"
+    if reference := _alike("reference", sides.reference, name, entry, call):
+        yield f"reference={reference}"
+    repeats = enumerate(entry.repeats if entry and name in old else ())
+    noise = [_result(f"good.{number}", old, name, call, each) for number, each in repeats]
+    if name in old.run.repeats:
+        noise.append(f"good.new_tensor({call.plain(old.run.repeats[name])}){good}")
+    if noise:
+        yield f"noise=[{', '.join(noise)}]"
+    if arrays and arrays.floor:
+        yield f"floor={literal(arrays.floor)}"
+    limits, applied = _limits(finding), finding.assessment.limits if finding.assessment else {}
+    if "rel_rms_error" in applied or (finding.against == "reference" and not finding.assessment):
+        yield "by_dtype=True"
+    if "rel_rms_error" in applied and "atol" not in applied:
+        yield f"max_rel_error={literal(applied['rel_rms_error'])}"
+    if finding.operands and finding.operands.unordered:
+        limits["unordered"] = True
+    yield from (f"{key}={literal(value)}" for key, value in limits.items())
+
+
+def _limits(finding: Finding) -> dict[str, Any]:
+    rule = finding.tolerance.rule if finding.tolerance else None
+    return {key: value for key, value in stated(rule).items() if not isinstance(value, str)} if rule else {}
 
 
 def _beyond(limits: dict[str, Any], dtype: DType | None, floor: float) -> list[str]:

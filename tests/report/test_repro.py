@@ -1,4 +1,4 @@
-"""The scripts run where importing numdiff fails: on the faulty kernels, and on the mended ones."""
+"""The scripts run on the faulty kernels and on the mended ones, mostly where importing numdiff fails."""
 
 import ast
 import json
@@ -14,9 +14,17 @@ from command import environment
 from safetensors.torch import load_file, save_file
 
 import numdiff
+from numdiff.capture.plan.cases import plan_tasks
+from numdiff.capture.worker.inputs import CaseInputs
+from numdiff.capture_options import CaptureOptions
 from numdiff.errors import NumdiffError
 from numdiff.report import explanation, json_report, page
-from numdiff.report.repro import write_repro
+from numdiff.report.repro import _seed, write_repro
+from numdiff.snapshot.manifest import FORMAT, Case, Manifest, Run
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.serde import to_json
+from numdiff.snapshot.storage.folder import LocalFolder
+from numdiff.snapshot.tensors import MemoryStore
 
 KERNELS = """
 import collections, itertools
@@ -155,6 +163,12 @@ FAULTS = {
     "objects": "output",
     "jagged": "output",
 }
+INSTALLED, STATES = ("number", "softmax", "verify"), ("broken", "mended")
+# Far nearer to the good result than to the bad one, but too noisy for float32.
+NEARLY = """
+noisy = lambda x: x * (2 + 6e-5 * (-1) ** torch.arange(70))
+broadcast = Kernel("broadcast", inputs=vector, backends={"fast": noisy})
+"""
 # torch is imported once, and each script runs in a fork, which keeps the test quick.
 RUNNER = """
 import json, os, runpy, sys, traceback
@@ -164,6 +178,8 @@ import torch, torch._dynamo, torch._inductor.config, safetensors.torch, triton.r
 statuses = []
 for sys.argv in json.loads(sys.argv[1]):
     if os.fork() == 0:
+        if sys.argv[0] == "installed":
+            del sys.modules["numdiff"], sys.argv[0]
         try:
             runpy.run_path(sys.argv[0], run_name="__main__")
         except BaseException as error:
@@ -232,6 +248,10 @@ def statuses(folder, result):
     write_repro(verified := numdiff.verify(folder / "new"), failure(verified, "bias"), str(folder / "v.py"))
     lines |= {("verify", "broken"): ["v.py"], ("verify", "mended"): ["v.py", "mended.py"]}
     lines["absent"] = ["out/nan.py", "nowhere.py"]
+    for name in INSTALLED:
+        lines |= {("installed", name, state): ["installed", *lines[name, state]] for state in STATES}
+    write_kernels(folder, NEARLY, "nearly.py")
+    lines["nearly"] = ["installed", "out/broadcast.py", "nearly.py"]
     codes, said = run_scripts(folder, list(lines.values()))
     return dict(zip(lines, codes, strict=True)), said
 
@@ -240,6 +260,31 @@ def statuses(folder, result):
 def test_it_fails_while_the_fault_is_there_and_passes_once_mended(statuses, kernel):
     codes, said = statuses
     assert (codes[kernel, "broken"], codes[kernel, "mended"]) == (1, 0), said
+
+
+@pytest.mark.parametrize("kernel", INSTALLED)
+def test_it_does_so_too_where_numdiff_is_installed(statuses, kernel):
+    codes, said = statuses
+    assert [codes["installed", kernel, state] for state in STATES] == [1, 0], said
+
+
+def test_there_it_fails_what_compare_fails(statuses):
+    good = torch.full([32, 70], 2.0)
+    with pytest.raises(AssertionError, match="values"):
+        numdiff.assert_close(good + 6e-5 * (-1) ** torch.arange(70), good, good.double())
+    assert statuses[0]["nearly"] == 1, statuses[1]
+
+
+@pytest.mark.parametrize("axis", ["n", "layout"])
+@pytest.mark.parametrize("layouts", [False, True])
+def test_the_seed_is_that_of_the_capture(axis, layouts):
+    kernel = numdiff.Kernel("k", inputs=lambda **_: {}, backends={"eager": abs}, sweep={axis: ["sliced"]})
+    request = CaptureOptions(layouts=layouts)
+    tasks = plan_tasks([kernel], request, on_cpu=True)
+    cases = [Case("k", task.job.key, task.job.params) for task in tasks]
+    manifest = Manifest(FORMAT, True, request=to_json(request), cases=cases)
+    snapshot = Snapshot("new", manifest, MemoryStore(), LocalFolder(""))
+    assert [_seed(case, snapshot) for case in cases] == [CaseInputs(task, Run()).seed for task in tasks]
 
 
 def test_only_the_crash_fails_by_raising_and_a_missing_file_is_no_fault(statuses):
