@@ -11,7 +11,7 @@ from numdiff.judge.policy.rules import Coverage, ReleaseRequirements, Upgrade
 from numdiff.judge.results import ChecklistItem, Comparison, Finding
 from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, MUTATED, OUTPUT, glob_matches, join_id, role
 from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.settings import flatten_settings, value_text
+from numdiff.snapshot.settings import comparable_settings, flatten_settings, split_values, value_text
 
 _PASSES = {OUTPUT: "forward", MUTATED: "forward", GRAD: "backward", GRAD_BROADCAST: "backward"}
 
@@ -116,7 +116,10 @@ _ALWAYS = ("git",)  # Any upgrade is a commit.
 # Settings that say the same thing again.
 _IMPLIED = {
     "torch.version": ("torch.commit",),
-    "device.name": ("device.capability", "device.multiprocessors"),
+    "triton.version": ("triton.distribution", "triton.distribution_version", "triton.ptxas"),
+    "triton.distribution_version": ("triton.version", "triton.distribution", "triton.ptxas"),
+    "cuda.version": ("cuda.cublas",),
+    "device.name": ("device.capability", "device.multiprocessors", "triton.ptxas"),
 }
 
 
@@ -125,7 +128,7 @@ def upgrade_item(old: Snapshot, new: Snapshot, upgrades: Sequence[Upgrade]) -> C
     title = "The expected upgrade happened"
     if not upgrades:
         return ChecklistItem("upgrade", title, "not required", ("the policy expects none",))
-    was, now = old.settings, new.settings
+    was, now = comparable_settings(old.manifest.environment, new.manifest.environment)
     if not was or not now:
         return ChecklistItem("upgrade", title, "unproven", ("a side records no environment",))
     faults: list[str] = []
@@ -170,7 +173,7 @@ def _fits(wanted: str, value: Any) -> bool:
 
 def _names(wanted: str, value: Any) -> bool:
     """Return whether every device in a recorded name fits. A merged snapshot may record several."""
-    return all(has_words(name, wanted) for name in value_text(value).split(" and "))
+    return all(has_words(name, wanted) for name in split_values(value_text(value)))
 
 
 def environment_item(

@@ -56,6 +56,8 @@ def side_rows(comparison: Comparison) -> list[tuple[str, str, str]]:
 def _shared(comparison: Comparison) -> dict[str, str]:
     new = headline(comparison.new)
     old = headline(comparison.old) if comparison.old else {}
+    if any(each.path.startswith("triton.distribution") for each in comparison.environment):
+        old.pop("triton.version", None)  # Two builds can share that number.
     return {path: text for path, text in old.items() if new.get(path) == text}
 
 
@@ -169,14 +171,15 @@ def _of_findings(comparison: Comparison) -> tuple[str, str]:
         return "FAILED", "; ".join(
             filter(None, [f"{len(comparison.failures):,} of {total} ({kinds})", *tail])
         )
-    if comparison.unsettled:
+    proven = any(finding.is_evidence for finding in findings)
+    if any(proven or each.gap == "inconclusive" for each in comparison.unsettled):
         said = f"{len(comparison.unsettled):,} of {total} could not be judged"
         return "INCONCLUSIVE", "; ".join(
             filter(None, [said, rest, "a snapshot is incomplete" * bool(comparison.incomplete)])
         )
     if comparison.incomplete:
         return "INCOMPLETE", "; ".join(filter(None, ["part of a capture cannot pass", rest]))
-    if not any(finding.is_evidence for finding in findings):
+    if not proven:
         word = "NOTHING COMPARED" if comparison.old else "CANNOT VERIFY"
         return word, "; ".join(filter(None, ["no numbers were judged", rest]))
     return "PASSED", f"{total}: {rest}"

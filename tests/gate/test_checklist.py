@@ -198,9 +198,10 @@ def with_unjudged(folder, before, after, reference=None):
 def test_a_nan_in_a_result_that_old_lacks_is_new(tmp_path, before):
     both = with_unjudged(tmp_path, before, {"output.0": X, "output.1": changed(X, (0, 0), np.nan)})
     result, unticked = released(tmp_path, *both)
-    assert (result.status, unticked) == (1, {"nonfinite": "failed"})
+    unjudged = {"tolerance": "unproven"} if before == crashed() else {}
+    assert (result.status, unticked) == (1, {"nonfinite": "failed"} | unjudged)
     assert evidence(result, "nonfinite") == "op/n=2/mine/output.1: 1 in a result that old lacks"
-    assert released(tmp_path, *both, POLICY + "[[rule]]\nmatch = '*/output.1'\nignore = true")[0].passed
+    assert released(tmp_path, *both, POLICY + "[[rule]]\nmatch = '*/output.1'\nignore = true")[1] == unjudged
 
 
 @pytest.mark.parametrize(
