@@ -7,7 +7,7 @@ import numpy as np
 
 from numdiff.diagnosis.sample import ELEMENTS, Pattern, take
 from numdiff.diagnosis.spatial import place_pattern
-from numdiff.diagnosis.values import product_hint, unwritten, value_pattern
+from numdiff.diagnosis.values import integer_rounding, product_hint, unwritten, value_pattern
 from numdiff.errors import DamagedError
 from numdiff.judge.measure import arrays_behind
 from numdiff.judge.results import Comparison, Finding
@@ -100,6 +100,8 @@ def find_patterns(
         except DamagedError:
             return Inspection(region)
         where = place_pattern(sample, located) if plain else None
+        if not what and (where is None or where.kind == "one_element") and (what := integer_rounding(sample)):
+            where = None
         what = what or value_pattern(sample, placed=where is not None, tf32=tf32)
         hint = None if where or what else product_hint(sample)
         if plain and sample.whole and assessment.region is None:

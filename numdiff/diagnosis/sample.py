@@ -12,6 +12,7 @@ from numdiff.arrays import Array, Floats
 from numdiff.dtypes import DType
 from numdiff.judge.tolerance.assessment import ArrayPair, Assessment
 from numdiff.judge.tolerance.thresholds import plain_local_limit, step
+from numdiff.measure.tiles import mask_value
 from numdiff.snapshot.tensors import Region
 
 Mask = NDArray[np.bool_]
@@ -61,9 +62,9 @@ class Sample:
 
     @cached_property
     def size(self) -> Floats:
-        """The base's magnitudes; 0 for NaN, infinities and values like ``finfo.min`` that only mask."""
+        """The base's magnitudes; 0 for NaN, infinities, and fills such as a mask."""
         size, dtype = np.abs(self.base), self.pair.new.dtype
-        return np.where(size < (dtype.max / 2 if dtype.inexact and dtype.bits > 8 else np.inf), size, 0)
+        return np.where(size < (self.assessment.fills_from or mask_value(dtype)), size, 0)
 
     @cached_property
     def scale(self) -> Floats:

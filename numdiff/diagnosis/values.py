@@ -10,6 +10,7 @@ from numdiff.diagnosis.sample import Mask, Pattern, Sample, coarser, matrix, qua
 from numdiff.diagnosis.spatial import rows_text
 from numdiff.dtypes import DType
 from numdiff.judge.tolerance.thresholds import BIAS
+from numdiff.text import counted
 
 _FEWEST = 32  # Values, for a claim about their statistics.
 _WILD = 2.0**24  # Times larger or smaller than the values around it.
@@ -19,8 +20,21 @@ _FORMATS = {23: "float32", 10: "TF32 or float16", 7: "bfloat16", 3: "float8_e4m3
 
 def unwritten(count: int) -> Pattern:
     """Return the pattern for elements that were never written."""
-    said = f"{count:,} element{'s' * (count > 1)} came from unwritten memory"
+    said = f"{counted(count, 'element')} came from unwritten memory"
     return Pattern("unwritten", said, "a store that is masked off or never reached")
+
+
+def integer_rounding(sample: Sample) -> Pattern | None:
+    """Recognise narrow integers, such as pixels, of which some are 1 off. Wider ones are mostly indices."""
+    dtype, measured = sample.pair.new.dtype, sample.assessment
+    if dtype.kind not in ("int", "uint") or dtype.bits > 16 or measured.max_abs_error != 1:
+        return None
+    # Truncating instead of rounding changes half of the values. A tensor of 0 and 1 is a mask.
+    if measured.exceeding > max(0.6 * sample.pair.old.size, 1) or sample.size.max() <= 1:
+        return None
+    said = f"{counted(measured.exceeding, 'value')} off by 1 and none by more, which looks like rounding"
+    cause = f"a float that was rounded to {dtype.name} the other way; a rule with atol = 1, or --atol 1, allows it"
+    return Pattern("rounding", said, cause)
 
 
 def value_pattern(sample: Sample, *, placed: bool, tf32: bool) -> Pattern | None:

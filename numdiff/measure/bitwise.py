@@ -1,4 +1,4 @@
-"""Checking for equal bytes and for all-NaN arrays. Each check stops at the first block that settles it."""
+"""Checking what the statistics do not show: equal bytes, arrays with no finite value, and the signs of zeros."""
 
 import math
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from numdiff.measure.threads import in_parallel
 # Tensors that differ mostly do so at once, so the first block is small.
 _FIRST_BLOCK = 1 << 16
 _DEVICE_BLOCK = 256 << 20
+_ZEROS_BLOCK = 1 << 20
 
 
 def same_bytes(old: Array, new: Array, *, advance: Callable[[int], None] | None = None) -> bool:
@@ -74,12 +75,30 @@ def _equal_on_device(old: Any, new: Any, span: tuple[int, int]) -> bool:
 
 def all_nan(array: Array) -> bool:
     """Return whether the array has elements, and each is NaN."""
-    size = array.size
-    if not array.dtype.inexact or size == 0:
+    return _holds_throughout(array, np.isnan)
+
+
+def none_finite(array: Array) -> bool:
+    """Return whether the array has elements, and each is NaN or infinite."""
+    return _holds_throughout(array, lambda values: ~np.isfinite(values))
+
+
+def _holds_throughout(array: Array, test: Callable[[Any], Any]) -> bool:
+    """Test the first value, which settles it for nearly every array, and then each block until one fails."""
+    if not array.dtype.inexact or array.size == 0 or not test(array.values(0, 1)[0]):
         return False
-    first = array.values(0, 1)[0]
-    if first == first:
-        return False
-    return all(
-        np.isnan(array.values(start, start + _FIRST_BLOCK)).all() for start in range(0, size, _FIRST_BLOCK)
-    )
+    starts = range(0, array.size, _FIRST_BLOCK)
+    return all(test(array.values(start, start + _FIRST_BLOCK)).all() for start in starts)
+
+
+def flipped_zeros(old: Array, new: Array) -> int:
+    """Count the places where two arrays of one shape have zeros of opposite signs."""
+    if old.dtype.kind != new.dtype.kind or not old.dtype.inexact:
+        return 0
+
+    def count(start: int) -> int:
+        a, b = (side.values(start, start + _ZEROS_BLOCK) for side in (old, new))
+        a, b = a.view(a.real.dtype), b.view(b.real.dtype)
+        return int(np.count_nonzero((a == 0) & (b == 0) & (np.signbit(a) != np.signbit(b))))
+
+    return sum(in_parallel(count, range(0, old.size, _ZEROS_BLOCK)))

@@ -1,7 +1,6 @@
 """Handing each request to the engine that will finish first: Triton on a GPU, Numba on the CPU, or NumPy."""
 
 import os
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from functools import partial
 from numdiff.arrays import device_bytes
 from numdiff.errors import DamagedError
 from numdiff.measure import numpy_engine
+from numdiff.measure.fallback import warn_of_fallback
 from numdiff.measure.stats import ErrorStats, Peaks, StatsRequest
 from numdiff.measure.tiles import PIECE
 
@@ -100,10 +100,7 @@ def _by_triton(request: StatsRequest) -> ErrorStats | None:
     except Exception as error:  # Triton is itself under test, and may be missing, too old or broken.
         _gpu_failures.append(type(error).__name__)
         if not isinstance(error, ModuleNotFoundError):
-            reason = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
-            warnings.warn(
-                f"numdiff measures on the CPU, since its GPU kernel failed ({reason})", stacklevel=1
-            )
+            warn_of_fallback("on the CPU", "GPU", error)
         return None
 
 

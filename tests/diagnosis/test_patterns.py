@@ -301,3 +301,15 @@ def test_a_factor_within_the_limits_is_not_blamed_for_other_faults(rule, harmles
     new[7, 30] = new[41, 113] = fault
     assert "scale" not in seen(x, new, rule=rule)
     assert "factor of 1.05;" in seen(x, new / (1 + harmless) * 1.05, rule=rule)["scale"]
+
+
+@pytest.mark.parametrize("count", [1, 40])
+def test_pixels_that_are_off_by_one_look_like_rounding(count):
+    old = (128 + 20 * normal(48, 130)).to(torch.uint8)
+    new = old.clone()
+    new.view(-1)[normal(old.numel(), seed=1).argsort()[:count]] += 1
+    (pattern,) = look_at(failure(old, new)).patterns
+    assert pattern.kind == "rounding" and "atol = 1" in pattern.cause
+    assert failure(old, new, rule=Rule(atol=1)).passed
+    for sides in ((old.long(), new.long()), (old, old + 2 * (new - old))):
+        assert "rounding" not in [each.kind for each in look_at(failure(*sides)).patterns]

@@ -68,6 +68,18 @@ def test_numpy_stands_in_where_a_package_is_missing(tmp_path, missing):
     assert (printed[0], printed[-1]) == ("close", "False")
 
 
+def test_a_kernel_that_fails_to_compile_warns_once(tmp_path, monkeypatch):
+    def broken(careful):
+        raise RuntimeError("in pass 3\nno such instruction")
+
+    monkeypatch.setenv("NUMDIFF_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(kernel_cache, "_loaded", {})
+    monkeypatch.setattr(kernel_cache, "_compile", broken)
+    with pytest.warns(UserWarning, match=r"with NumPy.*RuntimeError: no such instruction") as seen:
+        assert [kernel_cache.kernel(careful=careful) for careful in (False, True, False)] == [None] * 3
+    assert len(seen) == 1
+
+
 def test_a_damaged_cache_file_is_not_run(cache):
     (file,) = cache.iterdir()
     assert kernel_cache._stored(False)

@@ -17,6 +17,10 @@ Number = int | float | complex
 _RTOL_MARGIN = 1 + 2.0**-20
 # For one value of a usual type, this is several times quicker than decoding it as an array.
 _FORMATS = {"float16": "<e", "float32": "<f", "float64": "<d"}
+_TOO_NOISY = "it differs, and {} varies from run to run by more than rounding explains, which excuses nothing"
+_STEADY_OLD = (
+    "make {} give the same result in each run and capture it again, or give a rule whose limits cover this"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +94,8 @@ class Assessment:
     nonfinite: int = 0  # Elements whose NaN or infinity is not matched on the other side.
     worst: Element | None = None  # For a failure: the element furthest beyond its limit.
     region: tuple[tuple[int, int], ...] | None = None  # The half-open box around the failing elements.
+    outliers: int = 0  # How many of the outliers that the rule allows were used.
+    fills_from: float | None = None  # The magnitude from which values were judged apart, as fills.
     gap: Gap | None = None
     advice: str | None = None  # What would settle it, if it is inconclusive.
     proves_nothing: bool = False  # It passes, but on no finite value.
@@ -107,6 +113,8 @@ class RuleResult:
     improved: bool = False
     referenced: bool = False
     notes: tuple[str, ...] = ()
+    outliers: int = 0
+    too_noisy: bool = False  # They pass only by a run of old that differs by more than rounding explains.
 
 
 def build_assessment(pair: ArrayPair, result: RuleResult, first: ErrorStats) -> Assessment:
@@ -118,6 +126,9 @@ def build_assessment(pair: ArrayPair, result: RuleResult, first: ErrorStats) -> 
         problems = ("nonfinite", *problems)
         reason = "; ".join(filter(None, (_nonfinite_reason(stats.nonfinite), reason)))
     verdict: Verdict = problems[0] if problems else "improved" if result.improved else "close"
+    inconclusive = result.too_noisy and not problems
+    if inconclusive:
+        verdict, reason = "uncovered", _TOO_NOISY.format(pair.old_label)
     located = bool(problems and stats.beyond)
     old_accuracy, new_accuracy = accuracies(first)
     return Assessment(
@@ -135,6 +146,10 @@ def build_assessment(pair: ArrayPair, result: RuleResult, first: ErrorStats) -> 
         nonfinite=stats.nonfinite,
         worst=_worst(pair, stats) if located else None,
         region=stats.box if located else None,
+        outliers=result.outliers,
+        gap="inconclusive" if inconclusive else None,
+        advice=_STEADY_OLD.format(pair.old_label) if inconclusive else None,
+        proves_nothing=not stats.measured and not result.improved,
     )
 
 

@@ -28,8 +28,9 @@ from numdiff.judge.tolerance.thresholds import (
     rule_context,
     worst_of,
 )
-from numdiff.measure.stats import LOCATION_FIELDS, Z_CAP, ErrorStats, StatsRequest
+from numdiff.measure.stats import LOCATION_FIELDS, ROUGH, Z_CAP, ErrorStats, StatsRequest
 from numdiff.rule import Rule
+from numdiff.text import counted
 
 _NO_PEER = ErrorMetrics()
 # Twice the error is worth a word, even when chance flatters it a little.
@@ -51,6 +52,8 @@ _MOST_STEPS = 16
 _LEAST_RELATIVE = 2.0**-8
 # The worst element may be this many times further off, up to half its size.
 _LOCAL_FACTOR, _MOST_LOCAL = 8, 0.5
+# Old's variation from run to run may widen the limit on the mean to an eighth, and on one element to a half.
+_MOST_NOISE = (ROUGH / WORSE, _MOST_LOCAL / WORSE)
 
 
 def first_request(request: StatsRequest) -> StatsRequest:
@@ -76,6 +79,25 @@ class DefaultRule:
 
     def apply(self, request: StatsRequest, first: ErrorStats) -> RuleResult:
         """Judge from ``first``, the statistics of ``request``. Further passes are made only where needed."""
+        result = self._judge_finite(request, first)
+        if not first.nonfinite or not self._became_finite(request, first, result):
+            return result
+        note = f"{counted(first.nonfinite, 'value')} became finite, as in the reference"
+        stats = result.stats._replace(nonfinite=0)
+        return replace(result, stats=stats, improved=True, referenced=True, notes=(note, *result.notes))
+
+    def _became_finite(self, request: StatsRequest, first: ErrorStats, result: RuleResult) -> bool:
+        """Return whether new has the reference's finite value wherever old and new disagree on NaN or infinity."""
+        if request.reference is None or result.reason or result.too_noisy:
+            return False
+        request = replace(request, old=request.reference, reference=None)
+        stats = self.measure(request)
+        if stats.nonfinite or stats.measured != first.measured + first.nonfinite:
+            return False
+        peer = error_metrics(first.old, request, first) if first.old and result.referenced else _NO_PEER
+        return _passes(error_metrics(stats.new, request, stats), peer, rule_context(request, stats))
+
+    def _judge_finite(self, request: StatsRequest, first: ErrorStats) -> RuleResult:
         if first.old is None:
             return self._against_base(request, first, [])
         context = rule_context(request, first)
@@ -83,7 +105,7 @@ class DefaultRule:
         doubt = _reference_doubt(old, first, context)
         if doubt is None:
             result = self._against_base(request, first, [old])
-            return result if result.reason else _with_accuracy(result, old, new, context)
+            return result if result.reason or result.too_noisy else _with_accuracy(result, old, new, context)
         result = self._result(first, checks(new, _NO_PEER, context), request)
         if not (first.bad_reference or result.reason or _passes(old, new, context)):
             return replace(result, improved=True)
@@ -95,10 +117,25 @@ class DefaultRule:
     def _against_base(
         self, request: StatsRequest, stats: ErrorStats, peers: list[ErrorMetrics]
     ) -> RuleResult:
-        """Check new against the base. Old's other runs join the peers, which widen the limits."""
+        """Check new against the base. Old's other runs join the peers, which widen the limits.
+
+        A run that varies by more than rounding explains can turn a failure into no more than an inconclusive result.
+        """
+        harmless = list(peers)
+        wild: list[ErrorMetrics] = []
         for run in self.pair.noise:
             noise = self.measure(replace(request, new=run))
-            peers = [*peers, error_metrics(noise.new, request, noise)]
+            metrics = error_metrics(noise.new, request, noise)
+            (wild if varies_wildly(request, noise) else harmless).append(metrics)
+        result = self._against_peers(request, stats, harmless)
+        if not (wild and result.reason):
+            return result
+        widened = self._against_peers(request, stats, harmless + wild)
+        return widened if widened.reason else replace(result, reason=None, too_noisy=True)
+
+    def _against_peers(
+        self, request: StatsRequest, stats: ErrorStats, peers: list[ErrorMetrics]
+    ) -> RuleResult:
         context, peer = rule_context(request, stats), worst_of(peers) if peers else _NO_PEER
         side = error_metrics(stats.new, request, stats)
         found = checks(side, peer, context)
@@ -128,7 +165,7 @@ class DefaultRule:
             return self._result(stats, [found[0], *others], request)
         others = [check for check in others if check.name != "strays"]
         result = self._result(stats, [Check("outliers", outside, allowed), *others], request)
-        return replace(result, notes=(outliers_note(outside, self.rule),))
+        return replace(result, notes=(outliers_note(outside, self.rule),), outliers=outside)
 
     def _without_row_offsets(
         self, side: ErrorMetrics, peer: ErrorMetrics, context: RuleContext
@@ -212,6 +249,36 @@ def _with_accuracy(
     return replace(result, notes=(*result.notes, note))
 
 
+def _most_rounding(context: RuleContext, ceilings: tuple[float, float]) -> tuple[float, float]:
+    """Return the largest mean and single errors that rounding explains, in steps, under relative ceilings on each."""
+    unit = context.request.step
+    most = min(max(_MOST_STEPS * unit, _LEAST_RELATIVE), ceilings[0])
+    local = min(_LOCAL_FACTOR * most, ceilings[1])
+    return max(most / unit, OVERALL * context.few), max(local / unit, WIDE_LOCAL)
+
+
+def _at_its_scale(side: ErrorMetrics, context: RuleContext) -> ErrorMetrics:
+    """Return the errors at the whole tensor's scale if its terms may have cancelled, and else as they are."""
+    return (
+        ErrorMetrics(weighted=side.rms, rms=side.rms, local=side.peak) if may_cancel(side, context) else side
+    )
+
+
+def varies_wildly(request: StatsRequest, noise: ErrorStats) -> bool:
+    """Return whether another run of old varies by more than rounding explains.
+
+    ``noise`` has that run in new's place. Against a reference, as much error as old's first run has is no variation.
+    """
+    context = rule_context(request, noise)
+    run = _at_its_scale(error_metrics(noise.new, request, noise), context)
+    first = _at_its_scale(error_metrics(noise.old, request, noise), context) if noise.old else _NO_PEER
+    mean, local = _most_rounding(context, _MOST_NOISE)
+    return (
+        max(run.weighted, run.mean) > mean + max(first.weighted, first.mean)
+        or run.local > local + first.local
+    )
+
+
 def _reference_doubt(old: ErrorMetrics, stats: ErrorStats, context: RuleContext) -> str | None:
     """Return why old's distance from the reference is not rounding, or None if it may be.
 
@@ -219,13 +286,11 @@ def _reference_doubt(old: ErrorMetrics, stats: ErrorStats, context: RuleContext)
     """
     if stats.bad_reference:
         return "it is not finite where old and new are"
-    unit = context.request.step
-    if may_cancel(old, context):
-        old = ErrorMetrics(weighted=old.rms, rms=old.rms, local=old.peak)
-    most = min(max(_MOST_STEPS * unit, _LEAST_RELATIVE), GROSS)
-    if max(old.weighted, old.mean) > max(most / unit, OVERALL * context.few):
+    old = _at_its_scale(old, context)
+    mean, local = _most_rounding(context, (GROSS, _MOST_LOCAL))
+    if max(old.weighted, old.mean) > mean:
         return "old is further from it than rounding explains"
-    if old.local > max(min(_LOCAL_FACTOR * most, _MOST_LOCAL) / unit, WIDE_LOCAL):
+    if old.local > local:
         return "some of old's elements are further from it than rounding explains"
     if not _is_inaccurate(old, context):
         return None

@@ -43,7 +43,8 @@ def apply_limits(stats: ErrorStats, rule: Rule) -> RuleResult:
             reasons.append(f"mean relative error {mean:.3g}, allowed {most:g}")
     if rule.outliers:
         limits["outliers"] = rule.outliers
-    return RuleResult(stats, limits, max(shares), "; ".join(reasons) or None, notes=tuple(notes))
+    reason, outliers = "; ".join(reasons) or None, outside if outside <= rule.outliers else 0
+    return RuleResult(stats, limits, max(shares), reason, notes=tuple(notes), outliers=outliers)
 
 
 def outliers_note(count: int, rule: Rule) -> str:

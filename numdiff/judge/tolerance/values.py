@@ -14,19 +14,23 @@ from numdiff.arrays import Array, MemorySource
 from numdiff.dtypes import DTYPES, DType, decode
 from numdiff.errors import DamagedError
 from numdiff.judge.tolerance.assessment import ArrayPair, Assessment, RuleResult, accuracies, build_assessment
-from numdiff.judge.tolerance.default_rule import DefaultRule, first_request
+from numdiff.judge.tolerance.default_rule import DefaultRule, first_request, varies_wildly
 from numdiff.judge.tolerance.explicit_rule import apply_limits, with_limits
-from numdiff.judge.tolerance.thresholds import plain_local_limit, step
+from numdiff.judge.tolerance.fills import judge_apart
+from numdiff.judge.tolerance.thresholds import BIAS, plain_local_limit, step
 from numdiff.measure import dispatch
-from numdiff.measure.bitwise import all_nan, same_bytes
+from numdiff.measure.bitwise import all_nan, flipped_zeros, none_finite, same_bytes
 from numdiff.measure.stats import ErrorStats, Peaks, StatsRequest
 from numdiff.rule import Rule, has_limits
 from numdiff.snapshot.integrity import are_trusted_equal
+from numdiff.text import counted
 
 Progress = Callable[[int], None]  # It is told each further number of bytes that was read.
 
 _NEAR_LIMIT = 2e-5  # This is twice the relative error that the engines' tests allow.
 _DECIDED_EXACTLY = {"rtol", "atol", "ulps", "exact", "outliers"}
+# In elements. A larger tensor is read again for the signs of its zeros only if no value changed.
+_SEARCHED_FOR_SIGNS = 1 << 18
 
 _NO_RULE = Rule()
 _ALL_NAN = Assessment("uncovered", reason="all NaN on both sides", gap="failed")
@@ -43,6 +47,7 @@ _IDENTICAL = Assessment(
     atol_to_pass=0.0,
 )
 _TRUSTED = replace(_IDENTICAL, trusted=True)
+_NONE_FINITE = replace(_IDENTICAL, proves_nothing=True, notes=("proves nothing: it has no finite value",))
 
 
 @dataclass(slots=True)
@@ -118,7 +123,36 @@ def _is_explicit(pair: ArrayPair, request: StatsRequest) -> bool:
 
 
 def check_values(measurement: Measurement) -> Assessment:
-    """Hold one measured pair to its rule.
+    """Hold one measured pair to its rule. If it has fills, they and the other values are held to it apart."""
+    whole = _check_as_one(measurement)
+    pair, request, first = measurement.pair, measurement.request, measurement.stats
+    if (
+        request is None
+        or not isinstance(first, ErrorStats)
+        or not _fills_could_matter(pair, request, first, whole)
+    ):
+        return whole
+    # Where the reference was put aside, the base is old, which is at most its error further out.
+    largest = first.max_base + (first.old.max_abs if first.old else 0)
+    try:
+        return judge_apart(pair, largest, whole, lambda band: _check_as_one(measure_arrays([band])[0]))
+    except DamagedError as error:
+        return Assessment("corrupt", reason=str(error))
+
+
+def _fills_could_matter(pair: ArrayPair, request: StatsRequest, first: ErrorStats, whole: Assessment) -> bool:
+    """Return whether any limit depends on other elements, and some element changed by enough to reach one."""
+    if whole.verdict == "corrupt" or not first.measured:
+        return False
+    if _is_explicit(pair, request):
+        return pair.rule is not None and (
+            pair.rule.min_sqnr is not None or pair.rule.mean_rel_error is not None
+        )
+    return pair.reference is not None or first.from_zero > 0 or first.max_rel > BIAS * request.step
+
+
+def _check_as_one(measurement: Measurement) -> Assessment:
+    """Hold all of a pair's values to its rule together.
 
     The compiled engines sum in float32, so the NumPy engine decides whatever is within their error of a limit.
     """
@@ -146,14 +180,27 @@ def _check(measurement: Measurement) -> Assessment:
             result = DefaultRule(pair, rule, measurement.measure_again).apply(request, first)
         if first.both_nan == pair.old.size and result.reason is None:
             return _ALL_NAN
-        return build_assessment(pair, result, first)
+        return _with_notes(build_assessment(pair, result, first), pair, first)
     except DamagedError as error:
         return Assessment("corrupt", reason=str(error))
 
 
+def _with_notes(found: Assessment, pair: ArrayPair, first: ErrorStats) -> Assessment:
+    """Note a pass on no finite value, and zeros whose sign changed, which are equal to every statistic."""
+    if found.problems:
+        return found
+    if found.proves_nothing:
+        return replace(found, notes=(*found.notes, *_NONE_FINITE.notes))
+    both_have_zeros = first.measured > first.nonzero + first.from_zero or pair.old.dtype.kind == "complex"
+    searched = both_have_zeros and (pair.old.size <= _SEARCHED_FOR_SIGNS or not first.max_abs)
+    if searched and (count := flipped_zeros(pair.old, pair.new)):
+        return replace(found, notes=(*found.notes, f"{counted(count, 'zero')} changed sign"))
+    return found
+
+
 def _check_equal(pair: ArrayPair, stats: ErrorStats | None) -> Assessment:
-    if all_nan(pair.old):
-        return _ALL_NAN
+    if none_finite(pair.old):
+        return _ALL_NAN if all_nan(pair.old) else _NONE_FINITE
     if stats is None:
         return _IDENTICAL
     old, new = accuracies(stats)
@@ -164,12 +211,24 @@ def _check_limits(
     measurement: Measurement, rule: Rule, request: StatsRequest, first: ErrorStats
 ) -> RuleResult:
     """Apply a user's limits. Old's noise cannot widen them, but new may match any one of old's runs."""
-    result = apply_limits(first, rule)
-    for run in measurement.pair.noise if result.reason else ():
-        other = apply_limits(measurement.measure_again(replace(request, old=run, reference=None)), rule)
-        if other.reason is None and not other.stats.nonfinite:
+    result, pair, again = apply_limits(first, rule), measurement.pair, measurement.measure_again
+    if result.reason is None:
+        return result
+    if pair.reference and not (request.dtype.inexact or pair.reference.dtype.inexact or has_limits(rule)):
+        true = again(replace(request, old=pair.reference, reference=None))
+        if not true.beyond:
+            note = f"{counted(first.beyond, 'value')} changed, and it now equals the reference"
+            return RuleResult(first, result.limits, 0.0, improved=True, referenced=True, notes=(note,))
+    too_noisy = False
+    for run in pair.noise:
+        other = apply_limits(again(replace(request, old=run, reference=None)), rule)
+        if other.reason is not None or other.stats.nonfinite:
+            continue
+        between = replace(_request(pair), new=run, reference=None)
+        if not (request.dtype.inexact and varies_wildly(between, again(between))):
             return replace(other, stats=first, notes=("within the limits of another of old's runs",))
-    return result
+        too_noisy = True
+    return replace(result, reason=None, too_noisy=True) if too_noisy else result
 
 
 def _request(pair: ArrayPair) -> StatsRequest:

@@ -5,6 +5,8 @@ would fail on every harmless change; it is judged at the scale of the terms that
 """
 
 from numdiff.dtypes import DTYPES
+from numdiff.errors import DamagedError
+from numdiff.judge.tolerance.fills import rms_without_fills
 from numdiff.judge.tolerance.thresholds import step
 from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, role
 from numdiff.snapshot.reader import RunRef
@@ -37,17 +39,35 @@ def _rms(run: RunRef, name: str) -> float | None:
     return None if summary is None else summary.rms
 
 
+def _unfilled_rms(run: RunRef, name: str) -> float:
+    """Return a gradient's RMS without its fills, which are no terms that could have cancelled."""
+    summary = run.summary(name)
+    if summary is None:
+        return 0.0
+    try:
+        found = rms_without_fills(run.tensor(name).array, summary.max_abs)
+    except DamagedError:  # That gradient gets a finding of its own.
+        return 0.0
+    return summary.rms if found is None else found
+
+
 def _twin_scale(old: RunRef, name: str, own: float) -> float:
     """Return the RMS of the same gradient from the random upstream gradient, if this one is far smaller."""
     if role(name) != GRAD_BROADCAST:
         return 0.0
-    twin = _rms(old, GRAD + name.removeprefix(GRAD_BROADCAST)) or 0.0
-    return twin if own < _CANCELLED * twin else 0.0
+    twin = GRAD + name.removeprefix(GRAD_BROADCAST)
+    if own >= _CANCELLED * (
+        _rms(old, twin) or 0.0
+    ):  # The summary settles this for most, and nothing is read.
+        return 0.0
+    scale = _unfilled_rms(old, twin)
+    return scale if own < _CANCELLED * scale else 0.0
 
 
 def _sibling_scale(reference: RunRef | None, true: float | None) -> float:
     """Return the RMS of the run's largest gradient, if the reference says that this one is zero."""
-    if reference is None or true is None:
+    if reference is None or true is None or true > _ZERO_IN_FLOAT64 * reference.largest_gradient:
         return 0.0
-    largest = reference.largest_gradient
+    gradients = (name for name in reference.run.tensors if role(name) == GRAD)
+    largest = max((_unfilled_rms(reference, name) for name in gradients), default=0.0)
     return largest if true <= _ZERO_IN_FLOAT64 * largest else 0.0

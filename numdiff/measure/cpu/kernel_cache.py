@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from numdiff.measure.cpu.host import host_cpu
+from numdiff.measure.fallback import warn_of_fallback
 
 # Of a window's description, the settings, the record and scratch space. It releases the GIL.
 CompiledKernel = Callable[..., object]
@@ -37,9 +38,12 @@ def kernel(*, careful: bool, may_compile: bool = True) -> CompiledKernel | None:
                 if stored is None and not may_compile:
                     return None
                 _loaded[careful] = _link(*(stored or _compile(careful)))
-            except Exception:
-                # NumPy gives the same verdicts, so no fault of the toolchain is the user's problem.
+            except Exception as error:  # NumPy gives the same verdicts, though far more slowly.
+                warned = any(loaded is None for loaded, _ in _loaded.values())
                 _loaded[careful] = None, None
+                # Numba is optional in an environment that only captures.
+                if not (warned or isinstance(error, ModuleNotFoundError)):
+                    warn_of_fallback("with NumPy, which is slower", "CPU", error)
         return _loaded[careful][0]
 
 

@@ -440,7 +440,7 @@ def _add_side_by_scale(window, ahead, values, mode, clear, settings, record, scr
 
 @kernel
 def add_sides(window, ahead, kept, places_only, clear, settings, record, scratch):
-    """Returns what ``_add_side`` does. New's values for its ``Deviation`` are in the buffer ``kept``."""
+    """Returns what ``_add_side`` does. New's values for its ``SideStats`` are in the buffer ``kept``."""
     against_old, none = window[SIDES] == 2 and kept == NEW, like(kept, 0)
     if places_only and not is_wide(scratch[0]):
         if against_old:

@@ -204,7 +204,7 @@ def _judged(element, share, steps, local, limits, K: tl.constexpr):
 
 @triton.jit
 def add_element(sums, counts, element, around, rules, SMALL: tl.constexpr, K: tl.constexpr):
-    """The accumulators with one more element; its steps (see ``triton_ulps``); and what ``_judged`` says."""
+    """The accumulators with one more element; its steps (see ``with_steps``); and what ``_judged`` says."""
     gap, of_base, new_side, old_side = sums
     maxima, new_maxima, old_maxima, ulps, of_bits, small, tinies = counts
     old, new, base, _marks = element

@@ -121,7 +121,7 @@ def _add(state, strip, words, sizes, walk, SMALL: tl.constexpr, K: tl.constexpr)
 def add_quickly(state, words, sizes, walk, K: tl.constexpr):
     """The ``state``, which is the sums, the counts and the extreme steps in ULPs, with one more strip.
 
-    Then the hits and the key of each of a thread's columns (see ``triton_places``), and a bound on its errors.
+    Then the hits and the key of each of a thread's columns (see ``locate``), and a bound on its errors.
     """
     sides, tile, grid, rules = walk
     strip = ()

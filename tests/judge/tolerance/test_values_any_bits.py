@@ -56,5 +56,5 @@ def test_an_assessment_is_consistent(start):
         figures += [found.cosine_similarity, found.mean_rel_error, found.bias_ulps, *found.limits.values()]
         figures += astuple(found.new_accuracy) if found.new_accuracy else ()
         assert not any(figure is not None and math.isnan(figure) for figure in figures), seed
-        if not found.problems and found.limit_used is not None:
+        if not found.problems and found.gap != "inconclusive" and found.limit_used is not None:
             assert found.limit_used <= 1, seed

@@ -33,5 +33,14 @@ def test_a_tiny_real_tensor_that_became_zero_fails(tmp_path, name, size, cast):
     assert verdict(tmp_path, name, cast(tiny), cast(0 * tiny), tiny.astype("float64")) == "values"
 
 
+@pytest.mark.parametrize("name", ["grad_broadcast.x", "grad.q"])
+def test_a_fill_in_one_gradient_sets_no_floor_for_another(tmp_path, name):
+    filled = GRAD.copy()
+    filled[3, 3] = 1e30
+    reference = {"grad.x": filled.astype("float64"), name: NOISE.astype("float64")}
+    old, new = ({"grad.x": filled, name: each} for each in (NOISE, NOISE + 0.05 * OTHER_NOISE))
+    assert verdicts(numdiff.compare(*pair(tmp_path, old, new, reference=reference)))[name] == "values"
+
+
 def test_a_small_gradient_without_a_reference_is_judged_at_its_own_scale(tmp_path):
     assert verdict(tmp_path, "grad.q", 1e-9 * NOISE, 0 * NOISE) == "values"

@@ -183,3 +183,14 @@ def test_a_kernel_that_sees_no_fault_is_dropped_and_the_fault_is_found(triton_en
         pytest.raises(AssertionError, match="values"),
     ):
         numdiff.assert_close(old * 1.01, old)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_mask_on_the_device_sets_no_scale(dtype):
+    scores = torch.randn(600, 512, generator=torch.Generator().manual_seed(0)).cuda()
+    old, close, wrong = ((scores * factor).to(dtype) for factor in (1, 1 + 2.0**-22, 1.1))
+    for each in (old, close, wrong):
+        each[:, 500:] = -1e9
+    numdiff.assert_close(close, old)
+    with pytest.raises(AssertionError, match="set no scale"):
+        numdiff.assert_close(wrong, old)

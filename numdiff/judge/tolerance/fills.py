@@ -1,0 +1,170 @@
+"""Finding the fills in a tensor, such as a mask of -1e9 or a sentinel, and judging the other values without them.
+
+Errors are measured against the size of the values around them, so a fill would excuse any error beside it. A tensor
+with fills is cut by magnitude into bands, and each band is judged as if the others were not there. The bands come
+from the base alone, so nothing in new moves them.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from numdiff.arrays import Array
+from numdiff.dtypes import DType
+from numdiff.judge.tolerance.assessment import ArrayPair, Assessment
+from numdiff.measure.magnitudes import Band, Histogram, has_nan, histogram, histogram_of
+from numdiff.snapshot.summary import summarise
+
+# A fill is at least so many times the median of the values below it. The largest of a million normal values is
+# 7 times their median, and a gap of this factor beneath it is what marks a lone sentinel.
+_FAR = 8
+# Values near 0 are spread evenly, so chance leaves n of them below a gap of a factor c once in c^n tensors.
+_ODDS = 2.0**12
+# Without such a gap, a fill shows as a crowd: at least so many values within a quarter of each other, which is
+# room for a score that was added to it, and so many times as many as there are in the octave beneath.
+_CROWD, _CROWD_WIDTH = 8, 1.25
+# Results have crowds of their own below this: probabilities near 1, and the gradient of a loss at its targets.
+_LEAST = 2.0
+# The zeros of an identity matrix, or of a tone's spectrum, are computed as noise of up to 32 float32 epsilons of
+# the large values. Only size tells that from values beside a fill: such noise is under 1e-3, and a usual mask is
+# 1e4 or more.
+_RESIDUE, _LARGEST_RESIDUE, _SURELY_A_FILL = 2.0**-18, 2.0**-10, 2.0**13
+# A larger tensor is counted in full only if a sample of so many runs, of so many values, leaves room for a fill.
+_SMALL, _RUNS, _RUN = 1 << 14, 64, 32
+
+_WHOLE_FIGURES = (
+    "max_abs_error",
+    "max_abs",
+    "max_rel_error",
+    "max_ulp_error",
+    "rtol_to_pass",
+    "atol_to_pass",
+)
+
+
+def judge_apart(
+    pair: ArrayPair, largest: float, whole: Assessment, judge: Callable[[ArrayPair], Assessment]
+) -> Assessment:
+    """Return ``whole`` if the base has no fills, and otherwise what ``judge`` makes of its bands.
+
+    The base is the reference if ``whole`` used it, and else old. ``largest`` bounds its finite magnitudes.
+    """
+    base = pair.reference if pair.reference and whole.reference_used else pair.old
+    if not all(has_nan(each.dtype) for each in (pair.old, pair.new, pair.reference or base)):
+        return whole
+    dtype = min(pair.old.dtype.part, pair.new.dtype.part, key=lambda each: each.max)
+    edges, only_zeros = _find_fills(base, largest, dtype)
+    if not edges:
+        return whole
+    parts, rule = [], pair.rule and replace(pair.rule, unordered=False)  # The rows are sorted already.
+    for low, high in zip([0.0, *edges], [*edges, math.inf], strict=True):
+        view = Band(base, low, high, dtype.max).of
+        band = replace(
+            pair.with_arrays(view(pair.old), view(pair.new)),
+            reference=pair.reference and view(pair.reference),
+            noise=tuple(map(view, pair.noise)),
+            rule=rule,
+            # The zeros of an additive mask have no scale of their own, and are added to values of about 1.
+            floor=max(pair.floor, 1.0) if only_zeros and not low else pair.floor,
+        )
+        parts.append(judge(band))
+        if rule and parts[-1].outliers:  # The bands share one allowance.
+            rule = replace(rule, outliers=rule.outliers - parts[-1].outliers)
+    return _join(whole, parts, edges[0])
+
+
+def rms_without_fills(array: Array, largest: float) -> float | None:
+    """Return the RMS of the values that are no fills, or None if the array has no fills."""
+    edges = _find_fills(array, largest, array.dtype.part)[0] if has_nan(array.dtype) else []
+    return summarise(Band(array, 0.0, edges[0], math.inf).of(array)).rms if edges else None
+
+
+def _find_fills(base: Array, largest: float, dtype: DType) -> tuple[list[float], bool]:
+    """Return the magnitudes at which bands of fills begin, and whether only zeros lie below the first."""
+    if base.size < 2 or (largest < _LEAST and dtype.bits < 32):
+        return [], False
+    if base.size <= _SMALL:
+        found = histogram_of(base, [(0, base.size)])
+    elif _may_have_fills(base, largest, dtype):
+        found = histogram(base)
+    else:
+        return [], False
+    edges = _edges(found, dtype)
+    return edges, bool(edges) and edges[0] == found.levels[0]
+
+
+def _may_have_fills(base: Array, largest: float, dtype: DType) -> bool:
+    """Look at a sample. Fills are in it beside other values, or are far above all of it, or are all of it."""
+    stride = (base.size // _RUNS - _RUN) | 1  # An odd stride does not fall in step with the rows.
+    sample = histogram_of(base, [(at * stride, at * stride + _RUN) for at in range(_RUNS)])
+    if not sample.levels.size:
+        return True
+    least, most = sample.levels[[0, -1]].tolist()
+    all_large = least >= _LEAST or least == most
+    return all_large or largest > _FAR / 2 * most or bool(_edges(sample, dtype))
+
+
+def _edges(found: Histogram, dtype: DType) -> list[float]:
+    """Return the levels that stand apart from the values below them, in a tensor of results of this dtype."""
+    levels, total = found.levels, np.concatenate([[0], found.counts.cumsum()])
+    if not levels.size:
+        return []
+    with np.errstate(all="ignore"):
+        below = total[levels.searchsorted(levels)]
+        crowd = total[levels.searchsorted(levels * _CROWD_WIDTH)] - below
+        crowded = crowd >= _CROWD * np.maximum(below - total[levels.searchsorted(levels / 2)], 1)
+        gap = levels / np.concatenate([levels[:1], levels[:-1]])
+        places = np.flatnonzero(crowded | ((gap >= _FAR) & (gap**below >= _ODDS)))
+    edges: list[float] = []
+    if found.zeros and levels[0] >= _FAR and (crowded[0] or levels[0] == levels[-1]):
+        edges.append(levels[0].item())
+    for place in places[places > 0].tolist():
+        level, median = levels[place].item(), levels[total[1:].searchsorted(below[place] / 2)].item()
+        if level < _FAR * median or (edges and level < 2 * edges[-1]):
+            continue
+        if level < _SURELY_A_FILL and levels[place - 1] < min(_RESIDUE * level, _LARGEST_RESIDUE):
+            continue
+        # In 32 bits or more, results do not crowd into a single level as they do in 16.
+        if level >= _LEAST or (dtype.bits >= 32 and level == levels[-1]):
+            edges.append(level)
+    return edges
+
+
+def _join(whole: Assessment, parts: Sequence[Assessment], fills_from: float) -> Assessment:
+    """Return one assessment for all the bands. Its relative figures are the worst band's, or else the lowest's."""
+    if damaged := [part for part in parts if part.verdict == "corrupt"]:
+        return damaged[0]
+    if not (parts := [part for part in parts if part.gap != "failed"]):  # Old and new are NaN all over those.
+        return whole
+    if whole.verdict == "identical":
+        return replace(whole, old_accuracy=parts[0].old_accuracy, new_accuracy=parts[0].new_accuracy)
+    shown = worst = max(parts, key=_severity)
+    if not worst.problems and not worst.gap:
+        improved = any(part.verdict == "improved" for part in parts)
+        shown = replace(
+            parts[0],
+            verdict="improved" if improved else "close",
+            limits=parts[0].limits or whole.limits,
+            limit_used=worst.limit_used,
+            proves_nothing=whole.proves_nothing,
+        )
+    regions = [part.region for part in parts if part.region]
+    note = f"values of about {fills_from:.2g} or more in size stand apart as fills do, and set no scale for the rest"
+    return replace(
+        shown,
+        problems=tuple(sorted({problem for part in parts for problem in part.problems})),
+        notes=tuple(dict.fromkeys([*(text for part in parts for text in part.notes), note])),
+        exceeding=sum(part.exceeding for part in parts),
+        nonfinite=sum(part.nonfinite for part in parts),
+        region=tuple((min(axis)[0], max(stop for _, stop in axis)) for axis in zip(*regions, strict=True))
+        or None,
+        fills_from=fills_from,
+        **{name: getattr(whole, name) for name in _WHOLE_FIGURES},
+    )
+
+
+def _severity(part: Assessment) -> tuple[bool, bool, bool, float]:
+    used = math.inf if part.limit_used is None else part.limit_used
+    return "nonfinite" in part.problems, bool(part.problems), part.gap is not None, used

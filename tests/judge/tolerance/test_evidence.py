@@ -1,0 +1,70 @@
+"""What old's noise may excuse, what the reference can show to be mended, and what proves nothing."""
+
+import math
+
+import pytest
+import torch
+from sides import judged, normal
+
+from numdiff import Rule
+
+
+@pytest.mark.parametrize("referenced", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_wild_run_of_old_excuses_nothing(dtype, referenced):
+    x = normal(20, 64)
+    spiked = x.clone()
+    spiked[3, 3] += 5
+    nudged = x.clone()
+    nudged[9, 9] += 1
+
+    def against(run, new, **options):
+        reference = x if referenced else None
+        return judged(x.to(dtype), new.to(dtype), reference, noise=[run.to(dtype)], **options)
+
+    for found in (against(2 * x, x / 2), against(2 * x, 2 * x, rule=Rule(rtol=0.01))):
+        assert (found.verdict, found.gap) == ("uncovered", "inconclusive")
+        assert "varies from run to run" in found.reason
+    assert against(spiked, nudged).verdict in ("uncovered", "values")
+    assert against(2 * x, 100 * x).verdict == "values"
+    assert against(2 * x, x * (1 + 0.2 * torch.finfo(dtype).eps * normal(20, 64, seed=1))).verdict == "close"
+    assert against(2 * x, x / 2, rule=Rule(rtol=0.6)).verdict == "close"  # As the advice says.
+
+
+@pytest.mark.parametrize("broken", [math.inf, math.nan])
+@pytest.mark.parametrize("where", [slice(3, 5), slice(None)])
+def test_values_that_became_finite_are_improved_only_if_they_are_right(broken, where):
+    x = normal(20, 64)
+    old, wrong = x.float(), x.float()
+    old[where] = broken
+    wrong[3] *= 2
+    found = judged(old, x.float(), x)
+    assert (found.verdict, found.proves_nothing) == ("improved", False)
+    assert judged(old, wrong, x).verdict == judged(old, x.float()).verdict == "nonfinite"
+    assert judged(x.float(), old, x).verdict == judged(x.float(), old, old.double()).verdict == "nonfinite"
+    assert judged(old, x.float(), x, rule=Rule(exact=True)).verdict == "nonfinite"
+
+
+def test_integers_that_now_equal_the_reference_are_improved():
+    true = torch.arange(10) + 2**60
+    assert judged(true.flip(0), true, true).verdict == "improved"
+    assert judged(true.flip(0), true + 1, true).verdict == judged(true, true + 1, true).verdict == "values"
+    assert judged(true.flip(0), true, true, rule=Rule(exact=True)).verdict == "values"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64], ids=str)
+def test_a_zero_that_changed_sign_gets_a_note(dtype):
+    old, new = (torch.tensor([zero, zero, 0, 1]).to(dtype) for zero in (0.0, -0.0))
+    found = judged(old, new)
+    assert (found.verdict, found.notes) == ("close", ("2 zeros changed sign",))
+
+
+def test_a_tensor_with_no_finite_value_proves_nothing():
+    old = torch.tensor([math.inf, math.nan, -math.inf])
+    other_nan = old.clone()
+    other_nan.view(torch.int32)[1] |= 1
+    for new in (old, other_nan):
+        found = judged(old, new)
+        assert (found.proves_nothing, found.notes) == (True, ("proves nothing: it has no finite value",))
+    old[2] = 1
+    assert not judged(old, old).proves_nothing
