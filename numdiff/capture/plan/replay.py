@@ -12,7 +12,7 @@ from numdiff.snapshot.ids import case_identity, case_key
 from numdiff.snapshot.integrity import is_intact
 from numdiff.snapshot.manifest import Case, runs_of, with_parts_and_repeats
 from numdiff.snapshot.reader import Snapshot, stored_options
-from numdiff.snapshot.settings import diff_settings, flatten_settings, value_text
+from numdiff.snapshot.settings import comparable_settings, diff_settings, value_text
 from numdiff.snapshot.sources import changed_sources
 from numdiff.snapshot.storage.folder import LocalFolder
 from numdiff.text import listed
@@ -83,7 +83,7 @@ def finished_cases(
         raise NumdiffError(
             f"{refusal}: {option_label(each.path)} changed from {each.old} to {each.new}; {advice}"
         )
-    for each in diff_settings(earlier.settings, flatten_settings(plan.environment)):
+    for each in diff_settings(*comparable_settings(earlier.manifest.environment, plan.environment)):
         if each.path != "git.dirty":
             change = f"{each.path} changed from {value_text(each.old)} to {value_text(each.new)}"
             raise NumdiffError(f"{refusal}: {change}; {advice}")
