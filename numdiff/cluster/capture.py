@@ -15,16 +15,7 @@ from numdiff.cluster import node_worker
 from numdiff.cluster.code_bundle import bundle_code
 from numdiff.cluster.files import address_of, bundle_files, store_settings
 from numdiff.cluster.node_worker import JobConfig, TaskArgs, TaskResult
-from numdiff.cluster.session import (
-    RETRIES,
-    as_task,
-    connected,
-    first_done,
-    losses,
-    node_resources,
-    result_of,
-    spread,
-)
+from numdiff.cluster.session import ATTEMPTS, as_task, connected, node_resources, spread
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.ids import case_key
 from numdiff.snapshot.manifest import Case, Failure, Run, files_of
@@ -106,10 +97,13 @@ class _RayExecutor:
         return self._ask(node_worker.estimate)
 
     def _ask(self, function: Any) -> Any:
-        try:
-            return result_of(first_done([as_task(function, self._needs).remote(self._config)], self._needs))
-        except losses():
-            raise NumdiffError(f"Ray lost the process that loads the kernels {RETRIES + 1} times") from None
+        task = as_task(function, self._needs)
+        [(_, result)] = spread([self._config], lambda config, _: task.remote(config), self._needs)
+        if isinstance(result, Exception):
+            raise NumdiffError(
+                f"Ray lost the process that loads the kernels {ATTEMPTS} times ({type(result).__name__})"
+            )
+        return result
 
     def run(self, work: Workload) -> list[dict[str, Any]]:
         old, writer = work.inputs_from, work.writer
@@ -144,7 +138,7 @@ def _stored(result: TaskResult, work: Workload) -> Case:
 
 def _lost(job: CaseJob, error: Exception) -> Case:
     """Return the record of a case that took its Ray process or its node with it at every attempt."""
-    message = f"Ray lost the process or the node that ran it, {RETRIES + 1} times ({type(error).__name__})"
+    message = f"Ray lost the process or the node that ran it, {ATTEMPTS} times ({type(error).__name__})"
     run = Run(
         failure=Failure("out_of_memory" if "Memory" in type(error).__name__ else "crash", message, "inputs")
     )

@@ -17,7 +17,7 @@ from numdiff.cluster.files import (
     reach,
     store_settings,
 )
-from numdiff.cluster.session import RETRIES, as_task, capacity, connected, spread
+from numdiff.cluster.session import ATTEMPTS, as_task, capacity, connected, spread
 from numdiff.errors import NumdiffError
 from numdiff.judge.modes.compare import CaseResult, judge_cases
 from numdiff.judge.pairs import CasePair
@@ -93,7 +93,7 @@ def _spread(
     for batch, judged in spread(list(_batches(cases, indices)), submit, _NEEDS):
         if not isinstance(judged, list):
             raise NumdiffError(
-                f"Ray lost the task that compares {cases[batch[0]].case.id} {RETRIES + 1} times"
+                f"Ray lost the task that compares {cases[batch[0]].case.id} {ATTEMPTS} times ({type(judged).__name__})"
             )
         yield batch, judged
 

@@ -13,12 +13,12 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 from numdiff.cluster.files import Unreachable
-from numdiff.compat.ray_private import without_api_server
+from numdiff.compat.ray_private import on_loopback, without_api_server, without_uv_upload
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.storage.urls import Url
 
 LOCAL = "local"
-RETRIES = 3  # Of a task whose process or node is lost.
+ATTEMPTS = 4  # At a task whose process or node is lost, or that Ray ends for lack of memory.
 
 # Despite its name, the first keeps Ray on 127.0.0.1 on any system. Without it, Ray finds its address by
 # opening a socket towards a public one.
@@ -44,7 +44,8 @@ def connected(address: str) -> Iterator[None]:
             yield
             return
         try:
-            _start(ray, address)
+            with without_uv_upload():
+                _start(ray, address)
             yield
         except ray.exceptions.RayError as error:
             raise NumdiffError(f"Ray could not run the job: {last_line(error)}") from None
@@ -71,7 +72,7 @@ def _start(ray: Any, address: str) -> None:
     url = Url(address if "://" in address else f"ray://{address}")
     try:
         if address == LOCAL:
-            with without_api_server():
+            with without_api_server(), on_loopback():
                 # Ray asks a metadata service about any TPU that it finds.
                 ray.init(**options, include_dashboard=False, resources={"TPU": 0})
         else:
@@ -109,7 +110,7 @@ def capacity(needs: dict[str, float]) -> int:
     return sum(int(min(has.get(name, 0) // need for name, need in needs.items())) for has in node_resources())
 
 
-def first_done(tasks: list[Any], needs: dict[str, float]) -> Any:
+def _first_done(tasks: list[Any], needs: dict[str, float]) -> Any:
     """Wait for any task to finish. Raise if no fitting node is left for minutes, where Ray would wait for ever."""
     import ray
 
@@ -127,7 +128,7 @@ def first_done(tasks: list[Any], needs: dict[str, float]) -> Any:
             )
 
 
-def result_of(task: Any) -> Any:
+def _result_of(task: Any) -> Any:
     """Return a task's result. A ``NumdiffError`` in the task is raised as it was."""
     import ray
 
@@ -139,11 +140,17 @@ def result_of(task: Any) -> Any:
         raise NumdiffError(f"a Ray task failed: {last_line(error)}") from None
 
 
-def losses() -> tuple[type[Exception], ...]:
-    """Return the exceptions that Ray raises once it has retried a task as often as it may."""
+def _losses() -> tuple[type[Exception], ...]:
+    """Return the exceptions with which Ray says that it lost a task or its result."""
     from ray import exceptions
 
-    names = ("WorkerCrashedError", "NodeDiedError", "OutOfMemoryError", "LocalRayletDiedError")
+    names = (
+        "WorkerCrashedError",
+        "NodeDiedError",
+        "OutOfMemoryError",
+        "LocalRayletDiedError",
+        "ObjectLostError",
+    )
     return tuple(getattr(exceptions, name) for name in names)
 
 
@@ -153,7 +160,8 @@ def as_task(function: Callable[..., Any], needs: dict[str, float]) -> Any:
 
     # By default Ray ends a process after each task that used a GPU.
     options = {"num_cpus": needs.get("CPU", 0), "num_gpus": needs.get("GPU", 0), "max_calls": 0}
-    return ray.remote(max_retries=RETRIES, **options)(function)
+    # With any other count, Ray retries for ever a task that its memory monitor ended. So ``spread`` retries.
+    return ray.remote(max_retries=0, **options)(function)
 
 
 def spread(
@@ -165,24 +173,27 @@ def spread(
     """
     import ray
 
-    waiting = deque(items)
-    running: dict[Any, T] = {}
+    waiting = deque((item, 1) for item in items)  # Each with the number of its attempt.
+    running: dict[Any, tuple[T, int]] = {}
     lacking: set[str] = set()
     try:
         while waiting or running:
             bound = _DEPTH * max(capacity(needs), 1) if waiting else 0
             while waiting and len(running) < bound:
-                item = waiting.popleft()
-                running[submit(item, lacking)] = item
-            task = first_done(list(running), needs)
-            item = running.pop(task)
+                item, attempt = waiting.popleft()
+                running[submit(item, lacking)] = item, attempt
+            task = _first_done(list(running), needs)
+            item, attempt = running.pop(task)
             try:
-                result = result_of(task)
+                result = _result_of(task)
             except Unreachable as error:
-                waiting.appendleft(item)
+                waiting.appendleft((item, attempt))
                 lacking.add(str(error))
                 continue
-            except losses() as error:
+            except _losses() as error:
+                if attempt < ATTEMPTS:
+                    waiting.appendleft((item, attempt + 1))
+                    continue
                 result = error
             yield item, result
     finally:

@@ -1,6 +1,8 @@
 """Captures and comparisons on a real two-node cluster."""
 
 import json
+import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -183,6 +185,32 @@ def test_ray_local_stays_on_this_machine_and_ends_its_processes(project, changed
     with sandbox() as box:
         there = numdiff(*arguments, "--ray", "local", cwd=box.folder, env=box.env, status=1)
     assert there.stdout == numdiff(*arguments, status=1).stdout
+
+
+HUNGRY = """
+import time
+import ray  # Before numdiff can set its variables.
+from numdiff.cluster.session import as_task, connected, spread
+
+attempts, needs = [], {"CPU": 1}
+with connected("local"):
+    print(sorted({"working_dir", "py_executable"} & set(ray.get_runtime_context().runtime_env)))
+    task = as_task(lambda seconds: time.sleep(seconds), needs)
+    [(_, result)] = spread([600], lambda item, _: attempts.append(item) or task.remote(item), needs)
+print("attempts:", len(attempts), type(result).__name__)
+"""
+
+
+@pytest.mark.skipif("NUMDIFF_RAY_MEMORY" not in os.environ, reason="slow: set NUMDIFF_RAY_MEMORY=1 to run it")
+def test_a_task_that_is_out_of_memory_gets_four_attempts_and_uv_uploads_nothing():
+    """To this memory monitor every task is too large. Ray knows ``uv run`` by the parent's command line."""
+    monitor = {"RAY_memory_monitor_refresh_ms": "50", "RAY_memory_usage_threshold": "0.0001"}
+    with sandbox() as box:
+        (box.folder / "hungry.py").write_text(HUNGRY)
+        (box.folder / "run").write_text(f"{shlex.quote(sys.executable)} hungry.py\nexit $?\n")
+        options = {"cwd": box.folder, "env": environment(**box.env | monitor), "capture_output": True}
+        result = subprocess.run(["uv", "run"], executable="/bin/sh", text=True, timeout=300, **options)
+    assert {"[]", "attempts: 4 OutOfMemoryError"} <= set(result.stdout.splitlines()), result.stderr
 
 
 @pytest.mark.parametrize(
