@@ -1,7 +1,11 @@
 """Requests to the store behind a URL. Each is retried, and one that still fails raises ``TransferError``."""
 
 import os
+import shutil
+import tempfile
 import time
+import uuid
+import weakref
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -9,6 +13,7 @@ from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, unquote
 
 from numdiff.errors import NumdiffError
+from numdiff.snapshot.storage.folder import FileSource
 from numdiff.snapshot.storage.urls import Url
 
 T = TypeVar("T")
@@ -35,12 +40,18 @@ class Connection:
         self.url = url
         self._links = url.links
         self._web = self._links[0].scheme in _WEB
+        self._downloads: dict[
+            str, str
+        ] = {}  # The local copy of each file that a web server sends only whole.
 
     def describe(self, path: str) -> str:
         return f"{str(self.url).removesuffix('/')}/{path}" if path else str(self.url)
 
     def info(self, path: str) -> dict[str, Any]:
-        return self._ask("read", path, lambda system, where: system.info(where))
+        info = self._ask("read", path, lambda system, where: system.info(where))
+        if self._web and info["size"] is None:  # The server streams it, or compresses it unasked.
+            return {**info, "size": os.path.getsize(self._downloaded(path))}
+        return info
 
     def sizes(self, folder: str, *, below: bool) -> dict[str, int]:
         """Return the size of each file in ``folder``, or with ``below`` at any depth. A web server lists no files."""
@@ -57,15 +68,33 @@ class Connection:
         return {each["name"].lstrip("/").removeprefix(root).lstrip("/"): each["size"] for each in files}
 
     def read(self, path: str, start: int, stop: int) -> bytes:
-        def ranged(system: Any, where: str) -> bytes:
+        def ranged(system: Any, where: str) -> bytes | None:
             data = system.cat_file(where, start=start, end=stop)
+            if len(data) > stop - start and self._web:
+                return None
             if len(data) > stop - start:
                 raise NotImplementedError("the server does not answer requests for a range of bytes")
             if len(data) < stop - start:
                 raise OSError(f"{len(data):,} of {stop - start:,} bytes arrived")
             return data
 
-        return self._ask("read", path, ranged)
+        if path not in self._downloads and (data := self._ask("read", path, ranged)) is not None:
+            return data
+        return FileSource(self._downloaded(path), 0).read(start, stop).tobytes()
+
+    def _downloaded(self, path: str) -> str:
+        """Return a temporary copy of a file, which lasts as long as this connection."""
+        if path not in self._downloads:
+            copy = os.path.join(self._scratch, uuid.uuid4().hex)
+            self._ask("read", path, lambda system, where: system.get_file(where, copy))
+            self._downloads[path] = copy
+        return self._downloads[path]
+
+    @cached_property
+    def _scratch(self) -> str:
+        folder = tempfile.mkdtemp(prefix="numdiff-download-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return folder
 
     def read_small(self, path: str) -> bytes | None:
         """Return a whole file, or None if there is no such file."""
@@ -113,7 +142,7 @@ class Connection:
             try:
                 return request(system, self._where(path))
             except Exception as error:  # Every driver has exceptions of its own.
-                cause = _cause(error)
+                cause = _cause(error, web=any(link.scheme in _WEB for link in self._links))
                 if isinstance(cause, FileNotFoundError | NotADirectoryError):
                     raise FileNotFoundError(self.url.scrubbed(str(cause))) from None
                 if attempts > len(_PAUSES) or _is_lasting(cause):
@@ -158,6 +187,7 @@ class Connection:
         """Return the URL as fsspec takes it, and add the settings in the user's URL to ``options``."""
         link = self._links[0]
         if len(self._links) > 1:
+            options |= {each.scheme: _web_options() for each in self._links if each.scheme in _WEB}
             return self.url.text
         if self._web:
             options["encoded"] = True  # A signature in the query must arrive as it is.
@@ -177,20 +207,32 @@ def _shared(scheme: str, options: frozenset[tuple[str, Any]], settings: object) 
     """
     import fsspec
 
-    return fsspec.filesystem(scheme, **dict(options))
+    return fsspec.filesystem(scheme, **dict(options), **(_web_options() if scheme in _WEB else {}))
 
 
-def _cause(error: BaseException) -> BaseException:
-    """Return the real cause of an error. fsspec's web driver says "not found" of a server that is down or refuses."""
+def _web_options() -> dict[str, Any]:
+    """Return the options of fsspec's web driver, which keep those in the user's configuration of fsspec."""
+    import fsspec.config
+
+    given = {name: value for scheme in _WEB for name, value in fsspec.config.conf.get(scheme, {}).items()}
+    return {
+        "client_kwargs": {"trust_env": True, **given.get("client_kwargs", {})},  # The proxy variables.
+        # A range of a compressed answer is a range of the compressed bytes, if the server honours it at all.
+        "headers": {"Accept-Encoding": "identity", **given.get("headers", {})},
+    }
+
+
+def _cause(error: BaseException, *, web: bool) -> BaseException:
+    """Return the real cause of an error. fsspec's web driver says "not found" whatever went wrong."""
     cause = error.__cause__
-    if isinstance(error, FileNotFoundError) and type(cause).__module__.startswith(("aiohttp", "asyncio")):
-        return error if cause is None or getattr(cause, "status", None) == 404 else cause
-    return error
+    if not web or not isinstance(error, FileNotFoundError) or cause is None:
+        return error
+    return error if getattr(cause, "status", None) in (404, 410) else cause
 
 
 def _is_lasting(error: BaseException) -> bool:
     return (
         isinstance(error, PermissionError | NotImplementedError | TypeError)
         or type(error).__name__ in _LASTING
-        or getattr(error, "status", None) in (401, 403)
+        or getattr(error, "status", None) in (401, 403, 407)
     )

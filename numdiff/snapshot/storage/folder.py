@@ -48,6 +48,22 @@ class Folder(Protocol):
         """Yield every file below the root, in sorted order."""
 
 
+def system_path(path: str) -> str:
+    """Return a path as this process must spell it. One that the locale cannot encode is UTF-8 on disk."""
+    if path.isascii():
+        return path
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError:
+        return os.fsdecode(path.encode(errors="surrogateescape"))
+    return path
+
+
+def _listed_name(name: str) -> str:
+    """Undo ``system_path`` for a name that the file system's encoding could not decode."""
+    return name if name.isascii() else name.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
 def read_file(folder: Folder, path: str, *, limit: int) -> bytes:
     """Return a whole file. Raises ``DamagedError`` if it has more than ``limit`` bytes."""
     size = folder.size(path)
@@ -65,7 +81,7 @@ class FileSource:
 
     def read(self, start: int, stop: int) -> Bytes:
         try:
-            descriptor = os.open(self.path, _READ_ONLY)
+            descriptor = os.open(system_path(self.path), _READ_ONLY)
             try:
                 data = _read(descriptor, self.offset + start, stop - start)
             finally:
@@ -100,11 +116,11 @@ class LocalFolder:
         return _joined(self.root, path)
 
     def exists(self, path: str) -> bool:
-        return os.path.lexists(self.describe(path))
+        return os.path.lexists(system_path(self.describe(path)))
 
     def size(self, path: str) -> int:
         try:
-            status = os.stat(self.describe(path))
+            status = os.stat(system_path(self.describe(path)))
         except (OSError, ValueError) as error:
             raise DamagedError(
                 f"cannot read {self.describe(path)}: {getattr(error, 'strerror', error)}"
@@ -120,7 +136,7 @@ class LocalFolder:
         return iter(sorted(self._walk("", frozenset())))
 
     def _walk(self, prefix: str, above: frozenset[str]) -> Iterator[str]:
-        real = os.path.realpath(self.describe(prefix))
+        real = os.path.realpath(system_path(self.describe(prefix)))
         if real in above:  # A link back to a folder above it.
             return
         try:
@@ -128,15 +144,17 @@ class LocalFolder:
         except OSError as error:
             raise DamagedError(f"cannot list {self.describe(prefix)}: {error.strerror}") from None
         for child in children:
+            name = _listed_name(child.name)
             if child.is_dir():
-                yield from self._walk(f"{prefix}{child.name}/", above | {real})
+                yield from self._walk(f"{prefix}{name}/", above | {real})
             else:
-                yield prefix + child.name
+                yield prefix + name
 
 
 @contextmanager
 def atomic_file(path: Path, temporary_name: str | None = None) -> Iterator[BinaryIO]:
     """Open a file for writing that appears at ``path`` whole, once the block ends, or not at all."""
+    path = Path(system_path(str(path)))
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(temporary_name or f".tmp{uuid.uuid4().hex}")
     try:

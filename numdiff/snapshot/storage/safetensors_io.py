@@ -18,7 +18,7 @@ from typing import Any
 from numdiff.arrays import Array, Bytes, MemorySource
 from numdiff.dtypes import BY_CODE, DTYPES
 from numdiff.errors import DamagedError
-from numdiff.snapshot.storage.folder import MAP_FROM, FileSource, Folder
+from numdiff.snapshot.storage.folder import MAP_FROM, FileSource, Folder, system_path
 
 MAX_HEADER_BYTES = 100_000_000  # The library's own limit.
 MAX_DIMENSIONS = 64  # As in torch and NumPy.
@@ -141,6 +141,7 @@ def write_tensors(path: Path, arrays: Mapping[str, Array]) -> None:
 
     data = {name: array.raw(0, array.size) for name, array in arrays.items()}
     specs = {name: _tensor_spec(as_stored(array), data[name]) for name, array in arrays.items()}
+    path = Path(system_path(str(path)))
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     path.touch()  # The library's files are private; this one shows what the umask allows.
