@@ -4,20 +4,32 @@ import copy
 import dataclasses
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numdiff.arrays import from_numpy
+from numdiff.capture.objects import content_digest, holds_no_numbers, members
 from numdiff.dtypes import DTYPES
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.manifest import Entry, Run
+from numdiff.snapshot.manifest import NO_NUMBERS, Entry, Run
 from numdiff.snapshot.tensors import MemoryStore
 
+_TOO_MANY_DIGITS = 10**4300  # From here on, Python refuses to write or read an integer in decimal.
 MAX_DEPTH = 32
 MAX_LEAVES = 1_000_000
+_OBJECT_DEPTH = 8  # The keys in a cache of an encoder and a decoder lie 4 deep.
+_MOST_VISITS = 64  # Objects that all refer to each other could otherwise be reached in countless ways.
+
+
+class Unread(NamedTuple):
+    """Stands for an object that is not stored."""
+
+    reason: str
+    digest: str | None  # Of whatever in it did not become a leaf of its own.
 
 
 @dataclass
@@ -132,6 +144,8 @@ def encode_value(value: Any) -> Any:
     """Return a plain value as strict JSON, or ``NotImplemented`` if it is not plain."""
     if isinstance(value, np.generic):
         value = value.item()
+    if type(value) is int and abs(value) >= _TOO_MANY_DIGITS:
+        return {"int": hex(value)}
     if value is None or type(value) in (bool, int, str):
         return value
     if type(value) is float:
@@ -154,6 +168,7 @@ def decode_value(encoded: Any, device: str) -> Any:
     import torch
 
     decoders: dict[str, Callable[[Any], Any]] = {
+        "int": lambda digits: int(digits, 16),
         "float": float,
         "complex": complex,
         "bytes": bytes.fromhex,
@@ -200,10 +215,85 @@ def _mapping_like(like: Any, items: dict[Any, Any]) -> Any:
     return result
 
 
+def walk(
+    root: str, whole: Any, *, callables: bool, apart: Collection[int] = ()
+) -> Iterator[tuple[str, Any, bool]]:
+    """Yield a value and all that it holds, each with its name and whether its members follow.
+
+    Objects whose ids are in ``apart`` are left out. Without ``callables``, a module or any other callable counts as
+    code, and is not opened.
+    """
+    visits: Counter[int] = Counter()
+    kept = []  # An id could be used again once its object is gone.
+
+    def visit(name: str, value: Any, above: tuple[int, ...]) -> Iterator[tuple[str, Any, bool]]:
+        if id(value) in apart or id(value) in above:
+            return
+        inside = _inside(value, callables=callables)
+        visits[id(value)] += 1
+        kept.append(value)
+        if inside and (len(above) >= _OBJECT_DEPTH or visits[id(value)] > _MOST_VISITS):
+            inside = None
+        yield name, value, inside is not None
+        for key, item in (inside or {}).items():
+            yield from visit(f"{name}.{key}", item, (*above, id(value)))
+
+    return visit(root, whole, ())
+
+
+def _inside(value: Any, *, callables: bool) -> Mapping[Any, Any] | None:
+    if is_tensor(value) and isinstance(value, np.ma.MaskedArray):
+        return {"mask": np.ma.getmaskarray(value)}
+    if is_tensor(value) and not isinstance(value, np.ndarray):
+        from numdiff.capture.tensors import tensor_members
+
+        return tensor_members(value)
+    return {} if holds_no_numbers(value) or (callable(value) and not callables) else members(value)
+
+
+def open_objects(leaves: Leaves, *, callables: bool = True, apart: Collection[int] = ()) -> Leaves:
+    """Return the leaves with the tensors and numbers inside their objects added, and an ``Unread`` for each object.
+
+    A tensor subclass that wraps other tensors counts as an object. Objects whose ids are in ``apart`` are left out.
+    """
+    found = Leaves(dict(leaves.tensors), dict(leaves.values), {}, dict(leaves.narrow), leaves.tree)
+    found.objects = dict.fromkeys(leaves.objects)  # Their names are taken.
+    for root, whole in (leaves.tensors | leaves.objects).items():
+        for name, value, is_read in walk(root, whole, callables=callables, apart=apart):
+            _add_member(found, name if name == root else found.fresh_name(name), value, is_read, name == root)
+    found.objects = {name: each for name, each in found.objects.items() if each is not None}
+    return found
+
+
+def _add_member(leaves: Leaves, name: str, value: Any, is_read: bool, is_root: bool) -> None:
+    if is_tensor(value) and not _has_only_members(value):
+        leaves.tensors[name] = value
+    elif not is_read and (encoded := encode_value(value)) is not NotImplemented:
+        leaves.values[name] = encoded
+        if _is_narrow(value):
+            leaves.narrow[name] = value
+    elif is_root or not is_read:
+        leaves.tensors.pop(name, None)
+        digest = NO_NUMBERS if is_read else content_digest(value)
+        leaves.objects[name] = Unread(f"a {type_name(value)} cannot be stored", digest)
+
+
+def _has_only_members(tensor: Any) -> bool:
+    if isinstance(tensor, np.ndarray):
+        return False
+    from numdiff.capture.tensors import is_wrapper
+
+    return is_wrapper(tensor)
+
+
 def leaves_to_run(leaves: Leaves, store: MemoryStore, file_of: Callable[[str], str], *, copy: bool) -> Run:
     """Put the tensors into ``store``, and return them as a run. With ``copy``, later changes to them are not seen."""
-    tensors = {}
-    unread = {name: f"a {type_name(value)} cannot be stored" for name, value in leaves.objects.items()}
+    return opened_to_run(open_objects(leaves), store, file_of, copy=copy)
+
+
+def opened_to_run(leaves: Leaves, store: MemoryStore, file_of: Callable[[str], str], *, copy: bool) -> Run:
+    """Do what ``leaves_to_run`` does, for leaves that ``open_objects`` returned."""
+    tensors, unread = {}, dict(leaves.objects)
     scalars = {name: np.asarray(value) for name, value in leaves.narrow.items()}  # So they keep their dtype.
     for name, tensor in (leaves.tensors | scalars).items():
         file = file_of(name)
@@ -216,8 +306,13 @@ def leaves_to_run(leaves: Leaves, store: MemoryStore, file_of: Callable[[str], s
             try:
                 tensors[name], arrays = describe_tensor(tensor, file, name, copy=copy)
             except UnstorableError as error:
-                unread[name] = str(error)
+                unread[name] = Unread(str(error), NO_NUMBERS if tensor.is_meta else None)
                 continue
         store.add(file, arrays)
-    values = {name: value for name, value in leaves.values.items() if name not in scalars}
-    return Run(tensors=tensors, values=values, unread=unread, tree=leaves.tree)
+    return Run(
+        tensors=tensors,
+        values={name: value for name, value in leaves.values.items() if name not in scalars},
+        unread={name: each.reason for name, each in unread.items()},
+        unread_digests={name: each.digest for name, each in unread.items() if each.digest},
+        tree=leaves.tree,
+    )

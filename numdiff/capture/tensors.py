@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from numdiff.arrays import Array, Bytes, MemorySource
+from numdiff.capture.objects import attributes, members
 from numdiff.compat import torch_private
 from numdiff.dtypes import DTYPES, DType
 from numdiff.errors import NumdiffError
@@ -96,7 +97,7 @@ def describe_tensor(
     tensor: torch.Tensor, file: str, key: str, *, copy: bool
 ) -> tuple[Entry, dict[str, Array]]:
     """Return a tensor's entry, and the arrays to store for it by key. Raises ``UnstorableError``."""
-    requires_grad, tensor = tensor.requires_grad, _unwrap(tensor.detach())
+    requires_grad, tensor = tensor.requires_grad, _unwrap(_local(tensor).detach())
     values, parts, full_shape = _components(tensor)
     arrays = {key: to_array(values, copy=copy)}
     entry = replace(
@@ -134,18 +135,64 @@ def _unwrap(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to_dense()
     if torch_private.is_zero_tensor(tensor):
         return torch.zeros_like(tensor)
-    if hasattr(tensor, "to_local"):  # A DTensor: each rank stores its own part.
-        return _unwrap(tensor.to_local())
-    if (
-        tensor.layout != torch.jagged
-        and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    ):
+    if _has_own_dispatch(tensor):
         raise UnstorableError(f"it is a {type(tensor).__name__}: use the plain tensors inside it")
     return (
         tensor.as_subclass(torch.Tensor)
         if tensor.layout == torch.strided and not tensor.is_nested
         else tensor
     )
+
+
+def _is_distributed(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is a DTensor, or the result of a collective that may still be running."""
+    return hasattr(tensor, "to_local") or hasattr(tensor, "trigger_wait")
+
+
+def _local(tensor: Any) -> torch.Tensor:
+    """Return this rank's part of a distributed tensor, once it has arrived. Any other tensor is returned as it is."""
+    while _is_distributed(tensor):
+        with torch.no_grad():
+            tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor.trigger_wait()
+    return tensor
+
+
+def _has_own_dispatch(tensor: torch.Tensor) -> bool:
+    own = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return own and tensor.layout != torch.jagged
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor's numbers all lie in its members, as those of a quantized tensor do."""
+    tensor = _local(tensor)
+    if not (tensor.is_quantized or _has_own_dispatch(tensor)):
+        return False
+    # One that shows no tensor keeps its numbers elsewhere, and so cannot be stored.
+    return any(
+        isinstance(each, torch.Tensor | np.ndarray)
+        for member in tensor_members(tensor).values()
+        for each in (member, *(members(member) or {}).values())
+    )
+
+
+def tensor_members(tensor: torch.Tensor) -> dict[str, Any]:
+    """Return what a tensor holds besides its own elements: the tensors that it wraps, or attributes such as a scale."""
+    tensor = _local(tensor)
+    if tensor.is_quantized:
+        return {"dequantized": tensor.dequantize()}
+    found = attributes(tensor)
+    if not _has_own_dispatch(tensor):
+        # Libraries keep their books on tensors, and training frameworks keep gradients on parameters.
+        public = {
+            name: each
+            for name, each in found.items()
+            if not name.startswith("_") and isinstance(each, torch.Tensor | float)
+        }
+        return {} if type(tensor) is torch.nn.Parameter else public
+    if tensor.layout == torch.strided and torch_private.has_memory(tensor):
+        with torch_private.without_dispatch_modes(), torch_private.without_function_modes():
+            found["data"] = torch.Tensor.detach(tensor)
+    return found
 
 
 def _components(tensor: Any) -> tuple[torch.Tensor, dict[str, torch.Tensor], list[int] | None]:

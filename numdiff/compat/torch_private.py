@@ -64,6 +64,12 @@ def storage_id(tensor: Tensor) -> int:
     return _get(tensor.untyped_storage(), "_cdata")
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """Return whether a subclass has elements of its own. One that only wraps other tensors has none."""
+    with without_function_modes():
+        return tensor.data_ptr() != 0
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     """Return the tensor that this one is a view of, if any."""
     return _get(tensor, "_base")
@@ -116,6 +122,11 @@ def sequence_number(node: Any) -> int:
     return _get(node, "_sequence_nr")()
 
 
+def accumulated_leaf(node: Any) -> Tensor | None:
+    """Return the leaf tensor whose gradient an autograd node accumulates, or None for any other node."""
+    return _get(node, "variable") if isinstance(node, _get(torch, "_C._functions.AccumulateGrad")) else None
+
+
 def current_node() -> Any:
     """Return the autograd node that is running now."""
     return _get(torch, "_C._current_autograd_node")()
@@ -129,16 +140,6 @@ def current_backward_pass() -> int:
 def after_backward_pass(callback: Callable[[], None]) -> None:
     """Call ``callback`` when the backward pass that is running now ends."""
     _get(torch, "autograd.Variable._execution_engine.queue_callback")(callback)
-
-
-def replace_nonreentrant_checkpoint(generator: Callable[..., Any]) -> AbstractContextManager[Any]:
-    """Return a context in which ``checkpoint(use_reentrant=False)`` drives this generator in place of its own."""
-    from unittest.mock import patch
-
-    from torch.utils import checkpoint
-
-    _get(checkpoint, name := "_checkpoint_without_reentrant_generator")
-    return patch.object(checkpoint, name, generator)
 
 
 # Modules.

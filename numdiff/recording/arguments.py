@@ -2,17 +2,20 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from numdiff.capture.leaves import Leaves, flatten
+from numdiff.capture.leaves import Leaves, flatten, open_objects, walk
+from numdiff.capture.objects import holds_no_numbers, members
 from numdiff.compat import torch_private
+from numdiff.recording.tensor_store import fingerprint
+from numdiff.snapshot.ids import MUTATED
+from numdiff.snapshot.manifest import NO_NUMBERS
 from numdiff.snapshot.recordings import HELD, INPUT
-
-_HELD_DEPTH = 4  # A cache, its list of layers, a layer and its keys.
 
 
 def input_leaves(module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Leaves:
@@ -57,33 +60,113 @@ def reshapes(outputs: Mapping[str, torch.Tensor], inputs: Mapping[str, torch.Ten
     return {name: spans[span(each)] for name, each in outputs.items() if span(each) in spans}
 
 
-def held_tensors(leaves: Leaves) -> dict[str, torch.Tensor]:
-    found = _inside(leaves).items()
-    return {name: each for name, each in found if isinstance(each, torch.Tensor)}
+def held_name(name: str) -> str:
+    """Return the name for what an argument holds: ``held.cache`` for ``input.cache``."""
+    return HELD + name.removeprefix(INPUT) if name.startswith(INPUT) else name
 
 
-def _inside(leaves: Leaves) -> dict[str, Any]:
-    """The tensors and modules in the leaves that are objects."""
-    found: dict[str, Any] = {}
-    seen: set[int] = set()
+def _as_held(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    return {held_name(name): each for name, each in leaves.items()}
 
-    def visit(name: str, value: Any, depth: int) -> None:
-        if isinstance(value, torch.Tensor | torch.nn.Module):
-            found[name] = value
-        elif depth < _HELD_DEPTH and id(value) not in seen and not callable(value):
-            seen.add(id(value))
-            for key, item in _members(value):
-                visit(f"{name}.{key}", item, depth + 1)
 
-    for name, value in leaves.objects.items():
-        visit(f"{HELD}.{name.partition('.')[2] or name}", value, 0)
+def opened_arguments(leaves: Leaves, apart: Collection[int] = ()) -> Leaves:
+    """Return a call's arguments with the tensors and numbers inside their objects. Code and handles are left out."""
+    held = Leaves(leaves.tensors, leaves.values, _as_held(leaves.objects))
+    found = open_objects(held, callables=False, apart=apart)
+    found.objects = {name: each for name, each in found.objects.items() if each.digest != NO_NUMBERS}
     return found
 
 
-def _members(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, list | tuple):
-        return list(enumerate(value))
-    return list((value if isinstance(value, dict) else getattr(value, "__dict__", {})).items())
+def holders(value: Any) -> dict[int, Any]:
+    """Return the containers and objects within a value that could be written to, by their ids."""
+    return {
+        id(each): each
+        for _, each, is_read in walk("", value, callables=False)
+        if is_read and not isinstance(each, tuple | torch.Tensor) and not _is_code(each)
+    }
+
+
+def _is_code(value: Any) -> bool:
+    """Return whether a value is code, a name, a handle or a sentinel."""
+    return callable(value) or holds_no_numbers(value) or type(value) is object
+
+
+class WriteWatch:
+    """Finds what a call writes into the objects and containers among its arguments, such as a cache.
+
+    A tensor that is itself an argument and is changed in place is not its concern.
+    """
+
+    def __init__(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        self._arguments = module, args, kwargs
+        leaves = input_leaves(*self._arguments)
+        self._given = torch_tensors(leaves)
+        self._before = self._marks(opened_arguments(leaves))
+
+    def _marks(self, leaves: Leaves) -> dict[str, object]:
+        tensors = {
+            name: id(each) if self._given.get(name) is each else fingerprint(each)
+            for name, each in leaves.tensors.items()
+        }
+        return tensors | {name: repr(each) for name, each in (leaves.values | leaves.objects).items()}
+
+    def writes(self) -> Leaves:
+        """Return what is new or has changed, under names such as ``mutated.held.cache.keys``. What is gone is None."""
+        now = opened_arguments(input_leaves(*self._arguments))
+        marks = self._marks(now)
+
+        def changed(leaves: Mapping[str, Any]) -> dict[str, Any]:
+            return {
+                written_name(name): each
+                for name, each in leaves.items()
+                if marks[name] != self._before.get(name)
+            }
+
+        gone = {written_name(name): None for name in self._before if name not in marks}
+        return Leaves(changed(now.tensors), changed(now.values) | gone, changed(now.objects))
+
+
+def written_name(name: str) -> str:
+    """Return the name of the result that holds what a call wrote to this place among its arguments."""
+    return f"{MUTATED}.{held_name(name)}"
+
+
+def write_into(target: Any, source: Any, apart: dict[int, Any]) -> bool:
+    """Make a container or an object hold what another of its type holds, and return whether that was possible.
+
+    Those whose ids are in ``apart`` are left as they are.
+    """
+    if target is source or id(target) in apart:
+        return True
+    if type(target) is not type(source) or _is_code(target):
+        return False
+    was, now = members(target), members(source)
+    if was is None or now is None or isinstance(target, slice | range):
+        return False
+    apart = apart | {id(target): target}  # It may hold itself.
+    kept = {key for key in now if key in was and write_into(was[key], now[key], apart)}
+    merged = {key: was[key] if key in kept else each for key, each in now.items()}
+    return len(kept) == len(was) == len(now) or _refill(target, merged, set(was).difference(now))
+
+
+def _refill(target: Any, items: dict[Any, Any], gone: set[Any]) -> bool:
+    if isinstance(target, list | deque):
+        target.clear()
+        target.extend(items.values())
+    elif isinstance(target, tuple | Mapping) and not isinstance(target, dict):
+        return False
+    else:
+        kind = type(target)
+        put, drop = (
+            (kind.__setitem__, kind.__delitem__)
+            if isinstance(target, dict)
+            else (object.__setattr__, object.__delattr__)
+        )
+        for key in gone:
+            drop(target, key)
+        for key, item in items.items():
+            put(target, key, item)
+    return True
 
 
 @dataclass(frozen=True)
@@ -96,12 +179,17 @@ class ArgTemplate:
 
     @staticmethod
     def of(value: Any, leaves: Leaves) -> "ArgTemplate":
-        real = distinct(torch_tensors(leaves) | held_tensors(leaves))
+        inside = {
+            name: each
+            for root, whole in _as_held(leaves.objects).items()
+            for name, each, _ in walk(root, whole, callables=False)
+        }
+        real = distinct(torch_tensors(Leaves(leaves.tensors | inside)))
         tensors = {name: each.detach() for name, each in real.items()}
         stand_ins = {id(real[name]): each for name, each in tensors.items()}
-        shared = {id(each): each for each in _inside(leaves).values() if isinstance(each, torch.nn.Module)}
-        for each in leaves.objects.values():
-            if not _can_be_copied(each, shared | stand_ins):
+        shared: dict[int, Any] = {}
+        for each in reversed(inside.values()):  # A member comes before what holds it.
+            if id(each) not in stand_ins and not _is_copied(each, shared | stand_ins):
                 shared[id(each)] = each
         return ArgTemplate(copy.deepcopy(value, shared | stand_ins), tensors, shared)
 
@@ -111,11 +199,11 @@ class ArgTemplate:
         return copy.deepcopy(self.value, self.shared | made)
 
 
-def _can_be_copied(value: Any, memo: dict[int, Any]) -> bool:
-    if callable(value) or not hasattr(value, "__dict__"):
+def _is_copied(value: Any, memo: dict[int, Any]) -> bool:
+    if _is_code(value):
         return False
     try:
         copy.deepcopy(value, memo)
-    except Exception:  # A stream or a process group, say.
+    except Exception:  # It is a handle of some kind.
         return False
     return True

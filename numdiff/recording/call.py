@@ -1,6 +1,7 @@
 """One call of one module, or one dumped value, while it is being recorded."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import nn
 
@@ -20,6 +21,11 @@ class Returned:
     reshaped: dict[str, str]  # Likewise, those that are a whole input in another shape.
     changed: list[str]  # The inputs that it changed in place.
     generators: Generators
+    arguments: ArgTemplate | None  # As it left them, if it wrote into an object or a container among them.
+    written: set[str]  # The names of those writes.
+    holders: dict[
+        int, Any
+    ]  # The objects and containers of the user's own run, which no side run may write to.
 
 
 @dataclass(eq=False)

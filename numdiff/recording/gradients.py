@@ -114,9 +114,9 @@ def _casts(edges: Edges) -> dict[int, list[Hashable]]:
     found: dict[int, list[Hashable]] = defaultdict(list)
     for place in edges:
         if isinstance(place, tuple) and place[0].name() == "ToCopyBackward0":
-            source = place[0].next_functions[0][0]
-            if hasattr(source, "variable"):
-                found[id(source.variable)].append(place)
+            leaf = torch_private.accumulated_leaf(place[0].next_functions[0][0])
+            if leaf is not None:
+                found[id(leaf)].append(place)
     return found
 
 

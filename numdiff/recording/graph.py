@@ -52,7 +52,7 @@ class NodeRange:
 
     def holds(self, node: Any) -> bool:
         """Each thread numbers its own nodes, and a checkpoint repeats a call on its device's thread."""
-        made = node is not None and not hasattr(node, "variable")
+        made = node is not None and torch_private.accumulated_leaf(node) is None
         return made and self.start <= torch_private.sequence_number(node) < self.end
 
     def edges(self, roots: list[Any]) -> tuple[Edges, list[Any]]:
@@ -63,9 +63,8 @@ class NodeRange:
             for slot, (target, number) in enumerate(node.next_functions):
                 if target is None:
                     continue
-                edges[id(target.variable) if hasattr(target, "variable") else (target, number)].append(
-                    (node, slot)
-                )
+                leaf = torch_private.accumulated_leaf(target)
+                edges[(target, number) if leaf is None else id(leaf)].append((node, slot))
                 if target not in seen and self.holds(target):
                     seen.add(target)
                     nodes.append(target)

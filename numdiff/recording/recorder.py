@@ -8,25 +8,27 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from numdiff.capture.leaves import Leaves, flatten
+from numdiff.capture.leaves import Leaves, flatten, open_objects
 from numdiff.compat import torch_private
 from numdiff.recording.arguments import (
     ArgTemplate,
+    WriteWatch,
     distinct,
-    held_tensors,
+    holders,
     input_leaves,
+    opened_arguments,
     reshapes,
     torch_tensors,
 )
 from numdiff.recording.call import ModuleCall, Returned
 from numdiff.recording.choosing import ModuleSelection
+from numdiff.recording.feedback import Feedback
 from numdiff.recording.gradients import Boundary
 from numdiff.recording.replay import ModuleReplay, Rerun, replay
 from numdiff.recording.state import Generators, SavedState
@@ -53,6 +55,7 @@ class Recorder:
         self.device: torch.device | None = None  # Of the first result.
         self._choice, self._tensor_store, self._rank, self._old = choice, tensor_store, rank, old
         self._olds = {case.id: case for case in old.manifest.cases} if old else {}
+        self._feedback = Feedback(self._olds.values())
         self._clock = 0
         self._replaying = False  # For the threads on which a side run's backward pass runs.
         self._returning = 0  # When the call that the backward pass last entered had returned.
@@ -134,12 +137,14 @@ class Recorder:
         assert call.module is not None
         leaves = input_leaves(call.module, args, kwargs)
         inputs = distinct(torch_tensors(leaves))
-        self._store_inputs(call, replace(leaves, tensors=leaves.tensors | held_tensors(leaves)))
+        self._store_inputs(call, opened_arguments(leaves), self._choice.buffers(call.module))
+        watch = WriteWatch(call.module, args, kwargs)
         boundary = Boundary(inputs, self._handles) if torch.is_grad_enabled() else None
         result = function(*args, **kwargs)
         outputs = flatten({OUTPUT: result})
         self._tensor_store.put(call.case, call.results, outputs)
         self._store_changes(call, inputs | self._choice.buffers(call.module), outputs)
+        self._tensor_store.put_opened(call.case, call.results, watch.writes())
         self._store_parameters(call, outputs)
         if boundary is None:
             self._graphless[call.module].append(call)
@@ -153,11 +158,20 @@ class Recorder:
         assert call.module is not None and call.old is not None and self._old is not None
         leaves = input_leaves(call.module, args, kwargs)
         inputs = distinct(torch_tensors(leaves))
-        self._store_inputs(call, Leaves(values=leaves.values))
+        given, buffers = opened_arguments(leaves), self._choice.buffers(call.module)
+        given.tensors = {} if call.parent else self._feedback.arguments(given.tensors, call.old)
+        self._store_inputs(call, given, self._feedback.not_fed_back(buffers, call.old))
+        buffered = set(map(fingerprint, buffers.values()))
+        watch = WriteWatch(call.module, args, kwargs)
         before = {name: _state(tensor) for name, tensor in inputs.items()}
         arguments, moment = ArgTemplate.of((args, kwargs), leaves), SavedState.of(call.module)
         result = function(*args, **kwargs)
         outputs = flatten({OUTPUT: result})
+        writes = watch.writes()
+        self._feedback.add(self._choice.buffers(call.module).values(), apart=buffered)
+        if not call.parent:
+            self._feedback.add([*open_objects(outputs).tensors.values(), *writes.tensors.values()])
+        written = {*writes.tensors, *writes.values, *writes.objects} if call.parent else set()
         sources = {id(tensor): name for name, tensor in inputs.items()}
         call.returned = Returned(
             ArgTemplate.of(result, outputs),
@@ -165,6 +179,9 @@ class Recorder:
             reshapes(torch_tensors(outputs), inputs),
             [name for name, tensor in inputs.items() if _state(tensor) != before[name]],
             Generators.now(),
+            ArgTemplate.of((args, kwargs), input_leaves(call.module, args, kwargs)) if written else None,
+            written,
+            holders((args, kwargs)),
         )
         weights = self._store_parameters(call, outputs) | self._choice.buffers(call.module)
         for name, tensor in self._choice.borrowed(call.module, call.below).items():
@@ -179,11 +196,12 @@ class Recorder:
     def _announce(self, side: ModuleReplay | None) -> None:
         self._thread.side, self._replaying = side, side is not None
 
-    def _store_inputs(self, call: ModuleCall, leaves: Leaves) -> None:
+    def _store_inputs(self, call: ModuleCall, arguments: Leaves, buffers: dict[str, Tensor]) -> None:
         assert call.module is not None
-        tensors = leaves.tensors | self._choice.buffers(call.module)
-        values = leaves.values | self._choice.settings(call.module)
-        self._tensor_store.put(call.case, call.case.inputs, Leaves(tensors=tensors, values=values))
+        self._tensor_store.put_opened(call.case, call.case.inputs, arguments)
+        self._tensor_store.put(
+            call.case, call.case.inputs, Leaves(buffers, self._choice.settings(call.module))
+        )
 
     def _store_parameters(self, call: ModuleCall, outputs: Leaves) -> dict[str, Tensor]:
         """Only now is it known which modules below it ran, and a lazy module has its weights."""

@@ -13,11 +13,20 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from numdiff.capture.leaves import Leaves, flatten
+from numdiff.capture.leaves import Leaves, flatten, open_objects
 from numdiff.capture.modules import state_of, with_weights
 from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError
-from numdiff.recording.arguments import ArgTemplate, distinct, input_leaves, torch_tensors
+from numdiff.recording.arguments import (
+    ArgTemplate,
+    WriteWatch,
+    distinct,
+    input_leaves,
+    opened_arguments,
+    torch_tensors,
+    write_into,
+    written_name,
+)
 from numdiff.recording.call import ModuleCall, Returned
 from numdiff.recording.state import SavedState, as_reference, back_at, without_checkpoints
 from numdiff.recording.tensor_store import TensorStore, fingerprint, load
@@ -111,9 +120,11 @@ class ModuleReplay:
             stack.enter_context(without_checkpoints())
             stack.enter_context(with_weights(self._module, self._weights()))
             args, kwargs = self._rerun.arguments.filled(self._input)
+            watch = WriteWatch(self._module, args, kwargs)
             with as_reference() if self._wide else nullcontext():
                 outputs = flatten({OUTPUT: self._rerun.function(*args, **kwargs)})
             self._keep(self._call, self._call.results, outputs)
+            self._keep_opened(self._call, self._call.results, watch.writes())
             self._keep_changes(outputs)
             self._add_roots(torch_tensors(outputs), self._old.inputs, UPSTREAM)
             self._backward()
@@ -143,12 +154,22 @@ class ModuleReplay:
     def _answer(self, child: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert child.old is not None and child.returned is not None and child.module is not None
         returned, old, stored = child.returned, child.old, child.old.backends[""]
-        given = torch_tensors(input_leaves(child.module, args, kwargs))
-        self._keep(child, child.case.inputs, Leaves(tensors=given))
+        leaves = input_leaves(child.module, args, kwargs)
+        # An object that the module keeps in an attribute is the user's own, and is already past this call.
+        given, within = torch_tensors(leaves), torch_tensors(opened_arguments(leaves, returned.holders))
+        self._keep_opened(child, child.case.inputs, Leaves(tensors=within))
         self._add_roots(given, stored, GRAD)
         for name in returned.changed:
             if (entry := stored.tensors.get(f"{MUTATED}.{name}")) and name in given:
                 given[name].data.copy_(self._stored(entry, given[name]))
+
+        def left(name: str, live: Tensor) -> Tensor:
+            if name in within and written_name(name) not in returned.written:
+                return within[name]
+            return self._stored(stored.tensors.get(written_name(name)), live)
+
+        if returned.arguments is not None:
+            write_into((args, kwargs), returned.arguments.filled(left), returned.holders)
 
         def output(name: str, live: Tensor) -> Tensor:
             source = returned.handed_on.get(name, "")
@@ -243,8 +264,11 @@ class ModuleReplay:
                 self._keep(call, run, Leaves(tensors={name: gradient}))
 
     def _keep(self, call: ModuleCall, run: Run, leaves: Leaves) -> None:
+        self._keep_opened(call, run, open_objects(leaves))
+
+    def _keep_opened(self, call: ModuleCall, run: Run, leaves: Leaves) -> None:
         if self._wide:
             assert call.case.reference is not None
             floats = {name: each for name, each in torch_tensors(leaves).items() if each.dtype in _WIDE}
             run, leaves = call.case.reference, Leaves(tensors=floats)
-        self._rerun.tensor_store.put(call.case, run, leaves)
+        self._rerun.tensor_store.put_opened(call.case, run, leaves)

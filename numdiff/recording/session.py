@@ -35,7 +35,7 @@ def recording(
     if isinstance(model, torch.nn.Module) and not _busy.isdisjoint(model.modules()):
         raise NumdiffError("this model is already being recorded: use one 'with numdiff.record' at a time")
     choice = choose(model, **filters)
-    request = filters | {"inputs_from": old.manifest.id if old else None}
+    request = filters | {"inputs_from": old.manifest.id if old else None, "argument_writes": True}
     manifest = new_manifest(kind=RECORDING, request=request)
     with open_target(path, manifest, force=force) as destination:
         tensor_store = TensorStore(destination.root)

@@ -101,15 +101,17 @@ def _wide(argument: Any) -> Any:
 @contextmanager
 def without_checkpoints() -> Iterator[None]:
     """Keep activations, whatever checkpoint is around or inside the module: each child must be called once."""
-
-    def plain(*args: Any, **kwargs: Any) -> Iterator[None]:
-        yield
-
+    hooks = torch.autograd.graph.saved_tensors_hooks
     direct = SimpleNamespace(apply=lambda function, preserve_rng_state, *args: function(*args))
     with ExitStack() as stack:
-        stack.enter_context(
-            torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
-        )
+        stack.enter_context(hooks(torch.Tensor.detach, lambda saved: saved))
         stack.enter_context(patch.object(torch.utils.checkpoint, "CheckpointFunction", direct))
-        stack.enter_context(torch_private.replace_nonreentrant_checkpoint(plain))
+        # The other kind of checkpoint drops activations through hooks. Without them it has nothing to compute again.
+        for kind in hooks.__subclasses__():
+            if kind.__module__ == torch.utils.checkpoint.__name__:
+                stack.enter_context(patch.multiple(kind, __enter__=_do_nothing, __exit__=_do_nothing))
         yield
+
+
+def _do_nothing(*args: Any) -> None:
+    pass

@@ -17,7 +17,8 @@ from numdiff.snapshot.manifest import Manifest
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.writing.local import FolderWriter, SharedFolderWriter, check_folder, open_folder_writer
 
-_recorded: Counter[Path] = Counter()  # How often this rank has recorded to each folder.
+# How often this rank has recorded to a folder of each name. Ranks may reach one folder by different paths.
+_recorded: Counter[str] = Counter()
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def _join(path: Path, manifest: Manifest, *, force: bool) -> RecordingTarget:
     """Return the destination of one rank of a distributed job, whose ranks all write one snapshot."""
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
     request = manifest.request | {"ranks": ranks, "missing_ranks": list(range(ranks))}
-    shared = replace(manifest, id=_shared_id(path.resolve()), request=request)
+    shared = replace(manifest, id=_shared_id(path.resolve().name), request=request)
     writer = SharedFolderWriter(path, shared, require_free=partial(_refuse, force=force))
 
     def close(own: Manifest, whole: bool) -> None:
@@ -78,12 +79,12 @@ def _join(path: Path, manifest: Manifest, *, force: bool) -> RecordingTarget:
     return RecordingTarget(writer.root, rank, close)
 
 
-def _shared_id(root: Path) -> str:
-    """Return an id that every rank of this job agrees on, and that no earlier job had."""
-    _recorded[root] += 1
+def _shared_id(name: str) -> str:
+    """Return an id that every rank of this job agrees on, and that no other recording has."""
+    _recorded[name] += 1
     store = torch_private.default_store()
     job = store.compare_set("numdiff.record", "", uuid.uuid4().hex).decode()
-    return uuid.uuid5(uuid.UUID(job), str(_recorded[root])).hex
+    return uuid.uuid5(uuid.UUID(job), f"{name!a}/{_recorded[name]}").hex
 
 
 def _merged(shared: Manifest, own: Manifest, finished: int | None) -> Manifest:

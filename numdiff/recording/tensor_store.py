@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from numdiff.arrays import Array
-from numdiff.capture.leaves import Leaves, leaves_to_run
+from numdiff.capture.leaves import Leaves, open_objects, opened_to_run
 from numdiff.capture.materialize import materialize
 from numdiff.capture.tensors import on_host
 from numdiff.compat import torch_private
@@ -45,14 +45,15 @@ class TensorStore:
 
     def put(self, case: Case, run: Run, leaves: Leaves) -> None:
         """Store the leaves in ``run``, which is one of the case's."""
+        self.put_opened(case, run, open_objects(leaves))
+
+    def put_opened(self, case: Case, run: Run, leaves: Leaves) -> None:
+        """Do what ``put`` does, for leaves that ``open_objects`` returned."""
         run.values.update(leaves.values)
-        for name, value in leaves.objects.items():
-            run.unread.update(
-                leaves_to_run(Leaves(objects={name: value}), MemoryStore(), str, copy=False).unread
-            )
+        _add_unread(run, opened_to_run(Leaves(objects=leaves.objects), MemoryStore(), str, copy=False))
         for name, tensor in leaves.tensors.items():
             staged, memory = _staged(name, tensor)
-            run.unread.update(staged.unread)
+            _add_unread(run, staged)
             if staged.tensors:
                 with self._lock, writing_to(self._root):
                     run.tensors[name] = self._write(case, staged.tensors[name], memory)
@@ -88,12 +89,17 @@ class TensorStore:
         return replace(entry, file=file, digest=content, summary=summarise(array))
 
 
+def _add_unread(run: Run, staged: Run) -> None:
+    run.unread.update(staged.unread)
+    run.unread_digests.update(staged.unread_digests)
+
+
 def _staged(name: str, tensor: object) -> tuple[Run, MemoryStore]:
     """Return a run that holds a copy of the tensor. torch cannot resize memory once NumPy has seen it."""
     memory = MemoryStore()
     if isinstance(tensor, torch.Tensor) and torch_private.is_inside_transform(tensor):
         return Run(unread={name: "it is inside a torch.func transform"}), memory
-    return leaves_to_run(Leaves(tensors={name: tensor}), memory, str, copy=True), memory
+    return opened_to_run(Leaves(tensors={name: tensor}), memory, str, copy=True), memory
 
 
 def fingerprint(tensor: torch.Tensor) -> str | None:

@@ -11,7 +11,9 @@ ROOT = "(model)"  # The name of the module that was given to ``record``.
 
 # Among a call's inputs, besides ``param`` and ``upstream``.
 INPUT = "input"  # By position or keyword: ``input.0``, ``input.mask``.
-HELD = "held"  # A tensor inside an argument that is no container, such as a cache of keys and values.
+HELD = (
+    "held"  # What an argument holds, such as the keys in a cache. A call's writes there are ``mutated.held``.
+)
 BUFFER = "buffer"
 SETTING = "setting"  # A plain attribute, such as ``eps``.
 DUMP = "dump"  # Among the results of a dump's case.
@@ -60,6 +62,11 @@ def never_called(snapshot: Snapshot) -> list[str]:
     """Return the modules that a recording watched, but saw no call of."""
     names = snapshot.manifest.request.get("never_called")
     return list(map(str, names)) if isinstance(names, list) else []
+
+
+def has_argument_writes(snapshot: Snapshot) -> bool:
+    """Return whether a recording has what its calls wrote into objects. Those of the first release do not."""
+    return bool(snapshot.manifest.request.get("argument_writes"))
 
 
 def replayed_from(snapshot: Snapshot) -> str | None:

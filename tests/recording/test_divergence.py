@@ -99,11 +99,12 @@ def test_other_model_inputs_fail_as_inputs_unless_replayed(tmp_path, old):
 
 @both
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_rounding_passes(tmp_path, dtype, replay):
+def test_rounding_never_fails_and_a_replay_of_it_passes(tmp_path, dtype, replay):
     new = build(dtype)
     in_halves(new.blocks[0].up) if dtype is torch.bfloat16 else reordered(new)
     result = compared(tmp_path, build(dtype), new, replay=replay)
-    assert result.passed and result.counts["close"], numdiff.render(result)
+    assert not result.failures and result.counts["close"], numdiff.render(result)
+    assert result.passed or (dtype is torch.bfloat16 and not replay), numdiff.render(result)
     assert not replay or not any(each.cause == "accumulated_rounding" for each in result.findings)
 
 
@@ -120,9 +121,12 @@ def test_what_rounding_could_hide_is_said_with_the_advice_to_replay(tmp_path):
 
     in_halves((new := deep())[0])
     drifted = compared(tmp_path / "a", deep(), new, run)
-    assert drifted.passed and "inputs_from=" in drifted.warnings[0]
+    assert drifted.status == 2 and all("inputs_from=" in each.advice for each in drifted.unsettled)
     replayed = compared(tmp_path / "b", deep(), new, run, replay=True)
     assert replayed.passed and "uncovered" not in replayed.counts
+    after(new[20], lambda y: y + 0.03 * y.flip(0))
+    assert compared(tmp_path / "c", deep(), new, run).status == 2
+    assert unfolded(compared(tmp_path / "d", deep(), new, run, replay=True)) == ["20/call=1/output"]
 
 
 @both
@@ -292,7 +296,7 @@ def test_an_object_that_the_module_changes_is_replayed_as_it_was(tmp_path):
         assert len(cache.keys) == 3
 
     model = Remembering(8, 8)
-    assert compared(tmp_path, model, copy.deepcopy(model), decode, replay=True).counts == {"identical": 3}
+    assert compared(tmp_path, model, copy.deepcopy(model), decode, replay=True).counts == {"identical": 6}
 
 
 def test_the_command_narrows_to_an_input_between_modules(tmp_path, old):

@@ -43,6 +43,14 @@ distributed.barrier()
 if rank == 1:
     inner[1].register_forward_hook(lambda module, args, output: output * 1.01)
 record("faulty")
+
+from torch.distributed import _functional_collectives as collectives
+for name in ("sum", "max"):
+    model = torch.nn.Identity()
+    model.forward = lambda x: collectives.all_reduce(x, name, distributed.group.WORLD)
+    with numdiff.record(model, folder / name):
+        model(x)
+    distributed.barrier()
 distributed.destroy_process_group()
 """
 
@@ -73,6 +81,15 @@ def test_each_rank_has_its_part(folder, new):
 
 def test_the_rank_at_fault_is_named(folder):
     assert numdiff.compare(folder / "old", folder / "faulty").first_divergence == "1/rank=1,call=1/output"
+
+
+def test_the_result_of_a_collective_is_awaited_and_compared(folder):
+    failures = numdiff.compare(folder / "sum", folder / "max").failures
+    assert [(each.name, each.verdict) for each in failures] == [("output", "values")] * 2
+
+
+def test_two_recordings_of_one_job_are_not_copies(folder):
+    assert not any("copies" in note for note in numdiff.compare(folder / "old", folder / "faulty").notes)
 
 
 def test_a_missing_rank_never_passes(folder):

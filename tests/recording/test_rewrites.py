@@ -104,8 +104,8 @@ def test_a_wrong_factor_shows_through_half_precision_rounding(tmp_path):
     assert result.first_divergence == "3/call=1/output"
 
 
-@pytest.mark.parametrize("step", [1e-8, 1e-3])
-def test_a_weight_that_rounded_gradients_moved_is_no_fault(tmp_path, step):
+@pytest.mark.parametrize(("step", "status"), [(1e-8, 0), (1e-3, 2)])
+def test_a_weight_that_rounded_gradients_moved_is_no_fault(tmp_path, step, status):
     def train(model):
         run(model)
         model[2].bias.data[0] += model[1].function.step  # As Adam does with a gradient of noise.
@@ -119,7 +119,7 @@ def test_a_weight_that_rounded_gradients_moved_is_no_fault(tmp_path, step):
 
     exact.step, rounded.step = 0, step
     result = compared(tmp_path, around(exact), around(rounded), train)
-    assert result.passed, numdiff.render(result)
+    assert result.status == status, numdiff.render(result)
 
 
 def test_two_replays_tell_that_a_module_became_more_accurate(tmp_path):

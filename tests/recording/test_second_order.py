@@ -44,11 +44,11 @@ def penalised_loss(model):
 
 
 @pytest.mark.parametrize("run", [penalty, penalised_loss])
-def test_the_same_code_passes_with_a_warning_and_two_replays_leave_nothing_out(tmp_path, run):
+def test_the_same_code_is_inconclusive_and_two_replays_leave_nothing_out(tmp_path, run):
     result = compared(tmp_path, critic(), critic(), run, replay=True)
-    assert result.passed, numdiff.render(result)
+    assert result.status == 2, numdiff.render(result)
     assert "1/call=1/grad.input.0" in [each.id for each in result.findings if each.cause == "not_replayed"]
-    assert "compare the two replays" in result.warnings[0]
+    assert all("compare the two replays" in each.advice for each in result.unsettled)
     again = recorded(critic(), tmp_path / "again", run, inputs_from=tmp_path / "old")
     assert set(numdiff.compare(tmp_path / "new", again).counts) == {"identical"}
 
@@ -76,7 +76,7 @@ def test_a_pass_that_stops_short_excuses_only_the_gradients_that_it_left_out(tmp
         loss.backward()
 
     same = compared(tmp_path / "a", critic(), critic(), run, replay=True)
-    assert same.passed, numdiff.render(same)
+    assert same.status == 2, numdiff.render(same)
     assert "5/call=1/grad.param.weight" in [each.id for each in same.findings if each.cause == "not_replayed"]
     wrong = compared(tmp_path / "b", critic(), critic(wrong=True), run, replay=True)
     assert [each.id for each in wrong.failures] == ["2/call=1/grad.input.0"]

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field, replace
 
 from numdiff.judge.modes import propagation
 from numdiff.judge.modes.timeline import CallScope, TimelineEvent
+from numdiff.judge.modes.updates import Update, measure_update
+from numdiff.judge.pairs import TensorPair
 from numdiff.judge.results import Cause, Finding, as_uncovered, with_notes, with_warnings
-from numdiff.snapshot.ids import PARAM, role
+from numdiff.snapshot.ids import GRAD, PARAM, role
 from numdiff.snapshot.manifest import StoredNote
 from numdiff.snapshot.recordings import ROOT
 from numdiff.snapshot.tensors import spec_text
@@ -17,30 +19,52 @@ _EXCUSES: dict[Cause, str] = {
     ),
     "narrow_sum": "beyond its limit, but it may be summed in half precision, in an order that follows the threads",
     "not_replayed": "it is the sum of backward passes that a replay cannot repeat",
-    "cancellation": "its terms cancel, and it differs by no more than their rounding",
+    "cancellation": "beyond its limit, but it is so small that its terms may have cancelled",
 }
+# What would settle such a difference, where a replay does not.
+_NO_REPLAY = (
+    "compare old with a plain recording of new, which has these gradients; or, to judge them to first order, "
+    "replay old's code too and compare the two replays"
+)
+_WRAP = (
+    "a replay does not repeat the code outside the model: move that code into the forward method of a module "
+    "that holds the model, and record and replay that module"
+)
+_ONE_STEP = (
+    "a replay does not repeat the optimizer: record and replay each step by itself, from the same weights, and test "
+    "the optimizer by giving both sides the same gradients and passing their updates to numdiff.assert_close"
+)
+_IGNORE = "give it a rule with an absolute limit, or with ignore if it does not matter"
+
+_WeightKey = tuple[int, str, str | None]  # A rank, a module, and the name of one of its weights or settings.
 
 
 @dataclass
 class DivergenceTracer:
-    """Tracks which code has received a faulty or drifting value. It must be given the events in their order."""
+    """Tracks which code has received a faulty, drifting or inconclusive value. It must be given the events in order.
+
+    Only errors that passed count as drift, so an excuse widens no limit by which anything passes, and none for other
+    code. What is computed from an inconclusive value is inconclusive too, unless it is far worse than that value.
+    """
 
     replay: bool  # Each module had the same inputs on both sides, so nothing is carried to the next.
     names: dict[CallScope, str]
     bypassed: set[CallScope]  # Calls whose gradients have, on one side only, a part that no replay has.
-    _faults: dict[CallScope, str] = field(
-        default_factory=dict
-    )  # The failure that has reached each call's code.
-    _drifting: set[CallScope] = field(
-        default_factory=set
-    )  # Code that was given values which are not identical.
-    _drift: float = 0.0  # The largest relative error so far that is no failure.
-    _updated: dict[CallScope, float] = field(
-        default_factory=dict
-    )  # Likewise, of a call's weights after a step.
+    replay_advice: str
+    # The failure that has reached each call's code.
+    _faults: dict[CallScope, str] = field(default_factory=dict)
+    # Code that was given values which are not identical, and code that was given inconclusive ones.
+    _drifting: set[CallScope] = field(default_factory=set)
+    _doubted: set[CallScope] = field(default_factory=set)
+    _drift: float = 0.0  # The largest relative error so far of a result that passed.
+    _gradient_drift: float = 0.0  # Likewise, of a parameter's gradient.
+    _doubt: float = 0.0  # Likewise, of a result that was inconclusive.
+    _updated: dict[CallScope, float] = field(default_factory=dict)  # Likewise, of a call's own weights.
     _rounded: bool = False  # Something has differed without failing.
     _failure: str | None = None  # The first.
-    _first: dict[tuple[int, str, str | None], object] = field(default_factory=dict)  # Weights and settings.
+    _first: dict[_WeightKey, TensorPair] = field(default_factory=dict)  # Where each was first seen.
+    _from_noise: set[_WeightKey] = field(default_factory=set)  # Weights whose gradient is rounding noise.
+    _updates: dict[object, Update | None] = field(default_factory=dict)  # By the weight and its contents.
     _reported: dict[object, str] = field(default_factory=dict)  # Changes of those, with the finding's id.
 
     def trace(self, event: TimelineEvent) -> Finding | None:
@@ -48,6 +72,10 @@ class DivergenceTracer:
         finding = event.finding
         if event.kind == "call":
             return self._about_call(event)
+        if event.pair and propagation.is_noise(finding, event.pair, event.upstream):
+            self._from_noise.add(
+                (event.timing.rank, finding.kernel, event.pair.name.removeprefix(f"{GRAD}."))
+            )
         if finding.verdict == "identical":
             self._is_unchanged(event)
         elif event.kind == "setting":
@@ -55,7 +83,7 @@ class DivergenceTracer:
         else:
             finding = self._about_weight(event) if event.kind == "weight" else self._about_value(event)
             self._propagate(event, finding)
-        return None if finding.passed and not _is_computed(event) else finding
+        return None if finding.passed and not finding.cause and not _is_computed(event) else finding
 
     def _propagate(self, event: TimelineEvent, finding: Finding) -> None:
         """Record that the code which receives this value has now received its fault or its drift."""
@@ -65,17 +93,28 @@ class DivergenceTracer:
         fault = self._faults.get(event.maker) if event.kind != "weight" else None
         fault = (finding.follows or finding.id) if failed else fault
         self._failure, self._rounded = self._failure or fault, self._rounded or not fault
+        if fault is None:
+            self._add_error(event, finding)
         if propagation.is_parameter_gradient(finding):  # Only the optimizer gets it.
             return
-        error = min(propagation.relative_error(finding), 1.0)
-        if fault is None and event.kind == "weight" and finding.passed is None:
-            self._updated[event.own] = max(self._updated.get(event.own, 0.0), error)
-        elif fault is None:
-            self._drift = max(self._drift, error)
         if not self.replay:
             self._drifting.add(event.user)
         if fault is not None and (not self.replay or _is_plain_input(event)):
             self._faults.setdefault(event.user, fault)
+
+    def _add_error(self, event: TimelineEvent, finding: Finding) -> None:
+        error = min(propagation.relative_error(finding), 1.0)
+        if finding.cause == "not_replayed" or (finding.cause and finding.passed):
+            return
+        if propagation.is_parameter_gradient(finding):
+            self._gradient_drift = max(self._gradient_drift, error if finding.passed else 0.0)
+        elif finding.passed:
+            self._drift = max(self._drift, error)
+        elif event.kind == "weight":
+            self._updated[event.own] = max(self._updated.get(event.own, 0.0), error)
+        else:
+            self._doubt = max(self._doubt, error)
+            self._doubted.add(event.user)
 
     def _about_call(self, event: TimelineEvent) -> Finding:
         finding = event.finding
@@ -89,16 +128,21 @@ class DivergenceTracer:
     def _about_value(self, event: TimelineEvent) -> Finding:
         finding, outside = event.finding, not event.maker[1]
         given = outside and event.kind in ("input", "upstream")
-        if given and event.kind == "input" and event.maker not in self._drifting and _differs(finding):
+        if given and event.kind == "input" and not self._carries_drift(event) and _differs(finding):
             return _as_inputs(finding, "the model's input differs, so what follows says nothing")
         if finding.passed is not False or finding.verdict == "corrupt":
             return finding
         if finding.problems == ("values",) and self._is_not_replayed(event):
-            return replace(_excused(finding, "not_replayed"), assessment=None, notes=(), typed_notes=())
-        if event.maker in self._faults:
-            return replace(finding, follows=self._faults[event.maker])
-        if propagation.is_only_values(finding) and (excuse := self._excuse(event)):
-            return _excused(finding, excuse)
+            excused = _excused(finding, "not_replayed", _NO_REPLAY)
+            return replace(excused, assessment=None, notes=(), typed_notes=())
+        if follows := self._faults.get(event.maker) or (self._failure if self.replay and outside else None):
+            return replace(finding, follows=follows)
+        if event.pair and propagation.is_only_values(finding):
+            if _has_cancelled(event, event.pair):
+                said = "its terms cancel, and it differs by no more than their rounding"
+                return _as_close(finding, "cancellation", said)
+            if excuse := self._excuse(event, event.pair):
+                return _excused(finding, excuse, self._advice(event))
         if given and finding.verdict != "missing":
             what = "the model's input" if event.kind == "input" else "the gradient from the loss"
             return _as_inputs(finding, f"{what} differs, so what follows says nothing")
@@ -113,29 +157,47 @@ class DivergenceTracer:
         )
         return event.maker in self.bypassed or (self.replay and any(left_out))
 
-    def _excuse(self, event: TimelineEvent) -> Cause | None:
-        finding, largest = event.finding, max(self._drift, self._updated.get(event.maker, 0.0))
-        carried = largest if self._carries_drift(event) else 0.0
-        if event.pair and propagation.is_noise(finding, event.pair, event.upstream, carried):
+    def _excuse(self, event: TimelineEvent, pair: TensorPair) -> Cause | None:
+        finding, carried = event.finding, self._carried(event)
+        if propagation.is_negligible(finding, pair) or propagation.is_within_terms(
+            finding, pair, event.upstream, carried
+        ):
             return "cancellation"
-        if (
-            not self.replay
-            and event.pair
-            and propagation.may_be_narrow_sum(finding, event.pair, event.upstream)
-        ):
+        if not self.replay and propagation.may_be_narrow_sum(finding, pair, event.upstream):
             return "narrow_sum"
-        if not self._carries_drift(event) or (
-            event.pair and propagation.is_scaled(finding, event.pair, carried)
-        ):
+        if not self._carries_drift(event):
             return None
-        if propagation.within_gain(finding, carried) or propagation.may_be_flips(finding, carried):
-            return "accumulated_rounding"
-        return None
+        if propagation.is_exact(finding):
+            explained = propagation.may_be_flips(finding, carried) or (
+                event.maker in self._doubted and propagation.within_gain(finding, carried)
+            )
+        else:
+            explained = not propagation.is_scaled(finding, pair, carried) and (
+                propagation.within_gain(finding, carried) or propagation.may_be_flips(finding, carried)
+            )
+        return "accumulated_rounding" if explained else None
+
+    def _carried(self, event: TimelineEvent) -> float:
+        """Return the largest relative error that the code which made this value may have been given."""
+        if not self._carries_drift(event):
+            return 0.0
+        if self.replay:  # The user's own run has accumulated what the replay kept apart.
+            return max(min(propagation.GAIN * self._drift, 1.0), self._doubt, *self._updated.values())
+        doubt = self._doubt if event.maker in self._doubted else 0.0
+        return max(self._drift, doubt, self._updated.get(event.maker, 0.0))
 
     def _carries_drift(self, event: TimelineEvent) -> bool:
-        if self.replay:  # Only a value that is dumped outside the forward pass comes from the user's own run.
-            return event.kind == "dump" and not event.maker[1] and self._drift > 0
+        if self.replay:  # Only the values that the code outside the model made come from the user's own run.
+            return not event.maker[1] and self._rounded
         return event.maker in self._drifting
+
+    def _advice(self, event: TimelineEvent) -> str:
+        """Return what would settle a difference that rounding may explain."""
+        if event.kind == "weight":
+            return _ONE_STEP if self.replay else self.replay_advice
+        if not event.maker[1] and (self.replay or event.maker not in self._doubted):
+            return _WRAP
+        return _IGNORE if self.replay else self.replay_advice
 
     def _blame(self, event: TimelineEvent) -> list[str]:
         notes = []
@@ -153,28 +215,50 @@ class DivergenceTracer:
         """Return whether old still has the setting that it began with, or both sides still have the weight."""
         if event.kind not in ("weight", "setting"):
             return False
-        value = _contents(event) if event.kind == "weight" else _contents(event)[0]
-        key = event.timing.rank, event.finding.kernel, event.finding.name
-        return self._first.setdefault(key, value) == value
+        assert event.pair is not None
+        first, now = _contents(self._first.setdefault(_key(event), event.pair)), _contents(event.pair)
+        return first == now if event.kind == "weight" else first[0] == now[0]
 
     def _about_weight(self, event: TimelineEvent) -> Finding:
-        finding, name = event.finding, event.finding.name or ""
+        finding, pair = event.finding, event.pair
+        assert pair is not None
+        name, contents = pair.name.partition(".")[2], _contents(pair)
         if self._is_unchanged(event):
             # A buffer, such as a table of frequencies, is computed when the model is built and may round.
-            if finding.passed is False or (role(name) == PARAM and _differs(finding)):
-                finding = _as_inputs(finding, f"the module's weights changed: {name.partition('.')[2]}")
-                return self._once(finding, _contents(event))
+            if finding.passed is False or (role(pair.name) == PARAM and _differs(finding)):
+                return self._once(_as_inputs(finding, f"the module's weights changed: {name}"), contents)
             return finding
-        if finding.passed is not False:
+        update, said = self._update(event, pair), f"the module's weights were updated differently: {name}"
+        if update is None and finding.passed is not False:
             return finding
-        if self._failure is None and self._rounded and propagation.is_only_values(finding):
-            return _excused(
-                finding, "accumulated_rounding"
-            )  # Adam turns a gradient of noise into a full step.
-        finding = _as_inputs(
-            finding, f"the module's weights were updated differently: {name.partition('.')[2]}"
+        explanation = update and update.explain(
+            max(self._drift, self._gradient_drift), from_noise=_key(event) in self._from_noise
         )
-        return self._once(replace(finding, follows=self._failure), _contents(event))
+        if update and explanation == "rounding":
+            if finding.passed:
+                return finding
+            if self.replay and update.has_no_outlier:
+                return _as_close(finding, "accumulated_rounding", f"rounded gradients explain it: {update}")
+        if update:
+            finding = replace(finding, reason=str(update))
+        # Adam turns a gradient of noise into a full step.
+        excusable = self._rounded and (update or propagation.is_only_values(finding))
+        within_rounding = update and finding.passed and update.error.rms <= update.rounding
+        if (excusable or within_rounding) and self._failure is None and explanation != "other size":
+            excused = _excused(finding, "accumulated_rounding", self._advice(event))
+            return replace(
+                excused, reason=f"its update differs, which rounding may explain: {finding.reason}"
+            )
+        return self._once(replace(_as_inputs(finding, said), follows=self._failure), contents)
+
+    def _update(self, event: TimelineEvent, pair: TensorPair) -> Update | None:
+        """Return the update of a parameter that differs, unless the user's own rule judges it."""
+        finding, key = event.finding, (_key(event), _contents(pair))
+        if role(pair.name) != PARAM or finding.passed is None or pair.tolerance.has_limits:
+            return None
+        if key not in self._updates:
+            self._updates[key] = measure_update(self._first[_key(event)], pair, finding)
+        return self._updates[key]
 
     def _about_setting(self, event: TimelineEvent) -> Finding:
         """Fail a changed number, which is part of what the module computes. A changed switch only gets a warning."""
@@ -183,8 +267,12 @@ class DivergenceTracer:
             return finding
         old, new = pair.old.spec(leaf), pair.new.spec(leaf)
         said = f"the module's setting {leaf.partition('.')[2]} changed: {spec_text(old)} -> {spec_text(new)}"
-        if not self._is_unchanged(event) or (pair.old.number(leaf) is None and pair.new.number(leaf) is None):
-            return with_warnings(pair.uncovered("unread", said), [said])
+        is_number = pair.old.number(leaf) is not None or pair.new.number(leaf) is not None
+        if not self._is_unchanged(event) and is_number and finding.passed is False:
+            # It changes as the model runs, so it may be a statistic or a timer as well as a schedule.
+            return pair.uncovered("inconclusive", said, _IGNORE, warnings=(said,))
+        if not self._is_unchanged(event) or not is_number:
+            return with_warnings(pair.uncovered("skipped", said), [said])
         finding = self._once(pair.finding("values", said), (finding.kernel, said))
         self._failure = self._failure or finding.id
         self._faults.setdefault(event.own, finding.follows or finding.id)
@@ -210,11 +298,22 @@ def _is_computed(event: TimelineEvent) -> bool:
     return event.kind not in ("setting", "weight")
 
 
-def _contents(event: TimelineEvent) -> tuple[object, ...]:
-    assert event.pair is not None
-    name, pair = event.finding.name or "", (event.pair.old.run, event.pair.new.run)
+def _has_cancelled(event: TimelineEvent, pair: TensorPair) -> bool:
+    """Return whether a gradient is shown to be off only by the rounding of terms that are far larger than it."""
+    finding = event.finding
+    return propagation.is_within_terms(finding, pair, event.upstream) or (
+        propagation.is_negligible(finding, pair) and propagation.is_zero_in_float64(finding, pair)
+    )
+
+
+def _key(event: TimelineEvent) -> _WeightKey:
+    return event.timing.rank, event.finding.kernel, event.finding.name
+
+
+def _contents(pair: TensorPair) -> tuple[object, ...]:
+    name, runs = pair.name, (pair.old.run, pair.new.run)
     return tuple(
-        run.tensors[name].digest if name in run.tensors else repr(run.values.get(name)) for run in pair
+        run.tensors[name].digest if name in run.tensors else repr(run.values.get(name)) for run in runs
     )
 
 
@@ -232,5 +331,14 @@ def _as_inputs(finding: Finding, said: str) -> Finding:
     return replace(finding, verdict="inputs", problems=("inputs",), reason=reason)
 
 
-def _excused(finding: Finding, cause: Cause) -> Finding:
-    return as_uncovered(finding, "inconclusive", _EXCUSES[cause], cause)
+def _as_close(finding: Finding, cause: Cause, said: str) -> Finding:
+    """Pass a value that was judged again at the scale that applies to it."""
+    measured = finding.assessment and replace(
+        finding.assessment, verdict="close", problems=(), reason=None, limit_used=None
+    )
+    passed = replace(finding, verdict="close", problems=(), reason=None, cause=cause, assessment=measured)
+    return with_notes(passed, [said])
+
+
+def _excused(finding: Finding, cause: Cause, advice: str) -> Finding:
+    return as_uncovered(finding, "inconclusive", _EXCUSES[cause], cause, advice)

@@ -16,9 +16,11 @@ GAIN = 16
 # values is about the drift itself; this factor leaves room for values that crowd around the threshold.
 _FLIPS = 64
 _FLIPS_BY_CHANCE = 2
+_NO_CHANCE = 1e-3  # With fewer flips than this to expect, even one changed integer is no accident.
+_GROSS = 1 / 2  # Beyond this relative error, little is left of a tensor.
 # Rounding moves many elements each in its own direction. It scales them all alike only through a shared factor.
 _SCALE_GAIN = 4
-_MANY = 16  # The tensor's energy, in units of its largest element's. A peaked softmax's gradient has about 2.
+MANY = 16  # The tensor's energy, in units of its largest element's. A peaked softmax's gradient has about 2.
 _CANCELLED = 1 / 8  # A sum of unrelated terms is rarely this much smaller than their norm.
 
 
@@ -30,10 +32,15 @@ class UpstreamSize(NamedTuple):
 
 
 def relative_error(finding: Finding) -> float:
-    """Return the RMS of the difference as a share of old's RMS, or 1 where that is undefined."""
+    """Return the RMS of the difference as a share of old's RMS, or 1 where that is undefined.
+
+    For integers, it is the error of the rows that they would pick from a table.
+    """
     measured = finding.assessment
     if measured is None or not measured.max_abs_error:
         return 0.0
+    if not _step(finding) and finding.old is not None:  # An index that differs picks something unrelated.
+        return math.sqrt(2 * measured.exceeding / math.prod(finding.old.shape or ()))
     return 1.0 if measured.sqnr_db is None else 10 ** (-measured.sqnr_db / 20)
 
 
@@ -46,8 +53,12 @@ def is_only_values(finding: Finding) -> bool:
 
 
 def within_gain(finding: Finding, drift: float) -> bool:
-    """Return whether the error is no more than the drift so far, amplified as one module may amplify it."""
-    return relative_error(finding) <= max(GAIN * drift, _step(finding))
+    """Return whether the error is no more than the drift so far, amplified as one module may amplify it.
+
+    Amplification never accounts for a gross error: only inputs that were about as far off do.
+    """
+    limit = min(GAIN * drift, max(_GROSS, 2 * drift))
+    return relative_error(finding) <= max(limit, _step(finding))
 
 
 def is_scaled(finding: Finding, pair: TensorPair, drift: float) -> bool:
@@ -56,7 +67,7 @@ def is_scaled(finding: Finding, pair: TensorPair, drift: float) -> bool:
     if measured is None or old is None or not old.rms or not old.max_abs:
         return False
     assert finding.old is not None
-    broad = math.prod(finding.old.shape or ()) * (old.rms / old.max_abs) ** 2 >= _MANY
+    broad = math.prod(finding.old.shape or ()) * (old.rms / old.max_abs) ** 2 >= MANY
     new, error = pair.new.summary(finding.name or ""), relative_error(finding)
     size = (new.rms or 0.0) / old.rms if new else 0.0
     across = size * math.sqrt(max(1 - (measured.cosine_similarity or 0) ** 2, 0))
@@ -68,8 +79,15 @@ def may_be_flips(finding: Finding, drift: float) -> bool:
     assert finding.assessment is not None and finding.old is not None
     if _step(finding) and not (finding.name or "").startswith(f"{GRAD}.input."):
         return False
-    size = math.prod(finding.old.shape or ())
-    return 0 < finding.assessment.exceeding <= _FLIPS_BY_CHANCE + size * min(_FLIPS * drift, 1 / GAIN)
+    expected = math.prod(finding.old.shape or ()) * min(_FLIPS * drift, 1 / GAIN)
+    if not _step(finding) and expected < _NO_CHANCE:
+        return False
+    return 0 < finding.assessment.exceeding <= _FLIPS_BY_CHANCE + expected
+
+
+def is_exact(finding: Finding) -> bool:
+    """Return whether the finding is about integers or booleans, which rounding can only flip."""
+    return not _step(finding)
 
 
 def is_parameter_gradient(finding: Finding) -> bool:
@@ -77,21 +95,48 @@ def is_parameter_gradient(finding: Finding) -> bool:
     return (finding.name or "").startswith(f"{GRAD}.{PARAM}.")
 
 
-def is_noise(finding: Finding, pair: TensorPair, upstream: UpstreamSize, drift: float) -> bool:
-    """Return whether a parameter's gradient is what a cancellation left, and is off only by its terms' rounding.
+def is_noise(finding: Finding, pair: TensorPair, upstream: UpstreamSize) -> bool:
+    """Return whether a parameter's gradient in old is no larger than the rounding of the terms that it sums.
 
     The true gradient of a bias before a batch norm, or of attention's key bias, is 0.
     """
-    old, new = (side.summary(finding.name or "") for side in (pair.old, pair.new))
-    if not is_parameter_gradient(finding) or not old or not new or not old.rms or not new.rms:
+    old = pair.old.summary(pair.name)
+    if not is_parameter_gradient(finding) or old is None:
         return False
-    assert finding.old is not None
-    if max(old.rms, new.rms) < _step(finding) * pair.old.largest_gradient:
-        return True
-    shape = finding.old.shape or ()
-    terms = upstream.norm / math.sqrt(shape[0]) if len(shape) == 1 else 0.0
-    error = relative_error(finding) * old.rms
-    return old.rms < _CANCELLED * terms and error <= max(_step(finding), drift) * terms
+    return old.rms <= _step(finding) * max(pair.old.largest_gradient, _terms(finding, upstream))
+
+
+def is_within_terms(finding: Finding, pair: TensorPair, upstream: UpstreamSize, drift: float = 0.0) -> bool:
+    """Return whether a bias's gradient is what a cancellation left, and is off only by its terms' rounding."""
+    old, measured, terms = pair.old.summary(pair.name), finding.assessment, _terms(finding, upstream)
+    if not is_parameter_gradient(finding) or old is None or measured is None or old.rms >= _CANCELLED * terms:
+        return False
+    limit = max(_step(finding), drift) * terms
+    return (measured.rms_error or 0) <= limit and (measured.max_abs_error or 0) <= GAIN * limit
+
+
+def is_negligible(finding: Finding, pair: TensorPair) -> bool:
+    """Return whether a parameter's gradient is, on both sides, below the rounding of its call's largest one."""
+    old, measured = pair.old.summary(pair.name), finding.assessment
+    if not is_parameter_gradient(finding) or old is None or measured is None:
+        return False
+    return max(old.rms, (measured.rms_error or 0) / 2) < _step(finding) * pair.old.largest_gradient
+
+
+def is_zero_in_float64(finding: Finding, pair: TensorPair) -> bool:
+    """Return whether the reference shows old's values to be only noise, and new's differ by no more than as much."""
+    sides = pair.old, pair.new, pair.reference
+    old, new, true = (side.summary(pair.name) if side else None for side in sides)
+    if old is None or new is None or true is None or finding.assessment is None:
+        return False
+    alike = old.rms / GAIN <= new.rms and (finding.assessment.max_abs_error or 0) <= GAIN * old.max_abs
+    return alike and true.rms < _CANCELLED * min(old.rms, new.rms)
+
+
+def _terms(finding: Finding, upstream: UpstreamSize) -> float:
+    """Return the size of a sum of unrelated rows of the upstream gradient, if the tensor may be such a sum."""
+    shape = (finding.old and finding.old.shape) or ()
+    return upstream.norm / math.sqrt(shape[0]) if len(shape) == 1 and shape[0] else 0.0
 
 
 def may_be_narrow_sum(finding: Finding, pair: TensorPair, upstream: UpstreamSize) -> bool:

@@ -31,9 +31,9 @@ def judge_recordings(
     by_case = judge(cases, align_call, annotate_call, progress)
     events = sorted((event for found in by_case for event in found), key=lambda event: event.order)
     calls = [event for event in events if event.finding.verdict != "added"]
-    tracer = DivergenceTracer(
-        replay, {event.own: event.finding.kernel for event in calls}, _bypassed(old, new)
-    )
+    names = {event.own: event.finding.kernel for event in calls}
+    advice = f"replay with numdiff.record(..., inputs_from={old.location!r}), and compare old with the replay"
+    tracer = DivergenceTracer(replay, names, _bypassed(old, new), advice)
     findings = _note_changed_settings(events, [tracer.trace(event) for event in events])
     findings = _narrow(findings, comparison.only)
     first = next((each.id for each in findings if each.passed is False), None)
@@ -118,7 +118,7 @@ def _advice(findings: list[Finding], old: Snapshot, new: Snapshot, *, replay: bo
             "a gradient of a gradient, or a backward pass through a part of the model: "
             "replay old's code too, and compare the two replays"
         )
-    count = sum(each.cause in ("accumulated_rounding", "narrow_sum") for each in findings)
+    count = sum(each.cause in ("accumulated_rounding", "narrow_sum") for each in findings if each.gap)
     if count and not replay:
         yield (
             f"{counted(count, 'tensor')} cannot be judged, as rounding has accumulated and "

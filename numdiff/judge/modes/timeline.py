@@ -1,16 +1,19 @@
 """Aligning the calls of two recordings, and turning their findings into events that can be put in order."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
+from numdiff.errors import DamagedError
 from numdiff.judge.modes.files import damaged_references, unlisted_tensors
 from numdiff.judge.modes.propagation import UpstreamSize, upstream_of
 from numdiff.judge.pairs import CasePair, RunPair, TensorPair, reference_of
 from numdiff.judge.pipeline import Checked, judge_pair
 from numdiff.judge.results import Finding, make_finding, make_uncovered, with_notes, with_problem
-from numdiff.snapshot.ids import GRAD, OUTPUT, PARAM, UPSTREAM, role
+from numdiff.snapshot.ids import GRAD, MUTATED, OUTPUT, PARAM, UPSTREAM, role
+from numdiff.snapshot.integrity import is_edited
 from numdiff.snapshot.manifest import Case
+from numdiff.snapshot.reader import RunRef
 from numdiff.snapshot.recordings import (
     BUFFER,
     DUMP,
@@ -18,6 +21,7 @@ from numdiff.snapshot.recordings import (
     INPUT,
     SETTING,
     Timing,
+    has_argument_writes,
     passed_through,
     replayed_from,
     timing_of,
@@ -27,6 +31,7 @@ from numdiff.snapshot.recordings import (
 EventKind = Literal["call", "input", "setting", "weight", "result", "upstream", "gradient", "dump"]
 CallScope = tuple[int, int]  # The own code of one call: its rank, and when it was entered. At 0, the user's.
 
+_EDITED = "it does not match its digest: it changed after it was recorded"
 _KINDS: dict[str, EventKind] = {
     INPUT: "input",
     HELD: "input",
@@ -88,6 +93,7 @@ class AlignedCall:
         None  # A finding about the call as a whole, unless it ran to its end on both sides.
     )
     leaves: Sequence[TensorPair] = ()
+    unpaired: Sequence[TensorPair] = ()  # Only one side has these, for a reason that is no fault.
 
     @property
     def pairs(self) -> list[TensorPair]:
@@ -104,14 +110,22 @@ def align_call(cases: CasePair) -> AlignedCall:
     timing.backward = timing.backward or timing_of(new, cases.snapshots[1]).backward
     replay, copied = any(map(replayed_from, cases.snapshots)), set(_no_longer_copied(old, new))
     inputs, results = cases.run("inputs"), cases.run("")
-    leaves = [
-        runs.pair(name)
-        for runs in (inputs, results)
-        for name in runs.names()
-        if (name not in copied or name in runs.new)
-        and (runs is results or _is_compared(inputs, name, outermost=not timing.parent, replay=replay))
-    ]
-    return AlignedCall(cases, timing, leaves=leaves)
+    leaves: list[TensorPair] = []
+    unpaired: list[TensorPair] = []
+    for runs in (inputs, results):
+        for name in runs.names():
+            is_compared = (
+                _is_compared(runs, name, outermost=not timing.parent, replay=replay)
+                if runs is inputs
+                else not _is_write(name) or all(map(has_argument_writes, cases.snapshots))
+            )
+            is_gone = name in copied and name not in runs.new
+            (leaves if is_compared and not is_gone else unpaired).append(runs.pair(name))
+    return AlignedCall(cases, timing, leaves=leaves, unpaired=unpaired)
+
+
+def _is_write(name: str) -> bool:
+    return name.startswith(f"{MUTATED}.{HELD}.")
 
 
 def _whole_call(cases: CasePair) -> Finding | None:
@@ -143,7 +157,7 @@ def _no_longer_copied(old: Case, new: Case) -> Iterator[str]:
 def _is_compared(inputs: RunPair, name: str, *, outermost: bool, replay: bool) -> bool:
     """Return whether to judge an input. Libraries rename and reorder what they pass between their modules."""
     if name in inputs.old and name in inputs.new:
-        return name not in inputs.old.run.unread or name not in inputs.new.run.unread
+        return True
     if name in inputs.old.run.values or name in inputs.new.run.values:
         return False
     if role(name) == INPUT:
@@ -169,15 +183,48 @@ def annotate_call(aligned: AlignedCall, checked: Checked) -> list[TimelineEvent]
         )
         for pair in aligned.leaves
     ]
-    damaged = damaged_references(cases.case, [reference_of(*side) for side in cases.sides])
+    references = [reference_of(*side) for side in cases.sides]
+    damaged = [*damaged_references(cases.case, references), *_edited_references(cases, references)]
+    unpaired = filter(None, map(_about_unpaired, aligned.unpaired))
     unlisted = unlisted_tensors(cases.sides, ["inputs", "reference", ""])
-    return events + [TimelineEvent("call", each, timing) for each in (*damaged, *unlisted)]
+    return events + [TimelineEvent("call", each, timing) for each in (*damaged, *unlisted, *unpaired)]
+
+
+def _edited_references(cases: CasePair, references: Iterable[RunRef | None]) -> Iterator[Finding]:
+    for reference in filter(None, references):
+        for name in reference.run.tensors:
+            if is_edited(reference, name):
+                yield make_finding(cases.case.run_id("reference").leaf(name), "corrupt", _EDITED)
+
+
+def _about_unpaired(pair: TensorPair) -> Finding | None:
+    """Return the finding about a leaf that only one side has, or None for an input that a replay need not store."""
+    has, lacks = (pair.old, pair.new) if pair.name in pair.old else (pair.new, pair.old)
+    if pair.name in has.run.tensors:
+        try:
+            has.tensor(pair.name)
+        except DamagedError as error:
+            return pair.finding("corrupt", str(error))
+        if is_edited(has, pair.name):
+            return pair.finding("corrupt", _EDITED)
+        is_optional = has is pair.new or not replayed_from(has.snapshot)
+        if replayed_from(lacks.snapshot) and is_optional and not _is_write(pair.name):
+            return None
+    if has is pair.new:
+        return pair.finding("added")
+    return pair.uncovered("skipped", "only old has it, so the call is judged by its other results")
 
 
 def _annotate_leaf(pair: TensorPair, checked: Checked) -> Finding:
     if pair not in checked:
         return pair.finding("identical")
     finding = checked[pair]
+    if finding.verdict == "mutation" and _is_write(pair.name) and _is_laid_out_anew(pair):
+        said = (
+            "the object that the call writes to has other attributes in new, so the writes cannot be paired"
+        )
+        advice = "dump its tensors under the same names on both sides, and ignore '*/mutated.held.*'"
+        return pair.uncovered("inconclusive", said, advice)
     if role(pair.name) == OUTPUT:
         finding = with_notes(finding, [f"in new: {note}" for note in pair.new.run.notes])
     if not _rests_on_new_reference(pair, finding):
@@ -191,6 +238,12 @@ def _annotate_leaf(pair: TensorPair, checked: Checked) -> Finding:
         "to tell which, replay old's code too, and compare the two replays"
     )
     return with_notes(alone, [said]) if alone.passed is False else with_problem(finding, "values", said)
+
+
+def _is_laid_out_anew(pair: TensorPair) -> bool:
+    """Return whether both sides wrote tensors into their arguments, and none of them to the same place."""
+    old, new = (set(filter(_is_write, side.run.tensors)) for side in (pair.old, pair.new))
+    return bool(old and new) and old.isdisjoint(new)
 
 
 def _rests_on_new_reference(pair: TensorPair, finding: Finding) -> bool:
