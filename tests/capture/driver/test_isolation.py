@@ -1,5 +1,6 @@
 """One kernel's doings reach neither the next kernel, nor numdiff's own work, nor the machine afterwards."""
 
+import math
 import os
 import select
 import subprocess
@@ -102,6 +103,10 @@ def test_frozen_flags_are_set_all_the_same(captured):
 def test_an_exception_that_cannot_be_printed_is_still_an_exception(captured):
     failure = captured.run("unprintable")["failure"]
     assert failure["kind"] == "exception" and failure["message"].startswith("Unprintable: ")
+
+
+def test_a_huge_integer_is_stored_exactly(captured):
+    assert int(captured.run("huge")["values"]["output.1"]["int"], 16) == math.factorial(2000)
 
 
 def test_a_dtype_that_safetensors_lacks_costs_only_its_tensor(captured):
