@@ -136,7 +136,7 @@ def _inputs(comparison: Comparison, old: Snapshot) -> ChecklistItem:
     said = f"equal bit for bit in {len(cases):,} of {len(old.manifest.cases):,} cases"
     if old.manifest.kind == RECORDING:  # The inputs of the inner calls are the model's own results.
         cases = [case for case in old.manifest.cases if cases and not timing_of(case, old).parent]
-        said = f"the model got the same inputs in {counted(len(cases), 'call')}"
+        said = f"the model had the same inputs and weights in {counted(len(cases), 'call')}"
     unproven = [
         f"{case.id}: the input {name} was not stored"
         for case in cases

@@ -69,7 +69,7 @@ def _check_run(pair: TensorPair, measured: MeasuredPair, repeat: int) -> Finding
         tolerance.rule is not None and tolerance.rule.unordered,
     )
     if measured.limit is not None:
-        assessment = measured.limit.apply(assessment)
+        assessment = measured.limit.apply(assessment, measured.arrays[repeat])
         tolerance = Tolerance("verify" if pair.max_rel_error is None else "flags")
     return make_finding(
         pair.id,
@@ -116,6 +116,8 @@ def _check_runs(pair: TensorPair, measured: MeasuredPair) -> Finding:
         worst = max(failing, key=_severity)
         finding = replace(finding, assessment=worst.assessment, operands=worst.operands)
         return with_problem(finding, "nondeterministic", f"{said}; in its worst run, {worst.reason}")
+    elif finding.passed:
+        finding = next((each for each in later if each.gap == "inconclusive"), finding)
     return with_notes(finding, [said], "varies")
 
 

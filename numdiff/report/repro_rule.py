@@ -40,7 +40,7 @@ def judge(
     if by_dtype and pair.new.dtype.inexact and pair.new.size:
         limit = dtype_limit(pair.new.dtype, summarise(pair.old), floor, max_rel_error)
         pair = replace(pair, rule=limit.element_rule(rule))
-        found = limit.apply(assess([pair])[0])
+        found = limit.apply(assess([pair])[0], pair)
     else:
         (found,) = assess([pair])
     if found.problems:

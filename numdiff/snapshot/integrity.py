@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -30,6 +31,8 @@ from numdiff.snapshot.summary import summarise
 from numdiff.snapshot.tensors import Store
 
 ParallelMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+
+_DIGEST = re.compile("xxh3-128:[0-9a-f]{32}")
 
 
 def digest(array: Array) -> str:
@@ -149,11 +152,11 @@ class _TrustingStore:
         """Take the dtype and shape from the manifest, unless the file is gone or too short for its tensors."""
         store, summary = self.snapshot.store, entry.summary
         if (
-            entry.digest is None
+            not _DIGEST.fullmatch(entry.digest or "")
             or entry.dtype not in DTYPES
             or min(entry.shape, default=1) < 0
             or summary is None
-            or summary.nan >= math.prod(entry.shape)  # A tensor that is all NaN must not count as identical.
+            or summary.nan + summary.inf >= math.prod(entry.shape)  # With no finite value, it is no evidence.
             or self.snapshot.folder.size(entry.file) <= self.tensor_bytes[entry.file]
         ):
             return store.array(entry)

@@ -6,7 +6,7 @@ from numdiff.errors import DamagedError
 from numdiff.judge.results import Finding, make_finding, make_uncovered, with_warnings
 from numdiff.snapshot.integrity import is_edited
 from numdiff.snapshot.manifest import Case, runs_of
-from numdiff.snapshot.reader import RunRef, Snapshot
+from numdiff.snapshot.reader import RunRef, SafetensorsStore, Snapshot
 
 
 def unlisted_tensors(sides: Iterable[tuple[Snapshot, Case | None]], labels: Collection[str]) -> list[Finding]:
@@ -33,15 +33,24 @@ def unlisted_tensors(sides: Iterable[tuple[Snapshot, Case | None]], labels: Coll
 
 
 def damaged_references(case: Case, references: Iterable[RunRef | None]) -> list[Finding]:
-    """Return a finding for each reference tensor that cannot be read. The results are judged without it."""
-    damage: dict[str, str] = {}
+    """Return a finding for each reference tensor that cannot be read, or was edited after capture.
+
+    The results are judged without one that cannot be read. An edited one could excuse any fault.
+    """
+    found: dict[str, Finding] = {}
     for reference in {id(each.run): each for each in references if each}.values():
+        reads_all = isinstance(reference.snapshot.store, SafetensorsStore)  # Not so under --trust-digests.
         for name in reference.run.tensors:
+            origin = case.run_id("reference").leaf(name)
             try:
                 reference.tensor(name)
             except DamagedError as error:
-                damage.setdefault(name, str(error))
-    return [make_finding(case.run_id("reference").leaf(name), "corrupt", why) for name, why in damage.items()]
+                found[name] = make_finding(origin, "corrupt", str(error))
+            if name not in found and reads_all and is_edited(reference, name):
+                reason = f"the reference in {reference.snapshot.location} was edited after capture"
+                advice = "restore the file, or capture again; give true values of your own with --reference"
+                found[name] = make_uncovered(origin, "inconclusive", reason, advice)
+    return list(found.values())
 
 
 def damaged_inputs(snapshot: Snapshot, case: Case) -> Iterator[Finding]:

@@ -32,7 +32,7 @@ class DtypeLimit(NamedTuple):
         atol = sys.float_info.max if self.atol is None else min(self.atol, sys.float_info.max)
         return Rule(atol=atol, unordered=rule.unordered, outliers=rule.outliers)
 
-    def apply(self, assessment: Assessment, pair: ArrayPair | None = None) -> Assessment:
+    def apply(self, assessment: Assessment, pair: ArrayPair) -> Assessment:
         """Add the limit on the relative RMS error to an assessment that was made under ``element_rule``.
 
         If the true values have fills, the other values get a limit of their own.
@@ -40,8 +40,6 @@ class DtypeLimit(NamedTuple):
         if assessment.verdict in ("corrupt", "uncovered"):
             return assessment
         whole = self._with_rms_limit(assessment)
-        if pair is None:
-            return whole
         try:
             return judge_apart(sorted_if_unordered(pair), self.largest, whole, self._judge_band)
         except DamagedError as error:

@@ -70,3 +70,11 @@ def test_a_tensor_added_by_hand_is_named_by_every_command(tmp_path, label):
     ] == [(said,)]
     assert said in command("show", edited, "--check", status=1).stdout
     assert said in command("accept", clean, edited, status=2).stderr
+
+
+@pytest.mark.parametrize("side", ["old", "new"])
+def test_an_edited_reference_is_inconclusive_although_the_results_are_identical(tmp_path, side):
+    old, new = snapshot(tmp_path / "old"), snapshot(tmp_path / "new")
+    rewrite(file_of(tmp_path / side, "reference"), output=changed(X, (0, 0), 9).astype("float64"))
+    result = numdiff.compare(old, new)
+    assert (result.status, [each.id for each in result.unsettled]) == (2, ["op/n=1/reference/output"])
