@@ -129,6 +129,41 @@ def test_what_rounding_could_hide_is_said_with_the_advice_to_replay(tmp_path):
     assert unfolded(compared(tmp_path / "d", deep(), new, run, replay=True)) == ["20/call=1/output"]
 
 
+class Off(nn.Module):
+    """It moves each element by a share of itself, up or down in turn."""
+
+    def __init__(self, share):
+        super().__init__()
+        self._share = share
+
+    def forward(self, x):
+        return x * (1 + self._share * torch.tensor([1, -1]).repeat(len(x) // 2))
+
+
+def off_by(folder, *shares, forward=None):
+    def model(shares):
+        made = nn.Sequential(*map(Off, shares))
+        if forward:
+            made.forward = lambda x: forward(made, x)
+        return made
+
+    return compared(folder, model([0] * len(shares)), model(shares), lambda model: model(torch.ones(64)))
+
+
+def test_errors_that_are_each_excused_do_not_add_up_to_a_gross_one(tmp_path):
+    result = off_by(tmp_path, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1)
+    assert result.unsettled[0].id == "1/call=1/output" and unfolded(result) == ["5/call=1/output"]
+
+
+def test_an_inconclusive_error_excuses_nothing_in_code_that_did_not_receive_it(tmp_path):
+    def branches(model, x):
+        shared = model[0](x)
+        return model[1](shared), model[2](shared)
+
+    result = off_by(tmp_path, 1e-5, 1e-4, 1e-3, forward=branches)
+    assert result.unsettled[0].id == "1/call=1/output" and unfolded(result) == ["2/call=1/output"]
+
+
 @both
 @pytest.mark.parametrize("factor", [1, 1.05])
 def test_a_half_precision_sum_in_another_order_is_no_fault_but_a_wrong_factor_is(tmp_path, factor, replay):

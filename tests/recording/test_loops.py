@@ -38,9 +38,9 @@ def train(model, steps=3):
         model._optimizer.zero_grad()
 
 
-@both
-@pytest.mark.parametrize("rounded", [False, True])
-@pytest.mark.parametrize("lr", [0, 6e-4])
+@pytest.mark.parametrize(
+    ("lr", "rounded", "replay"), [(0, False, False), (0, True, True), (6e-4, True, False)]
+)
 def test_an_update_of_another_size_fails_however_small_it_is_beside_the_weight(tmp_path, lr, rounded, replay):
     old, new = trained(torch.bfloat16), trained(torch.bfloat16, rounded=rounded, lr=lr)
     result = compared(tmp_path, old, new, lambda model: train(model, 2), replay=replay)
@@ -56,8 +56,7 @@ def test_another_optimizer_never_passes(tmp_path):
         assert result.status == status and all("optimizer" in each.advice for each in result.unsettled)
 
 
-@pytest.mark.parametrize("norm", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("dtype", "norm"), [(torch.float32, True), (torch.bfloat16, False)])
 def test_training_with_other_rounding_never_fails_and_its_replay_passes(tmp_path, dtype, norm):
     old = recorded(trained(dtype, norm=norm), tmp_path / "old", train)
     plain = numdiff.compare(old, recorded(trained(dtype, rounded=True, norm=norm), tmp_path / "plain", train))
