@@ -23,6 +23,7 @@ from numdiff.judge.tolerance.thresholds import (
     RuleContext,
     checks,
     error_metrics,
+    local_checks,
     may_cancel,
     passes,
     rule_context,
@@ -140,7 +141,7 @@ class DefaultRule:
         side = error_metrics(stats.new, request, stats)
         found = checks(side, peer, context)
         passed = passes(found)
-        if not passed and (result := self._without_row_offsets(side, peer, context)):
+        if not passed and (result := self._without_row_offsets(side, context)):
             return result
         return self._check_elements(side, peer, context, found, passed)
 
@@ -149,7 +150,7 @@ class DefaultRule:
     ) -> RuleResult:
         """Take a second look at the worst element, locate those beyond the limit, and allow the rule's outliers."""
         if passed and not self.pair.noise and (limit := isolated_error_limit(side, peer, context)):
-            found = checks(side, peer, context, local=limit)
+            found = local_checks(side, peer, context, local=limit)
         request, stats = self._locate(context.request, context.stats, found[0])
         outside, allowed = stats.beyond - stats.nonfinite, self.rule.outliers
         if not allowed or outside > allowed:
@@ -167,19 +168,20 @@ class DefaultRule:
         result = self._result(stats, [Check("outliers", outside, allowed), *others], request)
         return replace(result, notes=(outliers_note(outside, self.rule),), outliers=outside)
 
-    def _without_row_offsets(
-        self, side: ErrorMetrics, peer: ErrorMetrics, context: RuleContext
-    ) -> RuleResult | None:
-        """Judge what is left after removing an offset from each row, if those explain all but single elements."""
+    def _without_row_offsets(self, side: ErrorMetrics, context: RuleContext) -> RuleResult | None:
+        """Judge what is left after removing an offset from each row, if those explain all but single elements.
+
+        The offsets are an excuse already, so neither a peer nor cancellation widens the limits on what is left.
+        """
         if (offsets := find_row_offsets(side, context)) is None:
             return None
         request = replace(context.request, new=offsets.rest)
         rest = context._replace(request=request, stats=self.measure(request))
         side = error_metrics(rest.stats.new, request, rest.stats)
-        found = checks(side, peer, rest)
+        found = local_checks(side, _NO_PEER, rest)
         if not passes(found[1:]):
             return None
-        result = self._check_elements(side, peer, rest, found, found[0].share <= 1)
+        result = self._check_elements(side, _NO_PEER, rest, found, found[0].share <= 1)
         note = (
             f"each row is shifted, by {offsets.steps:.2g} steps on average, "
             f"as by a mean kept in {request.dtype.name}"

@@ -148,18 +148,23 @@ def worst_of(peers: Sequence[ErrorMetrics]) -> ErrorMetrics:
     return ErrorMetrics._make(map(max, zip(ErrorMetrics(), *(map(abs, peer) for peer in peers), strict=True)))
 
 
-def checks(
+def checks(side: ErrorMetrics, peer: ErrorMetrics, context: RuleContext) -> list[Check]:
+    """Return each check of the rule, at the tensor's scale if it passes as a cancellation, and else locally."""
+    found = local_checks(side, peer, context)
+    # Cancellation leaves its errors in small values. It does not explain too much noise in the large ones.
+    noisy_throughout = side.weighted < side.rms and found[1].share > 1
+    if noisy_throughout or not may_cancel(side, context):
+        return found
+    return coarse if passes(coarse := _at_tensor_scale(side, peer, context)) else found
+
+
+def local_checks(
     side: ErrorMetrics, peer: ErrorMetrics, context: RuleContext, *, local: float | None = None
 ) -> list[Check]:
-    """Return each check of the rule. The first is the limit on one element, which ``local`` replaces if it is
-    given.
+    """Return the checks at each value's own scale.
+
+    The first is the limit on one element, which ``local`` replaces if it is given. The second is ``overall``.
     """
-    if (
-        local is None
-        and may_cancel(side, context)
-        and passes(coarse := _at_tensor_scale(side, peer, context))
-    ):
-        return coarse
     apart = UNREFERENCED if context.request.reference is None else 1
     chance = OVERALL * (context.few - 1)
     found = [
@@ -214,11 +219,11 @@ def _allowed(usual: float, peer: float, context: RuleContext) -> float:
 
 def _at_tensor_scale(side: ErrorMetrics, peer: ErrorMetrics, context: RuleContext) -> list[Check]:
     """Return the checks for a result whose terms cancelled, so that it is small but has the error of the largest
-    values.
+    values. That is an excuse already, so no peer widens ``peak`` or ``rms``.
     """
     return [
-        Check("peak", side.peak, max(PEAK, WORSE * peer.peak)),
-        Check("rms", side.rms, _allowed(RMS * context.few, peer.rms, context)),
+        Check("peak", side.peak, PEAK),
+        Check("rms", side.rms, RMS * context.few),
         *(() if context.residue else _small_values(side, peer, CANCELLED_DRIFT)),
     ]
 
@@ -238,10 +243,12 @@ def _bias(side: ErrorMetrics, peer: ErrorMetrics, context: RuleContext) -> Check
 
 
 def _small_values(side: ErrorMetrics, peer: ErrorMetrics, drift: float) -> tuple[Check, Check]:
-    zeros = ZEROS_BY_CHANCE + ZEROS_PER_ROUGH * side.rough + WORSE * peer.zeroed
+    """Return the checks on small values. What a peer has may be shared, or multiplied, but not both."""
+    drift = max(drift, CHANCE * side.drift_chance)
+    zeros = ZEROS_BY_CHANCE + ZEROS_PER_ROUGH * side.rough
     return (
-        Check("drift", side.drift, max(drift, CHANCE * side.drift_chance) + WORSE * peer.drift),
-        Check("zeroed", side.zeroed, zeros),
+        Check("drift", side.drift, max(drift + peer.drift, WORSE * peer.drift)),
+        Check("zeroed", side.zeroed, max(zeros + peer.zeroed, WORSE * peer.zeroed)),
     )
 
 
