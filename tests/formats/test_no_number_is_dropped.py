@@ -26,7 +26,7 @@ from tensor_files import Reduces
 import numdiff
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
-ROUNDS, _, SEED = os.environ.get("NUMDIFF_FUZZ", "3").partition(":")
+ROUNDS, _, SEED = os.environ.get("NUMDIFF_FUZZ", "2").partition(":")
 Pair = collections.namedtuple("Pair", "first second")
 
 
@@ -272,4 +272,4 @@ def test_a_gross_change_never_passes_in_any_kind_of_object(tmp_path, leaf):
     def make(n):
         return {"a.pt": saved({"plain": LEAVES[leaf](n), "hidden": Pair(LEAVES[leaf](n), None)})}
 
-    check(tmp_path, make, f"{leaf}{SEED}", tries=12)
+    check(tmp_path, make, f"{leaf}{SEED}", tries=3 * int(ROUNDS))

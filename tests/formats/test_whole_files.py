@@ -10,6 +10,7 @@ import json
 import lzma
 import pathlib
 import pickle
+import zipfile
 
 import numpy as np
 import pytest
@@ -126,6 +127,17 @@ def test_torchscript_keeps_numbers_in_its_constants_and_its_code(tmp_path):
     assert outcome(tmp_path, old, new, write=write)[1]["constants.0"] == "values"
     for factor, gap in ((2, "unread"), (3, "inconclusive")):
         assert outcome(tmp_path, script(2), script(factor), write=write)[1]["other_members"] == gap
+
+
+def test_the_order_of_a_torchscript_classs_constants_is_no_difference(tmp_path):
+    def write(lines, path):
+        torch.save(X, path)
+        with zipfile.ZipFile(path, "a") as archive:
+            archive.writestr("a/code/m.py", "class M(Module):\n" + "".join(lines))
+
+    eps, size = "  eps : Final[float] = 0.1\n", "  size : Final[int] = 2\n"
+    assert outcome(tmp_path, [eps, size], [size, eps], write=write)[0] == 0
+    assert outcome(tmp_path, [eps, size], [size, eps.replace("0.1", "0.9")], write=write)[0] == 2
 
 
 def test_safetensors_metadata_counts_only_if_it_holds_numbers(tmp_path):

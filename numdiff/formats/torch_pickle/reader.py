@@ -1,7 +1,7 @@
 """Reading ``torch.save`` files, in the zip and the legacy format, and plain pickles."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
@@ -41,6 +41,8 @@ _STORAGE_DTYPES = {
 _BOOKKEEPING = re.compile(
     r"byteorder|(\.data/)?version|\.format_version|\.storage_alignment|\.data/serialization_id|.*\.debug_pkl"
 )
+_CONSTANTS = re.compile(r"(?:^  \w+ : Final\[.*\n)+", re.MULTILINE)
+_MAX_CODE_BYTES = 64 << 20
 _Stored = Callable[[Call], Storage]
 
 
@@ -81,9 +83,17 @@ def zip_contents(archive: Archive) -> Contents:
     if "constants.pkl" in found:  # TorchScript keeps the tensors of a traced or frozen module there.
         contents.include("constants", leaves("constants"))
     if left:
-        digest = digest_of(chain.from_iterable(blocks(found[name], name) for name in sorted(left)))
+        digest = digest_of(chain.from_iterable(_member_pieces(name, found[name]) for name in sorted(left)))
         contents.add("other_members", Unread(f"the archive holds other files, such as {min(left)!r}", digest))
     return contents
+
+
+def _member_pieces(name: str, member: Span) -> Iterable[memoryview | str]:
+    """Return what is digested of a member. TorchScript lists a class's constants in another order in each process."""
+    if not name.startswith("code/") or member.size > _MAX_CODE_BYTES:
+        return blocks(member, name)
+    code = member.head(member.size).decode("latin-1")
+    return [name, _CONSTANTS.sub(lambda lines: "".join(sorted(lines[0].splitlines(keepends=True))), code)]
 
 
 def _legacy(machine: Machine) -> tuple[Any, _Stored]:
