@@ -1,6 +1,7 @@
 """Record launches that are really compiled, for sm_90 and gfx942, and go to a driver that does nothing. Prints JSON."""
 
 import importlib.util
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from packaging.version import Version
 from triton.backends.compiler import GPUTarget
 
 from numdiff.capture.hooks.launch_log import LaunchLog
@@ -28,19 +30,22 @@ def apply(x_ptr, FUNCTION: tl.constexpr, BLOCK: tl.constexpr):
     at = x_ptr + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(at, FUNCTION(tl.load(at)))
 
-times = iter([[2.0], [1.0]])
 tuned = triton.autotune(
     [triton.Config({"BLOCK": 32}), triton.Config({"BLOCK": 64}, num_warps=2)],
     key=[],
-    do_bench=lambda call, quantiles: call() or next(times),
 )(apply)
+helper = twice
 """
+if Version(triton.__version__) < Version("3.3"):  # It takes no function as a constant.
+    SOURCE = SOURCE.replace("FUNCTION(", "twice(").replace("helper = twice", "helper = 'twice'")
 
 
 def stub_driver(launches, target):
+    times = itertools.cycle([[2.0], [1.0]])
+    handles = (1, 1, 32, 0) if Version(triton.__version__) < Version("3.4") else (1, 1, 32, 0, 1024)
     utils = SimpleNamespace(
         get_device_properties=lambda device: {"max_shared_mem": 1 << 17},
-        load_binary=lambda *arguments: (1, 1, 32, 0, 1024),
+        load_binary=lambda *arguments: handles,
         unload_module=lambda module: None,
     )
     return SimpleNamespace(
@@ -48,6 +53,7 @@ def stub_driver(launches, target):
         get_current_stream=lambda device: 0,
         get_current_target=lambda: target,
         launcher_cls=lambda source, metadata: lambda *arguments: launches.append(arguments[0]),
+        get_benchmarker=lambda: lambda call, quantiles: call() or next(times),
         utils=utils,
     )
 
@@ -67,12 +73,12 @@ def recorded(path, source, launch):
 
 def tuned(module, x):
     for _ in range(3):
-        module.tuned[lambda meta: (128 // meta["BLOCK"],)](x, module.twice)
+        module.tuned[lambda meta: (128 // meta["BLOCK"],)](x, module.helper)
 
 
 def direct(module, x):
-    module.apply.warmup(x, module.twice, 64, num_warps=2, grid=(1,))
-    module.apply[(2,)](x, module.twice, 64, num_warps=2)
+    module.apply.warmup(x, module.helper, 64, num_warps=2, grid=(1,))
+    module.apply[(2,)](x, module.helper, 64, num_warps=2)
 
 
 def met_by_launches():
@@ -87,7 +93,7 @@ def met_by_launches():
 
     kernel = SimpleNamespace(run=run, fn=run, arg_names=["outputs", "total"])
     configs = [triton.Config({"BLOCK": size}) for size in (1, 2)]
-    tuner = triton.autotune(configs, key=[], do_bench=lambda call, quantiles: call() or [1.0])(kernel)
+    tuner = triton.autotune(configs, key=[])(kernel)
     with fill_new_memory(poison_byte):
         outputs = torch.empty(2), torch.empty(2, dtype=torch.int16)
         outputs[0][0] = 0
@@ -102,7 +108,9 @@ def main(folder):
     first = recorded(folder / "first/kernels.py", SOURCE, tuned)
     moved = recorded(folder / "moved/kernels.py", "\n" * 20 + SOURCE, direct)
     triton.runtime.driver.set_active(stub_driver([], GPUTarget("hip", "gfx942", 64)))
-    amd = [recorded(folder / f"amd{lines}/kernels.py", "\n" * lines + SOURCE, direct) for lines in (0, 200)]
+    # Before 3.5, Triton needs ROCm's own linker.
+    shifts = (0, 200) if Version(triton.__version__) >= Version("3.5") else ()
+    amd = [recorded(folder / f"amd{lines}/kernels.py", "\n" * lines + SOURCE, direct) for lines in shifts]
     print(
         json.dumps({"tuned": first, "moved": moved, "grids": launches, "amd": amd, "met": met_by_launches()})
     )
