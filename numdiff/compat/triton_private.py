@@ -101,6 +101,20 @@ def watch_interpreted_values(watch: Callable[[Any], None]) -> None:
     handle.__init__ = watched
 
 
+def autotune_without_driver() -> None:
+    """Let ``@triton.autotune`` be applied without a GPU. Older versions ask the driver for a timer at once."""
+    autotuner = autotuner_class()
+    if hasattr(autotuner, "do_bench"):  # It asks only when it has something to time.
+        return
+    initialise = autotuner.__init__
+
+    def with_timer(tuner: Any, /, *args: Any, **kwargs: Any) -> None:
+        kwargs["do_bench"] = kwargs.get("do_bench") or _get("testing", "do_bench")
+        initialise(tuner, *args, **kwargs)
+
+    autotuner.__init__ = with_timer
+
+
 def libdevice_stubs() -> ModuleType:
     """Return the module of empty functions that the compiler replaces with a device's. Interpreted, they give None."""
     return import_module(_get("language.extra.libdevice", "__name__"))

@@ -15,6 +15,7 @@ from numdiff.compat import triton_private
 
 def prepare_interpreter() -> None:
     """Raise ``Skip`` where the interpreter would go on with a wrong value, or where torch refuses its kernels."""
+    triton_private.autotune_without_driver()
     triton_private.watch_interpreted_values(_check_value)
     stubs = triton_private.libdevice_stubs()
     for name, stub in inspect.getmembers(stubs, inspect.isfunction):

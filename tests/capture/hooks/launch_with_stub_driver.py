@@ -31,7 +31,7 @@ def apply(x_ptr, FUNCTION: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(at, FUNCTION(tl.load(at)))
 
 tuned = triton.autotune(
-    [triton.Config({"BLOCK": 32}), triton.Config({"BLOCK": 64}, num_warps=2)],
+    [triton.Config({"BLOCK": 32}), triton.Config({"BLOCK": 64}, num_warps=2, num_stages=3)],
     key=[],
 )(apply)
 helper = twice
