@@ -102,7 +102,7 @@ def watch_interpreted_values(watch: Callable[[Any], None]) -> None:
 
 
 def autotune_without_driver() -> None:
-    """Let ``@triton.autotune`` be applied without a GPU. Older versions ask the driver for a timer at once."""
+    """Make ``@triton.autotune`` work without a GPU. Older versions ask the driver for a timer at once."""
     autotuner = autotuner_class()
     if hasattr(autotuner, "do_bench"):  # It asks only when it has something to time.
         return
@@ -113,6 +113,9 @@ def autotune_without_driver() -> None:
         initialise(tuner, *args, **kwargs)
 
     autotuner.__init__ = with_timer
+    # Triton 3.2 lists the options that its interpreter must not pass on to a kernel, and misses some of its own.
+    reserved = getattr(import_module("triton.runtime.interpreter"), "RESERVED_KWS", [])
+    reserved += _get("runtime.autotuner", "Config")({}).all_kwargs()
 
 
 def libdevice_stubs() -> ModuleType:
