@@ -132,7 +132,12 @@ class DefaultRule:
         if not (wild and result.reason):
             return result
         widened = self._against_peers(request, stats, harmless + wild)
-        return widened if widened.reason else replace(result, reason=None, too_noisy=True)
+        if not widened.reason:
+            return replace(result, reason=None, too_noisy=True)
+        note = (
+            f"it fails even these limits, which {self.pair.old_label}'s variation widened far beyond rounding"
+        )
+        return replace(widened, notes=(*widened.notes, note))
 
     def _against_peers(
         self, request: StatsRequest, stats: ErrorStats, peers: list[ErrorMetrics]

@@ -1,11 +1,15 @@
 """What old's noise may excuse, what the reference can show to be mended, and what proves nothing."""
 
 import math
+import re
 
+import numpy as np
 import pytest
 import torch
 from sides import judged, normal
+from snapshots import pair
 
+import numdiff
 from numdiff import Rule
 
 
@@ -26,7 +30,8 @@ def test_a_wild_run_of_old_excuses_nothing(dtype, referenced):
         assert (found.verdict, found.gap) == ("uncovered", "inconclusive")
         assert "varies from run to run" in found.reason
     assert against(spiked, nudged).verdict in ("uncovered", "values")
-    assert against(2 * x, 100 * x).verdict == "values"
+    found = against(2 * x, 100 * x)
+    assert found.verdict == "values" and "far beyond rounding" in found.notes[-1]
     assert against(2 * x, x * (1 + 0.2 * torch.finfo(dtype).eps * normal(20, 64, seed=1))).verdict == "close"
     assert against(2 * x, x / 2, rule=Rule(rtol=0.6)).verdict == "close"  # As the advice says.
 
@@ -85,3 +90,19 @@ def test_olds_noise_does_not_widen_what_is_left_after_row_offsets():
     shifted = x + 1.15 * 2**-7 * normal(128, 1, seed=3)
     assert judged(old, shifted.bfloat16(), x).verdict == "close"
     assert judged(old, (shifted + 0.6 * noise.roll(1)).bfloat16(), x).verdict == "values"
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_a_comparison_of_only_infinities_does_not_pass(tmp_path, trust):
+    results = {"output": np.full(300, -np.inf, np.float32)}
+    assert numdiff.compare(*pair(tmp_path, results, results), trust_digests=trust).status == 2
+
+
+def test_empty_digests_are_not_trusted(tmp_path):
+    sides = pair(tmp_path, *({"output": np.full(300, value, np.float32)} for value in (1, 2)))
+    for side in sides:
+        manifest = side / "manifest.json"
+        text, count = re.subn("xxh3-128:[0-9a-f]+", "", manifest.read_text())
+        assert count
+        manifest.write_text(text)
+    assert numdiff.compare(*sides, trust_digests=True).status == 1
