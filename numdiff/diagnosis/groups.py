@@ -4,12 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
-from urllib.parse import unquote
 
 from numdiff.diagnosis.patterns import Inspection, inspect_failure, launch_constants
 from numdiff.diagnosis.sample import ELEMENTS
 from numdiff.judge.results import Comparison, Finding
-from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, OUTPUT, role
+from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, OUTPUT, params_of, role
 from numdiff.snapshot.manifest import RECORDING
 
 # The failures whose values are looked at: for one screen, and for a report in a file.
@@ -189,8 +188,7 @@ class _Trait:
 
 def facts_of(finding: Finding) -> Facts:
     """Return a finding's facts. Plain files have no axes, so their dtype and width stand in."""
-    pairs = (part.partition("=") for part in finding.key.split(",") if "=" in part)
-    axes = {unquote(name): unquote(value) for name, _, value in pairs}
+    axes = params_of(finding.key)
     side = finding.old or finding.new
     if not axes and side and side.dtype and side.shape:
         axes = {"dtype": side.dtype, "the last axis": str(side.shape[-1])}

@@ -8,8 +8,7 @@ from typing import Any
 
 from numdiff.arrays import Array
 from numdiff.errors import DamagedError, NumdiffError
-from numdiff.formats.unread import Unread
-from numdiff.snapshot.manifest import Entry, Run
+from numdiff.snapshot.manifest import Entry, Run, Unread
 from numdiff.snapshot.storage.folder import Folder
 
 MAX_LEAVES = 1_000_000

@@ -16,9 +16,8 @@ from typing import cast
 from numdiff.errors import DamagedError
 from numdiff.formats.contents import ArrayStore, claim, dotted, put_unread
 from numdiff.formats.registry import read_contents
-from numdiff.formats.unread import Unread
 from numdiff.snapshot.integrity import digest
-from numdiff.snapshot.manifest import NO_NUMBERS, Case, Entry, Run
+from numdiff.snapshot.manifest import NO_NUMBERS, Case, Entry, Run, Unread
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.storage.folder import Folder
 

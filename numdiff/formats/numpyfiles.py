@@ -15,8 +15,9 @@ from numdiff.formats.contents import Contents, Damaged
 from numdiff.formats.records import array_contents
 from numdiff.formats.spans import Span
 from numdiff.formats.torch_pickle.reader import pickle_part
-from numdiff.formats.unread import Unread, blocks, digest_of
+from numdiff.formats.unread import blocks, digest_of
 from numdiff.formats.views import checked_counts
+from numdiff.snapshot.manifest import Unread
 from numdiff.snapshot.storage.safetensors_io import refuse_lfs_pointer
 
 MAX_HEADER_BYTES = 1 << 16  # NumPy's own default is 10,000.

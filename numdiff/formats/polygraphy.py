@@ -16,8 +16,9 @@ from numdiff.formats.contents import Contents, Damaged
 from numdiff.formats.numpyfiles import npy_contents
 from numdiff.formats.sequences import saved_contents
 from numdiff.formats.spans import Span, file_span
-from numdiff.formats.unread import Unread, blocks, digest_of
+from numdiff.formats.unread import blocks, digest_of
 from numdiff.snapshot.ids import join_id
+from numdiff.snapshot.manifest import Unread
 from numdiff.snapshot.storage.folder import Folder
 
 MAX_OUTLINE_BYTES = 256 << 20  # The JSON without its arrays.

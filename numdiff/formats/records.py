@@ -7,8 +7,9 @@ import numpy as np
 from numdiff.dtypes import DTYPES
 from numdiff.formats.contents import Contents, NotUnderstoodError
 from numdiff.formats.spans import Span
-from numdiff.formats.unread import Unread, blocks, digest_of
+from numdiff.formats.unread import blocks, digest_of
 from numdiff.formats.views import checked_counts, dense_strides, numpy_tensor, view
+from numdiff.snapshot.manifest import Unread
 
 
 def array_contents(data: Span, dtype: np.dtype[Any], shape: Any, *, fortran: bool) -> Contents:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from numdiff.errors import DamagedError
 from numdiff.formats.contents import Contents, damaged_file
 from numdiff.formats.spans import file_span
-from numdiff.formats.unread import Unread, blocks, digest_of
+from numdiff.formats.unread import blocks, digest_of
+from numdiff.snapshot.manifest import Unread
 from numdiff.snapshot.storage.folder import Folder
 from numdiff.snapshot.storage.safetensors_io import refuse_lfs_pointer
 

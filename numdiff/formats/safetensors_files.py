@@ -5,7 +5,8 @@ import re
 
 from numdiff.formats.contents import Contents, FileTensor, dotted
 from numdiff.formats.spans import Span
-from numdiff.formats.unread import Unread, blocks, digest_of, holds_number
+from numdiff.formats.unread import blocks, digest_of, holds_number
+from numdiff.snapshot.manifest import Unread
 from numdiff.snapshot.storage.folder import Folder
 from numdiff.snapshot.storage.safetensors_io import METADATA, read_safetensors
 

@@ -8,7 +8,8 @@ from numdiff.formats.contents import Contents
 from numdiff.formats.numpyfiles import NPY_MAGIC, npy_part, npz_contents
 from numdiff.formats.spans import Span, file_span
 from numdiff.formats.torch_pickle.reader import is_torch_archive, pickle_part, zip_contents
-from numdiff.formats.unread import Unread, blocks, digest_of
+from numdiff.formats.unread import blocks, digest_of
+from numdiff.snapshot.manifest import Unread
 from numdiff.snapshot.storage.folder import Folder
 from numdiff.snapshot.storage.safetensors_io import refuse_lfs_pointer
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from numdiff.arrays import BLOCK_BYTES
 from numdiff.errors import DamagedError
@@ -13,14 +12,6 @@ _NUMBER = re.compile(
     r"(?<![\w./+-])(?<!\d:)[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|inf|infinity)(?![\w/+-]|[.:]\d)",
     re.IGNORECASE,
 )
-
-
-@dataclass(frozen=True, slots=True)
-class Unread:
-    """A leaf that has no reader."""
-
-    reason: str
-    digest: str | None  # ``NO_NUMBERS`` if it holds no results, and None if its content is not known.
 
 
 def holds_number(text: str) -> bool:

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from numdiff.errors import NumdiffError
 
@@ -93,6 +94,12 @@ def case_key(params: Mapping[str, str]) -> str:
     """
     pairs = ("=".join(_UNFIT_IN_KEY.sub(_percent, text) for text in pair) for pair in params.items())
     return ",".join(pairs)
+
+
+def params_of(key: str) -> dict[str, str]:
+    """Return the parameters that ``case_key`` made a key from. A key of any other form has none."""
+    pairs = (part.partition("=") for part in key.split(",") if "=" in part)
+    return {unquote(name): unquote(value) for name, _, value in pairs}
 
 
 def case_identity(kernel: str, key: str) -> str:

@@ -416,3 +416,11 @@ def files_of(case: Case) -> set[str]:
     """Return every file that the case needs, relative to the snapshot's root. Other cases may share its texts."""
     others = [f"{CODE}/{name}" for name in texts_of(case)] + ([case.trace] if case.trace else [])
     return {entry.file for entry in entries_of(case)}.union(others)
+
+
+@dataclass(frozen=True, slots=True)
+class Unread:
+    """A leaf that has no reader."""
+
+    reason: str
+    digest: str | None  # ``NO_NUMBERS`` if it holds no results, and None if its content is not known.

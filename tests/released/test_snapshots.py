@@ -24,7 +24,13 @@ VERDICTS = json.loads((STORED.parent / "pinned/verdicts.json").read_text())
 # The release's wrong results. Here, the faults are in old and new agrees with the reference.
 CORRECTED = {
     "compare new old": dict.fromkeys(
-        ("faults/x=16/mutation/mutated.x", "faults/x=16/shape/output", "faults/x=16/error"), "improved"
+        (
+            "faults/x=16/mutation/mutated.x",
+            "faults/x=16/shape/output",
+            "faults/x=16/nonfinite/output",
+            "faults/x=16/error",
+        ),
+        "improved",
     )
 }
 SNAPSHOTS = sorted(path.parent.relative_to(STORED).as_posix() for path in STORED.rglob("manifest.json"))

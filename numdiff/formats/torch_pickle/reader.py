@@ -13,8 +13,9 @@ from numdiff.formats.spans import Cursor, Span
 from numdiff.formats.torch_pickle.tensors import Rebuilder, Storage
 from numdiff.formats.torch_pickle.unpickler import PERSISTENT, Call, Global, Machine, called
 from numdiff.formats.torch_pickle.walk import find_leaves
-from numdiff.formats.unread import Unread, blocks, digest_of
+from numdiff.formats.unread import blocks, digest_of
 from numdiff.formats.views import item_bytes
+from numdiff.snapshot.manifest import Unread
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _NESTED_BUFFER = 1024  # The pickles before a nested storage's bytes take about 250.

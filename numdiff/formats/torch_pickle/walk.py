@@ -21,8 +21,8 @@ from numdiff.formats.torch_pickle.tensors import (
     attribute_states,
 )
 from numdiff.formats.torch_pickle.unpickler import Call, Global, Machine, called
-from numdiff.formats.unread import Unread, blocks, digest_of, holds_number
-from numdiff.snapshot.manifest import NO_NUMBERS
+from numdiff.formats.unread import blocks, digest_of, holds_number
+from numdiff.snapshot.manifest import NO_NUMBERS, Unread
 
 MAX_DEPTH = 100
 # Shared references let a small pickle stand for a vast tree, and strides of 0 let it stand for vast tensors.

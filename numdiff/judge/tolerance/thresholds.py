@@ -248,7 +248,7 @@ def _small_values(side: ErrorMetrics, peer: ErrorMetrics, drift: float) -> tuple
     zeros = ZEROS_BY_CHANCE + ZEROS_PER_ROUGH * side.rough
     return (
         Check("drift", side.drift, max(drift + peer.drift, WORSE * peer.drift)),
-        Check("zeroed", side.zeroed, max(zeros + peer.zeroed, WORSE * peer.zeroed)),
+        Check("zeroed", side.zeroed, float(max(zeros + peer.zeroed, WORSE * peer.zeroed))),
     )
 
 
