@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from numdiff.capture import devices
-from numdiff.compat import torch_private_environment, triton_private
+from numdiff.compat import torch_private, triton_private
 from numdiff.errors import IncompatibleError
 from numdiff.snapshot.settings import SCHEMA
 
@@ -117,7 +117,7 @@ def flags() -> dict[str, Any]:
     }
     found = {name: _guarded(getter) for name, getter in getters.items()}
     found |= {name: _guarded(_backend_flag, name) for name in _BACKEND_FLAGS}
-    for name, value, start in torch_private_environment.compiler_settings():
+    for name, value, start in torch_private.compiler_settings():
         if _stable(value) != _stable(start):
             found[name] = _stable(value)
     return {name: value for name, value in found.items() if value is not None}
@@ -125,7 +125,7 @@ def flags() -> dict[str, Any]:
 
 def set_tf32(allowed: bool) -> None:
     """Switch TF32 on in cuBLAS and cuDNN, or off in all of torch, whichever of its flags had been set."""
-    with torch_private_environment.unfrozen_flags():
+    with torch_private.unfrozen_flags():
         torch.backends.cuda.matmul.allow_tf32 = allowed
         torch.backends.cudnn.allow_tf32 = allowed
         # From torch 2.9 on, False only makes cuDNN inherit its precision, which may be TF32 again.

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from numdiff.compat import torch_private, torch_private_worker
+from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError
 from numdiff.rule import Rule
 
@@ -135,7 +135,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
             raise NumdiffError(
                 "torch.compile is switched off: unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE"
             )
-        stance, forced = torch_private_worker.compiler_stance()
+        stance, forced = torch_private.compiler_stance()
         if stance not in _COMPILING_STANCES or forced is not None:
             how = f"{stance!r}" if forced is None else f"force_backend={forced!r}"
             raise NumdiffError(f"torch.compile would not compile as asked: remove set_stance({how})")

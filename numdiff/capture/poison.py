@@ -15,7 +15,7 @@ import torch
 
 from numdiff.arrays import Array
 from numdiff.capture.tensors import as_bits, flat_bytes
-from numdiff.compat import torch_private, torch_private_worker
+from numdiff.compat import torch_private
 
 _LAYOUT_KEYS = {
     torch.strided: "",
@@ -56,7 +56,7 @@ def fill_new_memory(byte_for: Callable[[str], int]) -> Iterator[None]:
         torch_private.unregister(library)
 
 
-@torch_private_worker.untraced  # Dynamo would compile it when compiled code allocates.
+@torch_private.untraced  # Dynamo would compile it when compiled code allocates.
 def _allocate(operator: Any, *args: Any, **options: Any) -> torch.Tensor:
     """Pick the backend as the replaced kernel does, and fill what it returns."""
     device = options.get("device")
@@ -88,7 +88,7 @@ def _wrap_inductor_allocators() -> None:
     torch_private.wrap_inductor_allocators(_allocate_for_inductor)
 
 
-@torch_private_worker.untraced
+@torch_private.untraced
 def _allocate_for_inductor(allocate: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:
     return _filled(allocate(*args))
 

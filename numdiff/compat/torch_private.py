@@ -17,7 +17,14 @@ from numdiff.errors import IncompatibleError
 
 COMPILED_CHILD = "_orig_mod"  # The name under which a compiled module holds the original.
 INDUCTOR_GRAPH_MODULE = "torch._inductor.output_code"
+INDUCTOR_AUTOTUNER_MODULE = "torch._inductor.runtime.triton_heuristics"
 
+_CONFIG_MODULES = {
+    "inductor": "torch._inductor.config",
+    "dynamo": "torch._dynamo.config",
+    "functorch": "torch._functorch.config",
+    "compiler": "torch.compiler.config",
+}
 _CALL_SLOT = "_compiled_call_impl"  # If this attribute is set, ``Module.__call__`` calls it.
 
 
@@ -217,6 +224,104 @@ def generated_namespaces(graph: Any) -> list[dict[str, Any]]:
         for each in _get(torch, "_inductor.codecache.PyCodeCache.modules")
         if getattr(each, "key", None) == key
     ]
+
+
+def inductor_autotuner_class() -> Any:
+    """Return the class whose ``bench`` times one configuration of a kernel that Inductor launches."""
+    _get(sys.modules[INDUCTOR_AUTOTUNER_MODULE], "CachingAutotuner.bench")
+    return sys.modules[INDUCTOR_AUTOTUNER_MODULE].CachingAutotuner
+
+
+def generated_source(graph: Any) -> str:
+    """Return the module that Inductor generated for a compiled graph."""
+    return _get(graph, "source_code")
+
+
+def tuned_settings(kernel: Any) -> dict[str, Any]:
+    """Return the configuration that Inductor has settled on for a Triton kernel, or {} for anything else."""
+    if INDUCTOR_AUTOTUNER_MODULE not in sys.modules or not isinstance(kernel, inductor_autotuner_class()):
+        return {}
+    if len(launchers := _get(kernel, "launchers")) != 1:  # It has not run yet.
+        return {}
+    options = {option: _get(launchers[0], f"config.{option}") for option in ("num_warps", "num_stages")}
+    return {**_get(launchers[0], "config.kwargs"), **options}
+
+
+def compiler_settings() -> Iterator[tuple[str, Any, Any]]:
+    """Yield the name, the value and the starting value of each setting of ``torch.compile`` that may have changed.
+
+    The starting value allows for environment variables. A module that is not loaded has no changed settings.
+    """
+    for prefix, name in _CONFIG_MODULES.items():
+        if (module := sys.modules.get(name)) is not None:
+            unset = _get(torch, "utils._config_module._UNSET_SENTINEL")
+            for key, value in _get(module, "_get_dict")(skip_default=True).items():
+                entry = _get(module, "_config")[key]
+                starts = (_get(entry, field) for field in ("env_value_force", "env_value_default", "default"))
+                yield f"{prefix}.{key}", value, next(each for each in starts if each is not unset)
+    if (frames := sys.modules.get("torch._dynamo.eval_frame")) is not None:
+        yield "dynamo.stance", _get(frames, "_stance.stance"), "default"
+
+
+def set_compiler_setting(name: str, value: Any) -> None:
+    """Change a setting in one of the compiler's ``config`` modules, by a name such as ``inductor.freezing``."""
+    prefix, _, key = name.partition(".")
+    setattr(sys.modules[_CONFIG_MODULES[prefix]], key, value)
+
+
+def compiler_stance() -> tuple[str, Any]:
+    """Return the stance that ``torch.compiler.set_stance`` set, and the backend that it forces, if any."""
+    if "torch._dynamo" not in sys.modules:
+        return "default", None
+    stance = _get(torch, "_dynamo.eval_frame._stance")
+    return stance.stance, stance.backend
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Do as ``torch.compiler.disable`` does, without the seconds that importing Dynamo takes."""
+    frames = _get(torch, "_C._dynamo.eval_frame")
+    set_callback = _get(frames, "set_eval_frame")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        callback = set_callback(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_callback(callback)
+
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = _get(frames, "_FrameAction.SKIP")
+        frames.set_code_exec_strategy(call.__code__, _get(frames, "_FrameExecStrategy")(skip, skip))
+    else:  # torch 2.6.
+        _get(frames, "skip_code")(call.__code__)
+    return call
+
+
+# The state of the process.
+
+
+def unfrozen_flags() -> AbstractContextManager[None]:
+    """Return a context in which ``torch.backends`` can be set, even after torch's test suite has frozen it."""
+    return _get(torch, "backends.__allow_nonbracketed_mutation")()
+
+
+def default_device() -> torch.device | None:
+    """Return what ``torch.set_default_device`` was last given."""
+    return getattr(getattr(_get(torch, "_GLOBAL_DEVICE_CONTEXT"), "device_context", None), "device", None)
+
+
+def mode_depths() -> tuple[int, int]:
+    """Return how many ``TorchFunctionMode`` and ``TorchDispatchMode`` objects are entered."""
+    return _get(torch, "_C._len_torch_function_stack")(), _get(torch, "_C._len_torch_dispatch_stack")()
+
+
+def leave_modes(depths: tuple[int, int]) -> None:
+    """Leave the modes that were entered since ``mode_depths`` gave these numbers."""
+    for _ in range(mode_depths()[0] - depths[0]):
+        _get(torch, "overrides._pop_mode")()  # ``torch.device`` pushes its mode without entering it.
+    entered = _get(torch, "utils._python_dispatch._get_current_dispatch_mode_stack")()
+    for mode in reversed(entered[depths[1] :]):
+        mode.__exit__(None, None, None)
 
 
 # Devices and process groups.

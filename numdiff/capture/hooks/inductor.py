@@ -11,7 +11,7 @@ from numdiff.capture.hooks.autotuning import keeping_poison
 from numdiff.capture.hooks.generated_code import canonical_inductor, inductor_kernels
 from numdiff.capture.hooks.launch_log import LaunchLog, LoggedKernel, active_log
 from numdiff.capture.hooks.triton_source import json_setting
-from numdiff.compat import torch_private, torch_private_environment
+from numdiff.compat import torch_private
 from numdiff.snapshot.manifest import KernelLaunch
 
 
@@ -38,7 +38,7 @@ def prepare_inductor() -> None:
     """Hook Inductor now if it is loaded, and otherwise when it is imported."""
     for module, patch in (
         (torch_private.INDUCTOR_GRAPH_MODULE, _hook),
-        (torch_private_environment.INDUCTOR_AUTOTUNER_MODULE, _hook_trials),
+        (torch_private.INDUCTOR_AUTOTUNER_MODULE, _hook_trials),
     ):
         if module in sys.modules:
             patch()
@@ -77,7 +77,7 @@ def _hook() -> None:
 
 def _hook_trials() -> None:
     """Inductor has an autotuner of its own, which also tunes a user's Triton kernels under ``torch.compile``."""
-    kind = torch_private_environment.inductor_autotuner_class()
+    kind = torch_private.inductor_autotuner_class()
     original = kind.bench
 
     @functools.wraps(original)
@@ -93,14 +93,14 @@ def _record(active: LaunchLog, graph: Any) -> None:
         earlier = sum(key[:2] == (active.stage, "inductor") for key in active.seen)
         name = f"the {'forward' if active.stage == 'fwd' else 'backward'} graph"
         name += f" {earlier + 1}" if earlier else ""
-        text = canonical_inductor(torch_private_environment.generated_source(graph))
+        text = canonical_inductor(torch_private.generated_source(graph))
         kernels = inductor_kernels(text)
         config = dict(_tuned(graph, kernels))
         launched = KernelLaunch("inductor", name, active.stage, 1, config, list(config), generated=text)
         return LoggedKernel(launched, kernels)
 
     with active.guarded("inductor"):
-        active.add("inductor", torch_private_environment.generated_source(graph), describe)
+        active.add("inductor", torch_private.generated_source(graph), describe)
 
 
 def _tuned(graph: Any, kernels: dict[str, str]) -> Iterator[tuple[str, Any]]:
@@ -108,7 +108,7 @@ def _tuned(graph: Any, kernels: dict[str, str]) -> Iterator[tuple[str, Any]]:
     for namespace in torch_private.generated_namespaces(graph)[-1:]:
         for name in kernels:
             if not name.startswith("triton_poi_"):
-                for setting, value in torch_private_environment.tuned_settings(namespace.get(name)).items():
+                for setting, value in torch_private.tuned_settings(namespace.get(name)).items():
                     yield f"{name}.{setting}", json_setting(value)
 
 
@@ -116,9 +116,7 @@ def _tuned(graph: Any, kernels: dict[str, str]) -> Iterator[tuple[str, Any]]:
 def _with_events(active: LaunchLog, graph: Any) -> Iterator[None]:
     """Give each C++ kernel a profiler event. Inductor's own switch for that would compile different code."""
     names = [
-        name
-        for name in inductor_kernels(torch_private_environment.generated_source(graph))
-        if name.startswith("cpp_")
+        name for name in inductor_kernels(torch_private.generated_source(graph)) if name.startswith("cpp_")
     ]
     originals = [
         (space, name, space[name])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from numdiff.compat import torch_private_environment, torch_private_worker
+from numdiff.compat import torch_private
 
 # Under torch.backends. A level of ``fp32_precision`` comes before those that inherit from it.
 _PRECISIONS = ("", "cudnn.", "cuda.matmul.", "cudnn.conv.", "cudnn.rnn.")
@@ -44,7 +44,7 @@ def restored_state() -> Iterator[None]:
             yield
     finally:
         if _read_all(_SETTINGS) != before:
-            with torch_private_environment.unfrozen_flags():
+            with torch_private.unfrozen_flags():
                 # Twice, since torch has two sets of names for TF32, and setting one changes the other.
                 for setting, value in [*zip(_SETTINGS, before, strict=True)] * 2:
                     if value is not _UNREADABLE and _read_all([setting]) != [value]:
@@ -82,7 +82,7 @@ def _changed_compiler_settings() -> dict[str, tuple[Any, Any]]:
     """Return the value and the starting value of each that was changed. Lists and dicts are registries, and stay."""
     return {
         name: (value if isinstance(value, _PLAIN) else _UNREADABLE, start)
-        for name, value, start in torch_private_environment.compiler_settings()
+        for name, value, start in torch_private.compiler_settings()
         if isinstance(start, _PLAIN) and value != start and name != "dynamo.stance"
     }
 
@@ -91,7 +91,7 @@ def _set_compiler_settings(wanted: dict[str, tuple[Any, Any]]) -> None:
     values = {name: start for name, (_, start) in _changed_compiler_settings().items()}
     for name, value in (values | {name: value for name, (value, _) in wanted.items()}).items():
         if value is not _UNREADABLE:
-            torch_private_worker.set_compiler_setting(name, value)
+            torch_private.set_compiler_setting(name, value)
 
 
 def _autocast_depth() -> int:
@@ -156,13 +156,13 @@ _SETTINGS = [
     _Setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
     _Setting(_autocast_depth, _leave_autocast),
     _Setting(torch.get_default_dtype, torch.set_default_dtype),
-    _Setting(torch_private_worker.default_device, torch.set_default_device),
-    _Setting(torch_private_worker.mode_depths, torch_private_worker.leave_modes),
+    _Setting(torch_private.default_device, torch.set_default_device),
+    _Setting(torch_private.mode_depths, torch_private.leave_modes),
     _Setting(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),  # torch has no getter.
     _Setting(torch.get_num_threads, torch.set_num_threads),
     _Setting(_current_stream, _set_stream),
     _Setting(
-        torch_private_worker.compiler_stance,
+        torch_private.compiler_stance,
         lambda stance: torch.compiler.set_stance(stance[0], force_backend=stance[1]),
     ),
     _Setting(_changed_compiler_settings, _set_compiler_settings),

@@ -78,7 +78,7 @@ derived = Kernel(
     },
 )
 
-@triton.autotune([triton.Config({"BLOCK": 4}), triton.Config({"BLOCK": 8})], key=["n"])
+@triton.autotune([triton.Config({"BLOCK": size}, num_stages=3) for size in (4, 8)], key=["n"])
 @triton.jit
 def double(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

@@ -38,7 +38,7 @@ dtypes = Kernel(
     "dtypes",
     inputs=any_bytes,
     backends={"eager": lambda x: x},
-    sweep={"dtype": [getattr(torch, name) for name in DTYPES], "shape": [(2, 4), (), (0, 3)]},
+    sweep={"dtype": [getattr(torch, name) for name in DTYPES if hasattr(torch, name)], "shape": [(2, 4), (), (0, 3)]},
 )
 
 def views():
@@ -195,9 +195,8 @@ def test_a_missing_reference_says_why(stored):
     assert stored.run("views", "reference")["skipped"] == "the kernel declares none"
 
 
-@pytest.mark.parametrize("number", range(len(DTYPES)), ids=list(DTYPES))
-def test_every_dtype_keeps_its_bytes(stored, number):
-    name = list(DTYPES)[number]
+@pytest.mark.parametrize(("number", "name"), list(enumerate(name for name in DTYPES if hasattr(torch, name))))
+def test_every_dtype_keeps_its_bytes(stored, number, name):
     for case, count in enumerate((8, 1, 0), start=3 * number):
         entry = stored.run("dtypes", case=case)["tensors"]["output"]
         assert entry["dtype"] == name
