@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from numdiff.arrays import from_numpy
 from numdiff.capture.objects import content_digest, holds_no_numbers, members
 from numdiff.dtypes import DTYPES
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.manifest import NO_NUMBERS, Entry, Run
+from numdiff.snapshot.manifest import NO_NUMBERS, Entry, Run, Unread
 from numdiff.snapshot.tensors import MemoryStore
 
 _TOO_MANY_DIGITS = 10**4300  # From here on, Python refuses to write or read an integer in decimal.
@@ -23,13 +23,6 @@ MAX_DEPTH = 32
 MAX_LEAVES = 1_000_000
 _OBJECT_DEPTH = 8  # The keys in a cache of an encoder and a decoder lie 4 deep.
 _MOST_VISITS = 64  # Objects that all refer to each other could otherwise be reached in countless ways.
-
-
-class Unread(NamedTuple):
-    """Stands for an object that is not stored."""
-
-    reason: str
-    digest: str | None  # Of whatever in it did not become a leaf of its own.
 
 
 @dataclass

@@ -34,9 +34,8 @@ class SourceLog:
         self._project = os.getcwd()
         self._temporary = tempfile.gettempdir()
         self._older_temporaries = set(os.listdir(self._temporary))
-        self._unread: dict[
-            str, int
-        ] = {}  # The time of each file's last change, as it was when it was loaded.
+        # The time of each file's last change, as it was when it was loaded.
+        self._unread: dict[str, int] = {}
         self._noted: set[str] = set()
         self._digests: dict[str, str] = {}
         for module in list(sys.modules.values()):

@@ -49,9 +49,8 @@ class Diagnosis:
     """The groups of a comparison's failures, and what was seen in each failure's values."""
 
     looks: dict[str, Inspection]  # By id.
-    groups: list[
-        FailureGroup
-    ]  # The first divergence's, then one of each verdict and kernel, then the others.
+    # The first divergence's, then one of each verdict and kernel, then the others.
+    groups: list[FailureGroup]
     unexamined: list[Finding]  # Past the budget, and in no group.
     followers: list[Finding]  # Downstream of another finding, and in no group.
 

@@ -142,9 +142,8 @@ def is_sound(record: Records, request: StatsRequest, *, careful: bool) -> bool:
 
 def _is_sound(fields: Any, total: Any, request: StatsRequest, careful: bool) -> Any:
     """Decide soundness. Each field, and the total of the sums, is a float or an array with a value for each record."""
-    least = (
-        TINY_CAREFUL if careful else TINY_QUICK
-    ) * 2**10  # What underflows beside it is lost in rounding.
+    # What underflows beside it is lost in rounding.
+    least = (TINY_CAREFUL if careful else TINY_QUICK) * 2**10
     old, new = fields[_F.old_squares], fields[_F.new_squares]
     sound = (
         (abs(total) < math.inf) & (fields[_F.tiny] == 0) & (old + new + fields[_F.base_squares] < least**-2)

@@ -39,9 +39,8 @@ ROUGH = 2.0**-3
 Count = Annotated[int, operator.add]
 Sum = Annotated[float, operator.add]
 Max = Annotated[float, max]
-Rms = Annotated[
-    float, math.hypot
-]  # An RMS divides by the whole tensor's size, also when it covers only a part.
+# An RMS divides by the whole tensor's size, also when it covers only a part.
+Rms = Annotated[float, math.hypot]
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,13 +116,8 @@ class ErrorStats(NamedTuple):
     old: SideStats | None  # Only with a reference.
 
 
-LOCATION_FIELDS = (
-    "beyond",
-    "box",
-    "worst",
-    "worst_at",
-    "worst_allowed",
-)  # All that ``StatsRequest.local`` changes.
+# All that ``StatsRequest.local`` changes.
+LOCATION_FIELDS = ("beyond", "box", "worst", "worst_at", "worst_allowed")
 
 
 def merge_stats(a: ErrorStats, b: ErrorStats) -> ErrorStats:

@@ -23,9 +23,8 @@ class Returned:
     generators: Generators
     arguments: ArgTemplate | None  # As it left them, if it wrote into an object or a container among them.
     written: set[str]  # The names of those writes.
-    holders: dict[
-        int, Any
-    ]  # The objects and containers of the user's own run, which no side run may write to.
+    # The objects and containers of the user's own run, which no side run may write to.
+    holders: dict[int, Any]
 
 
 @dataclass(eq=False)
@@ -38,9 +37,8 @@ class ModuleCall:
     below: set[nn.Module] = field(default_factory=set)  # The recorded modules that ran during it.
     returned: Returned | None = None
     parent: "ModuleCall | None" = None
-    passes: dict[str, set[int]] = field(
-        default_factory=dict
-    )  # For each gradient, those that it is the sum of.
+    # For each gradient, those that it is the sum of.
+    passes: dict[str, set[int]] = field(default_factory=dict)
 
     @property
     def results(self) -> Run:

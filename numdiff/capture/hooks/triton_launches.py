@@ -38,9 +38,8 @@ class TritonActivity:
     pin: PinnedConfig | None = None
     triton: bool = False
     interpreted: bool = False
-    choices: dict[str, PinnedConfig] = field(
-        default_factory=dict
-    )  # What the autotuners had to choose from, by label.
+    # What the autotuners had to choose from, by label.
+    choices: dict[str, PinnedConfig] = field(default_factory=dict)
     tuned: list[str] = field(default_factory=list)  # The settings of the autotuner that is launching now.
 
 

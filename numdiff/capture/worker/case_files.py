@@ -26,9 +26,8 @@ class CaseFiles:
     names: FileNames
     device_room: int = 0  # So many more bytes may also stay on the device, to be verified there.
     store: MemoryStore = field(default_factory=MemoryStore)
-    resident: MemoryStore = field(
-        default_factory=MemoryStore
-    )  # The same, each on its device if there was room.
+    # The same, each on its device if there was room.
+    resident: MemoryStore = field(default_factory=MemoryStore)
     trace: list[TraceEvent] = field(default_factory=list)
 
     def take_trace(self) -> str | None:

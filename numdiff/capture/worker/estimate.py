@@ -91,9 +91,8 @@ def _estimate(task: CaseTask, request: CaptureOptions) -> SizeEstimate | None:
     gradients = (
         sum(size for size, needed in sizes if needed) * (1 + request.broadcast) * (request.mode != "fwd")
     )
-    results = gradients + output * (
-        request.mode != "bwd"
-    )  # An output is taken to be as large as the largest input.
+    # An output is taken to be as large as the largest input.
+    results = gradients + output * (request.mode != "bwd")
     copies = len(task.job.backends) + 2 * (request.reference and task.kernel.reference is not False)
     return SizeEstimate(key, total, total + output * bool(gradients) + results * copies)
 

@@ -1,6 +1,6 @@
 """Aligning the calls of two recordings, and turning their findings into events that can be put in order."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -13,7 +13,6 @@ from numdiff.judge.results import Finding, make_finding, make_uncovered, with_no
 from numdiff.snapshot.ids import GRAD, MUTATED, OUTPUT, PARAM, UPSTREAM, role
 from numdiff.snapshot.integrity import is_edited
 from numdiff.snapshot.manifest import Case
-from numdiff.snapshot.reader import RunRef
 from numdiff.snapshot.recordings import (
     BUFFER,
     DUMP,
@@ -184,17 +183,10 @@ def annotate_call(aligned: AlignedCall, checked: Checked) -> list[TimelineEvent]
         for pair in aligned.leaves
     ]
     references = [reference_of(*side) for side in cases.sides]
-    damaged = [*damaged_references(cases.case, references), *_edited_references(cases, references)]
+    damaged = damaged_references(cases.case, references)
     unpaired = filter(None, map(_about_unpaired, aligned.unpaired))
     unlisted = unlisted_tensors(cases.sides, ["inputs", "reference", ""])
     return events + [TimelineEvent("call", each, timing) for each in (*damaged, *unlisted, *unpaired)]
-
-
-def _edited_references(cases: CasePair, references: Iterable[RunRef | None]) -> Iterator[Finding]:
-    for reference in filter(None, references):
-        for name in reference.run.tensors:
-            if is_edited(reference, name):
-                yield make_finding(cases.case.run_id("reference").leaf(name), "corrupt", _EDITED)
 
 
 def _about_unpaired(pair: TensorPair) -> Finding | None:

@@ -73,9 +73,8 @@ class DtypeLimit(NamedTuple):
 
 def dtype_limit(dtype: DType, true: Summary, floor: float, max_rel_error: float | None) -> DtypeLimit:
     """Return the limit for a result of this dtype. ``max_rel_error`` replaces it, if the user gave one."""
-    scale = max(
-        true.rms, floor, 2.0**dtype.min_exponent
-    )  # Below the smallest normal value, rounding is absolute.
+    # Below the smallest normal value, rounding is absolute.
+    scale = max(true.rms, floor, 2.0**dtype.min_exponent)
     if max_rel_error is not None:
         return DtypeLimit(max_rel_error, scale, None, true.max_abs)
     limit = _STEPS_BY_BITS[dtype.part.bits] * dtype.eps

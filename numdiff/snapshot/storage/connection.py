@@ -40,9 +40,8 @@ class Connection:
         self.url = url
         self._links = url.links
         self._web = self._links[0].scheme in _WEB
-        self._downloads: dict[
-            str, str
-        ] = {}  # The local copy of each file that a web server sends only whole.
+        # The local copy of each file that a web server sends only whole.
+        self._downloads: dict[str, str] = {}
 
     def describe(self, path: str) -> str:
         return f"{str(self.url).removesuffix('/')}/{path}" if path else str(self.url)
