@@ -12,6 +12,15 @@ from numdiff.snapshot.storage.safetensors_io import METADATA, read_safetensors
 
 # A key with one of these words tells how the file was made, and differs between any two runs.
 _PROVENANCE = {"version", "date", "timestamp", "created"}
+_PLATFORM = {
+    "torch",
+    "pytorch",
+    "triton",
+    "cuda",
+    "python",
+    "gpu",
+    "device",
+}  # So does a key that is just one of these.
 
 
 def read_safetensors_file(folder: Folder, path: str) -> Contents:
@@ -24,7 +33,8 @@ def read_safetensors_file(folder: Folder, path: str) -> Contents:
         contents.add(name, Unread(reason, digest_of(blocks(data, f"{tensor.code}{tensor.shape}"))))
     for key, value in stored.metadata.items():
         text = value if isinstance(value, str) else json.dumps(value)
-        if holds_number(text) and _PROVENANCE.isdisjoint(re.findall("[a-z]+", key.lower())):
+        words = re.findall("[a-z]+", key.lower())
+        if holds_number(text) and key.lower() not in _PLATFORM and _PROVENANCE.isdisjoint(words):
             contents.add(
                 dotted(METADATA, key), Unread("it is metadata that holds numbers", digest_of([text]))
             )

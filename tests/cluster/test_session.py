@@ -3,11 +3,13 @@
 from unittest import mock
 
 import pytest
-import ray
-from ray._private import services, worker
-from ray._private.runtime_env import uv_runtime_env_hook
 
-from numdiff.cluster import session
+ray = pytest.importorskip("ray")
+
+from ray._private import services, worker  # noqa: E402
+from ray._private.runtime_env import uv_runtime_env_hook  # noqa: E402
+
+from numdiff.cluster import session  # noqa: E402
 
 
 @pytest.mark.parametrize(("losses", "attempts"), [(0, 1), (3, 4), (9, 4)])

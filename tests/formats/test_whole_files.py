@@ -64,6 +64,19 @@ def test_an_unknown_objects_floats_are_judged_and_the_rest_must_be_equal(tmp_pat
     assert outcome(tmp_path, {"x": X, "r": Result(1.5, 7)}, {"x": X, "r": new}) == expected
 
 
+def test_only_a_table_of_versions_is_passed_over_as_a_state_dicts_metadata(tmp_path):
+    def state(metadata):
+        return tagged(collections.OrderedDict(x=X), _metadata=metadata)
+
+    assert outcome(tmp_path, state({"": {"version": 1}}), state({"": {"version": 2}})) == (0, {})
+    scales = (state({"": {"scale": torch.tensor(scale)}}) for scale in (1.0, 448.0))
+    assert outcome(tmp_path, *scales)[0] == 1
+
+
+def test_a_duration_is_a_number(tmp_path):
+    assert outcome(tmp_path, *({"x": X, "t": datetime.timedelta(days)} for days in (1, 448)))[0] == 2
+
+
 def test_where_and_when_a_checkpoint_was_made_is_no_difference(tmp_path):
     def checkpoint(run, function):
         arguments = argparse.Namespace(
@@ -150,6 +163,7 @@ def test_safetensors_metadata_counts_only_if_it_holds_numbers(tmp_path):
         0,
         {},
     )
+    assert compared({"torch": "2.9", "GPU": "CUDA 12.8"}, {"torch": "2.13", "GPU": "CUDA 13.0"})[0] == 0
     assert compared({"scale": "1"}, {"scale": "1"}) == (0, {"__metadata__.scale": "unread"})
     assert compared({"scale": "1"}, {"scale": "448"}) == (2, {"__metadata__.scale": "inconclusive"})
 

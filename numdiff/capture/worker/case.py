@@ -335,7 +335,10 @@ def _narrow_reference(entry: Entry, store: MemoryStore, result_bits: int) -> Ent
     array = store.array(entry)
     if result_bits > 16 or array.dtype.part.name != "float64" or not array.size:
         return entry
-    narrow = to_array(flat_bytes(array).view(torch.float64).float())
+    wide = flat_bytes(array).view(torch.float64)
+    if ((values := wide.float()).isinf() != wide.isinf()).any():  # As a mask of ``finfo(dtype).min`` would.
+        return entry
+    narrow = to_array(values)
     dtype = DTYPES["complex64" if array.dtype.kind == "complex" else "float32"]
     store.add(entry.file, {entry.key: Array(dtype, array.shape, narrow.source)})
     return replace(entry, dtype=dtype.name)

@@ -43,7 +43,7 @@ _WRAPPERS = {
     "torch.jit._pickle.restore_type_tag",
 }
 # The attributes that torch and Transformers put on tensors and state dicts for their own use.
-_BOOKKEEPING = re.compile(r"_metadata|_is_(param|buffer|hf_initialized)|\w*_dynamo_\w+")
+_BOOKKEEPING = re.compile(r"_is_(param|buffer|hf_initialized)|\w*_dynamo_\w+")
 _JAGGED_PARTS = {"_values", "_offsets", "_lengths", "_ragged_idx", "_metadata_cache"}  # It has read them.
 # Objects from these modules say where, when and with what a file was made.
 _PROVENANCE = {"pathlib", "pathlib._local", "datetime", "uuid", "torch.torch_version"}
@@ -172,7 +172,10 @@ class _Walk:
         Its tensors and floats become leaves, so that they may differ by rounding. Nothing tells whether the rest
         is a result or a setting, so that goes into the remainder.
         """
-        if called(node) and (node.function.module in _PROVENANCE or called(node) == "torch.device"):
+        kind = called(node)
+        if kind == "torch.device" or (
+            kind and kind != "datetime.timedelta" and node.function.module in _PROVENANCE
+        ):
             return
         if depth >= MAX_DEPTH:
             remainder.whole = False
@@ -261,10 +264,22 @@ def _attributes(state: Any, read: set[str]) -> Iterator[tuple[Any, Any]]:
     for each in state if is_pair else [state]:
         if called(each) in _MAPPINGS and not each.arguments:
             for key, value in _pairs(each):
-                if type(key) is not str or not (key in read or _BOOKKEEPING.fullmatch(key[:100])):
+                if type(key) is not str or not (key in read or _is_bookkeeping(key, value)):
                     yield key, value
         elif each is not None:
             yield "state", each
+
+
+def _is_bookkeeping(key: str, value: Any) -> bool:
+    """Return whether an attribute is a library's own. A state dict's ``_metadata`` has a table of versions a module."""
+    if key != "_metadata":
+        return _BOOKKEEPING.fullmatch(key[:100]) is not None
+    return called(value) in _MAPPINGS and all(
+        called(table) in _MAPPINGS
+        and table.pairs[:1] in ([], ["version"])
+        and all(type(each) in (bool, int, str) for each in table.pairs)
+        for table in value.pairs[1::2]
+    )
 
 
 def _insides(node: Any) -> _Children:

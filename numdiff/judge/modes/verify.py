@@ -58,6 +58,10 @@ _OUTCOMES: dict[bool | None, Outcome] = {True: "pass", False: "fail", None: "can
 # What would settle each kind of inconclusive finding.
 _GIVE_A_REFERENCE = "give the kernel a reference= that runs, or reference=False to do without one"
 _STATE_A_LIMIT = "state the error that you accept, in a rule or with 'numdiff verify --max-rel-error'"
+_CHECK_THE_REFERENCE = (
+    "if the float64 result is the right one, the backend is at fault, and any --max-rel-error fails it; "
+    "if not, give the kernel a reference= of its own, or a rule with ignore"
+)
 _REMOVE_THE_VARIATION = "make the backend repeatable, or give a rule that allows for its variation"
 _ADD_A_PLAIN_BACKEND = "declare an 'eager' backend first, or give reference="
 
@@ -400,7 +404,9 @@ def _verify_anchor(case: _VerifyCase, name: str, result: _AnchorResult) -> Findi
         excused = case.source == anchor or (
             case.is_plain(anchor) and not (case.can_blame(anchor) and _is_gross(finding))
         )
-        finding = _unverified(finding, said, _STATE_A_LIMIT) if excused else with_warnings(finding, [said])
+        finding = (
+            _unverified(finding, said, _how_to_settle(finding)) if excused else with_warnings(finding, [said])
+        )
     return _finish(case, anchor, name, finding)
 
 
@@ -445,8 +451,13 @@ def _verify_values(case: _VerifyCase, pair: TensorPair, relative: Finding, ancho
     return _unverified(
         alone,
         f"{backend} is no worse than {case.anchor}, but both are past the limit: {alone.reason}",
-        _STATE_A_LIMIT,
+        _how_to_settle(alone),
     )
+
+
+def _how_to_settle(finding: Finding) -> str:
+    """Return the advice for a result that is past the limit for its dtype. No limit allows an unmatched NaN."""
+    return _STATE_A_LIMIT if finding.problems == ("values",) else _CHECK_THE_REFERENCE
 
 
 def _is_gross(finding: Finding) -> bool:

@@ -72,6 +72,11 @@ def describe(**tensors):
         "same": tensors["again"] is base,
     }
 
+masked = Kernel(
+    "masked",
+    inputs=lambda rng: {"x": rng.normal((4, 64), dtype=torch.bfloat16)},
+    backends={"eager": lambda x: x.masked_fill(x < 0, torch.finfo(x.dtype).min)},
+)
 layouts = Kernel("views", inputs=views, backends={"eager": describe}, reference=False)
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -188,6 +193,10 @@ def test_a_narrow_result_has_a_float32_reference_from_the_rounded_inputs(stored)
     x = stored.tensors("softmax", "inputs", 1)["x"]
     assert x.dtype == torch.bfloat16
     assert torch.equal(stored.tensors("softmax", "reference", 1)["output"], x.double().softmax(-1).float())
+
+
+def test_a_reference_that_float32_cannot_hold_stays_in_float64(stored):
+    assert stored.tensors("masked", "reference")["output"].min() == torch.finfo(torch.float64).min
 
 
 def test_a_missing_reference_says_why(stored):
