@@ -31,8 +31,9 @@ _WRAP = (
     "that holds the model, and record and replay that module"
 )
 _ONE_STEP = (
-    "a replay does not repeat the optimizer: record and replay each step by itself, from the same weights, and test "
-    "the optimizer by giving both sides the same gradients and passing their updates to numdiff.assert_close"
+    "a replay does not repeat the optimizer: load old's weights into new before each step, and record and replay "
+    "each step in a block of its own; test the optimizer by giving both sides the same gradients and passing their "
+    "updates to numdiff.assert_close"
 )
 _IGNORE = "give it a rule with an absolute limit, or with ignore if it does not matter"
 
@@ -63,7 +64,8 @@ class DivergenceTracer:
     _rounded: bool = False  # Something has differed without failing.
     _failure: str | None = None  # The first.
     _first: dict[_WeightKey, TensorPair] = field(default_factory=dict)  # Where each was first seen.
-    _from_noise: set[_WeightKey] = field(default_factory=set)  # Weights whose gradient is rounding noise.
+    # Weights whose gradient is small enough to be rounding noise, each with whether it was shown to be.
+    _noise: dict[_WeightKey, bool] = field(default_factory=dict)
     _updates: dict[object, Update | None] = field(default_factory=dict)  # By the weight and its contents.
     _reported: dict[object, str] = field(default_factory=dict)  # Changes of those, with the finding's id.
 
@@ -72,10 +74,9 @@ class DivergenceTracer:
         finding = event.finding
         if event.kind == "call":
             return self._about_call(event)
-        if event.pair and propagation.is_noise(finding, event.pair, event.upstream):
-            self._from_noise.add(
-                (event.timing.rank, finding.kernel, event.pair.name.removeprefix(f"{GRAD}."))
-            )
+        if event.pair and propagation.may_be_noise(finding, event.pair, event.upstream):
+            weight = event.timing.rank, finding.kernel, event.pair.name.removeprefix(f"{GRAD}.")
+            self._noise[weight] = self._noise.get(weight) or propagation.is_unreliable(finding, event.pair)
         if finding.verdict == "identical":
             self._is_unchanged(event)
         elif event.kind == "setting":
@@ -159,9 +160,7 @@ class DivergenceTracer:
 
     def _excuse(self, event: TimelineEvent, pair: TensorPair) -> Cause | None:
         finding, carried = event.finding, self._carried(event)
-        if propagation.is_negligible(finding, pair) or propagation.is_within_terms(
-            finding, pair, event.upstream, carried
-        ):
+        if self._rounded and _may_have_cancelled(event, pair, carried):
             return "cancellation"
         if not self.replay and propagation.may_be_narrow_sum(finding, pair, event.upstream):
             return "narrow_sum"
@@ -194,7 +193,7 @@ class DivergenceTracer:
     def _advice(self, event: TimelineEvent) -> str:
         """Return what would settle a difference that rounding may explain."""
         if event.kind == "weight":
-            return _ONE_STEP if self.replay else self.replay_advice
+            return _ONE_STEP
         if not event.maker[1] and (self.replay or event.maker not in self._doubted):
             return _WRAP
         return _IGNORE if self.replay else self.replay_advice
@@ -232,7 +231,9 @@ class DivergenceTracer:
         if update is None and finding.passed is not False:
             return finding
         explanation = update and update.explain(
-            max(self._drift, self._gradient_drift), from_noise=_key(event) in self._from_noise
+            max(self._drift, self._gradient_drift),
+            from_noise=self._noise.get(_key(event), False),
+            may_be_noise=_key(event) in self._noise,
         )
         if update and explanation == "rounding":
             if finding.passed:
@@ -298,12 +299,19 @@ def _is_computed(event: TimelineEvent) -> bool:
     return event.kind not in ("setting", "weight")
 
 
+def _may_have_cancelled(event: TimelineEvent, pair: TensorPair, drift: float = 0.0) -> bool:
+    """Return whether a gradient and its error are both small enough to be what a cancellation left."""
+    return propagation.is_negligible(event.finding, pair) or propagation.is_within_terms(
+        event.finding, pair, event.upstream, drift
+    )
+
+
 def _has_cancelled(event: TimelineEvent, pair: TensorPair) -> bool:
     """Return whether a gradient is shown to be off only by the rounding of terms that are far larger than it."""
     finding = event.finding
-    return propagation.is_within_terms(finding, pair, event.upstream) or (
-        propagation.is_negligible(finding, pair) and propagation.is_zero_in_float64(finding, pair)
-    )
+    if propagation.is_within_terms(finding, pair, event.upstream) and propagation.is_slight(finding, pair):
+        return True
+    return _may_have_cancelled(event, pair) and propagation.is_zero_in_float64(finding, pair)
 
 
 def _key(event: TimelineEvent) -> _WeightKey:

@@ -1,10 +1,12 @@
 """Deciding which differences in a recording may be only the rounding of earlier modules, carried forward."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from numdiff.dtypes import DTYPES
 from numdiff.judge.pairs import TensorPair
+from numdiff.judge.pipeline import judge_pair
 from numdiff.judge.results import Finding
 from numdiff.judge.tolerance.thresholds import step
 from numdiff.snapshot.ids import GRAD, PARAM, UPSTREAM, role
@@ -22,6 +24,8 @@ _GROSS = 1 / 2  # Beyond this relative error, little is left of a tensor.
 _SCALE_GAIN = 4
 MANY = 16  # The tensor's energy, in units of its largest element's. A peaked softmax's gradient has about 2.
 _CANCELLED = 1 / 8  # A sum of unrelated terms is rarely this much smaller than their norm.
+_SLIGHT = 1 / 32  # An error up to this share of a gradient leaves its size and direction as they were.
+_NOISY = 1 / 8  # Two computations of a gradient that are this far apart do not tell its value.
 
 
 class UpstreamSize(NamedTuple):
@@ -77,7 +81,7 @@ def is_scaled(finding: Finding, pair: TensorPair, drift: float) -> bool:
 def may_be_flips(finding: Finding, drift: float) -> bool:
     """Return whether only a few elements fail, in a gradient or in integers. Neither is continuous in the inputs."""
     assert finding.assessment is not None and finding.old is not None
-    if _step(finding) and not (finding.name or "").startswith(f"{GRAD}.input."):
+    if _step(finding) and not (finding.name or "").startswith((f"{GRAD}.input.", f"{UPSTREAM}.")):
         return False
     expected = math.prod(finding.old.shape or ()) * min(_FLIPS * drift, 1 / GAIN)
     if not _step(finding) and expected < _NO_CHANCE:
@@ -95,10 +99,11 @@ def is_parameter_gradient(finding: Finding) -> bool:
     return (finding.name or "").startswith(f"{GRAD}.{PARAM}.")
 
 
-def is_noise(finding: Finding, pair: TensorPair, upstream: UpstreamSize) -> bool:
+def may_be_noise(finding: Finding, pair: TensorPair, upstream: UpstreamSize) -> bool:
     """Return whether a parameter's gradient in old is no larger than the rounding of the terms that it sums.
 
-    The true gradient of a bias before a batch norm, or of attention's key bias, is 0.
+    The true gradient of a bias before a batch norm, or of attention's key bias, is 0. But that of a small gate or
+    a weak branch is as small, and is no noise.
     """
     old = pair.old.summary(pair.name)
     if not is_parameter_gradient(finding) or old is None:
@@ -106,8 +111,29 @@ def is_noise(finding: Finding, pair: TensorPair, upstream: UpstreamSize) -> bool
     return old.rms <= _step(finding) * max(pair.old.largest_gradient, _terms(finding, upstream))
 
 
+def is_unreliable(finding: Finding, pair: TensorPair) -> bool:
+    """Return whether old's gradient is far from new's, or from the float64 reference."""
+    if relative_error(finding) > _NOISY:
+        return True
+    if pair.reference is None or pair.name not in pair.reference.run.tensors:
+        return False
+    return relative_error(judge_pair(replace(pair, new=pair.reference, reference=None))) > _NOISY
+
+
+def is_slight(finding: Finding, pair: TensorPair) -> bool:
+    """Return whether the error is small beside old's own values, and is not one wrong factor."""
+    old, measured = pair.old.summary(pair.name), finding.assessment
+    if old is None or measured is None or is_scaled(finding, pair, 0.0):
+        return False
+    share = min(GAIN * _step(finding), _SLIGHT)
+    return relative_error(finding) <= share and (measured.max_abs_error or 0) <= share * old.max_abs
+
+
 def is_within_terms(finding: Finding, pair: TensorPair, upstream: UpstreamSize, drift: float = 0.0) -> bool:
-    """Return whether a bias's gradient is what a cancellation left, and is off only by its terms' rounding."""
+    """Return whether a gradient may be what a cancellation left of a bias's, off only by its terms' rounding.
+
+    A recording does not tell a bias from another 1-D parameter, whose terms may be far smaller. So this is no proof.
+    """
     old, measured, terms = pair.old.summary(pair.name), finding.assessment, _terms(finding, upstream)
     if not is_parameter_gradient(finding) or old is None or measured is None or old.rms >= _CANCELLED * terms:
         return False

@@ -10,7 +10,7 @@ from numdiff.judge.pairs import CasePair
 from numdiff.judge.pipeline import judge
 from numdiff.judge.results import Comparison, Finding, with_notes
 from numdiff.judge.tolerance.values import Progress
-from numdiff.snapshot.ids import selects
+from numdiff.snapshot.ids import PARAM, role, selects
 from numdiff.snapshot.manifest import RECORDING, StoredNote
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.recordings import never_called, replayed_from, timing_of
@@ -118,7 +118,8 @@ def _advice(findings: list[Finding], old: Snapshot, new: Snapshot, *, replay: bo
             "a gradient of a gradient, or a backward pass through a part of the model: "
             "replay old's code too, and compare the two replays"
         )
-    count = sum(each.cause in ("accumulated_rounding", "narrow_sum") for each in findings if each.gap)
+    results = (each for each in findings if each.gap and role(each.name or "") != PARAM)
+    count = sum(each.cause in ("accumulated_rounding", "narrow_sum") for each in results)
     if count and not replay:
         yield (
             f"{counted(count, 'tensor')} cannot be judged, as rounding has accumulated and "

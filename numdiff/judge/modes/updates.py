@@ -44,21 +44,24 @@ class Update(NamedTuple):
     size: int
     rounding: float  # The RMS error that the optimizer's own arithmetic may make.
 
-    def explain(self, drift: float, *, from_noise: bool) -> Explanation:
+    def explain(self, drift: float, *, from_noise: bool, may_be_noise: bool) -> Explanation:
         """Say what accounts for the error.
 
         Args:
             drift: The largest relative error of the results that have passed so far.
             from_noise: The weight's gradient is only rounding noise, so its update has no direction.
+            may_be_noise: It is small enough to be noise. Noise in a few elements has no steady size either.
         """
         small, large = sorted((self.old, self.new))
         if self.error.rms <= min(self.rounding, _ROUNDED_SHARE * self.old.rms):
             return "rounding"
-        if large.rms > _RESIZED * small.rms and large.is_broad(self.size) and not (from_noise and drift):
+        noise_explains = drift > 0 and small.rms > 0  # Noise never accounts for an update that is left out.
+        any_size = noise_explains and (from_noise or (may_be_noise and self.size < MANY))
+        if large.rms > _RESIZED * small.rms and large.is_broad(self.size) and not any_size:
             return "other size"
         turned = self.error.rms <= self.old.rms * min(_TURNED * math.sqrt(drift), _LARGEST_SHARE)
         few = self.error.rms <= self.rounding and not self.error.is_broad(self.size)
-        return "rounding" if drift and (turned or few or from_noise) else "unknown"
+        return "rounding" if drift and (turned or few or (from_noise and noise_explains)) else "unknown"
 
     @property
     def has_no_outlier(self) -> bool:
