@@ -3,11 +3,15 @@
 Errors are measured against the size of the values around them, so a fill would excuse any error beside it. A tensor
 with fills is cut by magnitude into bands, and each band is judged as if the others were not there. The bands come
 from the base alone, so nothing in new moves them.
+
+Some correct results look like small values beside a modest fill. Such an edge is *doubtful*: the values below it
+get a second look, and a failure there counts unless rounding explains it.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,9 +32,14 @@ _CROWD, _CROWD_WIDTH = 8, 1.25
 # Results have crowds of their own below this: probabilities near 1, and the gradient of a loss at its targets.
 _LEAST = 2.0
 # The zeros of an identity matrix, or of a tone's spectrum, are computed as noise of up to 32 float32 epsilons of
-# the large values. Only size tells that from values beside a fill: such noise is under 1e-3, and a usual mask is
-# 1e4 or more.
+# the large values. Such noise is under 1e-3, and a usual mask is 1e4 or more. A smaller fill is doubtful.
 _RESIDUE, _LARGEST_RESIDUE, _SURELY_A_FILL = 2.0**-18, 2.0**-10, 2.0**13
+# True values below this share of the large ones are float64's own residue: some thousands of its steps.
+ZERO_IN_FLOAT64 = 1e-12
+# Residue changes by about as much as the large values do, but the largest of many changes exceeds that of a few.
+_SHARED_ROUNDING = 16
+# A small probability is the exponential of a rounded logarithm, which costs up to 8 epsilons down to 1e-14.
+_EXPONENTIAL, _MOST_EXPONENTIAL = 8, 1 / 8
 # A larger tensor is counted in full only if a sample of so many runs, of so many values, leaves room for a fill.
 _SMALL, _RUNS, _RUN = 1 << 14, 64, 32
 
@@ -42,6 +51,25 @@ _WHOLE_FIGURES = (
     "rtol_to_pass",
     "atol_to_pass",
 )
+_UNDECIDED = (
+    "the values below {:.2g} in size differ, and may be real values beside a fill or rounding residue"
+)
+_TO_DECIDE = "give a rule with an atol for the small values, or a float64 reference if there is none"
+
+
+class _Doubt(NamedTuple):
+    """An edge with either a fill or a result's own large values above it."""
+
+    level: float
+    beneath: float  # The largest magnitude below it.
+
+
+class _Fills(NamedTuple):
+    """What the magnitudes of a tensor say of its fills."""
+
+    edges: Sequence[float] = ()  # The magnitudes at which bands of fills begin.
+    doubts: Sequence[_Doubt] = ()
+    only_zeros: bool = False  # Nothing else lies below the first edge.
 
 
 def judge_apart(
@@ -55,44 +83,78 @@ def judge_apart(
     if not all(has_nan(each.dtype) for each in (pair.old, pair.new, pair.reference or base)):
         return whole
     dtype = min(pair.old.dtype.part, pair.new.dtype.part, key=lambda each: each.max)
-    edges, only_zeros = _find_fills(base, largest, dtype)
-    if not edges:
+    edges, doubts, only_zeros = _find_fills(base, largest, dtype)
+    if not edges and not doubts:
         return whole
-    parts, rule = [], pair.rule and replace(pair.rule, unordered=False)  # The rows are sorted already.
-    for low, high in zip([0.0, *edges], [*edges, math.inf], strict=True):
-        view = Band(base, low, high, dtype.max).of
-        band = replace(
-            pair.with_arrays(view(pair.old), view(pair.new)),
-            reference=pair.reference and view(pair.reference),
-            noise=tuple(map(view, pair.noise)),
-            rule=rule,
-            # The zeros of an additive mask have no scale of their own, and are added to values of about 1.
-            floor=max(pair.floor, 1.0) if only_zeros and not low else pair.floor,
-        )
-        parts.append(judge(band))
-        if rule and parts[-1].outliers:  # The bands share one allowance.
-            rule = replace(rule, outliers=rule.outliers - parts[-1].outliers)
-    return _join(whole, parts, edges[0])
+
+    def judge_bands(cuts: Sequence[float]) -> list[Assessment]:
+        parts, rule = [], pair.rule and replace(pair.rule, unordered=False)  # The rows are sorted already.
+        for low, high in zip([0.0, *cuts], [*cuts, math.inf], strict=True):
+            view = Band(base, low, high, dtype.max).of
+            band = replace(
+                pair.with_arrays(view(pair.old), view(pair.new)),
+                reference=pair.reference and view(pair.reference),
+                noise=tuple(map(view, pair.noise)),
+                rule=rule,
+                # The zeros of an additive mask have no scale of their own, and are added to values of about 1.
+                floor=max(pair.floor, 1.0) if only_zeros and not low else pair.floor,
+            )
+            parts.append(judge(band))
+            if rule and parts[-1].outliers:  # The bands share one allowance.
+                rule = replace(rule, outliers=rule.outliers - parts[-1].outliers)
+        return parts
+
+    found = _join(whole, judge_bands(edges), edges[0]) if edges else whole
+    for doubt in doubts:
+        if found.verdict not in ("close", "improved"):
+            break
+        if whole.reference_used and doubt.beneath <= ZERO_IN_FLOAT64 * doubt.level:
+            continue
+        cuts = sorted([*edges, doubt.level])
+        parts, at = judge_bands(cuts), cuts.index(doubt.level)
+        small, large = parts[at : at + 2]
+        if small.verdict in ("corrupt", "uncovered") and small.gap != "failed":
+            return _join(whole, parts, cuts[0])
+        if not small.problems or _is_rounded_exponential(small, doubt, dtype):
+            continue
+        if base is pair.reference:
+            if small.reference_used:  # Old matches the reference there, which residue would not.
+                return _join(whole, parts, cuts[0])
+        elif not _shares_rounding(small, large):
+            reason = _UNDECIDED.format(doubt.level)
+            found = replace(found, verdict="uncovered", reason=reason, gap="inconclusive", advice=_TO_DECIDE)
+    return found
+
+
+def _is_rounded_exponential(small: Assessment, doubt: _Doubt, dtype: DType) -> bool:
+    """Return whether the small values may be probabilities, and changed no more than their logarithms' rounding."""
+    most = min(_EXPONENTIAL * dtype.eps, _MOST_EXPONENTIAL) * doubt.beneath
+    return doubt.level < _LEAST and (small.max_abs_error or 0) <= most
+
+
+def _shares_rounding(small: Assessment, large: Assessment) -> bool:
+    """Return whether the large values changed about as much as the small ones. A constant would not change at all."""
+    most = _SHARED_ROUNDING * (large.max_abs_error or 0)
+    return bool(large.max_ulp_error) and (small.max_abs_error or 0) <= most
 
 
 def rms_without_fills(array: Array, largest: float) -> float | None:
     """Return the RMS of the values that are no fills, or None if the array has no fills."""
-    edges = _find_fills(array, largest, array.dtype.part)[0] if has_nan(array.dtype) else []
+    edges = _find_fills(array, largest, array.dtype.part).edges if has_nan(array.dtype) else []
     return summarise(Band(array, 0.0, edges[0], math.inf).of(array)).rms if edges else None
 
 
-def _find_fills(base: Array, largest: float, dtype: DType) -> tuple[list[float], bool]:
-    """Return the magnitudes at which bands of fills begin, and whether only zeros lie below the first."""
-    if base.size < 2 or (largest < _LEAST and dtype.bits < 32):
-        return [], False
+def _find_fills(base: Array, largest: float, dtype: DType) -> _Fills:
+    """Count the base's magnitudes, unless a sample rules fills out, and find the edges among them."""
+    if base.size < 2:
+        return _Fills()
     if base.size <= _SMALL:
         found = histogram_of(base, [(0, base.size)])
     elif _may_have_fills(base, largest, dtype):
         found = histogram(base)
     else:
-        return [], False
-    edges = _edges(found, dtype)
-    return edges, bool(edges) and edges[0] == found.levels[0]
+        return _Fills()
+    return _edges(found, dtype)
 
 
 def _may_have_fills(base: Array, largest: float, dtype: DType) -> bool:
@@ -103,14 +165,14 @@ def _may_have_fills(base: Array, largest: float, dtype: DType) -> bool:
         return True
     least, most = sample.levels[[0, -1]].tolist()
     all_large = least >= _LEAST or least == most
-    return all_large or largest > _FAR / 2 * most or bool(_edges(sample, dtype))
+    return all_large or largest > _FAR / 2 * most or any(_edges(sample, dtype))
 
 
-def _edges(found: Histogram, dtype: DType) -> list[float]:
+def _edges(found: Histogram, dtype: DType) -> _Fills:
     """Return the levels that stand apart from the values below them, in a tensor of results of this dtype."""
     levels, total = found.levels, np.concatenate([[0], found.counts.cumsum()])
     if not levels.size:
-        return []
+        return _Fills()
     with np.errstate(all="ignore"):
         below = total[levels.searchsorted(levels)]
         crowd = total[levels.searchsorted(levels * _CROWD_WIDTH)] - below
@@ -118,18 +180,24 @@ def _edges(found: Histogram, dtype: DType) -> list[float]:
         gap = levels / np.concatenate([levels[:1], levels[:-1]])
         places = np.flatnonzero(crowded | ((gap >= _FAR) & (gap**below >= _ODDS)))
     edges: list[float] = []
+    doubts: list[_Doubt] = []
     if found.zeros and levels[0] >= _FAR and (crowded[0] or levels[0] == levels[-1]):
         edges.append(levels[0].item())
     for place in places[places > 0].tolist():
         level, median = levels[place].item(), levels[total[1:].searchsorted(below[place] / 2)].item()
         if level < _FAR * median or (edges and level < 2 * edges[-1]):
             continue
-        if level < _SURELY_A_FILL and levels[place - 1] < min(_RESIDUE * level, _LARGEST_RESIDUE):
-            continue
+        beneath = levels[place - 1].item()
+        residue = level < _SURELY_A_FILL and beneath < min(_RESIDUE * level, _LARGEST_RESIDUE)
         # In 32 bits or more, results do not crowd into a single level as they do in 16.
-        if level >= _LEAST or (dtype.bits >= 32 and level == levels[-1]):
+        if not residue and (level >= _LEAST or (dtype.bits >= 32 and level == levels[-1])):
             edges.append(level)
-    return edges
+        elif level >= 2 * beneath:
+            doubts.append(_Doubt(level, beneath))
+    # A gap far below the largest of the other values is the thin tail of a distribution.
+    top = levels[max(int(levels.searchsorted(edges[0])) - 1, 0) if edges else -1]
+    doubts = [doubt for doubt in doubts if doubt.level >= _LEAST or _FAR * doubt.level > top]
+    return _Fills(edges, doubts, bool(edges) and edges[0] == levels[0])
 
 
 def _join(whole: Assessment, parts: Sequence[Assessment], fills_from: float) -> Assessment:

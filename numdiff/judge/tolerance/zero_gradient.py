@@ -6,13 +6,12 @@ would fail on every harmless change; it is judged at the scale of the terms that
 
 from numdiff.dtypes import DTYPES
 from numdiff.errors import DamagedError
-from numdiff.judge.tolerance.fills import rms_without_fills
+from numdiff.judge.tolerance.fills import ZERO_IN_FLOAT64, rms_without_fills
 from numdiff.judge.tolerance.thresholds import step
 from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, role
 from numdiff.snapshot.reader import RunRef
 
 _CANCELLED = 1 / 8  # Noise in bfloat16 and float8 reaches a few hundredths of the terms' size.
-_ZERO_IN_FLOAT64 = 1e-12  # Some thousands of float64 steps.
 _BELOW_ANY_NOISE = 1e-20  # A ten-thousandth of a float64 step: only a real value is this small.
 _AGREEMENT = 0.1  # Noise is unrelated to the reference; a real value has its size.
 _WIDEST_STEP = step(DTYPES["float32"])
@@ -66,8 +65,8 @@ def _twin_scale(old: RunRef, name: str, own: float) -> float:
 
 def _sibling_scale(reference: RunRef | None, true: float | None) -> float:
     """Return the RMS of the run's largest gradient, if the reference says that this one is zero."""
-    if reference is None or true is None or true > _ZERO_IN_FLOAT64 * reference.largest_gradient:
+    if reference is None or true is None or true > ZERO_IN_FLOAT64 * reference.largest_gradient:
         return 0.0
     gradients = (name for name in reference.run.tensors if role(name) == GRAD)
     largest = max((_unfilled_rms(reference, name) for name in gradients), default=0.0)
-    return largest if true <= _ZERO_IN_FLOAT64 * largest else 0.0
+    return largest if true <= ZERO_IN_FLOAT64 * largest else 0.0

@@ -106,6 +106,55 @@ def test_noise_in_place_of_exact_zeros_is_not_taken_for_values_beside_a_fill():
     assert judged(64 * q @ q.T, 64 * q.flip(1) @ q.flip(1).T).verdict == "close"
 
 
+@pytest.mark.parametrize(("fill", "size"), [(999, 1e-4), (-100, 1e-5), (-1, 1e-4), (0.3, 1e-3)])
+@pytest.mark.parametrize("dtype", FILLS, ids=str)
+def test_small_values_beside_a_modest_fill_are_judged(dtype, fill, size):
+    for mask in (MASKS["one element"], MASKS["half"]):
+        true = (size * normal(24, 64)).masked_fill(mask, fill)
+        old = true.to(dtype)
+        wrong = old.clone()
+        wrong[5] = torch.where(mask, old, -old)[5]
+        harmless = torch.where(mask, true, true * (1 + 0.2 * torch.finfo(dtype).eps * normal(24, 64, seed=1)))
+        assert judged(old, wrong, true).verdict == "values"
+        for found in (judged(old, wrong), verified(true, wrong)):
+            assert found.problems or found.gap == "inconclusive"
+        for reference in (true, None):
+            assert judged(old, harmless.to(dtype), reference).verdict in ("close", "identical")
+        assert verified(true, old).verdict == "close"
+
+
+def test_a_reference_or_an_atol_settles_what_may_be_residue():
+    old, new, true = (
+        (size * normal(64, 64, seed=seed)).fill_diagonal_(64) for seed, size in enumerate((1e-6, 1e-6, 1e-15))
+    )
+    old, new = old.float(), new.float()
+    found = judged(old, new)
+    assert found.gap == "inconclusive" and "atol" in found.advice and "reference" in found.advice
+    assert judged(old, new, true).verdict == verified(true, new).verdict == "close"
+    assert judged(old, new, rule=Rule(atol=1e-4)).verdict == "close"
+    assert judged(old, new, old.double()).verdict == "values"
+
+
+@pytest.mark.parametrize("dtype", FILLS, ids=str)
+def test_results_that_look_like_fills_pass_on_rounding_alone(dtype):
+    targets = torch.nn.functional.one_hot(torch.arange(16), 256)
+    x = normal(16, 256).to(dtype)
+    q = torch.linalg.qr(normal(64, 64))[0].to(dtype)
+    peaked = x + 16 * targets
+    cases = [
+        (
+            x.double().softmax(-1) - targets,
+            x.softmax(-1) - targets,
+            x.log_softmax(-1).exp() - targets,
+        ),
+        (peaked.double().softmax(-1), peaked.float().softmax(-1), peaked.log_softmax(-1).exp()),
+        (q.double() @ q.double().T, q @ q.T, q.flip(1) @ q.flip(1).T),
+    ]
+    for true, old, new in cases:
+        for found in (judged(old.to(dtype), new), judged(old.to(dtype), new, true), verified(true, new)):
+            assert found.verdict in ("identical", "close", "improved")
+
+
 def test_figures_for_the_whole_tensor_leave_the_fills_out():
     x = normal(24, 64)
     old, new = (each.masked_fill(MASKS["half"], -1e9).float() for each in (x, 1.1 * x))
