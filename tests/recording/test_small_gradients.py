@@ -26,7 +26,7 @@ def backward(model):
 
 
 @pytest.mark.parametrize("replay", [False, True])
-@pytest.mark.parametrize(("size", "factor"), [(64, 0), (64, -1), (64, 1.1), (1, -1)])
+@pytest.mark.parametrize(("size", "factor"), [(64, 0), (64, -1), (64, 1.025), (1, -1)])
 def test_a_wrong_gradient_of_a_small_gate_fails(tmp_path, size, factor, replay):
     result = compared(tmp_path, Gate(size, 1), Gate(size, factor), backward, replay=replay)
     assert unfolded(result) == ["(model)/call=1/grad.param.gate"], numdiff.render(result)

@@ -123,10 +123,16 @@ def is_unreliable(finding: Finding, pair: TensorPair) -> bool:
 def is_slight(finding: Finding, pair: TensorPair) -> bool:
     """Return whether the error is small beside old's own values, and is not one wrong factor."""
     old, measured = pair.old.summary(pair.name), finding.assessment
-    if old is None or measured is None or is_scaled(finding, pair, 0.0):
+    if old is None or measured is None:
         return False
-    share = min(GAIN * _step(finding), _SLIGHT)
-    return relative_error(finding) <= share and (measured.max_abs_error or 0) <= share * old.max_abs
+    small = relative_error(finding) <= _SLIGHT and (measured.max_abs_error or 0) <= _SLIGHT * old.max_abs
+    return small and _is_undirected(finding)
+
+
+def _is_undirected(finding: Finding) -> bool:
+    """Return whether most of the error lies across old's direction, as rounding does and a wrong factor does not."""
+    assert finding.assessment is not None
+    return 1 - (finding.assessment.cosine_similarity or 0) ** 2 >= relative_error(finding) ** 2 / 2
 
 
 def is_within_terms(finding: Finding, pair: TensorPair, upstream: UpstreamSize, drift: float = 0.0) -> bool:
@@ -178,9 +184,8 @@ def may_be_narrow_sum(finding: Finding, pair: TensorPair, upstream: UpstreamSize
     narrow = entry.dtype in ("bfloat16", "float16") and entry.device == "cpu" and len(entry.shape) == 1
     if not narrow or not is_parameter_gradient(finding) or measured is None or measured.reference_used:
         return False
-    error, across = relative_error(finding), 1 - (measured.cosine_similarity or 0) ** 2
     growth = min(math.sqrt(upstream.size / entry.shape[0]), GAIN)
-    return error <= growth * _step(finding) and across >= error**2 / 2
+    return relative_error(finding) <= growth * _step(finding) and _is_undirected(finding)
 
 
 def upstream_of(inputs: Run) -> UpstreamSize:
