@@ -12,7 +12,7 @@ from numdiff.judge.results import Comparison, Finding
 from numdiff.judge.tolerance.assessment import ArrayPair
 from numdiff.judge.tolerance.dtype_limit import DtypeLimit, dtype_limit
 from numdiff.judge.tolerance.values import Measurement, Progress, measure_arrays
-from numdiff.judge.tolerance.zero_gradient import scale_floor
+from numdiff.judge.tolerance.zero_gradient import floor_peak, scale_floor
 from numdiff.rule import Rule
 from numdiff.snapshot.integrity import are_trusted_equal, is_edited
 from numdiff.snapshot.manifest import float_of
@@ -204,7 +204,11 @@ def _open_against_truth(pair: TensorPair) -> MeasuredPair:
         return MeasuredPair(true, own, true, mismatch=mismatch)
     base, *runs = align_tensors([true, own, *_fitting(true, repeats)])
     floor = scale_floor(pair.new, pair.old, name) if name in pair.new.run.tensors else 0.0
-    arrays = [ArrayPair(base.array, each.array, rule=pair.tolerance.rule, floor=floor) for each in runs]
+    peak = floor_peak(pair.new, name, floor)
+    arrays = [
+        ArrayPair(base.array, each.array, rule=pair.tolerance.rule, floor=floor, floor_peak=peak)
+        for each in runs
+    ]
     return MeasuredPair(true, own, base, arrays)
 
 
@@ -215,7 +219,7 @@ def _set_dtype_limit(pair: TensorPair, opened: MeasuredPair) -> None:
     if first.new.dtype.inexact and (pair.max_rel_error is not None or not pair.tolerance.has_limits):
         stored = opened.old.entry.summary if first.old is opened.old.array and not opened.old_edited else None
         opened.limit = dtype_limit(
-            first.new.dtype, stored or summarise(first.old), first.floor, pair.max_rel_error
+            first.new.dtype, stored or summarise(first.old), first.floor, pair.max_rel_error, first.floor_peak
         )
         rule = opened.limit.element_rule(pair.tolerance.rule or Rule())
         opened.arrays = [replace(each, rule=rule) for each in opened.arrays]

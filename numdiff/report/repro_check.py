@@ -145,6 +145,8 @@ def _judge_arguments(
         yield f"noise=[{', '.join(noise)}]"
     if arrays and arrays.floor:
         yield f"floor={literal(arrays.floor)}"
+    if arrays and arrays.floor_peak:
+        yield f"floor_peak={literal(arrays.floor_peak)}"
     limits, applied = _limits(finding), finding.assessment.limits if finding.assessment else {}
     if "rel_rms_error" in applied or (finding.against == "reference" and not finding.assessment):
         yield "by_dtype=True"

@@ -26,6 +26,7 @@ def judge(
     reference: torch.Tensor | None = None,
     noise: Sequence[torch.Tensor] = (),
     floor: float = 0.0,
+    floor_peak: float = 0.0,
     by_dtype: bool = False,
     max_rel_error: float | None = None,
     **limits: Any,
@@ -36,9 +37,11 @@ def judge(
     """
     rule = Rule(**limits)
     true = None if reference is None else _array(reference)
-    pair = ArrayPair(_array(good), _array(got), true, rule, tuple(map(_array, noise)), floor)
+    pair = ArrayPair(
+        _array(good), _array(got), true, rule, tuple(map(_array, noise)), floor, floor_peak=floor_peak
+    )
     if by_dtype and pair.new.dtype.inexact and pair.new.size:
-        limit = dtype_limit(pair.new.dtype, summarise(pair.old), floor, max_rel_error)
+        limit = dtype_limit(pair.new.dtype, summarise(pair.old), floor, max_rel_error, floor_peak)
         pair = replace(pair, rule=limit.element_rule(rule))
         found = limit.apply(assess([pair])[0], pair)
     else:

@@ -35,11 +35,20 @@ class ArrayPair:
     floor: float = 0.0  # A lower bound on the scale, where the values are what a cancellation left.
     always_measure: bool = False  # Measure against the reference even when old's and new's bytes are equal.
     old_label: str = "old"  # What a reason calls old.
+    floor_peak: float = 0.0  # The largest of the terms that cancelled, where ``floor`` is their RMS.
 
     def with_arrays(self, old: Array, new: Array) -> "ArrayPair":
         """Return a copy with other old and new arrays. It takes a quarter of the time that ``replace`` takes."""
         return ArrayPair(
-            old, new, self.reference, self.rule, self.noise, self.floor, self.always_measure, self.old_label
+            old,
+            new,
+            self.reference,
+            self.rule,
+            self.noise,
+            self.floor,
+            self.always_measure,
+            self.old_label,
+            self.floor_peak,
         )
 
 

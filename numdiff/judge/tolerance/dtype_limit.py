@@ -47,7 +47,7 @@ class DtypeLimit(NamedTuple):
 
     def _judge_band(self, band: ArrayPair) -> Assessment:
         chosen = self.rel_rms_error if self.atol is None else None
-        limit = dtype_limit(band.new.dtype, summarise(band.old), band.floor, chosen)
+        limit = dtype_limit(band.new.dtype, summarise(band.old), band.floor, chosen, band.floor_peak)
         return limit._with_rms_limit(assess([replace(band, rule=limit.element_rule(band.rule or Rule()))])[0])
 
     def _with_rms_limit(self, assessment: Assessment) -> Assessment:
@@ -71,11 +71,13 @@ class DtypeLimit(NamedTuple):
         return replace(assessment, verdict="values", problems=("values",), reason=reason)
 
 
-def dtype_limit(dtype: DType, true: Summary, floor: float, max_rel_error: float | None) -> DtypeLimit:
+def dtype_limit(
+    dtype: DType, true: Summary, floor: float, max_rel_error: float | None, floor_peak: float = 0.0
+) -> DtypeLimit:
     """Return the limit for a result of this dtype. ``max_rel_error`` replaces it, if the user gave one."""
     # Below the smallest normal value, rounding is absolute.
     scale = max(true.rms, floor, 2.0**dtype.min_exponent)
     if max_rel_error is not None:
         return DtypeLimit(max_rel_error, scale, None, true.max_abs)
     limit = _STEPS_BY_BITS[dtype.part.bits] * dtype.eps
-    return DtypeLimit(limit, scale, _LOCAL * limit * max(true.max_abs, scale), true.max_abs)
+    return DtypeLimit(limit, scale, _LOCAL * limit * max(true.max_abs, scale, floor_peak), true.max_abs)

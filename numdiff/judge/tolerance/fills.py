@@ -19,6 +19,7 @@ from numdiff.arrays import Array
 from numdiff.dtypes import DType
 from numdiff.judge.tolerance.assessment import ArrayPair, Assessment
 from numdiff.measure.magnitudes import Band, Histogram, has_nan, histogram, histogram_of
+from numdiff.snapshot.manifest import Summary
 from numdiff.snapshot.summary import summarise
 
 # A fill is at least so many times the median of the values below it. The largest of a million normal values is
@@ -138,10 +139,10 @@ def _shares_rounding(small: Assessment, large: Assessment) -> bool:
     return bool(large.max_ulp_error) and (small.max_abs_error or 0) <= most
 
 
-def rms_without_fills(array: Array, largest: float) -> float | None:
-    """Return the RMS of the values that are no fills, or None if the array has no fills."""
+def summary_without_fills(array: Array, largest: float) -> Summary | None:
+    """Return a summary of the values that are no fills, or None if the array has no fills."""
     edges = _find_fills(array, largest, array.dtype.part).edges if has_nan(array.dtype) else []
-    return summarise(Band(array, 0.0, edges[0], math.inf).of(array)).rms if edges else None
+    return summarise(Band(array, 0.0, edges[0], math.inf).of(array)) if edges else None
 
 
 def _find_fills(base: Array, largest: float, dtype: DType) -> _Fills:

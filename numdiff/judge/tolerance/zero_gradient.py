@@ -6,9 +6,10 @@ would fail on every harmless change; it is judged at the scale of the terms that
 
 from numdiff.dtypes import DTYPES
 from numdiff.errors import DamagedError
-from numdiff.judge.tolerance.fills import ZERO_IN_FLOAT64, rms_without_fills
+from numdiff.judge.tolerance.fills import ZERO_IN_FLOAT64, summary_without_fills
 from numdiff.judge.tolerance.thresholds import step
 from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, role
+from numdiff.snapshot.manifest import Summary
 from numdiff.snapshot.reader import RunRef
 
 _CANCELLED = 1 / 8  # Noise in bfloat16 and float8 reaches a few hundredths of the terms' size.
@@ -33,28 +34,45 @@ def scale_floor(old: RunRef, reference: RunRef | None, name: str) -> float:
     return 0.0 if 0 < own < _BELOW_ANY_NOISE * scale else scale
 
 
+def floor_peak(run: RunRef, name: str, floor: float) -> float:
+    """Return the largest of the terms that cancelled in a gradient with this floor, or 0 if that is not known.
+
+    An element's noise follows its own terms, and those of a peaked softmax are many times their RMS.
+    """
+    twin = _unfilled(run, _twin(name)) if floor and role(name) == GRAD_BROADCAST else None
+    return twin.max_abs * min(floor / twin.rms, 1.0) if twin and twin.rms else 0.0
+
+
+def _twin(name: str) -> str:
+    return GRAD + name.removeprefix(GRAD_BROADCAST)
+
+
 def _rms(run: RunRef, name: str) -> float | None:
     summary = run.summary(name)
     return None if summary is None else summary.rms
 
 
 def _unfilled_rms(run: RunRef, name: str) -> float:
-    """Return a gradient's RMS without its fills, which are no terms that could have cancelled."""
+    summary = _unfilled(run, name)
+    return 0.0 if summary is None else summary.rms
+
+
+def _unfilled(run: RunRef, name: str) -> Summary | None:
+    """Return a gradient's summary without its fills, which are no terms that could have cancelled."""
     summary = run.summary(name)
     if summary is None:
-        return 0.0
+        return None
     try:
-        found = rms_without_fills(run.tensor(name).array, summary.max_abs)
+        return summary_without_fills(run.tensor(name).array, summary.max_abs) or summary
     except DamagedError:  # That gradient gets a finding of its own.
-        return 0.0
-    return summary.rms if found is None else found
+        return None
 
 
 def _twin_scale(old: RunRef, name: str, own: float) -> float:
     """Return the RMS of the same gradient from the random upstream gradient, if this one is far smaller."""
     if role(name) != GRAD_BROADCAST:
         return 0.0
-    twin = GRAD + name.removeprefix(GRAD_BROADCAST)
+    twin = _twin(name)
     if own >= _CANCELLED * (
         _rms(old, twin) or 0.0
     ):  # The summary settles this for most, and nothing is read.

@@ -9,7 +9,7 @@ import numdiff
 from numdiff import Rule
 from numdiff.judge.tolerance.assessment import ArrayPair
 from numdiff.judge.tolerance.dtype_limit import dtype_limit
-from numdiff.judge.tolerance.fills import rms_without_fills
+from numdiff.judge.tolerance.fills import summary_without_fills
 from numdiff.judge.tolerance.values import assess
 from numdiff.measure.magnitudes import histogram
 from numdiff.snapshot.summary import summarise
@@ -161,7 +161,9 @@ def test_figures_for_the_whole_tensor_leave_the_fills_out():
     found = judged(old, new, old.double(), rule=Rule(min_sqnr=40))
     assert (found.verdict, found.sqnr_db) == ("values", pytest.approx(20))
     assert found.new_accuracy.rel_rms_error == pytest.approx(0.1)
-    assert rms_without_fills(array(old), 1e9) == pytest.approx(x[~MASKS["half"]].std().item(), rel=0.01)
+    assert summary_without_fills(array(old), 1e9).rms == pytest.approx(
+        x[~MASKS["half"]].std().item(), rel=0.01
+    )
 
 
 def test_fills_and_other_values_share_the_outliers_that_a_rule_allows():

@@ -1,7 +1,7 @@
 """Gradients that are only what a cancellation left."""
 
 import pytest
-from snapshots import bfloat16, normal, pair, verdicts
+from snapshots import bfloat16, case, normal, pair, verdicts, write
 
 import numdiff
 
@@ -40,6 +40,17 @@ def test_a_fill_in_one_gradient_sets_no_floor_for_another(tmp_path, name):
     reference = {"grad.x": filled.astype("float64"), name: NOISE.astype("float64")}
     old, new = ({"grad.x": filled, name: each} for each in (NOISE, NOISE + 0.05 * OTHER_NOISE))
     assert verdicts(numdiff.compare(*pair(tmp_path, old, new, reference=reference)))[name] == "values"
+
+
+@pytest.mark.parametrize(("error", "expected"), [(0.15, "close"), (0.8, "uncovered")])
+def test_one_element_of_a_zero_gradient_is_held_to_the_largest_real_term(tmp_path, error, expected):
+    grad, residue = bfloat16(GRAD), 0 * NOISE
+    residue[3, 3] = error
+    leaves = {"grad.x": grad, "grad_broadcast.x": bfloat16(residue)}
+    true = {"grad.x": GRAD.astype("float64"), "grad_broadcast.x": ZERO}
+    write(tmp_path / "s", case({"eager": leaves}, reference=true))
+    (found,) = (each for each in numdiff.verify(tmp_path / "s").findings if each.name == "grad_broadcast.x")
+    assert found.verdict == expected
 
 
 def test_a_small_gradient_without_a_reference_is_judged_at_its_own_scale(tmp_path):
