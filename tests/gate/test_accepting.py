@@ -99,7 +99,7 @@ def test_accepting_everything_takes_the_environment_and_then_there_is_nothing_le
 def test_every_kind_of_leaf_moves(tmp_path):
     leaves = {
         "output": jagged(X, [0, 3, 16]),
-        "output.1": tensor(X, repeats=[X + 1]),
+        "output.1": tensor(X, repeats=[nudged(X)]),
         "output.2": 2.5,
         "mutated.x": X,
     }

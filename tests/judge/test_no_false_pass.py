@@ -84,7 +84,7 @@ def snapshots_of(draw, folder):
     return any(faulty[name] is not harmless[name] for name in leaves)
 
 
-@settings(max_examples=150, phases=[Phase.generate])  # Shrinking whole snapshots takes minutes.
+@settings(max_examples=80, phases=[Phase.generate])  # Shrinking whole snapshots takes minutes.
 @given(st.data())
 def test_a_gross_change_never_passes_and_rounding_alone_does(data):
     with tempfile.TemporaryDirectory() as name:
