@@ -7,7 +7,7 @@ import pytest
 from command import numdiff as command
 from gating import TRUE, X, contents, edit_manifest, flip_last_byte
 from safetensors.numpy import load_file
-from snapshots import ENVIRONMENT, case, crashed, jagged, tensor, verdicts, write
+from snapshots import ENVIRONMENT, case, crashed, jagged, nudged, tensor, verdicts, write
 
 import numdiff
 from numdiff.formats.opening import open_snapshot
