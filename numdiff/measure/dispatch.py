@@ -185,6 +185,8 @@ def _batch_key(request: StatsRequest) -> Hashable:
         request.bitwise,
         request.forgive,
         request.places_only,
+        request.noise is None,
+        request.cap,
     )
     return tensors, limits, request.dtype, request.step, request.smallest
 

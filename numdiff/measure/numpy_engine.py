@@ -10,7 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numdiff.dtypes import DType
-from numdiff.measure.stats import ROUGH, VISIBLE, Z_CAP, ErrorStats, SideStats, StatsRequest, merge_stats
+from numdiff.measure.stats import (
+    ROUGH,
+    SHORTEST_TILE,
+    VISIBLE,
+    Z_CAP,
+    ErrorStats,
+    SideStats,
+    StatsRequest,
+    merge_stats,
+)
 from numdiff.measure.tiles import (
     Piece,
     bounding_boxes,
@@ -19,6 +28,7 @@ from numdiff.measure.tiles import (
     read_piece,
     rms,
     scales,
+    segment_means,
     split_piece,
     tiling,
 )
@@ -94,10 +104,10 @@ def _measure_piece(requests: Sequence[StatsRequest], piece: Piece) -> list[Error
     if request.forgive:
         kept = np.abs(z) <= _local_limits(requests)
         new, z = np.where(kept, new, base.values), z * kept
-    found["new"] = _side_stats(new, z, base, request.old.size)
+    found["new"] = _side_stats(request, piece, new, z, base)
     found["old"], found["rms_base"] = [None] * len(requests), found["rms_old"]
     if reference is not None:
-        found["old"] = _side_stats(old, _steps(old, base, request.step), base, request.old.size)
+        found["old"] = _side_stats(request, piece, old, _steps(old, base, request.step), base)
         found["rms_base"] = rms(_parts(reference), request.old.size)
     return _rows(ErrorStats, found)
 
@@ -167,6 +177,10 @@ def _norms(old: Values, new: Values, error: Values, size: int) -> Columns:
 
 def _base(requests: Sequence[StatsRequest], values: Values, piece: Piece) -> _Base:
     request, magnitude = requests[0], np.abs(values)
+    if request.noise is not None:
+        noise = read_piece([request.noise for request in requests if request.noise], piece)
+        none = np.zeros(values.shape, bool)
+        return _Base(values, noise.astype(np.float64), _signs(values), none, none)
     unmasked = np.where(magnitude < mask_value(request.dtype), magnitude, 0)
     around = scales(unmasked.reshape(len(requests), len(piece.rows), -1), piece.tiles)
     own = np.maximum(magnitude, around.reshape(values.shape))
@@ -174,6 +188,12 @@ def _base(requests: Sequence[StatsRequest], values: Values, piece: Piece) -> _Ba
     normal = magnitude >= request.smallest
     weight = _divide(values, np.maximum(own, math.ulp(0)))
     return _Base(values, scale, weight, normal, normal & (magnitude >= VISIBLE * scale))
+
+
+def _signs(values: Values) -> Values:
+    if not np.iscomplexobj(values):
+        return np.asarray(np.sign(values))
+    return np.where(values == 0, 0, np.exp(1j * np.angle(values)))
 
 
 def _base_stats(base: _Base, gap: _Diff) -> Columns:
@@ -189,22 +209,30 @@ def _base_stats(base: _Base, gap: _Diff) -> Columns:
 
 def _steps(side: Values, base: _Base, step: float) -> Values:
     z = _divide(side - base.values, base.scale) * (1 / step)
+    z[np.isinf(base.scale)] = 0
     if np.iscomplexobj(z):
         z = np.nan_to_num(z, nan=Z_CAP)
     np.clip(_parts(z), -Z_CAP, Z_CAP, out=_parts(z))
     return z
 
 
-def _side_stats(side: Values, z: Values, base: _Base, size: int) -> list[SideStats]:
+def _side_stats(request: StatsRequest, piece: Piece, side: Values, z: Values, base: _Base) -> list[SideStats]:
     error, abs_z = side - base.values, np.abs(z)
+    max_z, capped, max_tile = abs_z.max(axis=1), np.zeros(len(z), int), np.zeros(len(z))
+    if max_z.max() > request.cap:
+        over = abs_z > request.cap
+        z, abs_z = np.where(over, _signs(z) * request.cap, z), np.minimum(abs_z, request.cap)
+        capped = capped if request.noise is None else _count(over)
+    if request.noise is not None:
+        max_tile = segment_means(abs_z.reshape(len(z), len(piece.rows), -1), SHORTEST_TILE).max(axis=(1, 2))
     change = np.divide(error, base.values, out=np.zeros_like(error), where=base.visible)
     drift, zero = np.clip(change.real, -ROUGH, ROUGH), side == 0
     if np.iscomplexobj(change):
         drift = np.nan_to_num(drift)
     columns = {
         "max_abs": np.abs(error).max(axis=1),
-        "max_z": abs_z.max(axis=1),
-        "rms": rms(_parts(error), size),
+        "max_z": max_z,
+        "rms": rms(_parts(error), request.old.size),
         "abs_z": abs_z.sum(axis=1),
         "abs_weighted": _dot(abs_z, np.abs(base.weight)),
         "weighted": _dot(z, base.weight),
@@ -213,6 +241,8 @@ def _side_stats(side: Values, z: Values, base: _Base, size: int) -> list[SideSta
         "rough": _count((np.abs(change) > ROUGH) & ~zero),
         "zeroed": _count(zero & base.normal),
         "zeroed_visible": _count(zero & base.visible),
+        "capped": capped,
+        "max_tile": max_tile,
     }
     return _rows(SideStats, columns)
 

@@ -16,6 +16,11 @@ is the reference if the request has one, and else old. For a measured element wh
     change = (side - x) / x                          (for *visible* elements)
 
 ``x`` is *normal* if ``|x| >= request.smallest``, and *visible* if also ``|x| >= VISIBLE * scale``.
+
+A request with measured ``noise`` has no tile scales, and no element of it is normal:
+
+    scale  = noise                                   (z is 0 where that is infinite)
+    weight = x / |x|                                 (0 where x is 0)
 """
 
 import math
@@ -33,6 +38,8 @@ Z_CAP = 2.0**60
 VISIBLE = 2.0**-16
 # A change of more than this share of the value is *rough*: no rounding of 16 bits or more explains it.
 ROUGH = 2.0**-3
+# The mean of a segment with fewer elements says little more than its largest element does.
+SHORTEST_TILE = 8
 
 
 # Each statistic is declared with the function that joins its values for two parts of a tensor.
@@ -41,6 +48,8 @@ Sum = Annotated[float, operator.add]
 Max = Annotated[float, max]
 # An RMS divides by the whole tensor's size, also when it covers only a part.
 Rms = Annotated[float, math.hypot]
+
+Box = tuple[tuple[int, int], ...]  # A half-open range on each axis.
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +72,10 @@ class StatsRequest:
     places_only: bool = (
         False  # Only the totals in ``LOCATION_FIELDS`` are wanted, and the others may be anything.
     )
+    # In bfloat16, and only beside a reference: the error that rounding explains at each element, in units of
+    # ``step``. Each value is normal and positive, or infinite.
+    noise: Array | None = None
+    cap: float = Z_CAP  # In the sums of ``SideStats``, a z of a larger magnitude counts as one of this.
 
 
 class SideStats(NamedTuple):
@@ -71,7 +84,7 @@ class SideStats(NamedTuple):
     max_abs: Max  # Of side - x.
     max_z: Max
     rms: Rms  # Of side - x, as ``ErrorStats.rms_error`` is.
-    abs_z: Sum  # Sum of |z|.
+    abs_z: Sum  # Sum of |z|. Here and in the next two, z is capped.
     abs_weighted: Sum  # Sum of |z * weight|.
     weighted: Sum  # Sum of z * weight (for complex values, the real part with weight conjugated).
     drift: Sum  # Sum of change clipped to +-ROUGH (for complex values, of its real part).
@@ -79,6 +92,9 @@ class SideStats(NamedTuple):
     rough: Count  # Visible elements with |change| > ROUGH that are not 0 in this side.
     zeroed: Count  # Normal elements that are 0 in this side.
     zeroed_visible: Count  # Those of them that are visible.
+    # These two are 0 without noise.
+    capped: Count = 0  # Elements with |z| > cap.
+    max_tile: Max = 0.0  # Of the mean capped |z| in a segment (see ``tiles.segment_means``).
 
 
 class ErrorStats(NamedTuple):
@@ -111,7 +127,7 @@ class ErrorStats(NamedTuple):
     rms_new: Rms
     rms_base: Rms
     cosine: float  # Of old and new; 0 if either is all 0.
-    box: tuple[tuple[int, int], ...] | None  # Half-open, on each axis, around the elements beyond.
+    box: Box | None  # Around the elements beyond.
     new: SideStats
     old: SideStats | None  # Only with a reference.
 

@@ -74,6 +74,16 @@ def scales(magnitudes: Floats, tiles: Tiling) -> Floats:
     return _drop_overlap(_drop_overlap(found, 1, rows, tiles.height), 2, columns, tiles.width)
 
 
+def segment_means(values: Floats, shortest: int) -> Floats:
+    """Return the mean of each segment along the last axis, or 0 for one of fewer than ``shortest`` values.
+
+    These segments do not overlap: the last of a row is what is left of it.
+    """
+    starts = np.arange(0, values.shape[-1], SEGMENT)
+    lengths = np.minimum(values.shape[-1] - starts, SEGMENT)
+    return np.where(lengths >= shortest, np.add.reduceat(values, starts, axis=-1) / lengths, 0)
+
+
 def rms(values: Floats, count: int) -> Floats:
     """Return the root of the sum of squares along the last axis over ``count``, without overflow or underflow."""
     squares = np.einsum("...i,...i->...", values, values)

@@ -112,3 +112,43 @@ def test_the_box_is_the_smallest_around_the_elements_beyond(shape):
         [StatsRequest(from_numpy(old), from_numpy(new), None, DTYPES["float32"], 1.0, 1.0, ulps=0)]
     )
     assert totals.box == tuple((axis.min(), axis.max() + 1) for axis in np.nonzero(new != old))
+
+
+def noisy_job(old, new, reference, noise):
+    arrays = *map(from_numpy, (old, new, reference)), DTYPES["float32"], 2.0**-16, 2.0**-126
+    return StatsRequest(*arrays, local=3.5, noise=array(noise.bfloat16()), cap=2.0)
+
+
+@pytest.mark.parametrize("shape", [*SHAPES[1:], (2, 40003), (3, 260)])
+@pytest.mark.parametrize("turn", [1, (3 + 4j) / 5])
+def test_statistics_with_noise_follow_their_definition(shape, turn):
+    x = normal(*shape).numpy()
+    noise = normal(*shape, seed=2).exp().bfloat16()
+    noise.view(-1)[1], x.flat[2] = math.inf, 0
+    scale = noise.double().numpy()
+    new = x + 2**-15 * normal(*shape, seed=1).numpy()
+    new.flat[-4:] += 1  # In a last segment of four elements, these count for every statistic but one.
+    (totals,) = measure([noisy_job(x * turn, new * turn, x * turn, noise)])
+    z = (new - x) / scale * 2**16
+    capped = z.clip(-2, 2)
+    rows = abs(capped).reshape(tiling(shape).rows, -1)
+    segments = [row[start : start + 256] for row in rows for start in range(0, len(row), 256)]
+    expected = {
+        "max_z": abs(z).max(),
+        "abs_z": abs(capped).sum(),
+        "abs_weighted": abs(capped)[x != 0].sum(),
+        "weighted": (capped * np.sign(x)).sum(),
+        "capped": (abs(z) > 2).sum(),
+        "max_tile": max((each.mean() for each in segments if len(each) >= 8), default=0),
+    }
+    assert {name: getattr(totals.new, name) for name in expected} == pytest.approx(expected)
+    assert (totals.weight, totals.old.abs_z) == (pytest.approx(x.size - 1), 0)
+    assert (totals.beyond, totals.worst_at) == ((abs(z) > 3.5).sum(), abs(z).argmax())
+    assert totals.worst_allowed == scale.flat[totals.worst_at] * 3.5 * 2**-16
+    assert totals.box == tuple((axis.min(), axis.max() + 1) for axis in np.nonzero(abs(z) > 3.5))
+
+
+def test_infinite_noise_excuses_any_finite_error_but_no_nan():
+    old, new = np.array([-1e308, 1.0]), np.array([1e308, math.nan])
+    (totals,) = measure([noisy_job(old, new, old, normal(2).abs() * math.inf)])
+    assert (totals.new.max_z, totals.new.abs_z, totals.beyond, totals.worst_at) == (0, 0, 1, 1)
