@@ -79,7 +79,20 @@ def make_job(old, new, reference=None, **limits):
 
 
 def moved(job, move):
-    return replace(job, old=move(job.old), new=move(job.new), reference=job.reference and move(job.reference))
+    arrays = {name: getattr(job, name) for name in ("old", "new", "reference", "noise")}
+    return replace(job, **{name: array and move(array) for name, array in arrays.items()})
+
+
+def with_noise(job, seed=0):
+    """The job with a cap, and a noise near each reference value's size. Some of it is infinite, and some the least."""
+    rng, least = np.random.default_rng(seed), 2.0**-126
+    with np.errstate(all="ignore"):
+        noise = (
+            np.abs(job.reference.values().astype(np.float64)) * np.exp(rng.standard_normal(job.old.size)) / 2
+        )
+    noise = np.where(noise >= least, np.minimum(noise, 1e38), least if seed % 2 else 1.0)
+    noise[rng.random(job.old.size) < 0.01] = math.inf
+    return replace(job, noise=to_array(torch.tensor(noise).bfloat16().reshape(job.old.shape)), cap=2.0)
 
 
 def on_device(job, device, *, skew=0):
@@ -135,15 +148,18 @@ def _unequal(found, true, sizes):
     return {name: (found[name], true[name]) for name in true if not agrees(name)}
 
 
-def seeded_job(number, *, dtype=None, shape=None, limits=None, referenced=None):
+def seeded_job(number, *, dtype=None, shape=None, limits=None, referenced=None, noisy=False):
     """What is not given is drawn from the seed; the kinds of values come in turn."""
     rng = random.Random(number)
     dtype, kind = dtype or rng.choice(FLOATS + FLOATS[:3]), KINDS[number % len(KINDS)]
     old, new, true = tensors(dtype, rng.choice(SHAPES) if shape is None else shape, kind, number)
     referenced = rng.random() < 0.5 if referenced is None else referenced
-    return make_job(
-        old, new, true if referenced else None, **(rng.choice(LIMITS) if limits is None else limits)
-    )
+    limits = rng.choice(LIMITS) if limits is None else limits
+    if noisy:  # As in a snapshot, a narrow result has a float32 reference.
+        return with_noise(
+            make_job(old, new, true if old.itemsize > 2 else true.float(), **limits), number // len(KINDS)
+        )
+    return make_job(old, new, true if referenced else None, **limits)
 
 
 def job_at_the_limit(unit=1.0):
