@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from numdiff.errors import IncompatibleError
 
@@ -142,6 +143,15 @@ def current_node() -> Any:
 def current_backward_pass() -> int:
     """Return the id of the backward pass that is running now, or -1 outside one."""
     return _get(torch, "_C._current_graph_task_id")()
+
+
+def run_backward(outputs: list[Tensor], gradients: list[Tensor]) -> None:
+    """Do as ``torch.autograd.backward`` does, which would take most of a second to import SymPy and check shapes."""
+    if torch.overrides.has_torch_function(outputs):  # A subclass or a mode may replace the public function.
+        torch.autograd.backward(outputs, gradients)
+    else:
+        run = _get(torch, "autograd.graph._engine_run_backward")
+        run(tuple(outputs), tuple(gradients), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:
@@ -295,6 +305,18 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     else:  # torch 2.6.
         _get(frames, "skip_code")(call.__code__)
     return call
+
+
+class UntracedDispatchMode(TorchDispatchMode):
+    """A ``TorchDispatchMode`` that does not import Dynamo.
+
+    Recent versions of torch hide each subclass's ``__torch_dispatch__`` from Dynamo in a way that imports it at the
+    first operator. This hides it with ``untraced``.
+    """
+
+    def __init_subclass__(cls) -> None:
+        if "__torch_dispatch__" in vars(cls):
+            cls.__torch_dispatch__ = untraced(vars(cls)["__torch_dispatch__"])
 
 
 # The state of the process.

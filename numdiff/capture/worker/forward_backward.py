@@ -17,6 +17,7 @@ from numdiff.capture.poison import fill_new_memory
 from numdiff.capture.worker.inputs import CaseInputs, random_upstream, upstream_entry
 from numdiff.capture.worker.mutation import MutationWatch
 from numdiff.capture.worker.process_state import restored_state
+from numdiff.compat import torch_private
 from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, IN_BROADCAST, OUTPUT, PARAM, UPSTREAM, is_upstream
 from numdiff.snapshot.manifest import Run, Stage
 from numdiff.snapshot.tensors import MemoryStore
@@ -189,7 +190,7 @@ def _backward(
     upstreams = [_upstream(call, name, root, watch) for name, root in roots.items()]
     if roots:
         with _running(call, result, "bwd"):
-            torch.autograd.backward(list(roots.values()), upstreams)
+            torch_private.run_backward(list(roots.values()), upstreams)
         devices.synchronize(call.device)
         result.backward_ran = True
     else:
