@@ -115,8 +115,10 @@ def flags() -> dict[str, Any]:
         "deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
         "default_dtype": torch.get_default_dtype,
     }
-    found = {name: _guarded(getter) for name, getter in getters.items()}
-    found |= {name: _guarded(_backend_flag, name) for name in _BACKEND_FLAGS}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found = {name: _plain_value(getter) for name, getter in getters.items()}
+        found |= {name: _plain_value(_backend_flag, name) for name in _BACKEND_FLAGS}
     for name, value, start in torch_private.compiler_settings():
         if _stable(value) != _stable(start):
             found[name] = _stable(value)
@@ -154,10 +156,14 @@ def _backend_flag(path: str) -> Any:
 
 
 def _guarded(getter: Callable[..., Any], *arguments: Any) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return _plain_value(getter, *arguments)
+
+
+def _plain_value(getter: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            value = getter(*arguments)
+        value = getter(*arguments)
     except (AttributeError, RuntimeError, AssertionError):
         return None
     return value if value is None or isinstance(value, bool | int | str) else str(value).rpartition(".")[2]

@@ -14,12 +14,13 @@ class WorkerOptions:
     """Says where and how workers run. None of this is ever taken from a snapshot."""
 
     python: str | None = None
-    devices: list[str] = field(default_factory=list)  # A worker for each; none is the best there are.
+    devices: list[str] = field(default_factory=list)  # None is the best there are.
     timeout: float = math.inf  # Seconds for one case and backend.
     compile_cache: str | None = None  # By default a new, empty one.
     verbose: bool = False
     verifying: str | None = None  # The folder in which workers leave the findings of ``--verify``.
     scratch: str | None = None  # A temporary folder, which the workers delete if their supervisor is killed.
+    jobs: int | None = None  # The most workers at a time. By default, as the cores and the memory allow.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class CaseJob:
     stored_inputs: Run | None = None  # To replay, with the files under ``stored_root``.
     stored_root: str | None = None
     failures: dict[str, Failure] = field(default_factory=dict)  # Steps that ended a worker: not run again.
+    neighbours: int = 0  # How many other workers may be using the device while it runs.
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,15 @@ class SizeEstimate:
     key: str
     input_bytes: int
     stored_bytes: int
+
+
+@dataclass(frozen=True)
+class WorkerMemory:
+    """What a worker that has imported the kernels holds, and what its device has left, in bytes."""
+
+    host: int = 0
+    device: int = 0
+    device_free: int | None = None  # None: the device has no memory of its own, or does not say.
 
 
 @dataclass(frozen=True)
@@ -59,3 +70,4 @@ class CapturePlan:
     code_digest: str | None = None
     unheld: dict[str, str] = field(default_factory=dict)  # For ``check``: the ids of cases not run, by slot.
     sources: dict[str, str] = field(default_factory=dict)  # The code loaded so far, as a manifest has it.
+    worker_memory: WorkerMemory = field(default_factory=WorkerMemory)

@@ -121,7 +121,10 @@ def _fill(raw: NDArray[np.uint8], bits: int, draw: Callable[[Words], NDArray[Any
         for start in range(lane * _BLOCK, count, lanes * _BLOCK):
             fill_block(start)
 
-    lanes = max(1, min(os.cpu_count() or 1, 8, count // (4 * _BLOCK)))
+    lanes = 1 if count < 8 * _BLOCK else min(os.cpu_count() or 1, 8, count // (4 * _BLOCK))
+    if lanes == 1:
+        fill_lane(0)
+        return
     with ThreadPoolExecutor(lanes) as pool:
         list(pool.map(fill_lane, range(lanes)))
 

@@ -49,6 +49,7 @@ def check(
     allow_inconclusive: AllowInconclusive = False,
     tf32: options.Tf32 = None,
     device: options.Device = None,
+    jobs: options.Jobs = None,
     python: options.Python = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
     verbose: options.Verbose = False,
@@ -85,7 +86,9 @@ def check(
     folder = parse_location(output) if output else checking.kept_folder(old.location)
     checking.require_apart(folder, location)
     devices = options.comma_separated([device] if device else None)
-    worker_options = WorkerOptions(python, devices, options.checked_timeout(timeout), verbose=verbose)
+    worker_options = WorkerOptions(
+        python, devices, options.checked_timeout(timeout), verbose=verbose, jobs=jobs
+    )
     destination = supervisor.OutputOptions(folder, force=force or not output)
     with redirect_stdout(sys.stderr), shown_progress() as observer:  # A report may be on standard output.
         supervisor.capture(request, worker_options, destination, inputs_from=old, observer=observer)

@@ -1,6 +1,6 @@
 """``numdiff capture`` and ``numdiff list``."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
@@ -29,6 +29,7 @@ def capture(
     ] = None,
     inputs_from: options.InputsFrom = None,
     device: options.Device = None,
+    jobs: options.Jobs = None,
     python: options.Python = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
     compile_cache: Annotated[
@@ -66,7 +67,6 @@ def capture(
     from numdiff.capture.protocol import WorkerOptions
     from numdiff.cli.capture_output import closing_lines, failed_runs, next_steps, print_lines
     from numdiff.cli.capture_progress import shown_progress
-    from numdiff.cli.capture_verify import verifier
     from numdiff.snapshot.storage.urls import Url, parse_location
 
     part = None if shard is None else parse_shard(shard)
@@ -81,7 +81,9 @@ def capture(
     old = None if inputs_from is None else replay.open_inputs(inputs_from)
     request = CaptureOptions(**given) if old is None else replay.replay_options(given, old)
     devices = options.comma_separated([device] if device else None)
-    worker_options = WorkerOptions(python, devices, options.checked_timeout(timeout), compile_cache, verbose)
+    worker_options = WorkerOptions(
+        python, devices, options.checked_timeout(timeout), compile_cache, verbose, jobs=jobs
+    )
     destination = supervisor.OutputOptions(
         parse_location(output) if output else None, force, resume, space_check
     )
@@ -91,11 +93,12 @@ def capture(
 
         uses_urls = any(isinstance(parse_location(each), Url) for each in (output, inputs_from) if each)
         make_executor = partial(ray_executor, ray, uses_urls=uses_urls)
-    with (
-        verifier(strict=strict, allow_inconclusive=allow_inconclusive)
-        if verify
-        else nullcontext() as verifying
-    ):
+    with ExitStack() as stack:
+        verifying = None
+        if verify:
+            from numdiff.cli.capture_verify import verifier
+
+            verifying = stack.enter_context(verifier(strict=strict, allow_inconclusive=allow_inconclusive))
         if verifying and ray is None:  # Other machines cannot see its folder.
             worker_options = replace(worker_options, verifying=verifying.folder)
         with shown_progress() as observer:

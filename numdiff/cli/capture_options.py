@@ -40,6 +40,16 @@ Device = Annotated[
         help="A torch device, or several to use side by side. Default: every GPU of one model, else the CPU.",
     ),
 ]
+Jobs = Annotated[
+    int | None,
+    typer.Option(
+        "--jobs",
+        "-j",
+        metavar="N",
+        min=1,
+        help="Run up to N cases side by side. Default: as many as the cores and the memory allow.",
+    ),
+]
 Python = Annotated[
     str | None,
     typer.Option(

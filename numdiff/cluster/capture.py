@@ -28,6 +28,8 @@ def ray_executor(
     address: str, request: CaptureOptions, worker_options: WorkerOptions, *, uses_urls: bool
 ) -> Iterator[Executor]:
     """Yield an executor for a Ray cluster. The settings of object stores go to the nodes only if ``uses_urls``."""
+    if worker_options.jobs is not None:
+        raise NumdiffError("with --ray, Ray decides how many cases run side by side: leave out --jobs")
     device = _device(worker_options)
     code = bundle_code(request.targets)
     here = _here(request)
@@ -112,6 +114,7 @@ class _RayExecutor:
         task = as_task(node_worker.run, self._needs)
 
         def submit(job: CaseJob, lacking: set[str]) -> Any:
+            work.observer.started(job)
             inputs = bundle_files(old.folder, input_files(job)) if old and lacking else None
             return task.remote(self._config, args, job, inputs)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from numdiff.capture.driver.device_worker import DeviceWorker, WriteError
-from numdiff.capture.driver.process import WorkerProcess
+from numdiff.capture.driver.process import ForkServer, WorkerProcess
 from numdiff.capture.plan.replay import input_files
 from numdiff.capture.protocol import CapturePlan, CaseJob, SizeEstimate, WorkerOptions
 from numdiff.capture_options import CaptureOptions
@@ -90,7 +90,7 @@ class _NodeWorker:
         self._lifeline = _removed_at_exit(self._scratch)
         self._tree, self._spool = self._scratch / "tree", self._scratch / "spool"
         self._uploader: tuple[CaseUploader | None] | None = None
-        self._stops: list[DeviceWorker | WorkerProcess] = []
+        self._started = contextlib.ExitStack()
         try:
             self._start(config)
         except BaseException as error:
@@ -113,15 +113,15 @@ class _NodeWorker:
             config.worker_options,
             compile_cache=config.worker_options.compile_cache or str(self._scratch / "cache"),
         )
-        self.first = WorkerProcess(request, worker_options, config.device, cwd=cwd)
-        self._stops.append(self.first)
+        server = ForkServer(request, worker_options, cwd=cwd)
+        self._started.callback(server.close)
+        self.first = WorkerProcess(server, config.device)
+        self._started.callback(self.first.stop)
         plan = from_json(CapturePlan, json.loads(self._at_home(dumps(self.first.plan()))))
         environment = {name: section for name, section in plan.environment.items() if name != "git"}
         self.plan = replace(plan, environment=environment | ({"git": config.git} if config.git else {}))
-        self._worker = DeviceWorker(
-            request, worker_options, plan.devices[0], self._spool, self.first, cwd=cwd
-        )
-        self._stops.append(self._worker)
+        self._worker = DeviceWorker(server, plan.devices[0], self._spool, self.first)
+        self._started.callback(self._worker.stop)
 
     def _away(self, path: str) -> Path:
         return self._tree / path.lstrip("/")
@@ -165,8 +165,7 @@ class _NodeWorker:
         return self._uploader[0]
 
     def close(self) -> None:
-        for each in self._stops:
-            each.stop()
+        self._started.close()
         os.close(self._lifeline)
 
 

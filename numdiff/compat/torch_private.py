@@ -19,6 +19,9 @@ from numdiff.errors import IncompatibleError
 COMPILED_CHILD = "_orig_mod"  # The name under which a compiled module holds the original.
 INDUCTOR_GRAPH_MODULE = "torch._inductor.output_code"
 INDUCTOR_AUTOTUNER_MODULE = "torch._inductor.runtime.triton_heuristics"
+INDUCTOR_TIMING_MODULE = "torch._inductor.runtime.benchmarking"
+# The functions that compile a frame and a graph, by module. Without one, workers only wait longer for each other.
+COMPILERS = {"torch._dynamo.convert_frame": "_compile", "torch._inductor.compile_fx": "_compile_fx_inner"}
 
 _CONFIG_MODULES = {
     "inductor": "torch._inductor.config",
@@ -240,6 +243,14 @@ def inductor_autotuner_class() -> Any:
     """Return the class whose ``bench`` times one configuration of a kernel that Inductor launches."""
     _get(sys.modules[INDUCTOR_AUTOTUNER_MODULE], "CachingAutotuner.bench")
     return sys.modules[INDUCTOR_AUTOTUNER_MODULE].CachingAutotuner
+
+
+def inductor_timers() -> list[tuple[Any, str]]:
+    """Return the class and the name of each method through which Inductor times the choices that it has."""
+    module = sys.modules[INDUCTOR_TIMING_MODULE]
+    base = _get(module, "Benchmarker")
+    kinds = {each for each in vars(module).values() if isinstance(each, type) and issubclass(each, base)}
+    return [(kind, name) for kind in kinds for name in vars(kind) if name.startswith("benchmark_")]
 
 
 def generated_source(graph: Any) -> str:

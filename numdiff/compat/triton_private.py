@@ -17,6 +17,8 @@ from typing import Any
 from numdiff.errors import IncompatibleError
 
 TRIAL_METHOD = "_bench"  # The autotuner's method that times one configuration.
+# The functions that compile a kernel and its launcher, by module. Without one, workers only wait longer for each other.
+COMPILERS = {"triton.runtime.jit": "JITFunction._do_compile", "triton.runtime.build": "_build"}
 
 
 def _get(module: str, path: str) -> Any:
@@ -168,6 +170,11 @@ def tuned_function_name(tuner: Any) -> str:
 def declared_configs(tuner: Any) -> list[Any]:
     """Return the configurations that an autotuner was given."""
     return _attribute(tuner, "configs")
+
+
+def forget_choices(tuner: Any) -> None:
+    """Make an autotuner forget the configurations that it has chosen."""
+    _attribute(tuner, "cache").clear()
 
 
 @contextmanager

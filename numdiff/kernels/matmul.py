@@ -18,7 +18,12 @@ CONFIGS = [
 ]
 
 
-@triton.autotune(configs=CONFIGS, key=["m", "n", "K"])
+def time_briefly(launch: Any, quantiles: Any) -> Any:
+    """Time a configuration for 5 ms, not Triton's 125. Other workers wait meanwhile, and either choice will do."""
+    return triton.testing.do_bench(launch, warmup=1, rep=4, quantiles=quantiles)
+
+
+@triton.autotune(configs=CONFIGS, key=["m", "n", "K"], do_bench=time_briefly)
 @triton.jit
 def matmul_tiles(
     a_ptr, b_ptr, c_ptr, scale_ptr, bias_ptr, m, n,

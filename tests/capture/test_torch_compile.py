@@ -5,6 +5,8 @@ from captures import capture, write_kernels
 import numdiff
 
 KERNELS = """
+import fcntl
+
 def marked(x):
     return x + torch.compiler.is_compiling()
 
@@ -45,6 +47,22 @@ module = Kernel(
         "plain": torch.compile(layer, backend="aot_eager"),
     },
 )
+
+def may_others_run():
+    with open(os.path.join(os.environ["TRITON_CACHE_DIR"].removesuffix("triton"), "cpu.lock")) as lock:
+        try:
+            return fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB) is None
+        except BlockingIOError:
+            return False
+
+def timed(x):
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    during = []
+    benchmarker.benchmark_cpu(lambda: during.append(may_others_run()), warmup=0, rep=0)
+    return during[0], any(during), may_others_run()
+
+timing = Kernel("timing", inputs=lambda: {"x": torch.ones(1)}, backends={"eager": timed}, reference=False)
 cache = Kernel(
     "cache",
     inputs=vector,
@@ -57,7 +75,7 @@ cache = Kernel(
 def compiled(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compiling")
     stale = {"TRITON_CACHE_DIR": "/stale", "TORCHINDUCTOR_CACHE_DIR": "/stale"}
-    return capture(write_kernels(folder, KERNELS), folder / "out", status=1, env=stale)
+    return capture(write_kernels(folder, KERNELS), folder / "out", "--jobs", 1, status=1, env=stale)
 
 
 @pytest.mark.parametrize("backend", ["compile", "plain"])
@@ -80,6 +98,10 @@ def test_a_compiled_module_has_the_gradients_of_the_one_inside(compiled, backend
 def test_dynamo_does_not_compile_the_poisoning(compiled):
     assert [each.tolist() for each in compiled.tensors("floats").values()] == [[0.5] * 8, [2.0] * 8]
     assert compiled.run("floats")["values"] == {"output.2": False}
+
+
+def test_no_other_worker_runs_while_inductor_times(compiled):
+    assert list(compiled.run("timing")["values"].values()) == [False, False, True]
 
 
 def test_an_earlier_compile_cache_is_not_used(compiled):

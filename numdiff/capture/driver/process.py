@@ -1,4 +1,4 @@
-"""Starting one worker process, and exchanging messages with it."""
+"""Starting worker processes, and exchanging messages with them."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ import os
 import queue
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -15,12 +16,11 @@ from typing import IO, Any
 
 from numdiff.capture.failures import from_exit
 from numdiff.capture.protocol import CapturePlan, SizeEstimate, WorkerOptions
+from numdiff.capture.worker import bootstrap
 from numdiff.capture_options import CaptureOptions
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.serde import dumps, from_json
 
-_BOOTSTRAP = Path(__file__).parents[1] / "worker" / "bootstrap.py"
-_POLL_SECONDS = 0.2
 _LOG_BYTES = 4000
 # These would make another interpreter import this one's packages.
 _PYTHON_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "__PYVENV_LAUNCHER__")
@@ -28,122 +28,188 @@ _PYTHON_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "__PYVENV_LAUNCH
 WorkerEvent = dict[str, Any]
 
 
-class WorkerProcess:
-    """A running worker. The thread that constructs it must outlive it, since on Linux the worker ends with that
-    thread.
-    """
+class ForkServer:
+    """The process that imports torch once, and from which all of a capture's workers on one machine are forked."""
 
     def __init__(
-        self,
-        request: CaptureOptions,
-        worker_options: WorkerOptions,
-        device: str | None,
-        *,
-        cwd: Path | None = None,
+        self, request: CaptureOptions, worker_options: WorkerOptions, *, cwd: Path | None = None
     ) -> None:
-        python = _interpreter(worker_options.python)
-        self._name = worker_options.python or "the worker"
-        self._events: queue.Queue[WorkerEvent | None] = queue.Queue()
-        self._log = bytearray()
+        self.request, self.options, self._cwd = request, worker_options, cwd
+        self._lock = threading.Lock()
+        self._closed = False
+        self._start()
+
+    def _start(self) -> None:
+        python = _interpreter(self.options.python)
+        self._requests, theirs = socket.socketpair()
         try:
             self._process = subprocess.Popen(
-                [python, "-u", str(_BOOTSTRAP), worker_options.scratch or ""],
-                stdin=subprocess.PIPE,
+                [python, "-u", bootstrap.__file__, self.options.scratch or ""],
+                stdin=theirs.fileno(),
                 stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                cwd=cwd,
-                env=_environment(worker_options, python),
-                start_new_session=True,  # So that the compilers it starts can be ended with it.
+                stderr=subprocess.STDOUT,
+                cwd=self._cwd,
+                env=_environment(self.options, python),
+                start_new_session=True,  # Ctrl-C is for the supervisor alone.
             )
         except OSError as error:
+            self._requests.close()
             raise NumdiffError(f"cannot run {python}: {error.strerror}") from None
-        self._logger = threading.Thread(
-            target=self._keep_log, args=(self._process.stderr, worker_options.verbose), daemon=True
-        )
-        self._logger.start()
-        threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True).start()
-        self.send("start", request=request, device=device, verifying=worker_options.verifying)
+        finally:
+            theirs.close()
+        assert self._process.stdout is not None
+        self._log = _Log(self._process.stdout, self.options.verbose)
+
+    def fork(self) -> tuple[IO[bytes], IO[bytes], IO[bytes]]:
+        """Ask for a worker, and return the pipes for its commands, its events and its log."""
+        commands, events, log = os.pipe(), os.pipe(), os.pipe()
+        theirs = [commands[0], events[1], log[1]]
+        with self._lock:
+            if self._process.poll() is not None and not self._closed:  # As when memory ran out.
+                self._requests.close()
+                self._start()
+            with contextlib.suppress(OSError):  # It has ended, and the pipe for events will show that.
+                socket.send_fds(self._requests, [b"w"], theirs)
+        for each in theirs:
+            os.close(each)
+        return os.fdopen(commands[1], "wb"), os.fdopen(events[0], "rb"), os.fdopen(log[0], "rb")
+
+    def last_words(self) -> tuple[int | None, str]:
+        """Return the exit status and the output of a server that has ended."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        return self._process.poll(), self._log.text()
+
+    def close(self) -> None:
+        """End the server, even while it is importing. Stop its workers first."""
+        with self._lock:
+            self._closed = True
+            if self._process.poll() is None:
+                _kill_group(self._process.pid)
+            self._process.wait()
+            self._requests.close()
+
+
+class WorkerProcess:
+    """A running worker."""
+
+    def __init__(self, server: ForkServer, device: str | None) -> None:
+        self._server = server
+        self._events: queue.SimpleQueue[WorkerEvent] = queue.SimpleQueue()
+        self._pid: int | None = None
+        self._started = time.monotonic()
+        self.start_seconds = 0.0  # From the fork to the plan.
+        self._commands, events, log = server.fork()
+        self.log = _Log(log, server.options.verbose)
+        self._reader = threading.Thread(target=self._read, args=(events,), daemon=True)
+        self._reader.start()
+        self.send("start", request=server.request, device=device, options=server.options)
 
     def plan(self) -> CapturePlan:
         """Wait until the worker has imported the kernels, and return its plan."""
-        return from_json(CapturePlan, self.answer()["plan"])
+        self.wait_until_ready()
+        self.send("plan")
+        return from_json(CapturePlan, self._answer("plan")["plan"])
+
+    def wait_until_ready(self) -> None:
+        """Wait until the worker has imported the kernels."""
+        self._answer("ready")
+        self.start_seconds = time.monotonic() - self._started
 
     def estimates(self) -> dict[int, SizeEstimate]:
         self.send("estimate")
-        return {index: from_json(SizeEstimate, estimate) for index, estimate in self.answer()["estimates"]}
+        found = self._answer("estimates")["estimates"]
+        return {index: from_json(SizeEstimate, estimate) for index, estimate in found}
 
-    def answer(self) -> WorkerEvent:
-        event = self.receive(None)
-        if event["event"] == "ended":
-            said = self.log().strip().rpartition("\n")[2]
-            how = from_exit(event["status"], "inputs", "").message.replace("the worker", self._name, 1)
-            raise NumdiffError(f"{how} while loading the kernels" + (f": {said}" if said else ""))
-        return event
+    def _answer(self, kind: str) -> WorkerEvent:
+        while (event := self.receive(None))["event"] not in (kind, "ended"):
+            pass
+        if event["event"] == kind:
+            return event
+        status, log = (event["status"], self.log.text()) if self._pid else self._server.last_words()
+        said = log.strip().rpartition("\n")[2]
+        if status == bootstrap.UNFIT_STATUS:
+            raise NumdiffError(said)
+        name = self._server.options.python or "the worker"
+        how = from_exit(status, "inputs", "").message.replace("the worker", name, 1)
+        raise NumdiffError(f"{how} while loading the kernels" + (f": {said}" if said else ""))
 
     def send(self, command: str, **fields: Any) -> None:
-        assert self._process.stdin is not None
         with contextlib.suppress(OSError, ValueError):  # It has ended, and ``receive`` will say how.
-            self._process.stdin.write(dumps({"command": command, **fields}).encode() + b"\n")
-            self._process.stdin.flush()
+            self._commands.write(dumps({"command": command, **fields}).encode() + b"\n")
+            self._commands.flush()
 
     def receive(self, deadline: float | None) -> WorkerEvent:
         """Return the next event. It is ``late`` at the deadline on the monotonic clock, and ``ended`` if the worker
         exits.
         """
-        while True:
-            over = self._process.poll() is not None  # A child that it forked may keep the pipe open.
-            try:
-                event = self._events.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
-                if not over:
-                    if deadline is not None and time.monotonic() > deadline:
-                        return {"event": "late"}
-                    continue
-                event = None
-            if event is None:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._process.wait(5)
-                status = self._process.poll()  # Before ``stop``, whose own signal says nothing.
-                self.stop()
-                return {"event": "ended", "status": status}
-            if event["event"] == "refused":
-                raise NumdiffError(event["message"])
-            return event
-
-    def log(self) -> str:
-        """Return the end of what the worker printed since ``clear_log``."""
-        return bytes(self._log).decode(errors="replace")
-
-    def clear_log(self) -> None:
-        self._log.clear()
+        seconds = (
+            None if deadline is None else min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX / 2)
+        )
+        try:
+            event = self._events.get(timeout=seconds)
+        except queue.Empty:
+            return {"event": "late"}
+        if event["event"] == "ended":
+            self._events.put(event)  # It stays ended.
+        if event["event"] == "refused":
+            raise NumdiffError(event["message"])
+        return event
 
     def stop(self) -> None:
-        """End the worker and every process that it started."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        self._logger.join(1)
+        """End the worker and every process that it started. One that is not forked yet ends as soon as it is."""
+        if self._pid is not None and self._reader.is_alive():
+            _kill_group(self._pid)
+            self._reader.join()
         with contextlib.suppress(OSError):
-            assert self._process.stdin is not None
-            self._process.stdin.close()
+            self._commands.close()
 
     def _read(self, pipe: IO[bytes]) -> None:
+        ended = {"event": "ended", "status": -signal.SIGKILL}  # If the server dies, its workers are killed.
         with pipe:
             for line in pipe:
-                with contextlib.suppress(
-                    ValueError
-                ):  # Cut by a crash, or printed by a site hook at start-up.
+                try:
                     event = json.loads(line[line.index(b'{"event"') :])
+                except ValueError:  # Cut by a crash, or printed by a site hook at start-up.
+                    continue
+                if event["event"] == "ended":  # A child that it forked may keep the pipe open.
+                    ended = event
+                    break
+                if event["event"] == "started":
+                    self._pid, self._started = event["pid"], time.monotonic()
+                else:
                     self._events.put(event)
-        self._events.put(None)
+        self._events.put(ended)
 
-    def _keep_log(self, pipe: IO[bytes], verbose: bool) -> None:
+
+class _Log:
+    """Keeps the end of what a process prints."""
+
+    def __init__(self, pipe: IO[bytes], verbose: bool) -> None:
+        self._tail = bytearray()
+        self._reader = threading.Thread(target=self._read, args=(pipe, verbose), daemon=True)
+        self._reader.start()
+
+    def text(self) -> str:
+        """Return what a process that has ended printed since ``clear``."""
+        self._reader.join(1)
+        return bytes(self._tail).decode(errors="replace")
+
+    def clear(self) -> None:
+        self._tail.clear()
+
+    def _read(self, pipe: IO[bytes], verbose: bool) -> None:
         with pipe:
             while data := os.read(pipe.fileno(), 1 << 16):
-                self._log += data
-                del self._log[:-_LOG_BYTES]
+                self._tail += data
+                del self._tail[:-_LOG_BYTES]
                 if verbose:
                     os.write(2, data)
+
+
+def _kill_group(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
 
 
 def _interpreter(given: str | None) -> str:
@@ -163,6 +229,8 @@ def _environment(worker_options: WorkerOptions, python: str) -> dict[str, str]:
             environment.pop(name, None)
         environment["PYTHONDONTWRITEBYTECODE"] = "1"
         environment["PATH"] = os.pathsep.join([os.path.dirname(python), environment.get("PATH", os.defpath)])
+    if (worker_options.jobs or 1) > 1:  # Idle threads would otherwise spin on the other workers' cores.
+        environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if worker_options.compile_cache is not None:
         environment["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(worker_options.compile_cache, "inductor")
         environment["TRITON_CACHE_DIR"] = os.path.join(worker_options.compile_cache, "triton")

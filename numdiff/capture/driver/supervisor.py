@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from numdiff.capture.driver.device_worker import WriteError
-from numdiff.capture.driver.executor import Executor, Workload, local_executor
+from numdiff.capture.driver.executor import CaptureObserver, Executor, Workload, local_executor
 from numdiff.capture.driver.output_folder import HOME, check_space, fresh_folder
 from numdiff.capture.plan.replay import case_slot, code_change, finished_cases, with_stored_inputs
 from numdiff.capture.plan.sharding import Shard, take_shard
@@ -35,21 +35,6 @@ class OutputOptions:
     force: bool = False
     resume: bool = False
     check_space: bool = True
-
-
-class CaptureObserver:
-    """Is told of a capture's progress, from any thread. This base class ignores it."""
-
-    plan: CapturePlan | None = None  # Once the capture has begun.
-
-    def began(self, path: Path | Url, plan: CapturePlan, done: int) -> None:
-        """Called once before any case runs. ``done`` cases are kept from an earlier attempt."""
-
-    def stored(self, case: Case) -> None:
-        """Called when a case is on the disk and in the journal."""
-
-    def noted(self, note: str) -> None:
-        """Called with a note on something that came to light after the capture began."""
 
 
 def plan_capture(
@@ -158,8 +143,8 @@ class _Capture:
     def complete(self, path: Path | Url, executor: Executor, inputs_from: Snapshot | None) -> Manifest:
         self._writer.begin(self._manifest, list(self._cases.values()))
         self._observer.plan = self._plan
-        self._observer.began(path, self._plan, len(self._cases))
-        others = executor.run(Workload(self.jobs, self._writer, inputs_from, self._added))
+        self._observer.began(path, self._plan, self.jobs)
+        others = executor.run(Workload(self.jobs, self._writer, inputs_from, self._added, self._observer))
         environment, notes = merge_environments([self._manifest.environment, *others])
         for note in notes:
             self._observer.noted(note)
@@ -173,4 +158,4 @@ class _Capture:
             sources = joined_sources(self._manifest.sources, case.sources)
             self._manifest = replace(self._manifest, sources=sources)
         self._cases[case_slot(job)] = replace(case, sources={})
-        self._observer.stored(case)
+        self._observer.stored(job)

@@ -1,49 +1,23 @@
 """Recording the graphs that Inductor runs. They are seen when they are called, so cache hits are recorded too."""
 
 import functools
-import importlib.machinery
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from numdiff.capture.hooks.autotuning import keeping_poison
 from numdiff.capture.hooks.generated_code import canonical_inductor, inductor_kernels
 from numdiff.capture.hooks.launch_log import LaunchLog, LoggedKernel, active_log
+from numdiff.capture.hooks.on_import import patch_on_import
 from numdiff.capture.hooks.triton_source import json_setting
 from numdiff.compat import torch_private
 from numdiff.snapshot.manifest import KernelLaunch
 
 
-class _OnImport:
-    """An import hook that patches a module of Inductor once a kernel imports it, since that takes seconds."""
-
-    def __init__(self, module: str, patch: Callable[[], None]) -> None:
-        self._module, self._patch = module, patch
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == self._module else None
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: Any) -> None:
-                execute(module)
-                self._patch()
-
-            spec.loader.exec_module = exec_module
-        return spec
-
-
 def prepare_inductor() -> None:
     """Hook Inductor now if it is loaded, and otherwise when it is imported."""
-    for module, patch in (
-        (torch_private.INDUCTOR_GRAPH_MODULE, _hook),
-        (torch_private.INDUCTOR_AUTOTUNER_MODULE, _hook_trials),
-    ):
-        if module in sys.modules:
-            patch()
-        else:
-            sys.meta_path.insert(0, _OnImport(module, patch))
+    patch_on_import(torch_private.INDUCTOR_GRAPH_MODULE, _hook)
+    patch_on_import(torch_private.INDUCTOR_AUTOTUNER_MODULE, _hook_trials)
 
 
 def check_hook(active: LaunchLog) -> None:

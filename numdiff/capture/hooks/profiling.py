@@ -113,13 +113,13 @@ class ProfiledRun:
 @contextmanager
 def _profiler(device: torch.device) -> Iterator[list[TraceEvent]]:
     """Profile the block. The list that it yields is filled with the events when the block ends."""
-    kinds = torch.profiler.ProfilerActivity
-    activities = {kinds.CPU, getattr(kinds, device.type.upper(), kinds.CPU)}
+    traced = device.type if device.type in ("cuda", "xpu") else None
     events: list[TraceEvent] = []
     devices.synchronize(device)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="torch.profiler")
-        with torch.profiler.profile(activities=activities) as profile:
+        warnings.filterwarnings("ignore", module="torch.autograd.profiler")
+        # ``torch.profiler.profile`` wraps this, and takes seconds to import Inductor.
+        with torch.autograd.profiler.profile(use_device=traced, use_kineto=True) as profile:
             yield events
     with tempfile.TemporaryDirectory(prefix="numdiff-") as folder:
         path = os.path.join(folder, "trace.json")

@@ -3,13 +3,14 @@
 import functools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from numdiff.capture.hooks.autotuning import keeping_poison
+from numdiff.capture.hooks.device_sharing import DEVICE_LOCK
 from numdiff.capture.hooks.generated_code import canonical_amdgcn, canonical_ptx
 from numdiff.capture.hooks.launch_log import LaunchLog, LoggedKernel, active_log, pause_logging
 from numdiff.capture.hooks.triton_interpreter import interpret, prepare_interpreter, skip_for
@@ -41,9 +42,11 @@ class TritonActivity:
     # What the autotuners had to choose from, by label.
     choices: dict[str, PinnedConfig] = field(default_factory=dict)
     tuned: list[str] = field(default_factory=list)  # The settings of the autotuner that is launching now.
+    trial: ExitStack | None = None  # The autotuner's trial that has begun, until its first launch.
 
 
 _watchers: list[TritonActivity] = []
+_used_autotuners: list[Any] = []  # In this case.
 
 
 def prepare_triton(device: torch.device) -> None:
@@ -72,6 +75,12 @@ def watch_triton(launches: TritonActivity) -> Iterator[None]:
         _watchers.pop()
 
 
+def forget_tuning() -> None:
+    """Make each autotuner choose anew. A choice that it kept would depend on which cases its worker ran before."""
+    while _used_autotuners:
+        triton_private.forget_choices(_used_autotuners.pop())
+
+
 def _wrap(owner: Any, replacement: Callable[..., Any], method: str = "run") -> None:
     original = getattr(owner, method)
 
@@ -84,15 +93,22 @@ def _wrap(owner: Any, replacement: Callable[..., Any], method: str = "run") -> N
 
 
 def _run_trial(launches: TritonActivity, run: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
-    with pause_logging(), keeping_poison([*args, *kwargs.values()]):
-        return run(tuner, *args, **kwargs)
+    with pause_logging(), keeping_poison([*args, *kwargs.values()]), ExitStack() as launches.trial:
+        try:
+            return run(tuner, *args, **kwargs)
+        finally:
+            launches.trial = None
 
 
 def _run_compiled(launches: TritonActivity, run: Any, kernel: Any, args: Any, kwargs: Any) -> Any:
     if triton_private.is_gluon(kernel) and triton_private.is_interpreting():
         skip_for("cannot run Gluon")
     launches.triton = True
-    return launch_and_log(run, kernel, args, kwargs, tuned=launches.tuned, interpreted=False)
+    result = launch_and_log(run, kernel, args, kwargs, tuned=launches.tuned, interpreted=False)
+    if launches.trial is not None:  # A trial's first launch compiles, and those that follow are timed.
+        launches.trial.enter_context(DEVICE_LOCK.exclusive())
+        launches.trial = None
+    return result
 
 
 def _run_interpreted(launches: TritonActivity, run: Any, kernel: Any, args: Any, kwargs: Any) -> Any:
@@ -107,6 +123,8 @@ def _run_autotuned(launches: TritonActivity, run: Any, tuner: Any, args: Any, kw
     configs = triton_private.declared_configs(tuner)
     if len(configs) < 2:
         return run(tuner, *args, **kwargs)
+    if tuner not in _used_autotuners:
+        _used_autotuners.append(tuner)
     allowed = triton_private.allowed_configs(tuner, args, kwargs)
     choices = {_label(tuner, config): PinnedConfig(tuner, config) for config in allowed}
     launches.choices |= choices

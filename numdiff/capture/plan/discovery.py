@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from numdiff.capture.devices import seed_generators
 from numdiff.capture.failures import summary_of, user_frames
 from numdiff.capture.kernel import Kernel
 from numdiff.capture.plan.catalogue import EVERYTHING, built_in_names, is_built_in, plugins
@@ -68,11 +69,14 @@ def code_digest(folders: list[str]) -> str | None:
     return hashlib.sha256(b"".join(digests)).hexdigest()[:32] if digests else None
 
 
-def seed_everything(seed: int) -> None:
-    """Seed the global generators of Python, NumPy and torch."""
+def seed_everything(seed: int, device: torch.device | None = None) -> None:
+    """Seed the global generators of Python, NumPy and torch. Knowing the device makes that quicker."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    if device is None:
+        torch.manual_seed(seed)
+    else:
+        seed_generators(seed, device)
 
 
 def _load(target: str) -> list[Kernel]:

@@ -64,7 +64,7 @@ class WorkerContext:
     flags: dict[str, Any]
     steps: StepReporter
     verifying: str | None = None  # The folder for the findings of ``--verify``.
-    fresh: bool = True  # No case has run in this process yet.
+    fresh: bool = True  # No other case has run in this process, or can be running on its device.
 
 
 def run_case(task: CaseTask, context: WorkerContext) -> tuple[Case, MemoryStore]:
@@ -149,7 +149,7 @@ def _attempt(work: Callable[[], None], stage: Callable[[], Stage], context: Work
         failure = from_exception(error, stage())
     else:
         return Run()
-    if failure.kind == "out_of_memory" and not context.fresh:  # An earlier case may have kept the memory.
+    if failure.kind == "out_of_memory" and not context.fresh:  # Another case may hold the memory.
         raise WorkerLost(failure)
     gc.collect()  # The exception's frames held the tensors.
     if not devices.is_usable(context.device):

@@ -76,7 +76,7 @@ def run_forward_backward(call: BackendCall, result: PassResult) -> None:
         watch = MutationWatch()
         for name, each in used.items():
             watch.add(name, each)
-        torch.manual_seed(inputs.seed)  # Dropout draws the same mask in every run of this backend.
+        devices.seed_generators(inputs.seed, call.device)  # Dropout draws the same mask in every run.
         seeded = devices.generator_states(call.device)
         with _running(call, result, "fwd"):
             returned = call.backend(**arguments)

@@ -92,7 +92,7 @@ def key_of(inputs: CaseInputs) -> str:
 def prepare_inputs(task: CaseTask, device: torch.device) -> CaseInputs:
     """Make or replay the inputs of a case, and add the weights of its modules."""
     inputs = CaseInputs(task, Run(tree={}))
-    seed_everything(inputs.seed)
+    seed_everything(inputs.seed, device)
     stored = task.job.stored_inputs
     if stored is None or stored.unread:  # Inputs that could not be stored are made again.
         _make(inputs, _leaves(inputs, device))

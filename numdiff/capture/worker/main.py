@@ -1,8 +1,9 @@
 """The process that imports the kernels and runs them. It talks to its supervisor in lines of JSON.
 
-Commands: ``start`` (answered by ``plan`` or ``refused``), ``estimate`` (``estimates``), ``run``. While a case
-runs, ``step`` and ``idle`` say what to blame; ``computed`` asks for the next case; ``stored`` follows once its
-files are written. ``lost`` is the worker's last word when only a new process can go on.
+Commands: ``start`` (answered by ``ready`` or ``refused``), ``plan`` (``plan``), ``estimate`` (``estimates``), ``run``.
+While a case runs, ``step`` and ``idle`` say what to blame, and ``waiting`` and ``resumed`` enclose a wait for the
+device; ``computed`` asks for the next case; ``stored`` follows once its files are written. ``lost`` is the worker's
+last word when only a new process can go on.
 """
 
 import contextlib
@@ -14,16 +15,19 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 from numdiff.capture import devices
-from numdiff.capture.environment import describe_environment, set_tf32
+from numdiff.capture.environment import describe_environment, flags, set_tf32
 from numdiff.capture.failures import from_exception, summary_of, text_of, without_source
+from numdiff.capture.hooks.device_sharing import DEVICE_LOCK, library_tunes_itself, prepare_device_sharing
 from numdiff.capture.hooks.inductor import prepare_inductor
-from numdiff.capture.hooks.triton_launches import prepare_triton
+from numdiff.capture.hooks.triton_launches import forget_tuning, prepare_triton
+from numdiff.capture.kernel import Kernel
+from numdiff.capture.machine import core_count
 from numdiff.capture.plan.cases import (
     CaseTask,
     cases_not_in_baseline,
@@ -33,7 +37,7 @@ from numdiff.capture.plan.cases import (
 )
 from numdiff.capture.plan.discovery import code_digest, load_kernels
 from numdiff.capture.plan.sweep import reading_notes
-from numdiff.capture.protocol import QUICK_SET, CapturePlan, CaseJob
+from numdiff.capture.protocol import QUICK_SET, CapturePlan, CaseJob, WorkerOptions
 from numdiff.capture.source_log import source_log
 from numdiff.capture.worker.background_writer import BackgroundWriter
 from numdiff.capture.worker.case import WorkerContext, WorkerLost, run_case
@@ -45,12 +49,14 @@ from numdiff.snapshot.manifest import Stage
 from numdiff.snapshot.serde import dumps, from_json
 
 _PR_SET_PDEATHSIG = 1
+_CACHED_BYTES = 256 << 20  # What a worker may keep of the device's memory from case to case, beside others.
 
 
 class _Events:
     def __init__(self, pipe: IO[str]) -> None:
         self._pipe = pipe
         self._lock = threading.Lock()
+        self._step: tuple[str, Stage] | None = None
 
     def send(self, event: str, **fields: Any) -> None:
         self.prepare(event, **fields)()
@@ -61,15 +67,25 @@ class _Events:
 
         def send() -> None:
             with self._lock:
-                print(line, file=self._pipe, flush=True)
+                self._pipe.write(f"{line}\n")
+                self._pipe.flush()
 
         return send
 
     def begin(self, name: str, stage: Stage, *, large: bool) -> None:
-        self.send("step", name=name, stage=stage, large=large)
+        if (name, stage) != self._step:
+            self._step = name, stage
+            self.send("step", name=name, stage=stage, large=large)
 
     def end(self) -> None:
+        self._step = None
         self.send("idle")
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        self.send("waiting")
+        yield
+        self.send("resumed")
 
 
 def serve(commands: IO[str], pipe: IO[str]) -> None:
@@ -81,10 +97,18 @@ def serve(commands: IO[str], pipe: IO[str]) -> None:
     saver = None
     try:
         start = json.loads(commands.readline())
-        context, tasks = _start(from_json(CaptureOptions, start["request"]), start["device"], events)
-        context = replace(context, verifying=start["verifying"])
+        request, options = (
+            from_json(CaptureOptions, start["request"]),
+            from_json(WorkerOptions, start["options"]),
+        )
+        loaded = _load(request, start["device"], options, events)
+        context, tasks = loaded.context, loaded.tasks
+        events.send("ready")
         for command in map(json.loads, commands):
-            if command["command"] == "estimate":
+            os.chdir(home if command["command"] == "plan" else loaded.folder)
+            if command["command"] == "plan":
+                events.send("plan", plan=_plan(loaded, start["device"]))
+            elif command["command"] == "estimate":
                 events.send("estimates", estimates=list(estimate_all(tasks, context.request).items()))
             else:
                 saver = saver or BackgroundWriter(home / command["root"])
@@ -112,59 +136,74 @@ def serve(commands: IO[str], pipe: IO[str]) -> None:
 
 
 def _die_first() -> None:
-    """Make this process end with the supervisor, which holds the folder's lock, and before it if memory runs out."""
+    """Make this process end with the one that forked it, and before the supervisor if memory runs out."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _start(
-    request: CaptureOptions, device_name: str | None, events: _Events
-) -> tuple[WorkerContext, list[CaseTask]]:
-    sources = source_log()
+@dataclass(frozen=True)
+class _Loaded:
+    """Holds what a worker has once it has imported the kernels."""
+
+    context: WorkerContext
+    kernels: dict[Kernel, str]
+    tasks: list[CaseTask]
+    folder: str  # The working directory, as the kernels' files left it.
+
+
+def _load(
+    request: CaptureOptions, device_name: str | None, options: WorkerOptions, events: _Events
+) -> _Loaded:
+    source_log()
     device = devices.open_device(device_name)
+    if options.scratch is not None:
+        DEVICE_LOCK.open(options.scratch, device, events.waiting)
     prepare_triton(device)
     prepare_inductor()
+    prepare_device_sharing()
     home = os.getcwd()
-    kernels = load_kernels(request.targets or list(QUICK_SET))
-    kernels_folder = os.getcwd()
+    with DEVICE_LOCK.shared():
+        kernels = load_kernels(request.targets or list(QUICK_SET))
+    folder = os.getcwd()
     os.chdir(home)  # While the targets' paths are in use.
     if request.tf32 is not None:
         set_tf32(request.tf32)
-    on_cpu = device.type == "cpu"
-    tasks = plan_tasks(list(kernels), request, on_cpu=on_cpu)
+    tasks = plan_tasks(list(kernels), request, on_cpu=device.type == "cpu")
+    return _Loaded(WorkerContext(request, device, flags(), events, options.verifying), kernels, tasks, folder)
+
+
+def _plan(loaded: _Loaded, device_name: str | None) -> CapturePlan:
+    request, device = loaded.context.request, loaded.context.device
     files = [target for target in request.targets if os.path.isfile(target)]
-    # After the import, which may set flags.
-    environment = describe_environment(device, code_folder=str(Path(files[0]).parent) if files else ".")
-    planned = {task.kernel for task in tasks}
+    planned = {task.kernel for task in loaded.tasks}
     slow = {
         name
         for each in planned
         for name in each.backends
-        if name not in chosen_backends(each, request, on_cpu=on_cpu)
+        if name not in chosen_backends(each, request, on_cpu=device.type == "cpu")
     }
     notes = [
         f"{name} is slow on a CPU and left out: ask for it with --backend {name}" for name in sorted(slow)
     ]
-    plan = CapturePlan(
-        environment,
+    return CapturePlan(
+        # After the import, which may set flags.
+        describe_environment(device, code_folder=str(Path(files[0]).parent) if files else "."),
         [str(device)] if device_name and ":" in device_name else devices.peers(device),
         devices.memory_bytes(device),
         {
             kernel.name: describe_kernel(kernel, target)
-            for kernel, target in kernels.items()
+            for kernel, target in loaded.kernels.items()
             if kernel in planned
         },
-        [task.job for task in tasks],
+        [task.job for task in loaded.tasks],
         reading_notes(planned, request) + ([] if request.backends else notes),
         code_digest([".", *(str(Path(file).parent) for file in files)]),
-        cases_not_in_baseline(list(kernels), request),
-        sources=sources.digests_and_import_path(),
+        cases_not_in_baseline(list(loaded.kernels), request),
+        sources=source_log().digests_and_import_path(),
+        worker_memory=devices.worker_memory(device),
     )
-    events.send("plan", plan=plan)
-    os.chdir(kernels_folder)
-    return WorkerContext(request, device, environment["flags"], events), tasks
 
 
 def _run(
@@ -177,13 +216,24 @@ def _run(
         raise NumdiffError(f"the sweep of {job.kernel} changes from one import to the next: it must be fixed")
     if context.fresh:
         start_threads()
+        if job.neighbours:  # Inductor would start a compiling process for every core, in every worker.
+            os.environ.setdefault(
+                "TORCHINDUCTOR_COMPILE_THREADS", str(max(core_count() // (job.neighbours + 1), 1))
+            )
     try:
-        case, store = run_case(replace(tasks[job.index], job=job), context)
+        with DEVICE_LOCK.exclusive() if library_tunes_itself(context.device) else DEVICE_LOCK.shared():
+            forget_tuning()
+            case, store = run_case(
+                replace(tasks[job.index], job=job),
+                replace(context, fresh=context.fresh and not job.neighbours),
+            )
     except WorkerLost as lost:
         events.end()
         saver.drain()
         events.send("lost", failure=lost.failure)
         os._exit(1)
+    if job.neighbours:
+        devices.release_cached_memory(context.device, above=_CACHED_BYTES)
     case = replace(case, sources=source_log().digests())
     report = events.prepare(
         "stored", index=job.index, case=case if context.request.code else without_source(case)

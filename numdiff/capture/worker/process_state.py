@@ -4,8 +4,9 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial, reduce
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,15 +63,17 @@ def _read_all(settings: list[_Setting]) -> list[Any]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for index, setting in enumerate(settings):
-            with suppress(AttributeError, RuntimeError, FileNotFoundError):
+            try:
                 values[index] = setting.read()
+            except (AttributeError, RuntimeError, FileNotFoundError):
+                continue
     return values
 
 
 def _backend_flag(path: str) -> _Setting:
     *owners, name = path.split(".")
     owner = partial(reduce, getattr, owners, torch.backends)
-    return _Setting(lambda: getattr(owner(), name), lambda value: setattr(owner(), name, value))
+    return _Setting(partial(attrgetter(path), torch.backends), lambda value: setattr(owner(), name, value))
 
 
 def _cuda_option(getter: str, setter: str) -> _Setting:

@@ -84,7 +84,7 @@ sticky = Kernel(
 @pytest.fixture(scope="module")
 def crashed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("crashes")
-    return capture(write_kernels(folder, KERNELS), folder / "out", "--timeout", 5, status=1)
+    return capture(write_kernels(folder, KERNELS), folder / "out", "--timeout", 5, "--jobs", 1, status=1)
 
 
 @pytest.mark.parametrize(

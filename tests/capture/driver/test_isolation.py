@@ -72,7 +72,7 @@ def wait(x):
     # The child holds the pipe open for as long as it lives.
     subprocess.run(["sh", "-c", "echo $$; exec sleep 300"], stdout=os.open("pipe", os.O_WRONLY))
 
-waiting = Kernel("waiting", inputs=vector, backends={"eager": wait})
+waiting = [Kernel(name, inputs=vector, backends={"eager": wait}) for name in ("one", "other")]
 """
 
 
@@ -81,7 +81,7 @@ def captured(tmp_path_factory):
     folder = tmp_path_factory.mktemp("isolation")
     (folder / "src").mkdir()
     write_kernels(folder / "src", KERNELS)
-    capture("src/kernels.py", "out", "--no-tf32", status=1, cwd=folder)
+    capture("src/kernels.py", "out", "--no-tf32", "--jobs", 1, status=1, cwd=folder)
     return Captured(folder / "out")
 
 
@@ -141,15 +141,17 @@ def test_an_exception_outside_any_kernel_is_named(tmp_path):
 def test_a_killed_capture_leaves_no_process_and_no_cache(tmp_path):
     (scratch := tmp_path / "tmp").mkdir()
     os.mkfifo(tmp_path / "pipe")
-    command = command_line("capture", write_kernels(tmp_path, WAITING), "-o", "out", "--device", "cpu")
+    command = command_line(
+        "capture", write_kernels(tmp_path, WAITING), "-o", "out", "--device", "cpu", "-j", 2
+    )
     with (
         subprocess.Popen(command, cwd=tmp_path, env=environment(TMPDIR=str(scratch))) as supervisor,
         open(tmp_path / "pipe") as pipe,
     ):
-        pipe.readline()
+        assert pipe.readline() != pipe.readline()
         assert os.listdir(scratch)
         supervisor.kill()
-        assert select.select([pipe], [], [], 60)[0], "the kernel's child is still running"
+        assert select.select([pipe], [], [], 60)[0], "a kernel's child is still running"
     deadline = time.monotonic() + 60
     while os.listdir(scratch) and time.monotonic() < deadline:
         time.sleep(0.05)

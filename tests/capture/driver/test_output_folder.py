@@ -1,6 +1,7 @@
 """Nothing is lost: refusing, replacing, being killed, a full disk, resuming."""
 
 import json
+import os
 import resource
 import shutil
 import subprocess
@@ -44,13 +45,21 @@ def wait_until(holds):
         time.sleep(0.05)
 
 
+def is_running(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
 def stalled(kernels, output, journal, *options):
-    """A capture that has stored two cases and hangs in the third."""
+    """A capture in which one worker hangs in the third case, and another has stored the rest."""
     marker = output.with_name("stalled")
-    line = command_line("capture", kernels, "-o", output, "--device", "cpu", *options)
+    line = command_line("capture", kernels, "-o", output, "--device", "cpu", "--jobs", 2, *options)
     process = subprocess.Popen(line, env=environment(STALL=str(marker)), stdout=subprocess.DEVNULL)
     try:
-        wait_until(lambda: marker.exists() and journal.read_text().count("\n") == 2)
+        wait_until(lambda: marker.exists() and journal.read_text().count("\n") == 3)
     except BaseException:
         process.kill()
         raise
@@ -76,13 +85,14 @@ def test_a_killed_capture_says_so_excludes_others_and_is_resumed(tmp_path, whole
     finally:
         process.kill()
         process.wait()
+    wait_until(lambda: not is_running(int(out.with_name("stalled").read_text())))
     result = numdiff("compare", out, out)
     assert result.returncode != 0 and "incomplete" in result.stdout + result.stderr
     assert "--repeat changed from 2 to 3" in capture(kernels, out, "--resume", "--repeat", 3, status=2).said
     kept, torn = out / "scale/n=1/eager-fwd.safetensors", out / "scale/n=2/eager-fwd.safetensors"
     written = kept.stat().st_mtime_ns
     torn.write_bytes(torn.read_bytes()[:-4] + bytes(4))
-    resumed = capture(kernels, out, "--resume")
+    resumed = capture(kernels, out, "--resume", "--jobs", 3)
     assert digests(resumed) == digests(whole) and kept.stat().st_mtime_ns == written
     numdiff("show", out, "--check", status=0)
     assert sorted(file.name for file in out.iterdir()) == ["manifest.json", "scale"]
@@ -106,7 +116,7 @@ def test_a_full_disk_leaves_a_snapshot_that_resume_finishes(tmp_path, whole, ker
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
-    full = capture(kernels, tmp_path / "out", status=2, preexec_fn=limit)
+    full = capture(kernels, tmp_path / "out", "--jobs", 2, status=2, preexec_fn=limit)
     assert "File too large" in full.said and "--resume" in full.said
     assert full.manifest["complete"] is False
     assert digests(capture(kernels, tmp_path / "out", "--resume")) == digests(whole)

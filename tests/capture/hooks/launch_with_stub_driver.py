@@ -1,5 +1,7 @@
 """Record launches that are really compiled, for sm_90 and gfx942, and go to a driver that does nothing. Prints JSON."""
 
+import contextlib
+import fcntl
 import importlib.util
 import itertools
 import json
@@ -12,8 +14,9 @@ import triton
 from packaging.version import Version
 from triton.backends.compiler import GPUTarget
 
+from numdiff.capture.hooks.device_sharing import DEVICE_LOCK, prepare_device_sharing
 from numdiff.capture.hooks.launch_log import LaunchLog
-from numdiff.capture.hooks.triton_launches import TritonActivity, prepare_triton, watch_triton
+from numdiff.capture.hooks.triton_launches import TritonActivity, forget_tuning, prepare_triton, watch_triton
 from numdiff.capture.poison import fill_new_memory, poison_byte
 from numdiff.snapshot.serde import to_json
 
@@ -101,6 +104,40 @@ def met_by_launches():
     return met
 
 
+def locks_while_tuning(folder):
+    """How another worker finds the device at each launch and each compilation of an autotuned kernel, in two cases."""
+    found = []
+
+    def look(what):
+        state = "taken"
+        with open(folder / "meta.lock") as file, contextlib.suppress(BlockingIOError):
+            for name, kind in (("shared", fcntl.LOCK_SH), ("free", fcntl.LOCK_EX)):
+                fcntl.flock(file, kind | fcntl.LOCK_NB)
+                state = name
+        found.append(f"{what} {state}")
+
+    def timer(call, quantiles):
+        call(), call()
+        return [1.0]
+
+    def two_cases(module, x):
+        for _ in range(2):
+            with DEVICE_LOCK.shared():
+                forget_tuning()
+                module.tuned[(1,)](x, module.helper)
+        look("after")
+
+    driver = stub_driver(SimpleNamespace(append=lambda _: look("launch")), GPUTarget("cuda", 90, 32))
+    driver.get_benchmarker = lambda: timer
+    triton.runtime.driver.set_active(driver)
+    DEVICE_LOCK.open(folder, torch.device("meta"), contextlib.nullcontext)
+    prepare_device_sharing()
+    if hasattr(triton, "knobs"):
+        triton.knobs.compilation.listener = lambda **_: look("compile")
+    recorded(folder / "locks/kernels.py", SOURCE, two_cases)
+    return found
+
+
 def main(folder):
     launches = []
     prepare_triton(torch.device("cuda"))
@@ -111,9 +148,8 @@ def main(folder):
     # Before 3.5, Triton needs ROCm's own linker.
     shifts = (0, 200) if Version(triton.__version__) >= Version("3.5") else ()
     amd = [recorded(folder / f"amd{lines}/kernels.py", "\n" * lines + SOURCE, direct) for lines in shifts]
-    print(
-        json.dumps({"tuned": first, "moved": moved, "grids": launches, "amd": amd, "met": met_by_launches()})
-    )
+    found = {"tuned": first, "moved": moved, "grids": launches, "amd": amd, "met": met_by_launches()}
+    print(json.dumps(found | {"locks": locks_while_tuning(folder)}))
 
 
 if __name__ == "__main__":

@@ -56,6 +56,11 @@ def test_the_chosen_configuration_meets_the_poison_and_whatever_else_the_trials_
     assert stubbed["met"] == [[[False, True], [-1, -1], launches] for launches in range(3)]
 
 
+def test_an_autotuner_times_alone_compiles_aside_and_chooses_anew_in_each_case(stubbed):
+    case = ["launch shared", "launch taken"] * 2 + ["launch shared"]
+    assert [each for each in stubbed["locks"] if each != "compile free"] == [*case, *case, "after free"]
+
+
 def generated(number, folder):
     return f"""# AOT ID: ['{number}_forward']
 _tensor_constant0 = None  # device(type='cuda', index={number}) torch.float32 (3,) (1,) 7f{number}0
