@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+DEMO_READY := $(VENV)/.demo-ready
 
 # The environments of the two targets that CI leaves out, since each downloads several GB. An existing one is reused.
 OLDEST_VENV ?= build/oldest
@@ -17,14 +18,17 @@ BOUNDS_TESTS ?= tests/api tests/cli tests/report tests/capture/worker/test_store
 
 setup: $(READY)
 
-# The pinned torch comes first, so that the package's loose bound is already met.
-$(READY): pyproject.toml requirements-dev.txt
+# The package and Triton, at the pinned versions, without the tools for development.
+$(DEMO_READY): pyproject.toml requirements-demo.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --quiet -r requirements-demo.txt --editable .
 	touch $@
 
-demo: $(READY)
+$(READY): $(DEMO_READY) requirements-dev.txt
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+demo: $(DEMO_READY)
 	PATH="$(abspath $(BIN)):$$PATH" sh examples/demo.sh
 
 test: $(READY)
