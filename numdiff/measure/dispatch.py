@@ -183,7 +183,6 @@ def _batch_key(request: StatsRequest) -> Hashable:
         request.tolerance,
         request.ulps,
         request.bitwise,
-        request.forgive,
         request.places_only,
         request.noise is None,
         request.cap,

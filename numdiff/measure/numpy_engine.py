@@ -23,7 +23,6 @@ from numdiff.measure.stats import (
 from numdiff.measure.tiles import (
     Piece,
     bounding_boxes,
-    mask_value,
     pieces,
     read_piece,
     rms,
@@ -56,8 +55,6 @@ class _Base(NamedTuple):
     values: Values
     scale: Values
     weight: Values
-    normal: Values
-    visible: Values
 
 
 def measure_alike(requests: Sequence[StatsRequest], advance: Callable[[int], None]) -> list[ErrorStats]:
@@ -99,11 +96,12 @@ def _measure_piece(requests: Sequence[StatsRequest], piece: Piece) -> list[Error
     gap = _diff(request, old, new, stored, mismatched)
     base = _base(requests, old if reference is None else reference, piece)
     z = _steps(new, base, request.step)
-    found |= _differences(gap, piece) | _norms(old, new, gap.error, request.old.size) | _base_stats(base, gap)
+    found |= (
+        _differences(gap, piece)
+        | _norms(old, new, gap.error, request.old.size)
+        | _base_stats(request, base, old)
+    )
     found |= _limits(requests, piece, gap, np.abs(z), base.scale)
-    if request.forgive:
-        kept = np.abs(z) <= _local_limits(requests)
-        new, z = np.where(kept, new, base.values), z * kept
     found["new"] = _side_stats(request, piece, new, z, base)
     found["old"], found["rms_base"] = [None] * len(requests), found["rms_old"]
     if reference is not None:
@@ -176,18 +174,14 @@ def _norms(old: Values, new: Values, error: Values, size: int) -> Columns:
 
 
 def _base(requests: Sequence[StatsRequest], values: Values, piece: Piece) -> _Base:
-    request, magnitude = requests[0], np.abs(values)
-    if request.noise is not None:
+    if requests[0].noise is not None:
         noise = read_piece([request.noise for request in requests if request.noise], piece)
-        none = np.zeros(values.shape, bool)
-        return _Base(values, noise.astype(np.float64), _signs(values), none, none)
-    unmasked = np.where(magnitude < mask_value(request.dtype), magnitude, 0)
-    around = scales(unmasked.reshape(len(requests), len(piece.rows), -1), piece.tiles)
-    own = np.maximum(magnitude, around.reshape(values.shape))
-    scale = np.maximum(own, np.array([[max(request.floor, request.smallest)] for request in requests]))
-    normal = magnitude >= request.smallest
-    weight = _divide(values, np.maximum(own, math.ulp(0)))
-    return _Base(values, scale, weight, normal, normal & (magnitude >= VISIBLE * scale))
+        return _Base(values, noise.astype(np.float64), _signs(values))
+    magnitude = np.abs(values)
+    around = scales(magnitude.reshape(len(requests), len(piece.rows), -1), piece.tiles).reshape(values.shape)
+    floors = np.array([[max(request.floor, request.smallest)] for request in requests])
+    scale = np.maximum(magnitude, np.clip(around, floors, np.finfo(np.float64).max))
+    return _Base(values, scale, _divide(values, scale))
 
 
 def _signs(values: Values) -> Values:
@@ -196,14 +190,14 @@ def _signs(values: Values) -> Values:
     return np.where(values == 0, 0, np.exp(1j * np.angle(values)))
 
 
-def _base_stats(base: _Base, gap: _Diff) -> Columns:
-    return {
-        "weight": _dot(base.weight, base.weight),
-        "changed": _dot(base.weight, base.weight * (gap.error > 0)),
-        "normal": _count(base.normal),
+def _base_stats(request: StatsRequest, base: _Base, old: Values) -> Columns:
+    found = {"weight": _dot(base.weight, base.weight), "max_base": np.abs(base.values).max(axis=1)}
+    if request.noise is not None:
+        return found | dict.fromkeys(("negative", "old_exponents"), [0] * len(old))
+    exponents = (np.maximum(np.abs(old), request.smallest).view(np.int64) >> 52) - 1023
+    return found | {
         "negative": _count(base.values != 0 if np.iscomplexobj(base.values) else base.values < 0),
-        "max_base": np.abs(base.values).max(axis=1),
-        "sum_exponents": (((base.scale.view(np.int64) >> 52) - 1023) * base.normal).sum(axis=1),
+        "old_exponents": (exponents * (old != 0)).sum(axis=1),
     }
 
 
@@ -218,17 +212,11 @@ def _steps(side: Values, base: _Base, step: float) -> Values:
 
 def _side_stats(request: StatsRequest, piece: Piece, side: Values, z: Values, base: _Base) -> list[SideStats]:
     error, abs_z = side - base.values, np.abs(z)
-    max_z, capped, max_tile = abs_z.max(axis=1), np.zeros(len(z), int), np.zeros(len(z))
+    max_z, capped = abs_z.max(axis=1), np.zeros(len(z), int)
     if max_z.max() > request.cap:
         over = abs_z > request.cap
         z, abs_z = np.where(over, _signs(z) * request.cap, z), np.minimum(abs_z, request.cap)
         capped = capped if request.noise is None else _count(over)
-    if request.noise is not None:
-        max_tile = segment_means(abs_z.reshape(len(z), len(piece.rows), -1), SHORTEST_TILE).max(axis=(1, 2))
-    change = np.divide(error, base.values, out=np.zeros_like(error), where=base.visible)
-    drift, zero = np.clip(change.real, -ROUGH, ROUGH), side == 0
-    if np.iscomplexobj(change):
-        drift = np.nan_to_num(drift)
     columns = {
         "max_abs": np.abs(error).max(axis=1),
         "max_z": max_z,
@@ -236,15 +224,22 @@ def _side_stats(request: StatsRequest, piece: Piece, side: Values, z: Values, ba
         "abs_z": abs_z.sum(axis=1),
         "abs_weighted": _dot(abs_z, np.abs(base.weight)),
         "weighted": _dot(z, base.weight),
-        "drift": drift.sum(axis=1),
-        "drift_squared": _dot(drift, drift),
-        "rough": _count((np.abs(change) > ROUGH) & ~zero),
-        "zeroed": _count(zero & base.normal),
-        "zeroed_visible": _count(zero & base.visible),
         "capped": capped,
-        "max_tile": max_tile,
+        "max_tile": segment_means(abs_z.reshape(len(z), len(piece.rows), -1), SHORTEST_TILE).max(axis=(1, 2)),
     }
-    return _rows(SideStats, columns)
+    return _rows(SideStats, columns | _small_values(request, side, error, base))
+
+
+def _small_values(request: StatsRequest, side: Values, error: Values, base: _Base) -> Columns:
+    if request.noise is not None:
+        return {"drift": [0.0] * len(side), "zeroed": [0] * len(side)}
+    visible = np.abs(base.values) >= np.maximum(VISIBLE * base.scale, request.smallest)
+    change = np.divide(error, base.values, out=np.zeros_like(error), where=visible)
+    drift = np.clip(change.real, -ROUGH, ROUGH)
+    return {
+        "drift": (np.nan_to_num(drift) if np.iscomplexobj(change) else drift).sum(axis=1),
+        "zeroed": _count((base.values.real >= request.smallest) & (side.real <= 0)),
+    }
 
 
 def _rows(kind: Any, columns: Columns) -> list[Any]:

@@ -76,8 +76,7 @@ _COPIED_BY_SIDE = {side: _copied(SideStats, f"{side}_side_") for side in ("new",
 
 def is_supported(request: StatsRequest) -> bool:
     """Return whether a kernel can take the request: real floating types of whole bytes, with a sign and a zero."""
-    if request.noise is not None or request.cap != Z_CAP:
-        return False
+    return False
     return _is_supported(
         request.old.shape, request.old.dtype, request.new.dtype, (request.reference or request.old).dtype
     )

@@ -9,18 +9,20 @@ about that precision.
 An element is *measured* if it is finite in old and in new; any other counts as 0 in every tensor. The *base*
 is the reference if the request has one, and else old. For a measured element whose base is ``x``:
 
-    own    = max(|x|, the tile's scale there)
-    scale  = max(own, request.floor, request.smallest)
-    weight = x / own                                 (0 where own is 0)
+    scale  = max(|x|, the tile's scale there, request.floor, request.smallest)
+    weight = x / scale
     z      = (side - x) / (scale * request.step)         (clipped to +-Z_CAP)
-    change = (side - x) / x                          (for *visible* elements)
+    change = (side - x) / x                              (for *visible* elements)
 
-``x`` is *normal* if ``|x| >= request.smallest``, and *visible* if also ``|x| >= VISIBLE * scale``.
+``x`` is *visible* if ``|x| >= request.smallest`` and ``|x| >= VISIBLE * scale``.
 
-A request with measured ``noise`` has no tile scales, and no element of it is normal:
+A request with measured ``noise`` has no tile scales:
 
-    scale  = noise                                   (z is 0 where that is infinite)
-    weight = x / |x|                                 (0 where x is 0)
+    scale  = noise                                       (z is 0 where that is infinite)
+    weight = x / |x|                                     (0 where x is 0)
+
+Only the rule for assumed noise reads ``drift``, ``zeroed``, ``negative`` and ``old_exponents``, so with ``noise`` they
+are 0. Without it, ``capped`` is.
 """
 
 import math
@@ -36,7 +38,7 @@ from numdiff.dtypes import DType
 Z_CAP = 2.0**60
 # Below this share of its scale a value may be only what a cancellation in float32 left (128 of its steps).
 VISIBLE = 2.0**-16
-# A change of more than this share of the value is *rough*: no rounding of 16 bits or more explains it.
+# No rounding of 16 bits or more changes a value by more than this share of it.
 ROUGH = 2.0**-3
 # The mean of a segment with fewer elements says little more than its largest element does.
 SHORTEST_TILE = 8
@@ -68,7 +70,6 @@ class StatsRequest:
     tolerance: tuple[float, float] | None = None  # (rtol, atol) on |new - old|.
     ulps: float | None = None
     bitwise: bool = False
-    forgive: bool = False  # Elements beyond ``local`` count as equal to the base in new's ``SideStats``.
     places_only: bool = (
         False  # Only the totals in ``LOCATION_FIELDS`` are wanted, and the others may be anything.
     )
@@ -88,13 +89,10 @@ class SideStats(NamedTuple):
     abs_weighted: Sum  # Sum of |z * weight|.
     weighted: Sum  # Sum of z * weight (for complex values, the real part with weight conjugated).
     drift: Sum  # Sum of change clipped to +-ROUGH (for complex values, of its real part).
-    drift_squared: Sum  # Sum of the squares of the same.
-    rough: Count  # Visible elements with |change| > ROUGH that are not 0 in this side.
-    zeroed: Count  # Normal elements that are 0 in this side.
-    zeroed_visible: Count  # Those of them that are visible.
-    # These two are 0 without noise.
-    capped: Count = 0  # Elements with |z| > cap.
-    max_tile: Max = 0.0  # Of the mean capped |z| in a segment (see ``tiles.segment_means``).
+    # Elements with x >= smallest that are 0 or less in this side. Where ``negative`` is not 0, it may be anything.
+    zeroed: Count
+    capped: Count  # Elements with |z| > cap.
+    max_tile: Max  # Of the mean capped |z| in a segment (see ``tiles.segment_means``).
 
 
 class ErrorStats(NamedTuple):
@@ -106,14 +104,12 @@ class ErrorStats(NamedTuple):
     bad_reference: Count  # Measured elements whose reference is not finite; it counts as 0.
     nonzero: Count  # Measured elements where old is not 0.
     from_zero: Count  # Those where old is 0 and new is not.
-    normal: Count
-    negative: Count  # Those whose base is below 0, or complex.
+    negative: Count  # Those whose base is below 0, or complex. An engine may stop counting at the first.
     beyond: Count
     sum_rel: Sum  # Of |new - old| / |old| over the nonzero elements.
     sum_ulps: Sum  # Of the signed distance in ULPs, positive where new is further from 0 on old's side.
-    sum_exponents: Count  # Of floor(log2(scale)) over the normal elements.
+    old_exponents: Count  # Sum of floor(log2(max(|old|, smallest))) over the nonzero elements.
     weight: Sum  # Sum of |weight|^2: about the number of elements that carry the tensor.
-    changed: Sum  # The same, over the elements where new is not old.
     max_rel: Max
     max_base: Max  # The largest |x|.
     max_ulp: Annotated[int, max]

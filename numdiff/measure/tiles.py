@@ -6,11 +6,10 @@ the same size, so the last along each axis is moved back to overlap its neighbou
 the neighbour's scale. Within a tile:
 
     typical = min(the RMS, twice the lower median) of the segments' RMS that are not 0
-    segment = max(the segment's RMS, typical)
-    scale   = segment * max(1, RMS over the segments of (value at this position / segment))
+    scale   = max(the segment's RMS, typical)
 
 A segment's own RMS keeps an outlier row from hiding faults in the others. ``typical`` stands in where a row is
-small because its terms cancelled, and the last factor where a column is large in every row.
+small because its terms cancelled.
 """
 
 import math
@@ -58,7 +57,7 @@ def tiling(shape: tuple[int, ...]) -> Tiling:
 
 
 def mask_value(dtype: DType) -> float:
-    """Return the magnitude from which a value is a mask, such as ``finfo.min``, and counts as 0 in a tile's scale."""
+    """Return the magnitude from which a value is a mask, such as ``finfo.min``."""
     return dtype.max / 2 if dtype.bits >= 16 and dtype.inexact else math.inf
 
 
@@ -103,10 +102,7 @@ def _tile_scales(tiles: Floats) -> Floats:
     filled = np.count_nonzero(own, axis=1)
     median = np.sort(own, axis=1)[np.arange(len(own)), segments - 1 - filled // 2]
     typical = np.minimum(rms(own, segments) * np.sqrt(segments / np.maximum(filled, 1)), 2 * median)
-    segment = np.maximum(own, typical[:, None])[:, :, None]
-    shares = tiles / np.where(segment > 0, segment, 1)
-    column = np.sqrt(np.einsum("tsi,tsi->ti", shares, shares) / segments)
-    return np.minimum(segment * np.maximum(column, 1)[:, None, :], np.finfo(np.float64).max)
+    return np.maximum(own, typical[:, None]).repeat(length, axis=1)
 
 
 def _overlap(values: Floats, axis: int, size: int) -> Floats:

@@ -32,14 +32,12 @@ _ZEROS = dict.fromkeys(KINDS, 0.0)
 def to_stats(request: StatsRequest, totals: Totals, box: Box | None) -> ErrorStats:
     """Return the statistics that some totals stand for. A total that is left out is 0.
 
-    Without a reference old is the base, so ``rms_base`` is not read. Nor then are ``new_rms`` and ``new_max_abs``,
-    unless the request forgives.
+    Without a reference old is the base, so ``rms_base``, ``new_rms`` and ``new_max_abs`` are not read.
     """
     found = _ZEROS | dict(totals)
     if request.reference is None:
         found["rms_base"] = found["rms_old"]
-        if not request.forgive:
-            found["new_rms"], found["new_max_abs"] = found["rms_error"], found["max_abs"]
+        found["new_rms"], found["new_max_abs"] = found["rms_error"], found["max_abs"]
     found["cosine"] = _cosine(found["rms_old"], found["rms_new"], found["rms_error"], found["cosine"])
     for name in _SQUARES:
         found[name] = math.sqrt(found[name] / request.old.size)

@@ -5,6 +5,7 @@ import statistics
 
 import numpy as np
 import pytest
+import torch
 from sides import array, normal
 
 from numdiff.arrays import from_numpy
@@ -41,11 +42,9 @@ def slow_scales(matrix, tiles):
             own = [root_mean_square([matrix[place] for place in segment]) for segment in segments]
             filled = [value for value in own if value]
             typical = min(root_mean_square(filled), 2 * statistics.median_low(filled))
-            own = [max(value, typical) for value in own]
-            for column in zip(*segments, strict=True):
-                factor = max(1, root_mean_square([matrix[p] / s for p, s in zip(column, own, strict=True)]))
-                for place, scale in zip(column, own, strict=True):
-                    found.setdefault(place, scale * factor)
+            for segment, scale in zip(segments, own, strict=True):
+                for place in segment:
+                    found.setdefault(place, max(scale, typical))
     return np.array([found[place] for place in np.ndindex(matrix.shape)]).reshape(matrix.shape)
 
 
@@ -78,11 +77,20 @@ def test_a_deviation_follows_its_definition(shape):
     drift = np.clip((new - x) / x, -1 / 8, 1 / 8)[abs(weight) >= 2**-16]
     assert totals.beyond == (abs(z) > 3.5).sum()
     assert totals.worst_at == abs(z).argmax()
-    assert totals.sum_exponents == np.floor(np.log2(scale)).sum()
-    assert (totals.weight, totals.changed) == pytest.approx(((weight**2).sum(), (weight**2)[new != x].sum()))
-    assert totals.new[3:8] == pytest.approx(
-        (abs(z).sum(), abs(z * weight).sum(), (z * weight).sum(), drift.sum(), (drift**2).sum())
+    assert totals.old_exponents == np.floor(np.log2(abs(x))).sum()
+    assert (totals.weight, totals.negative) == (pytest.approx((weight**2).sum()), (x < 0).sum())
+    assert totals.new[3:7] == pytest.approx(
+        (abs(z).sum(), abs(z * weight).sum(), (z * weight).sum(), drift.sum())
     )
+    segments = [row[start : start + 256] for row in abs(z) for start in range(0, len(row), 256)]
+    assert totals.new.max_tile == pytest.approx(
+        max((each.mean() for each in segments if len(each) >= 8), default=0)
+    )
+
+
+def test_a_normal_value_that_falls_to_zero_or_below_is_zeroed():
+    (totals,) = measure([job(*map(torch.tensor, ([1, 1e-30, 1e-40, 0, 2], [0, -1e-30, 0, -1, 1e-40])))])
+    assert (totals.new.zeroed, totals.negative) == (2, 0)
 
 
 @pytest.mark.parametrize("shape", [(20000,), (3, 9000), (50, 1100), (6, 40, 3, 30)])

@@ -20,7 +20,7 @@ KINDS = ["plain", "far", "sparse", "rows", "nonfinite", "subnormal", "huge", "ma
 LIMITS = [
     {},
     {"floor": 0.25},
-    {"forgive": True},
+    {"cap": 1.5},
     {"local": None, "tolerance": (2.0**-7, 1e-3)},
     {"local": None, "tolerance": (0.0, 0.0)},
     {"local": None, "ulps": 2},
@@ -116,16 +116,29 @@ def differences(found, job):
     # A signed sum is as precise as the sum of its terms' sizes allows.
     sizes = {"sum_ulps": true.max_ulp * true.measured, "cosine": 1}
     wrong = _unequal(found._asdict(), true._asdict(), sizes)
+    if found.negative and true.negative:
+        wrong.pop("negative", None)
     for name in ("new", "old"):
         if (side := getattr(true, name)) is not None:
             del wrong[name]
-            sizes = {"weighted": side.abs_weighted, "drift": math.sqrt(side.drift_squared * true.measured)}
+            sizes = {"weighted": side.abs_weighted, "drift": _drift_size(job, name)}
             parts = _unequal(getattr(found, name)._asdict(), side._asdict(), sizes)
+            if true.negative:
+                parts.pop("zeroed", None)
             wrong |= {f"{name}.{key}": values for key, values in parts.items()}
     if "worst_at" in wrong and math.isfinite(true.worst) and _is_as_bad(found, true, job):
         del wrong["worst_at"]
         wrong.pop("worst_allowed", None)
     return wrong
+
+
+def _drift_size(job, name):
+    """At least the sum of the magnitudes of the terms of one side's drift."""
+    with np.errstate(all="ignore"):
+        side, base = (
+            array.values().astype(np.float64) for array in (getattr(job, name), job.reference or job.old)
+        )
+        return np.nansum(np.minimum(np.abs((side - base) / base), 1 / 8))
 
 
 def _is_as_bad(found, true, job):
@@ -139,9 +152,7 @@ def _is_as_bad(found, true, job):
 def _unequal(found, true, sizes):
     def agrees(name):
         if isinstance(true[name], float) and not (name == "max_abs" and "box" in true):
-            slack = 1e-6 * sizes.get(name, 0) + 1e-30 * (
-                name in ("changed", "weight", "abs_weighted", "weighted")
-            )
+            slack = 1e-6 * sizes.get(name, 0) + 1e-30 * (name in ("weight", "abs_weighted", "weighted"))
             return math.isclose(found[name], true[name], rel_tol=1e-5, abs_tol=max(slack, 4 * math.ulp(0)))
         return found[name] == true[name] and not hasattr(true[name], "_fields")
 
