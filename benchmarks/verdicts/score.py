@@ -3,8 +3,11 @@
     python -m benchmarks.verdicts.score CORPUS [CORPUS ...] [--list]
 
 A corpus is a safetensors file, or a folder of them, with the keys `<group>/reference`, `<group>/ok.*` and
-`<group>/bad.*`. A harmless pair is any ordered pair of a group's `ok.*` whose bits differ. A faulty pair is its
-first `ok.*` against each `bad.*`. Polygraphy is scored if it is installed.
+`<group>/bad.*`. A group is one result, `<inputs>.<result>`, such as an output or a gradient.
+
+The scores are by case. A case is one implementation against another on the same inputs, and it passes only if each
+of its results does. A harmless case is any ordered pair of `ok.*` whose bits differ somewhere. A faulty case is the
+first `ok.*` against a `bad.*`. Polygraphy is scored if it is installed.
 """
 
 import argparse
@@ -24,9 +27,16 @@ from safetensors.torch import load_file, save_file
 import numdiff
 
 
-class Trial(NamedTuple):
+class Case(NamedTuple):
     name: str
     faulty: bool
+
+
+class Trial(NamedTuple):
+    """One result of a case."""
+
+    name: str
+    case: Case
     old: torch.Tensor
     new: torch.Tensor
     reference: torch.Tensor
@@ -43,17 +53,19 @@ def trials(corpus: Path) -> Iterator[Trial]:
             group, _, variant = key.rpartition("/")
             groups[group][variant] = tensor
     for group, variants in groups.items():
-        reference = variants["reference"]
+        reference, inputs = variants["reference"], group.rpartition(".")[0] or group
         correct, faulty = (
             sorted(name for name in variants if name.startswith(label)) for label in ("ok.", "bad.")
         )
         for old, new in permutations(correct, 2):
             if not _bytes(variants[old]).equal(_bytes(variants[new])):
-                yield Trial(f"{group}/{old}/{new}", False, variants[old], variants[new], reference)
+                case = Case(f"{inputs}/{old}/{new}", faulty=False)
+                yield Trial(f"{group}/{old}/{new}", case, variants[old], variants[new], reference)
         worst = torch.stack([_errors(variants[name], reference) for name in correct]).amax(0)
         for name in faulty:
             faint = bool((_errors(variants[name], reference) <= worst).all())
-            yield Trial(f"{group}/{name}", True, variants[correct[0]], variants[name], reference, faint)
+            case = Case(f"{inputs}/{name}", faulty=True)
+            yield Trial(f"{group}/{name}", case, variants[correct[0]], variants[name], reference, faint)
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -124,33 +136,31 @@ def comparators() -> dict[str, Comparator]:
     return found | ({"Polygraphy": by_polygraphy} if importlib.util.find_spec("polygraphy") else {})
 
 
-def _rate(wrong: list[Trial], among: list[Trial]) -> str:
-    return f"{len(wrong) / len(among):.1%} ({len(wrong):,})" if among else "-"
+def _rate(wrong: set[Case], among: set[Case]) -> str:
+    return f"{len(wrong & among) / len(among):.1%} ({len(wrong & among):,})" if among else "-"
 
 
 def report(corpus: Path, *, listed: bool) -> None:
     batch = list(trials(corpus))
-    harmless, faulty = ([trial for trial in batch if trial.faulty == label] for label in (False, True))
-    plain = [trial for trial in faulty if not trial.faint]
+    cases = {trial.case for trial in batch}
+    faulty = {case for case in cases if case.faulty}
+    harmless, plain = cases - faulty, faulty & {trial.case for trial in batch if not trial.faint}
     print(
-        f"\n{corpus}: {len(harmless):,} harmless pairs, {len(faulty):,} faults, {len(plain):,} of them not faint\n"
+        f"\n{corpus}: {len(harmless):,} harmless cases, {len(faulty):,} faulty, {len(plain):,} of them not faint\n"
     )
     print("| Comparator | False alarms | Faults missed | Missed, faint ones aside |\n|---|---|---|---|")
     for name, comparator in comparators().items():
-        wrong = [
-            trial for trial, passed in zip(batch, comparator(batch), strict=True) if passed == trial.faulty
-        ]
-        alarms, missed = ([trial for trial in wrong if trial.faulty == label] for label in (False, True))
-        plainly = [trial for trial in missed if not trial.faint]
-        print(f"| {name} | {_rate(alarms, harmless)} | {_rate(missed, faulty)} | {_rate(plainly, plain)} |")
-        for trial in wrong if listed and name.startswith("numdiff") else ():
-            print(f"    {trial.name}")
+        failed = {trial.case for trial, passed in zip(batch, comparator(batch), strict=True) if not passed}
+        wrong = failed ^ faulty
+        print(f"| {name} | {_rate(wrong, harmless)} | {_rate(wrong, faulty)} | {_rate(wrong, plain)} |")
+        for case in sorted(wrong) if listed and name.startswith("numdiff") else ():
+            print(f"    {case.name}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpora", nargs="+", type=Path, metavar="CORPUS")
-    parser.add_argument("--list", action="store_true", help="name each pair that numdiff gets wrong")
+    parser.add_argument("--list", action="store_true", help="name each case that numdiff gets wrong")
     args = parser.parse_args()
     for corpus in args.corpora:
         if not corpus.exists():

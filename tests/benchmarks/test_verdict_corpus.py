@@ -15,6 +15,6 @@ def test_a_generated_operator_is_labelled_by_construction_and_scored(tmp_path, m
     )
     generate.write("dilated_convolution", folder=tmp_path, device="cpu", compiled=False)
     trials = [trial for trial in score.trials(tmp_path / "tuning") if "-float32-" in trial.name]
-    harmless = [not trial.faulty for trial in trials]
+    harmless = [not trial.case.faulty for trial in trials]
     assert any(harmless) and any(trial.name.endswith("bad.tf32") for trial in trials)
     assert score.by_numdiff(trials, referenced=True) == score.by_numdiff(trials, referenced=False) == harmless
