@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from numdiff.arrays import Array, Floats
 from numdiff.dtypes import DType
 from numdiff.judge.tolerance.assessment import ArrayPair, Assessment
-from numdiff.judge.tolerance.thresholds import plain_local_limit, step
+from numdiff.judge.tolerance.assumed_noise import local_limit, step
 from numdiff.measure.tiles import mask_value
 from numdiff.snapshot.tensors import Region
 
@@ -84,7 +84,7 @@ class Sample:
         dtype = coarser(self.pair)
         if not dtype.inexact:
             return self.changed
-        limit = self.assessment.limits.get("local", plain_local_limit(dtype)) * step(dtype)
+        limit = self.assessment.limits.get("local", local_limit(dtype, 1)) * step(dtype)
         return self.changed & (self.error > limit * self.scale)
 
     @cached_property

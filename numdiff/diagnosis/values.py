@@ -9,7 +9,7 @@ from numdiff.arrays import Floats
 from numdiff.diagnosis.sample import Mask, Pattern, Sample, coarser, matrix, quantile
 from numdiff.diagnosis.spatial import rows_text
 from numdiff.dtypes import DType
-from numdiff.judge.tolerance.thresholds import BIAS
+from numdiff.judge.tolerance.assumed_noise import BIAS
 from numdiff.text import counted
 
 _FEWEST = 32  # Values, for a claim about their statistics.

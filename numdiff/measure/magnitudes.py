@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +15,14 @@ from numdiff.measure.threads import in_parallel
 from numdiff.measure.tiles import mask_value
 
 _BLOCK, _DEVICE_BLOCK = 1 << 20, 1 << 23  # In values.
-_CODES = 1 << 16
+_CODES = 1 << 16  # A value is counted by its leading 16 bits.
+_LEVEL_BITS = 4  # An octave has 16 levels, which keeps a histogram short.
 
 
 class Histogram(NamedTuple):
-    """Counts of the finite magnitudes. A level is a value's leading 16 bits; a complex value counts as two."""
+    """Counts of the finite magnitudes. A level is a magnitude rounded down; a complex value counts as two."""
 
-    levels: Floats  # Ascending and above 0. A level can be there twice, once for each sign.
+    levels: Floats  # Ascending and above 0.
     counts: NDArray[np.int64]
     zeros: int
 
@@ -38,14 +39,16 @@ def histogram(array: Array) -> Histogram:
         counts = _count_on_device(resident, part)
     else:
         counts = sum(in_parallel(partial(_count_block, array), range(0, array.size, _BLOCK)), np.int64(0))
-    codes = np.flatnonzero(counts)
-    return _by_level(codes, counts[codes], part)
+    levels, level_of = _levels(part)
+    return _occupied(levels, np.bincount(level_of, np.asarray(counts)[: level_of.size]).astype(np.int64))
 
 
 def histogram_of(array: Array, spans: Sequence[tuple[int, int]]) -> Histogram:
     """Count the values in a few short ranges of elements."""
     part = array.dtype.part
-    return _by_level(*np.unique(_codes(array.gathered(spans), part), return_counts=True), part)
+    levels, level_of = _levels(part)
+    places = level_of.take(_codes(array.gathered(spans), part))
+    return _occupied(levels, np.bincount(places, minlength=1))
 
 
 def _codes(raw: Bytes, part: DType) -> NDArray[Any]:
@@ -67,21 +70,32 @@ def _count_on_device(raw: Any, part: DType) -> Any:
     return torch.stack([block.bincount(minlength=_CODES) for block in blocks]).sum(0).cpu().numpy()
 
 
-def _by_level(codes: NDArray[Any], counts: NDArray[Any], part: DType) -> Histogram:
-    bits = codes.astype(f"<u{part.bits // 8}") << max(part.bits - 16, 0)
+@cache
+def _levels(part: DType) -> tuple[Floats, NDArray[np.intp]]:
+    """Return a dtype's levels in ascending order, and each code's place among them.
+
+    Zeros have the first place. NaN and the infinities have the second, so that a count need not reach the end.
+    """
+    bits = np.arange(min(1 << part.bits, _CODES), dtype=f"<u{part.bits // 8}") << max(part.bits - 16, 0)
     with np.errstate(invalid="ignore"):
-        levels = np.abs(decode(bits.view(np.uint8), part), dtype=np.float64)
-    order = levels.argsort()
-    levels, counts = levels[order], counts[order]
-    first, last = levels.searchsorted([math.ulp(0), math.inf])
-    return Histogram(levels[first:last], counts[first:last], int(counts[:first].sum()))
+        sizes = np.abs(decode(bits.view(np.uint8), part), dtype=np.float64)
+    finite, dropped = np.isfinite(sizes), 52 - _LEVEL_BITS
+    rounded = (sizes.view(np.int64) >> dropped << dropped).view(np.float64)
+    levels, places = np.unique(np.where(finite, rounded, 0), return_inverse=True)
+    return levels[1:], np.where(finite, places + (places > 0), 1)
+
+
+def _occupied(levels: Floats, counts: NDArray[np.int64]) -> Histogram:
+    (places,) = (counts[2:] > 0).nonzero()
+    return Histogram(levels[places], counts[2:][places], int(counts[0]))
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Band:
     """The elements at which ``base`` has a magnitude from ``low`` up to ``high``.
 
-    The band that starts at 0 also has the elements at which ``base`` is not finite.
+    The band that starts at 0 also has the elements at which ``base`` is not finite. The two parts of a complex
+    value can lie in two bands, each of which sees 0 for the other part.
     """
 
     base: Array
@@ -97,9 +111,9 @@ class Band:
         return Array(array.dtype, array.shape, _BandSource(self, array))
 
     def outside(self, start: int, stop: int) -> NDArray[np.bool_]:
-        """Return which of a range of elements are not in the band."""
+        """Return which parts of a range of elements are not in the band, as ``[elements, parts]``."""
         values = self.base.values(start, stop)
-        size = np.maximum(abs(values.real), abs(values.imag)) if np.iscomplexobj(values) else abs(values)
+        size = abs(np.stack([values.real, values.imag], 1) if np.iscomplexobj(values) else values[:, None])
         if self.low:
             return ~((size >= self.low) & (size < self.high))
         return np.asarray((size >= self.high) & (size < math.inf))
@@ -118,8 +132,11 @@ class _BandSource:
             values = decode(raw, dtype)
             extreme = np.isfinite(values) & (abs(values) >= mask_value(dtype))
             values[extreme] = np.copysign(self.band.largest, values[extreme])
-        words = raw.view(f"<u{min(width, 8)}").reshape(last - first, -1)
+        words = raw.view(f"<u{dtype.part.bits // 8}").reshape(last - first, -1)
+        outside = self.band.outside(first, last)
         # In every wider type, a value with all its bits set is a NaN.
         nan = np.isnan(value_table(dtype)).argmax().item() if width == 1 else np.iinfo(words.dtype).max
-        np.copyto(words, nan, where=self.band.outside(first, last)[:, None])
+        if outside.shape == words.shape and dtype.kind == "complex":
+            words[outside] = 0
+        np.copyto(words, nan, where=outside.all(axis=1, keepdims=True))
         return raw[start - first * width : stop - first * width]

@@ -8,7 +8,7 @@ from numdiff.dtypes import DTYPES, DType
 from numdiff.judge.pairs import RunPair
 from numdiff.judge.results import Finding
 from numdiff.judge.tolerance.assessment import ArrayPair
-from numdiff.judge.tolerance.thresholds import step
+from numdiff.judge.tolerance.assumed_noise import step
 from numdiff.report.repro_call import ScriptCall, literal
 from numdiff.rule import stated
 from numdiff.snapshot.ids import MUTATED, role

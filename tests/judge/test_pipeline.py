@@ -14,7 +14,7 @@ from numdiff.formats.opening import open_snapshot
 from numdiff.gate.accepting import accept
 from numdiff.judge import pipeline
 from numdiff.judge.measure import arrays_behind
-from numdiff.judge.tolerance import default_rule
+from numdiff.judge.tolerance import assumed_noise
 from numdiff.judge.verdicts import FAILING, VERDICTS, Verdict
 
 GOOD = normal(8, 32)
@@ -54,14 +54,14 @@ COMMANDS = {
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_breakpoint_in_the_rule_has_the_pipeline_and_the_id_on_its_stack(tmp_path, monkeypatch, command):
     run, id = COMMANDS[command]
-    checks, seen = default_rule.checks, set()
+    checks, seen = assumed_noise._checks, set()
 
     def at_breakpoint(*arguments, **options):
         frames = [each.frame for each in inspect.stack(0) if each.frame.f_code is pipeline.judge.__code__]
         seen.update(str(frame.f_locals["pair"].id) for frame in frames)
         return checks(*arguments, **options)
 
-    monkeypatch.setattr(default_rule, "checks", at_breakpoint)
+    monkeypatch.setattr(assumed_noise, "_checks", at_breakpoint)
     run(tmp_path)
     assert seen == {id}
 

@@ -9,7 +9,7 @@ import torch
 
 from numdiff.arrays import Array
 from numdiff.capture.tensors import DeviceSource, flat_bytes, to_array
-from numdiff.judge.tolerance import thresholds
+from numdiff.judge.tolerance import assumed_noise
 from numdiff.measure import numpy_engine
 from numdiff.measure.stats import StatsRequest
 
@@ -74,8 +74,8 @@ def make_job(old, new, reference=None, **limits):
     dtype = min(old.dtype, new.dtype, key=lambda each: each.mantissa)
     smallest = 2.0 ** max(old.dtype.min_exponent, new.dtype.min_exponent)
     reference = None if reference is None else to_array(reference)
-    limits = {"local": thresholds.plain_local_limit(dtype)} | limits
-    return StatsRequest(old, new, reference, dtype, thresholds.step(dtype), smallest, **limits)
+    limits = {"local": assumed_noise.local_limit(dtype, 1)} | limits
+    return StatsRequest(old, new, reference, dtype, assumed_noise.step(dtype), smallest, **limits)
 
 
 def moved(job, move):

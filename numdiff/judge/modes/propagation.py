@@ -8,7 +8,7 @@ from numdiff.dtypes import DTYPES
 from numdiff.judge.pairs import TensorPair
 from numdiff.judge.pipeline import judge_pair
 from numdiff.judge.results import Finding
-from numdiff.judge.tolerance.thresholds import step
+from numdiff.judge.tolerance.assumed_noise import step
 from numdiff.snapshot.ids import GRAD, PARAM, UPSTREAM, role
 from numdiff.snapshot.manifest import Run
 

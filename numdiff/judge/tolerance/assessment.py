@@ -223,6 +223,14 @@ def _worst(pair: ArrayPair, stats: ErrorStats) -> Element:
     return _element(pair, stats.worst_at, stats.worst_allowed if known else None)
 
 
+def element_at(pair: ArrayPair, index: tuple[int, ...], allowed: float | None) -> Element:
+    """Return the values that a pair has at an index."""
+    at = 0
+    for place, length in zip(index, pair.old.shape, strict=True):
+        at = at * length + place
+    return _element(pair, at, allowed)
+
+
 def _element(pair: ArrayPair, at: int, allowed: float | None = None) -> Element:
     index, rest = [], at
     for length in reversed(pair.old.shape):

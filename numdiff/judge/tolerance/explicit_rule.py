@@ -28,7 +28,7 @@ def apply_limits(stats: ErrorStats, rule: Rule) -> RuleResult:
     if outside > rule.outliers:
         reasons.append(_elements_reason(outside, limits, rule))
     elif outside:
-        notes.append(outliers_note(outside, rule))
+        notes.append(outliers_note(outside, rule.outliers))
     if rule.min_sqnr is not None:
         limits["min_sqnr"], sqnr = rule.min_sqnr, sqnr_db(stats)
         shares.append(10 ** min((rule.min_sqnr - sqnr) / 20, 300))
@@ -47,9 +47,9 @@ def apply_limits(stats: ErrorStats, rule: Rule) -> RuleResult:
     return RuleResult(stats, limits, max(shares), reason, notes=tuple(notes), outliers=outliers)
 
 
-def outliers_note(count: int, rule: Rule) -> str:
+def outliers_note(count: int, allowed: int) -> str:
     """Return the note that says how many of the allowed outliers were used."""
-    return f"{count:,} of the {rule.outliers:,} outliers that the rule allows"
+    return f"{count:,} of the {allowed:,} outliers that the rule allows"
 
 
 def _element_limits(rule: Rule) -> dict[str, float | bool]:

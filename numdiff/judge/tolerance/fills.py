@@ -17,8 +17,9 @@ import numpy as np
 
 from numdiff.arrays import Array
 from numdiff.dtypes import DType
-from numdiff.judge.tolerance.assessment import ArrayPair, Assessment
+from numdiff.judge.tolerance.assessment import ArrayPair, Assessment, element_at
 from numdiff.measure.magnitudes import Band, Histogram, has_nan, histogram, histogram_of
+from numdiff.measure.stats import ErrorStats
 from numdiff.snapshot.manifest import Summary
 from numdiff.snapshot.summary import summarise
 
@@ -33,14 +34,15 @@ _CROWD, _CROWD_WIDTH = 8, 1.25
 # Results have crowds of their own below this: probabilities near 1, and the gradient of a loss at its targets.
 _LEAST = 2.0
 # The zeros of an identity matrix, or of a tone's spectrum, are computed as noise of up to 32 float32 epsilons of
-# the large values. Such noise is under 1e-3, and a usual mask is 1e4 or more. A smaller fill is doubtful.
-_RESIDUE, _LARGEST_RESIDUE, _SURELY_A_FILL = 2.0**-18, 2.0**-10, 2.0**13
+# the large values. A usual mask is 1e4 or more, and a smaller fill beside such values is doubtful.
+_RESIDUE, _SURELY_A_FILL = 2.0**-18, 2.0**13
 # True values below this share of the large ones are float64's own residue: some thousands of its steps.
 ZERO_IN_FLOAT64 = 1e-12
-# Residue changes by about as much as the large values do, but the largest of many changes exceeds that of a few.
-_SHARED_ROUNDING = 16
 # A small probability is the exponential of a rounded logarithm, which costs up to 8 epsilons down to 1e-14.
 _EXPONENTIAL, _MOST_EXPONENTIAL = 8, 1 / 8
+# Normal values have an RMS of 1.9 times their geometric mean, a largest value of 2 to 7 times the RMS, and half of
+# the greatest weight. A fill raises the first ratio, unless it is rare and raises the second, or is nearly all.
+_MOST_SPREAD, _CRESTS, _MOST_WEIGHT = 2.25, (2, 7), 0.625
 # A larger tensor is counted in full only if a sample of so many runs, of so many values, leaves room for a fill.
 _SMALL, _RUNS, _RUN = 1 << 14, 64, 32
 
@@ -63,6 +65,9 @@ class _Doubt(NamedTuple):
 
     level: float
     beneath: float  # The largest magnitude below it.
+    like_identity: (
+        bool  # The values above it are small and uneven, and those below are the size of their rounding.
+    )
 
 
 class _Fills(NamedTuple):
@@ -71,6 +76,21 @@ class _Fills(NamedTuple):
     edges: Sequence[float] = ()  # The magnitudes at which bands of fills begin.
     doubts: Sequence[_Doubt] = ()
     only_zeros: bool = False  # Nothing else lies below the first edge.
+
+
+def is_bell_shaped(stats: ErrorStats, size: int) -> bool:
+    """Return whether a first pass shows values that are spread as normal ones are, and so have no fills."""
+    count = stats.nonzero
+    if not count or not 0 < stats.rms_old < math.inf:
+        return False
+    rms = stats.rms_old * math.sqrt(size / count)
+    # An exponent is its logarithm rounded down, by a half on average.
+    spread = math.log2(rms) - (stats.old_exponents / count + 0.5)
+    return (
+        spread <= math.log2(_MOST_SPREAD)
+        and _CRESTS[0] <= stats.max_base / rms <= _CRESTS[1]
+        and stats.weight <= _MOST_WEIGHT * count
+    )
 
 
 def judge_apart(
@@ -105,25 +125,24 @@ def judge_apart(
                 rule = replace(rule, outliers=rule.outliers - parts[-1].outliers)
         return parts
 
-    found = _join(whole, judge_bands(edges), edges[0]) if edges else whole
+    found = _join(pair, whole, judge_bands(edges), edges[0]) if edges else whole
     for doubt in doubts:
         if found.verdict not in ("close", "improved"):
             break
-        if whole.reference_used and doubt.beneath <= ZERO_IN_FLOAT64 * doubt.level:
+        if doubt.like_identity and base is not pair.reference:
             continue
         cuts = sorted([*edges, doubt.level])
-        parts, at = judge_bands(cuts), cuts.index(doubt.level)
-        small, large = parts[at : at + 2]
+        parts = judge_bands(cuts)
+        small = parts[cuts.index(doubt.level)]
         if small.verdict in ("corrupt", "uncovered") and small.gap != "failed":
-            return _join(whole, parts, cuts[0])
+            return _join(pair, whole, parts, cuts[0])
         if not small.problems or _is_rounded_exponential(small, doubt, dtype):
             continue
-        if base is pair.reference:
-            if small.reference_used:  # Old matches the reference there, which residue would not.
-                return _join(whole, parts, cuts[0])
-        elif not _shares_rounding(small, large):
+        if base is not pair.reference:
             reason = _UNDECIDED.format(doubt.level)
             found = replace(found, verdict="uncovered", reason=reason, gap="inconclusive", advice=_TO_DECIDE)
+        elif small.reference_used:  # Old matches the reference there, which residue would not.
+            return _join(pair, whole, parts, cuts[0])
     return found
 
 
@@ -131,12 +150,6 @@ def _is_rounded_exponential(small: Assessment, doubt: _Doubt, dtype: DType) -> b
     """Return whether the small values may be probabilities, and changed no more than their logarithms' rounding."""
     most = min(_EXPONENTIAL * dtype.eps, _MOST_EXPONENTIAL) * doubt.beneath
     return doubt.level < _LEAST and (small.max_abs_error or 0) <= most
-
-
-def _shares_rounding(small: Assessment, large: Assessment) -> bool:
-    """Return whether the large values changed about as much as the small ones. A constant would not change at all."""
-    most = _SHARED_ROUNDING * (large.max_abs_error or 0)
-    return bool(large.max_ulp_error) and (small.max_abs_error or 0) <= most
 
 
 def summary_without_fills(array: Array, largest: float) -> Summary | None:
@@ -147,61 +160,67 @@ def summary_without_fills(array: Array, largest: float) -> Summary | None:
 
 def _find_fills(base: Array, largest: float, dtype: DType) -> _Fills:
     """Count the base's magnitudes, unless a sample rules fills out, and find the edges among them."""
-    if base.size < 2:
-        return _Fills()
     if base.size <= _SMALL:
         found = histogram_of(base, [(0, base.size)])
-    elif _may_have_fills(base, largest, dtype):
+    elif _may_have_fills(base, largest):
         found = histogram(base)
     else:
         return _Fills()
-    return _edges(found, dtype)
+    places = _standing_apart(found)
+    return _sort_edges(found, places, dtype, base.dtype.part.bits == 64) if places else _Fills()
 
 
-def _may_have_fills(base: Array, largest: float, dtype: DType) -> bool:
+def _may_have_fills(base: Array, largest: float) -> bool:
     """Look at a sample. Fills are in it beside other values, or are far above all of it, or are all of it."""
     stride = (base.size // _RUNS - _RUN) | 1  # An odd stride does not fall in step with the rows.
     sample = histogram_of(base, [(at * stride, at * stride + _RUN) for at in range(_RUNS)])
     if not sample.levels.size:
         return True
     least, most = sample.levels[[0, -1]].tolist()
-    all_large = least >= _LEAST or least == most
-    return all_large or largest > _FAR / 2 * most or any(_edges(sample, dtype))
+    return least >= _LEAST or least == most or largest > _FAR / 2 * most or bool(_standing_apart(sample))
 
 
-def _edges(found: Histogram, dtype: DType) -> _Fills:
-    """Return the levels that stand apart from the values below them, in a tensor of results of this dtype."""
-    levels, total = found.levels, np.concatenate([[0], found.counts.cumsum()])
+def _standing_apart(found: Histogram) -> list[int]:
+    """Return the places of the levels that begin a crowd or follow a gap, and are far above the values below."""
+    levels, counts, zeros = found
     if not levels.size:
-        return _Fills()
-    with np.errstate(all="ignore"):
-        below = total[levels.searchsorted(levels)]
-        crowd = total[levels.searchsorted(levels * _CROWD_WIDTH)] - below
-        crowded = crowd >= _CROWD * np.maximum(below - total[levels.searchsorted(levels / 2)], 1)
-        gap = levels / np.concatenate([levels[:1], levels[:-1]])
-        places = np.flatnonzero(crowded | ((gap >= _FAR) & (gap**below >= _ODDS)))
+        return []
+    upto = counts.cumsum()
+    below = upto - counts
+    with np.errstate(over="ignore"):
+        crowd = upto[levels.searchsorted(levels * _CROWD_WIDTH) - 1] - below
+        apart = crowd >= _CROWD * np.maximum(below - below[levels.searchsorted(levels / 2)], 1)
+        gap = levels[1:] / levels[:-1]
+        apart[1:] |= (gap >= _FAR) & (gap ** below[1:] >= _ODDS)
+    # Below the first level there can only be zeros, which stand for values of about 1.
+    apart[0] = zeros and levels[0] >= _FAR and (apart[0] or levels.size == 1)
+    places: list[int] = apart.nonzero()[0].tolist()
+    return [at for at in places if not at or levels[at] / _FAR >= levels[upto.searchsorted(below[at] / 2)]]
+
+
+def _sort_edges(found: Histogram, places: list[int], dtype: DType, in_float64: bool) -> _Fills:
+    """Tell the sure edges from the doubtful ones, in a tensor of results of this dtype."""
+    levels: list[float] = found.levels.tolist()
     edges: list[float] = []
     doubts: list[_Doubt] = []
-    if found.zeros and levels[0] >= _FAR and (crowded[0] or levels[0] == levels[-1]):
-        edges.append(levels[0].item())
-    for place in places[places > 0].tolist():
-        level, median = levels[place].item(), levels[total[1:].searchsorted(below[place] / 2)].item()
-        if level < _FAR * median or (edges and level < 2 * edges[-1]):
+    for place in places:
+        level, beneath = levels[place], levels[place - 1]
+        if edges and level < 2 * edges[-1]:
             continue
-        beneath = levels[place - 1].item()
-        residue = level < _SURELY_A_FILL and beneath < min(_RESIDUE * level, _LARGEST_RESIDUE)
+        residue = level < _SURELY_A_FILL and beneath < _RESIDUE * level
         # In 32 bits or more, results do not crowd into a single level as they do in 16.
-        if not residue and (level >= _LEAST or (dtype.bits >= 32 and level == levels[-1])):
+        even = dtype.bits >= 32 and level == levels[-1]
+        if not residue and (level >= _LEAST or even):
             edges.append(level)
-        elif level >= 2 * beneath:
-            doubts.append(_Doubt(level, beneath))
+        elif level >= 2 * beneath and not (in_float64 and beneath <= ZERO_IN_FLOAT64 * level):
+            doubts.append(_Doubt(level, beneath, residue and level < _LEAST and place < len(levels) - 1))
     # A gap far below the largest of the other values is the thin tail of a distribution.
-    top = levels[max(int(levels.searchsorted(edges[0])) - 1, 0) if edges else -1]
+    top = max((level for level in levels if not edges or level < edges[0]), default=levels[0])
     doubts = [doubt for doubt in doubts if doubt.level >= _LEAST or _FAR * doubt.level > top]
-    return _Fills(edges, doubts, bool(edges) and edges[0] == levels[0])
+    return _Fills(edges, doubts, places[0] == 0)
 
 
-def _join(whole: Assessment, parts: Sequence[Assessment], fills_from: float) -> Assessment:
+def _join(pair: ArrayPair, whole: Assessment, parts: Sequence[Assessment], fills_from: float) -> Assessment:
     """Return one assessment for all the bands. Its relative figures are the worst band's, or else the lowest's."""
     if damaged := [part for part in parts if part.verdict == "corrupt"]:
         return damaged[0]
@@ -225,10 +244,12 @@ def _join(whole: Assessment, parts: Sequence[Assessment], fills_from: float) -> 
         shown,
         problems=tuple(sorted({problem for part in parts for problem in part.problems})),
         notes=tuple(dict.fromkeys([*(text for part in parts for text in part.notes), note])),
-        exceeding=sum(part.exceeding for part in parts),
-        nonfinite=sum(part.nonfinite for part in parts),
+        # A complex element can fail in two bands.
+        exceeding=min(sum(part.exceeding for part in parts), pair.old.size),
+        nonfinite=min(sum(part.nonfinite for part in parts), whole.nonfinite or pair.old.size),
         region=tuple((min(axis)[0], max(stop for _, stop in axis)) for axis in zip(*regions, strict=True))
         or None,
+        worst=shown.worst and element_at(pair, shown.worst.index, shown.worst.allowed),
         fills_from=fills_from,
         **{name: getattr(whole, name) for name in _WHOLE_FIGURES},
     )

@@ -6,7 +6,7 @@ call. ``check_values`` then judges one pair. The few pairs that need a further p
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -14,10 +14,9 @@ from numdiff.arrays import Array, MemorySource
 from numdiff.dtypes import DTYPES, DType, decode
 from numdiff.errors import DamagedError
 from numdiff.judge.tolerance.assessment import ArrayPair, Assessment, RuleResult, accuracies, build_assessment
-from numdiff.judge.tolerance.default_rule import DefaultRule, first_request, varies_wildly
+from numdiff.judge.tolerance.assumed_noise import BIAS, AssumedRule, local_limit, step, varies_wildly
 from numdiff.judge.tolerance.explicit_rule import apply_limits, with_limits
-from numdiff.judge.tolerance.fills import judge_apart
-from numdiff.judge.tolerance.thresholds import BIAS, plain_local_limit, step
+from numdiff.judge.tolerance.fills import is_bell_shaped, judge_apart
 from numdiff.measure import dispatch
 from numdiff.measure.bitwise import all_nan, flipped_zeros, none_finite, same_bytes
 from numdiff.measure.stats import ErrorStats, Peaks, StatsRequest
@@ -112,7 +111,7 @@ def _prepare(pair: ArrayPair, peaks: Peaks, advance: Callable[[int], None] | Non
             pair = replace(pair, rule=(rule := replace(rule, ulps=1)))
         if _is_explicit(pair, request):
             return Measurement(pair, peaks, request=with_limits(replace(request, local=None), rule))
-        return Measurement(pair, peaks, request=first_request(request))
+        return Measurement(pair, peaks, request=request)
     except DamagedError as error:
         return Measurement(pair, peaks, stats=error)
 
@@ -141,14 +140,16 @@ def check_values(measurement: Measurement) -> Assessment:
 
 
 def _fills_could_matter(pair: ArrayPair, request: StatsRequest, first: ErrorStats, whole: Assessment) -> bool:
-    """Return whether any limit depends on other elements, and some element changed by enough to reach one."""
+    """Return whether there may be fills, a limit depends on other elements, and some change could reach one."""
     if whole.verdict == "corrupt" or not first.measured:
         return False
-    if _is_explicit(pair, request):
-        return pair.rule is not None and (
-            pair.rule.min_sqnr is not None or pair.rule.mean_rel_error is not None
-        )
-    return pair.reference is not None or first.from_zero > 0 or first.max_rel > BIAS * request.step
+    explicit, rule = _is_explicit(pair, request), pair.rule or _NO_RULE
+    if explicit and rule.min_sqnr is None and rule.mean_rel_error is None:
+        return False
+    if pair.old.dtype.kind == "complex":  # The statistics are of moduli, and one part alone can be a fill.
+        return True
+    changed = explicit or pair.reference is not None or first.from_zero or first.max_rel > BIAS * request.step
+    return bool(changed) and not is_bell_shaped(first, pair.old.size)
 
 
 def _check_as_one(measurement: Measurement) -> Assessment:
@@ -177,7 +178,7 @@ def _check(measurement: Measurement) -> Assessment:
         if _is_explicit(pair, request):
             result = _check_limits(measurement, rule, request, first)
         else:
-            result = DefaultRule(pair, rule, measurement.measure_again).apply(request, first)
+            result = AssumedRule(pair, rule.outliers, measurement.measure_again).apply(request, first)
         if first.both_nan == pair.old.size and result.reason is None:
             return _ALL_NAN
         return _with_notes(build_assessment(pair, result, first), pair, first)
@@ -232,7 +233,7 @@ def _check_limits(
 
 
 def _request(pair: ArrayPair) -> StatsRequest:
-    dtype, unit, normal, local = _precision(pair.old.dtype, pair.new.dtype)
+    dtype, unit, normal, local = _precision(pair.old.dtype, pair.new.dtype, pair.old.size)
     # Hardware may flush the subnormals of wider types. Those of float16 are everyday probabilities, and count.
     smallest = normal / 64 if dtype is DTYPES["float16"] else normal
     return StatsRequest(
@@ -240,9 +241,9 @@ def _request(pair: ArrayPair) -> StatsRequest:
     )
 
 
-@cache
-def _precision(old: DType, new: DType) -> tuple[DType, float, float, float]:
-    """Return the coarser dtype, its step, the larger smallest normal value, and the plain limit on an element."""
+@lru_cache(maxsize=1024)
+def _precision(old: DType, new: DType, size: int) -> tuple[DType, float, float, float]:
+    """Return the coarser dtype, its step, the larger smallest normal value, and the least limit on an element."""
     floats = [dtype.part for dtype in (old, new) if dtype.inexact]
     coarser = min(floats or [DTYPES["float64"]], key=lambda dtype: dtype.mantissa)
     smallest = 2.0 ** max(dtype.min_exponent for dtype in floats or [coarser])
@@ -250,7 +251,7 @@ def _precision(old: DType, new: DType) -> tuple[DType, float, float, float]:
         coarser if floats else old,
         step(coarser),
         smallest,
-        plain_local_limit(coarser),
+        local_limit(coarser, size),
     )
 
 

@@ -6,8 +6,8 @@ would fail on every harmless change; it is judged at the scale of the terms that
 
 from numdiff.dtypes import DTYPES
 from numdiff.errors import DamagedError
+from numdiff.judge.tolerance.assumed_noise import step
 from numdiff.judge.tolerance.fills import ZERO_IN_FLOAT64, summary_without_fills
-from numdiff.judge.tolerance.thresholds import step
 from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, role
 from numdiff.snapshot.manifest import Summary
 from numdiff.snapshot.reader import RunRef

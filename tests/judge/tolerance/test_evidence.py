@@ -75,21 +75,13 @@ def test_a_tensor_with_no_finite_value_proves_nothing():
     assert not judged(old, old).proves_nothing
 
 
-def test_one_wrong_element_does_not_turn_too_much_noise_into_a_cancellation():
+def test_too_much_noise_and_one_wrong_element_fail_apart_and_together():
     x = normal(128, 128)
     x[0, 0], x[64, 64] = 25, 1
     noisy = x + 0.9 * 2**-7 * normal(128, 128, seed=1)
-    worse = noisy.clone()
-    worse[64, 64] = 1.25
-    assert [judged(x.bfloat16(), new.bfloat16(), x).verdict for new in (noisy, worse)] == ["values"] * 2
-
-
-def test_olds_noise_does_not_widen_what_is_left_after_row_offsets():
-    x, noise = normal(128, 256), 2**-7 * normal(128, 256, seed=1)
-    old = (x + 0.3 * noise).bfloat16()
-    shifted = x + 1.15 * 2**-7 * normal(128, 1, seed=3)
-    assert judged(old, shifted.bfloat16(), x).verdict == "close"
-    assert judged(old, (shifted + 0.6 * noise.roll(1)).bfloat16(), x).verdict == "values"
+    both, alone = noisy.clone(), x.clone()
+    both[64, 64], alone[64, 64] = 1.25, 1.3
+    assert [judged(x.bfloat16(), new.bfloat16(), x).verdict for new in (noisy, both, alone)] == ["values"] * 3
 
 
 @pytest.mark.parametrize("trust", [False, True])

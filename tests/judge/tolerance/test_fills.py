@@ -7,6 +7,7 @@ from sides import array, judged, normal
 
 import numdiff
 from numdiff import Rule
+from numdiff.judge.tolerance import fills
 from numdiff.judge.tolerance.assessment import ArrayPair
 from numdiff.judge.tolerance.dtype_limit import dtype_limit
 from numdiff.judge.tolerance.fills import summary_without_fills
@@ -101,9 +102,30 @@ def test_the_lowest_value_of_each_dtype_is_the_same_mask():
     assert (verified(true, half).verdict, verified(true, wrong).verdict) == ("close", "values")
 
 
-def test_noise_in_place_of_exact_zeros_is_not_taken_for_values_beside_a_fill():
-    q = torch.linalg.qr(normal(64, 64))[0].float()
-    assert judged(64 * q @ q.T, 64 * q.flip(1) @ q.flip(1).T).verdict == "close"
+def test_small_scores_with_a_modest_fill_added_do_not_pass():
+    true, wrong = (sign * 1e-5 * normal(24, 64) - 100 * MASKS["causal"] for sign in (1, -1))
+    assert judged(true.float(), wrong.float()).gap == verified(true, wrong.float()).gap == "inconclusive"
+    assert judged(true.float(), wrong.float(), true).verdict == "values"
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+def test_a_huge_imaginary_part_does_not_hide_the_real_part(dtype):
+    old = torch.complex(normal(24, 64), torch.full((24, 64), 1e15).double()).to(dtype)
+    assert judged(old, old + torch.finfo(dtype).eps * normal(24, 64, seed=1).to(dtype)).verdict == "close"
+    new = old.clone()
+    new[2, 3] += 0.01
+    found = judged(old, new)
+    assert (found.exceeding, found.worst.index, found.worst.new) == (1, (2, 3), new[2, 3].item())
+
+
+@pytest.mark.parametrize("share", [0.001, 0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.97])
+def test_a_first_pass_rules_out_fills_only_where_there_are_none(share, monkeypatch):
+    x, drawn = normal(64, 64), torch.rand(2, 64, 64, generator=torch.Generator().manual_seed(1))
+    mask = drawn[0] < share
+    for masked in (x - 50 * mask, x - 1e9 * mask * (1 + (drawn[1] < 0.03)), x - 1e4 * (mask & (COLUMN < 32))):
+        assert judged(masked.float(), masked.float() * 1.01).fills_from
+    monkeypatch.setattr(fills, "histogram_of", None)
+    assert judged(x.half(), x.half() * 1.01).verdict == "values"
 
 
 @pytest.mark.parametrize(("fill", "size"), [(999, 1e-4), (-100, 1e-5), (-1, 1e-4), (0.3, 1e-3)])

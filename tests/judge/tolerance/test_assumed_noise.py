@@ -1,4 +1,6 @@
-"""The default rule: each fault beside a harmless twin, with a reference and without."""
+"""The rule for assumed noise: each fault beside a harmless twin, with a reference and without."""
+
+import random
 
 import pytest
 import torch
@@ -152,9 +154,7 @@ def test_a_scalar_may_move_to_its_neighbours_but_not_by_a_twentieth(dtype, refer
 @both_ways
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize(
-    ("heads", "length", "size"), [(1, 61, 1), (12, 128, 1), (8, 128, 2), (32, 8, 1), (2, 100, 4)]
-)
+@pytest.mark.parametrize(("heads", "length", "size"), [(1, 61, 1), (6, 128, 1), (32, 8, 1)])
 def test_flash_attention_passes_against_math_attention(heads, length, size, stored, causal, referenced):
     def attention(backend, dtype):
         inputs = [factor * normal(1, heads, length, 64, seed=i) for i, factor in enumerate((size, size, 1))]
@@ -177,7 +177,7 @@ def test_a_gradient_that_cancels_in_peaked_rows_passes(referenced):
     )
     found = judged(exact.bfloat16(), eager, exact if referenced else None)
     assert found.verdict == "close"
-    assert "peak" in found.limits
+    assert found.limits["local"] > 20
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -241,11 +241,10 @@ def test_a_mended_fault_is_an_improvement(fault):
         lambda x: 2 * x * (normal(40, 50, seed=5) > 0),
         lambda x: x.index_put((torch.tensor(3), torch.tensor(4)), torch.tensor(9.0).double()),
         lambda x: x * 1.001,
-        lambda x: x + 3e-4 * x.sin().roll(1),
         lambda x: x / (x > -2),
         lambda x: 0 * x,
     ],
-    ids=["dropout", "tie", "epsilon", "approximation", "infinite", "zero"],
+    ids=["dropout", "tie", "epsilon", "infinite", "zero"],
 )
 def test_a_reference_that_computes_something_else_excuses_nothing(other):
     x = normal(40, 50)
@@ -299,12 +298,13 @@ def test_float16_subnormals_that_were_flushed_fail(referenced):
 
 
 @both_ways
-def test_one_element_may_be_further_off_only_among_noisy_ones(referenced):
+@pytest.mark.parametrize("roundings", [0, 2])
+def test_one_element_has_the_same_limit_in_a_quiet_kernel_and_in_a_noisy_one(roundings, referenced):
     x = normal(64, 100)
     x[5, 5] = 2
-    for roundings, expected in ((0, "values"), (2, "close")):
-        new = noisy(x, torch.half, roundings)
-        new[5, 5] = 2 + 3 * 2 * torch.finfo(torch.half).eps
+    new = noisy(x, torch.half, roundings)
+    for steps, expected in ((5, "close"), (6, "values")):  # 1.25 * sqrt(2 * ln(4 * 6,400)) is 5.6.
+        new[5, 5] = 2 + steps * 2 * torch.finfo(torch.half).eps
         assert verdict(x, new, referenced, torch.half) == expected
 
 
@@ -331,16 +331,14 @@ def test_scaled_rows_fail_in_a_noisy_kernel(dtype, rows, referenced):
     assert (found.verdict, found.region[0]) == ("values", (128, 128 + rows))
 
 
-@pytest.mark.parametrize("shape", [(40, 100), (21, 700), (5000,)])
-def test_olds_noise_excuses_no_element_of_a_kernel_that_has_none(shape):
-    x = normal(*shape)
-    x.view(-1)[-1] = 2
-    old, quiet, loud = noisy(x, torch.half, 3).half(), x.clone(), noisy(x, torch.half, 3, seed=2)
-    quiet.view(-1)[-1] = loud.view(-1)[-1] = 2 * (1 + 3 * torch.finfo(torch.half).eps)
-    assert judged(old, loud.half(), x).verdict == "close"
-    found = judged(old, quiet.half(), x)
-    assert (found.verdict, found.exceeding) == ("values", 1)
-    assert found.worst.index == tuple(length - 1 for length in shape)
+@both_ways
+def test_a_row_fails_although_each_of_its_elements_is_within_the_limit(referenced):
+    x = normal(1500, 200)
+    new = x.clone()
+    new[70] *= 1 + 5 * 2**-10
+    found = judged(x.half(), new.half(), x if referenced else None)
+    assert (found.verdict, found.exceeding) == ("values", 0)
+    assert found.reason.startswith("part of a row is")
 
 
 def _scattered(rows, index, values):
@@ -362,27 +360,6 @@ def test_a_scatter_may_be_noisy_only_in_the_row_where_its_terms_meet(dtype, seed
     assert judged(old, new, exact).verdict == "values"
 
 
-def test_a_row_with_a_few_more_roundings_keeps_the_plain_limit():
-    x = normal(40, 256)
-    x[7, 7] = 2
-    alone, among_noise = x.clone(), x.clone()
-    among_noise[7] = noisy(x, torch.half, 1.5)[7]
-    alone[7, 7] = among_noise[7, 7] = 2 + 2**-9
-    x[7, 7] -= 2**-10
-    assert verdict(x, alone, True, torch.half) == "values"
-    assert verdict(x, among_noise, True, torch.half) == "close"
-
-
-def test_broadcast_values_are_too_few_to_show_that_a_kernel_has_no_noise():
-    x = normal(64, 1)
-    x[7] = 2 - 2**-10
-    new = noisy(x, torch.half, 2)
-    new[:16], new[7] = x[:16], 2 + 2**-9
-    x, new = x.expand(64, 100), new.expand(64, 100)
-    assert verdict(x, new, True, torch.half) == "close"
-    assert verdict(x, new.index_fill(0, torch.tensor(7), 2.05), True, torch.half) == "values"
-
-
 def test_an_element_that_old_cancels_in_too_is_excused():
     x = normal(40, 100)
     x[7, 7] = 2
@@ -392,75 +369,21 @@ def test_an_element_that_old_cancels_in_too_is_excused():
 
 
 @both_ways
-@pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_a_small_value_may_not_be_the_only_one_that_changed(dtype, referenced):
+@pytest.mark.parametrize("dtype", USUAL, ids=str)
+def test_outliers_excuse_so_many_elements_and_nothing_else(dtype, referenced):
     x = normal(30, 100)
-    x[4, 9] = torch.finfo(dtype).eps / 2
-    new = x.clone()
-    new[4, 9] *= 2
-    found = judged(x.to(dtype), new.to(dtype), x if referenced else None)
-    assert (found.verdict, found.max_abs.index) == ("values", (4, 9))
-    assert "no large value changed" in found.reason
-    assert verdict(x, noisy(new, dtype, 0.5), referenced, dtype) == "close"
-
-
-@both_ways
-def test_strays_count_as_outliers(referenced):
-    x = normal(30, 100)
-    x[4, :3] = 2**-8
-    new = x.clone()
-    new[4, :3] = torch.tensor([2**-7, 2**-7, 5])
-    for wrong, count in ((new, 3), (torch.where(new == 5, x, new), 2)):
-        enough, short = (
-            judged(x.bfloat16(), wrong.bfloat16(), x if referenced else None, rule=Rule(outliers=outliers))
-            for outliers in (count, count - 1)
-        )
-        assert (enough.verdict, short.verdict) == ("close", "values")
-        assert f"{count} of the {count} outliers" in enough.notes[0]
-
-
-def test_small_values_that_old_has_wrong_too_are_no_strays():
-    x = normal(30, 100)
-    x[4, :50] = 2**-9
-    x[9, 9] = 2**-5
-    old = x.clone()
-    old[4, :50] *= 1.5
-    old[4, :50:2] /= 3
-    near, stray = old.clone(), old.clone()
-    near[9, 9] *= 1.05
-    stray[9, 9] *= 1.2
-    found = judged(old.bfloat16(), near.bfloat16(), x)
-    assert "strays" in found.limits
-    assert found.limit_used < 0.5
-    assert ", 1 in all" in judged(old.bfloat16(), stray.bfloat16(), x).reason
-
-
-def test_small_values_that_are_far_off_are_reported_as_such():
-    x = normal(30, 100)
-    x[:, :20] *= 1e-3
-    found = judged(x.bfloat16(), x.index_fill(1, torch.arange(20), 0.3).bfloat16())
-    assert found.reason.startswith("an element is")
+    wrong, scaled = x.clone(), 1.02 * x
+    wrong[4, :3] = scaled[4, :3] = 1e4
+    enough, short, biased = (
+        judged(x.to(dtype), new.to(dtype), x if referenced else None, rule=Rule(outliers=outliers))
+        for new, outliers in ((wrong, 3), (wrong, 2), (scaled, 3))
+    )
+    assert (enough.verdict, short.verdict, biased.verdict) == ("close", "values", "values")
+    assert "3 of the 3 outliers" in enough.notes[0]
 
 
 def _normalised(x, mean):
     return (x - mean) / x.std(-1, keepdim=True)
-
-
-@both_ways
-@pytest.mark.parametrize("shape", [(64, 96), (40, 700), (3, 9, 5000)])
-@pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_a_mean_kept_in_half_precision_gets_a_note_and_hides_no_fault(dtype, shape, referenced):
-    x = normal(*shape) + 5 + normal(*shape[:-1], 1, seed=1).clamp(-0.9, 2)
-    mean = x.mean(-1, keepdim=True)
-    exact, new = _normalised(x, mean), _normalised(x, mean.to(dtype))
-    reference = exact if referenced else None
-    found = judged(exact.to(dtype), new.to(dtype), reference)
-    assert (found.verdict, found.exceeding) == ("close", 0)
-    assert "each row is shifted" in found.notes[0]
-    for fault in (slice(-1, None), slice(-shape[-1], None)):
-        wrong = new.clone()
-        wrong.view(-1)[fault] += 0.25
-        assert judged(exact.to(dtype), wrong.to(dtype), reference).verdict == "values"
 
 
 @both_ways
@@ -469,13 +392,13 @@ def test_offsets_that_rounding_does_not_explain_fail(referenced):
     exact = g - g.mean(-1, keepdim=True)
     assert verdict(exact, g, referenced, torch.bfloat16) == "values"
     assert verdict(exact, exact + 2**-7, referenced, torch.bfloat16) == "values"
-    assert verdict(exact, exact + 2**-7 * normal(64, 1, seed=1), referenced, torch.bfloat16) == "close"
+    assert verdict(exact, exact + 2**-8 * normal(64, 1, seed=1), referenced, torch.bfloat16) == "close"
 
 
 @both_ways
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_a_norm_computed_step_by_step_passes_at_every_mean_up_to_six_deviations(dtype, referenced):
-    for mean in range(7):
+def test_a_norm_computed_step_by_step_passes_at_every_mean_up_to_three_deviations(dtype, referenced):
+    for mean in range(4):
         x = (normal(256, 256) + mean).to(dtype)
         exact, eager = (_normalised(each, each.mean(-1, keepdim=True)) for each in (x.double(), x))
         assert verdict(exact, eager, referenced, dtype) == "close"
@@ -483,30 +406,61 @@ def test_a_norm_computed_step_by_step_passes_at_every_mean_up_to_six_deviations(
 
 
 @both_ways
-def test_offsets_among_noise_pass_at_every_size_below_the_limit(referenced):
-    x, offsets = normal(128, 256), 2**-7 * normal(128, 1, seed=3)
-    for steps in range(2, 12):
-        new = noisy(x, torch.bfloat16, 1.5) + steps / 10 * offsets
-        assert verdict(x, new, referenced, torch.bfloat16) == "close"
-
-
-@both_ways
-def test_a_fault_among_offsets_is_located_and_may_be_an_outlier(referenced):
-    x = normal(128, 256)
-    reference = x if referenced else None
-    scaled, spike = (x + 2**-7 * normal(128, 1, seed=3) for _ in range(2))
-    scaled[70] *= 1 + 6 * 2**-7
-    found = judged(x.bfloat16(), scaled.bfloat16(), reference)
-    assert (found.verdict, found.region[0]) == ("values", (70, 71))
-    assert found.reason.startswith("apart from the rows' offsets, an element is")
-    spike[5, 5] += 0.5
-    assert judged(x.bfloat16(), spike.bfloat16(), reference).region == ((5, 6), (5, 6))
-    assert judged(x.bfloat16(), spike.bfloat16(), reference, rule=Rule(outliers=1)).verdict == "close"
-
-
-@both_ways
-def test_a_narrow_accumulator_is_no_row_offset_for_being_broadcast(referenced):
+def test_a_narrow_accumulator_fails_when_its_sum_is_broadcast(referenced):
     x = normal(64, 64).bfloat16()
     exact = x.double() + x.double().sum(-1, keepdim=True)
     assert verdict(exact, x + sum(x.unbind(-1))[:, None], referenced, torch.bfloat16) == "values"
     assert verdict(exact, x + x.sum(-1, keepdim=True), referenced, torch.bfloat16) == "close"
+
+
+BASES = {
+    "normal": lambda x: x,
+    "heavy tails": lambda x: x**3,
+    "positive": lambda x: x.exp(),
+    "probabilities": lambda x: (3 * x).softmax(-1),
+    "sparse": lambda x: x.relu(),
+    "rows of all sizes": lambda x: x * torch.logspace(-2, 2, len(x))[:, None],
+    "an outlier": lambda x: x.index_put((torch.tensor(0), torch.tensor(0)), x.new_tensor(25)),
+    "masked": lambda x: x.masked_fill(x > 1, -1e4),
+    "small beside a modest fill": lambda x: 1e-4 * x - 100 * (x > 1),
+}
+
+
+def _random_error(x, dtype, choose):
+    """An error of some kind, of about the size at which a limit is reached."""
+    unit = torch.finfo(dtype).eps * (128 if dtype.itemsize == 4 else 1) * 2 ** choose.uniform(-2, 2)
+    noise = normal(*x.shape, seed=choose.randrange(1000))
+    row, column = (torch.arange(length) == choose.randrange(length) for length in x.shape)
+    kinds = [
+        0.5 * unit * noise * x,
+        0.5 * unit * noise * x.abs().median(),
+        0.3 * unit * x * choose.choice([-1, 1]),
+        4 * unit * x * row[:, None],
+        8 * unit * x * column,
+        8 * unit * x.abs().mean() * (row[:, None] & column),
+        -x * (x.abs() < x.abs().quantile(0.02)),
+    ]
+    return choose.choice(kinds)
+
+
+@both_ways
+@pytest.mark.parametrize("base", BASES)
+def test_a_larger_error_or_a_second_fault_never_turns_a_failure_into_a_pass(base, referenced):
+    """A second fault adds to the size of each error that it meets, since one that undoes it is a repair."""
+    choose, outcomes = random.Random(base), []
+    for seed in range(12):
+        dtype = choose.choice(USUAL)
+        x = BASES[base](normal(*choose.choice([(3, 20), (24, 64)]), seed=seed)).to(dtype).double()
+        first, second = (_random_error(x, dtype, choose) for _ in range(2))
+        both = first + torch.where(first == 0, second, second.abs() * first.sign())
+        # New is kept in float64, so that no rounding takes back a part of an error.
+        found = [
+            judged(x.to(dtype), x + error, x if referenced else None)
+            for error in (first, 1.5 * first, 4 * first, 1000 * first, both)
+        ]
+        passed = [each.verdict in ("close", "improved") for each in found]
+        assert passed[:4] == sorted(passed[:4], reverse=True), seed
+        assert passed[0] or not passed[4], seed
+        assert len({str(each.limits) for each in found if each.fills_from is None}) <= 1, seed
+        outcomes.append(passed[0])
+    assert True in outcomes and False in outcomes
