@@ -8,13 +8,13 @@ import torch
 
 from benchmarks.speed.data import COLUMNS, normal
 from benchmarks.speed.table import GIB, NUMDIFF, best, command, goal, rate, row, size
-from numdiff.measure.cpu import kernel_cache
+from numdiff.measure import compiled
 
 _CASES = 16
 
 
 def rows(folder: Path, shrink: int) -> Iterator[str]:
-    kernel_cache.kernel(careful=False)
+    compiled.kernel(careful=False)
     device, each = "cuda" if torch.cuda.is_available() else "cpu", GIB // 2 // shrink
     fixed, whole = (_capture(folder / "snapshot", count, device) for count in (16, each // 4 // COLUMNS))
     tensor, took = normal(each, torch.float32, device), whole - fixed

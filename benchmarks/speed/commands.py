@@ -10,14 +10,14 @@ from safetensors.torch import save_file
 
 from benchmarks.speed.data import COLUMNS, OUTCOMES, changed, normal
 from benchmarks.speed.table import GIB, NUMDIFF, command, goal, row, size
-from numdiff.measure.cpu import kernel_cache
+from numdiff.measure import compiled
 
 _HERE = Path(__file__).parent
 SMALL = (16, 64)
 
 
 def rows(folder: Path, shrink: int) -> Iterator[str]:
-    kernel_cache.kernel(careful=False)
+    compiled.kernel(careful=False)
     yield from _beside_script(
         folder, {"x": normal(GIB // shrink, torch.float32)}, f"{size(GIB // shrink)} a side", 8
     )

@@ -14,7 +14,7 @@ from benchmarks.speed.data import OUTCOMES, changed, sides, stored
 from benchmarks.speed.table import GIB, best, goal, median_in_turns, rate, row, size
 from numdiff.judge.tolerance.assessment import ArrayPair
 from numdiff.judge.tolerance.values import assess
-from numdiff.measure.cpu import kernel_cache
+from numdiff.measure import compiled
 from numdiff.measure.threads import thread_count
 
 _SHARES_OF_MEMCMP = {torch.float32: 0.4, torch.bfloat16: 0.2}
@@ -22,7 +22,7 @@ _SAMPLE = 16  # The slowest tools get this part of the data.
 
 
 def rows(folder: Path, shrink: int) -> Iterator[str]:
-    kernel_cache.kernel(careful=False)
+    compiled.kernel(careful=False)
     nbytes = GIB // shrink
     for dtype, wanted in _SHARES_OF_MEMCMP.items():
         name, (old, true) = str(dtype).removeprefix("torch."), sides(nbytes, dtype)

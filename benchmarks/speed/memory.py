@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from benchmarks.speed.commands import small_tensors
 from benchmarks.speed.data import COLUMNS, OUTCOMES, changed, normal
 from benchmarks.speed.table import GIB, NUMDIFF, command, goal, row, size
-from numdiff.measure.cpu import kernel_cache
+from numdiff.measure import compiled
 
 # A child starts with its parent's peak, so a small process stands between this one and the command.
 _MEASURE = """
@@ -28,7 +28,7 @@ _LINEAR = 12  # Ten times the work may take this many times as long.
 
 
 def rows(folder: Path, shrink: int) -> Iterator[str]:
-    kernel_cache.kernel(careful=False)
+    compiled.kernel(careful=False)
     files = folder / "old.safetensors", folder / "new.safetensors"
     old = normal(GIB // 8 // shrink, torch.float32)
     for outcome, verdict in OUTCOMES.items():

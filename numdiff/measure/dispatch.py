@@ -9,7 +9,7 @@ from functools import partial
 
 from numdiff.arrays import device_bytes
 from numdiff.errors import DamagedError
-from numdiff.measure import numpy_engine
+from numdiff.measure import compiled, numpy_engine
 from numdiff.measure.fallback import warn_of_fallback
 from numdiff.measure.stats import ErrorStats, Peaks, StatsRequest
 from numdiff.measure.tiles import PIECE
@@ -22,7 +22,7 @@ _Alike = Callable[[Sequence[StatsRequest], Callable[[int], None]], list[ErrorSta
 # In elements. Below these, NumPy has finished before a kernel is found and its record read.
 SMALLEST_CALL, SMALLEST_ON_GPU = 1 << 17, 1 << 18
 # NumPy measures so many in the time that loading the CPU kernel takes, and that compiling it takes.
-REPAYS_LOADING, REPAYS_COMPILING = 1 << 20, 1 << 26
+REPAYS_LOADING, REPAYS_COMPILING = 1 << 23, 1 << 27
 REPAYS_TRITON = 1 << 25  # And in the time that one variant of the GPU kernel takes to compile.
 _KERNEL_BATCH = 1 << 18
 
@@ -130,27 +130,23 @@ def _worth_a_kernel(requests: Sequence[StatsRequest], places: list[int]) -> list
     """Return the requests that a CPU kernel can take, once this process has had enough of them to repay its start."""
     if sum(requests[place].old.size for place in places) < SMALLEST_CALL:
         return []
-    from numdiff.measure.record_layout import is_supported, suits_float32
+    from numdiff.measure.cpu.engine import is_supported, needs_care
 
-    needs_care = {
-        place: not suits_float32(requests[place]) for place in places if is_supported(requests[place])
-    }
-    for place, careful in needs_care.items():
+    kinds = {place: needs_care(requests[place]) for place in places if is_supported(requests[place])}
+    for place, careful in kinds.items():
         _asked[careful] += requests[place].old.size
-    if sum(_asked.values()) < REPAYS_LOADING:
+    if sum(_asked.values()) < REPAYS_LOADING and not compiled.is_loaded():
         return []
-    ready = {careful: _kernel(careful, 0) for careful in set(needs_care.values())}
-    return [place for place, careful in needs_care.items() if ready[careful]]
+    ready = {careful: _kernel(careful, 0) for careful in set(kinds.values())}
+    return [place for place, careful in kinds.items() if ready[careful]]
 
 
-def _kernel(careful: bool, elements: int) -> Callable[..., object] | None:
+def _kernel(careful: bool, elements: int) -> compiled.Kernel | None:
     """Return a CPU kernel if it is worth having. Elements that the quick one passes on count towards the careful
     one.
     """
-    from numdiff.measure.cpu import kernel_cache
-
     _asked[True] += careful * elements
-    return kernel_cache.kernel(careful=careful, may_compile=_asked[careful] >= REPAYS_COMPILING)
+    return compiled.kernel(careful=careful, may_compile=_asked[careful] >= REPAYS_COMPILING)
 
 
 def _on_numpy(requests: Sequence[StatsRequest], places: list[int], advance: Advance) -> _StatsByIndex:

@@ -1,9 +1,9 @@
 """Cutting a tensor into tiles, which give each element the scale that its error is measured against.
 
 A tensor is seen as a matrix, whose rows are cut into *segments* of at most 256 values. A *tile* is at most 16
-segments: one from each of 16 rows, or several from each row if there are fewer. Every tile of a tensor has
-the same size, so the last along each axis is moved back to overlap its neighbour; elements in the overlap keep
-the neighbour's scale. Within a tile:
+segments: one from each of 16 rows, or several from each row if there are fewer. All segments of a tensor have
+one length, and all tiles one size. So the last segment of a row is moved back to overlap its neighbour, and so is the
+last tile along each axis, by whole segments. Elements in an overlap keep the neighbour's scale. Within a tile:
 
     typical = min(the RMS, twice the lower median) of the segments' RMS that are not 0
     scale   = max(the segment's RMS, typical)
@@ -64,13 +64,15 @@ def mask_value(dtype: DType) -> float:
 def scales(magnitudes: Floats, tiles: Tiling) -> Floats:
     """Return the scale of each element of ``[tensors, rows, columns]``, a rectangle that starts where a tile does."""
     count, rows, columns = magnitudes.shape
-    whole = _overlap(_overlap(magnitudes, 1, tiles.height), 2, tiles.width)
+    segments = _overlap(magnitudes, 2, tiles.segment)
+    whole = _overlap(_overlap(segments, 1, tiles.height), 2, tiles.width)
     across = tiles.width // tiles.segment
     values = whole.reshape(count, -1, tiles.height, whole.shape[2] // tiles.width, across, tiles.segment)
     values = values.swapaxes(2, 3)
     found = _tile_scales(values.reshape(-1, tiles.height * across, tiles.segment))
     found = found.reshape(values.shape).swapaxes(2, 3).reshape(whole.shape)
-    return _drop_overlap(_drop_overlap(found, 1, rows, tiles.height), 2, columns, tiles.width)
+    found = _drop_overlap(_drop_overlap(found, 1, rows, tiles.height), 2, segments.shape[2], tiles.width)
+    return _drop_overlap(found, 2, columns, tiles.segment)
 
 
 def segment_means(values: Floats, shortest: int) -> Floats:

@@ -1,13 +1,12 @@
 import pytest
 
-from numdiff.measure import dispatch
-from numdiff.measure.cpu import kernel_cache
+from numdiff.measure import compiled, dispatch
 
 
 @pytest.fixture
 def kernels():
     """Both CPU kernels, compiled if the cache lacks them."""
-    found = {careful: kernel_cache.kernel(careful=careful) for careful in (False, True)}
+    found = {careful: compiled.kernel(careful=careful) for careful in (False, True)}
     assert all(found.values())
     return found
 

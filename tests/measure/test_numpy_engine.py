@@ -31,13 +31,13 @@ def starts(length, size):
 
 
 def slow_scales(matrix, tiles):
-    found = {}
+    found, lefts, across = {}, starts(tiles.columns, tiles.segment), tiles.width // tiles.segment
     for top in starts(tiles.rows, tiles.height):
-        for left in starts(tiles.columns, tiles.width):
+        for first in starts(len(lefts), across):
             segments = [
                 [(row, column + offset) for offset in range(tiles.segment)]
                 for row in range(top, top + tiles.height)
-                for column in range(left, left + tiles.width, tiles.segment)
+                for column in lefts[first : first + across]
             ]
             own = [root_mean_square([matrix[place] for place in segment]) for segment in segments]
             filled = [value for value in own if value]

@@ -1,139 +1,248 @@
-# mypy: ignore-errors
-"""The CPU kernel: one window, tile by tile, into one record. A tile's buffers stay in the cache."""
+"""The CPU kernel: the order in which plain loops go over a window. ``compiled`` compiles it with Numba.
+
+A window is cut into blocks of whole tiles, and a block into runs of neighbouring elements. Each run of a block is read
+and compared (``differences``). Then the block's scales are known, and each run is measured against its base (``steps``)
+and held to the limits (``places``).
+
+The type of the scratch space makes one source into two kernels. The *quick* one works in float32, and the *careful*
+one in float64. Either gives up on a window whose squares overflow or underflow its type.
+"""
 
 import math
+from typing import Any, NamedTuple
 
-from numba import types
+import numpy as np
+from numba import carray
 
-from numdiff.measure.cpu.build import kernel, linked
-from numdiff.measure.cpu.locate import (
-    add_beyond,
-    find_largest,
-    find_largest_relative,
-    grow_rows,
-    hold,
-    may_be_largest,
-    may_be_worst,
+from numdiff.measure.cpu import differences, places, steps
+from numdiff.measure.cpu.records import BFLOAT16, BUFFERS, FLOAT16, FLOAT32, NEW, NOISE, OLD, REFERENCE, RUN
+from numdiff.measure.cpu.scalars import BFLOAT16_BITS, FLOAT16_BITS, inlined, jitable, part, pointer
+from numdiff.measure.stats import Z_CAP
+from numdiff.measure.tiles import SEGMENT
+
+# The rows of the scratch space. The first five hold a value for each element of a block.
+_OLD, _NEW, _BASE, _REST, _MISMATCHED, _SQUARES, _SEGMENTS, _SCALES, _WEIGHTS, _ERRORS, _COPY, _WIDE = range(
+    BUFFERS
 )
-from numdiff.measure.cpu.reductions import DECODED, add_gap, add_sides, add_small, direct_storage
-from numdiff.measure.cpu.simd import is_wide, larger, like, smaller, where
-from numdiff.measure.cpu.tile_scales import (
-    BEYOND,
-    MARKS,
-    NEW,
-    OLD,
-    SCALES,
-    USED,
-    addresses,
-    decode,
-    list_segments,
-    mark_unequal,
-    take_scales,
-    touch_pages,
-    zero_nonfinite,
-)
-from numdiff.measure.cpu.windows import BASE, BUFFER, COLUMNS, HEIGHT, PITCH, ROWS, SIDES, WIDTH
-from numdiff.measure.record_layout import FIELD, ROW_AXES, SETTING
-from numdiff.measure.stats import VISIBLE
-
-_F, _S = FIELD, SETTING
 
 
-@kernel
-def _clear(scratch, start, stop):
-    """The same stretch of each buffer that a tile is decoded into."""
-    for buffer in range(OLD, SCALES, BUFFER):
-        for i in range(buffer + start, buffer + stop):
-            scratch[i] = 0
+class _Block(NamedTuple):
+    top: int  # In the window.
+    left: int
+    rows: int
+    columns: int
+    together: int  # The rows in a run.
+    runs: int
 
 
-@kernel
-def _tile(window, top, left):
-    """The one that covers the rows and columns from these on."""
-    above = larger(top + window[HEIGHT] - window[ROWS], 0)
-    before = larger(left + window[WIDTH] - window[COLUMNS], 0)
-    return top - above, left - before, above, before
+class _Run(NamedTuple):
+    """Whole rows of a block, or a part of one row."""
+
+    row: int  # Of its first element, in the window.
+    column: int
+    start: int  # The same element's flat index in the tensor,
+    offset: int  # its index in the block,
+    segment: int  # and that of its segment.
+    columns: int
+    size: int
 
 
-@kernel
-def _shared(window, tile, row):
-    """The end of those elements of a row that earlier tiles have measured."""
-    return row * window[PITCH] + (window[WIDTH] if row < tile[2] else tile[3])
+def measure_window(job: Any, addresses: Any, shape: Any, scratch: Any, results: Any, box: Any) -> bool:
+    """Write a window's totals, which start at 0, and its box. Return whether they can be trusted.
+
+    ``addresses`` has for each array that of the window's first element, or those of each of the window's rows.
+    """
+    totals = results[0]
+    totals.measured, totals.max_abs, totals.worst = job.rows * job.columns, -1, -1
+    for axis in range(shape.size):
+        box[axis, 0], box[axis, 1] = shape[axis], 0
+    marks, rest = _buffer(scratch, _MISMATCHED), _buffer(scratch, _REST)
+    for i in range(job.capacity):
+        marks[i] = rest[i] = 0
+    for number in range(_block_count(job)):
+        block, nonfinite = _block(job, number), totals.nonfinite
+        for k in range(block.runs):
+            if not _read_run(job, _run(job, block, k), addresses, scratch, totals):
+                return False
+        if not job.storage[NOISE]:
+            base = _buffer(scratch, _BASE if job.storage[REFERENCE] else _OLD)
+            squares, scales, tile = (
+                _buffer(scratch, _SQUARES),
+                _buffer(scratch, _SEGMENTS),
+                _buffer(scratch, _COPY),
+            )
+            if not steps.find_scales(base, block.rows, block.columns, job, squares, scales, tile):
+                return False
+        for k in range(block.runs):
+            run = _run(job, block, k)
+            largest = _measure_run(job, run, addresses, scratch, totals)
+            _hold_to_limits(job, run, scratch, largest, totals.nonfinite > nonfinite, shape, box, totals)
+    least = math.sqrt(differences.least_square(_buffer(scratch, _OLD)))
+    for size in (totals.max_abs, totals.max_base, totals.new.max_abs, totals.old.max_abs):
+        if 0 < size < least:
+            return False
+    # Two NaN with other bits break ``bitwise``, and the buffers do not show that.
+    return not (job.bitwise and totals.both_nan)
 
 
-@kernel
-def _stage(window, tile, first, settings, record, scratch):
-    """Decode the sides from ``first`` on, and take the scales. What is not to be measured is then 0."""
-    height, pitch, careful = window[HEIGHT], window[PITCH], is_wide(scratch[0])
-    for number in range(first, window[SIDES]):
-        decode(window, tile, number, scratch)
-    for i in range(height * pitch if careful else 0):
-        scratch[MARKS + i] = 0
-    if settings[_S.bitwise]:
-        mark_unequal(window, tile, scratch)
-    for row in range(height if careful else 0):
-        zero_nonfinite(window, row * pitch, _shared(window, tile, row), record, scratch)
-    least_scale = take_scales(window, settings[_S.mask], first == window[SIDES], scratch)
-    for row in range(height if tile[2] or tile[3] else 0):
-        _clear(scratch, row * pitch, _shared(window, tile, row))
-    return least_scale
+@inlined
+def _read_run(job: Any, run: _Run, addresses: Any, scratch: Any, totals: Any) -> bool:
+    """Read a run into the block's buffers, and add its differences to the totals. Return False if that is unsound."""
+    old, new, size = _held(scratch, _OLD, run), _held(scratch, _NEW, run), run.size
+    a, b = _address(job, run, addresses, OLD), _address(job, run, addresses, NEW)
+    storage, own_type = job.storage[OLD], not job.widened
+    if storage == BFLOAT16:
+        sums = differences.read_sides(
+            carray(a, size, BFLOAT16_BITS), carray(b, size, BFLOAT16_BITS), old, new, job.smallest
+        )
+    elif storage == FLOAT16:
+        sums = differences.read_sides(
+            carray(a, size, FLOAT16_BITS), carray(b, size, FLOAT16_BITS), old, new, job.smallest
+        )
+    elif storage == FLOAT32:
+        sums = differences.read_sides(
+            carray(a, size, np.float32), carray(b, size, np.float32), old, new, job.smallest
+        )
+    else:
+        sums = differences.read_sides(
+            carray(a, size, old.dtype), carray(b, size, old.dtype), old, new, job.smallest
+        )
+    finite = math.isfinite(sums.old_squares + sums.new_squares)
+    if job.storage[REFERENCE]:
+        base, rest, x = (
+            _held(scratch, _BASE, run),
+            _held(scratch, _REST, run),
+            _address(job, run, addresses, REFERENCE),
+        )
+        if job.storage[REFERENCE] == FLOAT32:
+            squares, largest, precise = differences.read_reference(carray(x, size, np.float32), base, rest)
+        else:
+            squares, largest, precise = differences.read_reference(carray(x, size, np.float64), base, rest)
+        if not (finite and math.isfinite(squares)):
+            squares, largest = differences.zero_unusable(base, rest, old, new, totals)
+        if not (precise and squares < 1 / differences.least_square(base)):
+            return False
+        totals.rms_base += squares
+        totals.max_base = max(totals.max_base, largest)
+    if not finite:
+        old_copy, new_copy = _held(scratch, _COPY, run), _held(scratch, _ERRORS, run)
+        differences.copy_finite(old, new, old_copy, new_copy, _held(scratch, _MISMATCHED, run), totals)
+        sums = differences.read_sides(old_copy, new_copy, old, new, job.smallest)
+        own_type = own_type and storage != FLOAT16
+    differences.add_ulps(sums, old, new, job, own_type, totals)
+    if sums.max_abs >= old.dtype.type(totals.max_abs) and (sums.max_abs > 0 or totals.max_abs < 0):
+        differences.note_largest_error(old, new, run.start, totals)
+    return differences.add_sums(sums, old, new, job, totals)
 
 
-@kernel
-def _measure_tile(window, tile, here, ahead, settings, record, scratch):
-    """Returns a bit for each of its rows that has an element beyond."""
-    mismatched, kept, careful = record[_F.nonfinite], like(tile[0], NEW), is_wide(scratch[0])
-    places_only = settings[_S.places_only] != 0 and not careful
-    storage = direct_storage(window, tile, scratch)
-    max_abs, least = like(scratch[0], -1), like(scratch[0], math.inf)
-    if storage != DECODED:
-        max_abs, least = add_gap(window, here, ahead, storage, places_only, settings, record, scratch)
-    least_scale = _stage(window, tile, 0 if storage == DECODED else 2, settings, record, scratch)
-    if storage == DECODED:
-        max_abs, least = add_gap(window, here, ahead, storage, places_only, settings, record, scratch)
-    if careful and settings[_S.forgive]:
-        hold(window, tile, settings, record, scratch)
-        kept = USED
-        for i in range(window[HEIGHT] * window[PITCH]):
-            scratch[kept + i] = where(scratch[BEYOND + i] != 0, scratch[window[BASE] + i], scratch[NEW + i])
-    clear = least_scale >= larger(settings[_S.floor], settings[_S.smallest] / VISIBLE)
-    max_rel, max_z, least_base = add_sides(window, ahead, kept, places_only, clear, settings, record, scratch)
-    add_small(window, smaller(least, least_base), settings, record, scratch, kept)
-    if may_be_largest(window, tile, max_abs, least, settings, record):
-        find_largest(window, tile, record, scratch)
-    if max_rel > like(max_rel, record[_F.max_rel]):
-        find_largest_relative(window, record, scratch)
-    each = settings[_S.explicit] != 0 or kept != NEW or record[_F.nonfinite] > mismatched
-    if each or may_be_worst(window, tile, max_z, settings, record):
-        hold(window, tile, settings, record, scratch)
-    if each or max_z > like(max_z, settings[_S.local]):
-        return add_beyond(window, tile, settings, record, scratch)
-    return 0
+@inlined
+def _measure_run(job: Any, run: _Run, addresses: Any, scratch: Any, totals: Any) -> float:
+    """Measure each side of a run against the base. Leave new's errors in their buffer, and return the largest."""
+    referenced, noisy = job.storage[REFERENCE] != 0, job.storage[NOISE] != 0
+    old, new = _held(scratch, _OLD, run), _held(scratch, _NEW, run)
+    base, rest = _held(scratch, _BASE if referenced else _OLD, run), _held(scratch, _REST, run)
+    scales, weights, errors = (
+        _held(scratch, _SCALES, run),
+        _held(scratch, _WEIGHTS, run),
+        _held(scratch, _ERRORS, run),
+    )
+    if not noisy:
+        steps.spread_scales(part(_buffer(scratch, _SEGMENTS), run.segment, run.size), run.columns, scales)
+    largest = math.inf if referenced else steps.add_unreferenced(new, old, scales, errors, job, totals)
+    measured = largest <= job.cap * job.step
+    if noisy:
+        noise = carray(_address(job, run, addresses, NOISE), run.size, BFLOAT16_BITS)
+        totals.weight += steps.weigh_by_noise(base, noise, scales, weights)
+    elif not measured:
+        totals.weight += steps.weigh_by_tiles(base, scales, weights)
+    negative = 0
+    for last in range(not referenced, 2):
+        side, own = (new, totals.new) if last else (old, totals.old)
+        if not measured:
+            largest = steps.add_side(side, base, rest, scales, weights, errors, job, own)
+        if not (measured or noisy):
+            steps.add_drift(side, base, rest, scales, job, own)
+        if not (totals.negative or noisy):
+            negative = steps.count_signs(side, base, job, own)
+        steps.add_segments(errors, run.columns, largest, job, own)
+    totals.negative += negative
+    return min(largest, Z_CAP * job.step)
 
 
-@kernel
-def _measure_window(window, settings, record, scratch):
-    """``record`` starts as zeros."""
-    height, width, columns = window[HEIGHT], window[WIDTH], window[COLUMNS]
-    record[_F.max_abs], record[_F.worst] = 0 if settings[_S.places_only] else -1, -1
-    record[_F.column_start] = -math.inf
-    for axis in range(ROW_AXES):
-        record[_F.row_starts + axis] = -math.inf
-    _clear(scratch, like(width, 0), height * window[PITCH])
-    touch_pages(window)
-    here, ahead = addresses(scratch, like(width, 0)), addresses(scratch, like(width, 1))
-    list_segments(window, _tile(window, like(width, 0), like(width, 0)), ahead)
-    for top in range(0, window[ROWS], height):
-        rows = 0
-        for left in range(0, columns, width):
-            last = left + width >= columns
-            here, ahead = ahead, here
-            list_segments(window, _tile(window, top + height * last, 0 if last else left + width), ahead)
-            rows |= _measure_tile(window, _tile(window, top, left), here, ahead, settings, record, scratch)
-        grow_rows(window, _tile(window, top, columns)[0], rows, settings, record)
+@inlined
+def _hold_to_limits(
+    job: Any, run: _Run, scratch: Any, largest: float, mismatches: bool, shape: Any, box: Any, totals: Any
+) -> None:
+    old, errors, local = _held(scratch, _OLD, run), _held(scratch, _ERRORS, run), job.local * job.step
+    worst, at, limit, beyond = largest / local, -1, local, largest > local
+    if job.explicit or mismatches:
+        shares = carray(pointer(_buffer(scratch, _WIDE).ctypes.data), run.size, np.float64)
+        worst, at = places.mark_beyond(
+            old, _held(scratch, _NEW, run), errors, _held(scratch, _MISMATCHED, run), shares, job
+        )
+        limit, beyond = 0.0, worst > 1
+    if beyond:
+        places.add_beyond(errors, steps.rounded_down(limit, errors), run.start, shape, box, totals)
+    if worst > totals.worst or (worst == totals.worst and run.start < totals.worst_at):
+        at = at if at >= 0 else places.first_at_least(errors, largest if worst else 0.0)
+        scale = _held(scratch, _SCALES, run)[at]
+        scale = scale if job.storage[REFERENCE] else max(scale, abs(old[at]))
+        totals.worst, totals.worst_at = worst, run.start + at
+        totals.worst_allowed = job.atol + job.rtol * abs(old[at]) if job.atol < math.inf else scale * local
 
 
-def drafted(*, careful):
-    """The name of ``_measure_window`` in one precision, and the LLVM module that defines it."""
-    pointed = types.int64, types.float64, types.float64, types.float64 if careful else types.float32
-    return linked(_measure_window, tuple(map(types.CPointer, pointed)))
+@jitable
+def _block_count(job: Any) -> int:
+    return ((job.rows - job.height) // job.block_rows + 1) * (
+        (job.columns - job.width) // job.block_columns + 1
+    )
+
+
+@jitable
+def _block(job: Any, number: int) -> _Block:
+    """Return a window's block. What is left after the last whole tile belongs to the last block."""
+    down, across = divmod(number, (job.columns - job.width) // job.block_columns + 1)
+    top, left = down * job.block_rows, across * job.block_columns
+    rows = job.block_rows if top + job.block_rows + job.height <= job.rows else job.rows - top
+    columns = job.block_columns if left + job.block_columns + job.width <= job.columns else job.columns - left
+    together = max(RUN // columns, 1) if columns == job.pitch else 1
+    return _Block(
+        top, left, rows, columns, together, (rows + together - 1) // together * ((columns + RUN - 1) // RUN)
+    )
+
+
+@jitable
+def _run(job: Any, block: _Block, number: int) -> _Run:
+    down, across = divmod(number, (block.columns + RUN - 1) // RUN)
+    row, column = down * block.together, across * RUN
+    columns = min(block.columns - column, RUN)
+    return _Run(
+        block.top + row,
+        block.left + column,
+        (job.top + block.top + row) * job.pitch + job.left + block.left + column,
+        row * block.columns + column,
+        row * ((block.columns + SEGMENT - 1) // SEGMENT) + column // SEGMENT,
+        columns,
+        min(block.rows - row, block.together) * columns,
+    )
+
+
+@jitable
+def _address(job: Any, run: _Run, addresses: Any, array: int) -> Any:
+    """Return where a run's values are stored in one of the arrays."""
+    if addresses.shape[1] > 1:
+        return pointer(addresses[array, run.row] + run.column * job.itemsize[array])
+    return pointer(addresses[array, 0] + (run.row * job.pitch + run.column) * job.itemsize[array])
+
+
+@jitable
+def _buffer(scratch: Any, buffer: int) -> Any:
+    return carray(
+        pointer(np.int64(scratch.ctypes.data) + buffer * scratch.strides[0]), scratch.shape[1], scratch.dtype
+    )
+
+
+@jitable
+def _held(scratch: Any, buffer: int, run: _Run) -> Any:
+    """Return a run's part of a buffer."""
+    return part(_buffer(scratch, buffer), run.offset if buffer <= _MISMATCHED else 0, run.size)

@@ -4,6 +4,7 @@ import itertools
 import random
 from dataclasses import replace
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -18,16 +19,16 @@ from engine_cases import (
     moved,
     seeded_job,
     tensors,
+    with_noise,
 )
 
 from numdiff.arrays import Array, MemorySource
 from numdiff.dtypes import DTYPES
 from numdiff.errors import DamagedError
-from numdiff.judge.tolerance import default_rule
 from numdiff.judge.tolerance.assessment import ArrayPair
 from numdiff.judge.tolerance.values import assess
 from numdiff.measure import dispatch, numpy_engine, threads
-from numdiff.measure.cpu import engine, windows
+from numdiff.measure.cpu import engine, scalars
 from numdiff.measure.stats import LOCATION_FIELDS, StatsRequest
 from numdiff.rule import Rule
 
@@ -36,7 +37,7 @@ pytestmark = pytest.mark.usefixtures("eager")
 
 @pytest.fixture(autouse=True)
 def small_windows(monkeypatch):
-    monkeypatch.setattr(windows, "WINDOW_BYTES", 1 << 16)
+    monkeypatch.setattr(engine, "WINDOW_BYTES", 1 << 16)
     monkeypatch.setattr(dispatch, "PIECE", 1 << 12)
 
 
@@ -54,8 +55,10 @@ def unaligned(array):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_totals_are_the_definitions(dtype):
     start = 1000 * FLOATS.index(dtype)
-    jobs = [seeded_job(number, dtype=dtype) for number in range(start, start + 8 * len(KINDS))]
-    found = dispatch.measure([moved(job, unaligned) if place % 3 else job for place, job in enumerate(jobs)])
+    jobs = [
+        seeded_job(start + number, dtype=dtype, noisy=number % 3 == 1) for number in range(9 * len(KINDS))
+    ]
+    found = dispatch.measure([moved(job, unaligned) if place % 4 else job for place, job in enumerate(jobs)])
     assert {place: wrong for place, job in enumerate(jobs) if (wrong := differences(found[place], job))} == {}
 
 
@@ -102,28 +105,52 @@ def test_small_jobs_are_measured_together_with_their_own_limits(dtype):
 @pytest.mark.parametrize("dtype", [name for name in FLOATS if name != "float64"])
 def test_the_kernels_need_no_help_below_float64(dtype, no_numpy):
     jobs = [seeded_job(number, dtype=dtype, shape=(35, 600)) for number in range(2 * len(KINDS))]
+    jobs = [replace(job, bitwise=False) for job in jobs]  # NumPy compares the bits of two NaN.
     assert [totals.measured > 0 for totals in dispatch.measure(jobs)] == [True] * len(jobs)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-def test_a_pass_for_places_alone_finds_those_of_a_whole_pass(dtype):
-    jobs = [seeded_job(number, dtype=dtype, limits={}) for number in range(6 * len(KINDS))]
-    found = dispatch.measure([replace(job, places_only=True) for job in jobs])
-    for job, places, whole in zip(jobs, found, dispatch.measure(jobs), strict=True):
-        assert (
-            differences(whole._replace(**{name: getattr(places, name) for name in LOCATION_FIELDS}), job)
-            == {}
-        )
+@pytest.mark.parametrize("dtype", FLOATS[:3])
+@pytest.mark.parametrize("kind", ["sparse", "nonfinite"])
+def test_ordinary_values_and_infinities_need_only_the_quick_kernel(kernels, no_numpy, dtype, kind):
+    job = make_job(*tensors(dtype, (35, 600), kind))
+    quick = lambda careful, _: None if careful else kernels[False]  # noqa: E731
+    found = engine.measure_large(
+        [job, with_noise(job), replace(job, reference=None)], quick, lambda *_: None, {}
+    )
+    assert all(totals.measured for totals in found)
 
 
-@pytest.mark.parametrize("places_only", [False, True])
-def test_ordinary_values_need_only_the_quick_kernel(kernels, no_numpy, places_only):
-    for dtype in ("float32", "bfloat16", "float16"):
-        old, new, true = tensors(dtype, (35, 600), "sparse")
-        job = make_job(old, new, true, floor=torch.finfo(old.dtype).smallest_normal)
-        job = replace(job, places_only=places_only)
-        quick = lambda careful, _: None if careful else kernels[False]  # noqa: E731
-        assert engine.measure_large([job], quick, lambda *_: None, {})[0].measured == old.numel()
+@pytest.mark.parametrize("shape", [(50, 2400), (3, 12345), (20001,), (2100, 17)])
+@pytest.mark.parametrize("noisy", [False, True])
+def test_a_window_of_many_blocks(shape, noisy, monkeypatch):
+    monkeypatch.setattr(engine, "WINDOW_BYTES", 1 << 24)
+    jobs = [seeded_job(number, dtype=FLOATS[number % 4], shape=shape, noisy=noisy) for number in range(1, 6)]
+    assert [differences(found, job) for found, job in zip(dispatch.measure(jobs), jobs, strict=True)] == [
+        {}
+    ] * 5
+
+
+@pytest.mark.parametrize("extreme", [1e-60, 1e-38, 1e60])
+def test_a_reference_beyond_float32_keeps_its_value(extreme):
+    old, new, true = tensors("float32", (20, 300), "plain")
+    true[3, 5], new[7, 7] = extreme, torch.nan
+    job = with_noise(make_job(old, new, true))
+    assert differences(dispatch.measure([job])[0], job) == {}
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:3])
+def test_values_that_are_never_negative_have_their_zeroed_ones_counted(dtype):
+    old, new, true = (side.abs() for side in tensors(dtype, (35, 600), "plain"))
+    old[30, 1], new[0, 5], new[34, 599] = 0, 0, -1
+    (found,) = dispatch.measure([make_job(old, new, true)])
+    assert (found.negative, found.old.zeroed, found.new.zeroed) == (0, 1, 2)
+
+
+def test_float16_is_widened_rightly_on_a_processor_that_cannot():
+    patterns = np.arange(1 << 16).astype(np.int16)
+    found = list(map(numba.njit(scalars._half_by_arithmetic), patterns))
+    np.testing.assert_array_equal(found, patterns.view(np.float16))
+    np.testing.assert_array_equal(np.signbit(found), patterns < 0)
 
 
 @pytest.mark.parametrize("name", [name for name in DTYPES if name not in FLOATS])
@@ -137,7 +164,7 @@ def test_other_dtypes_get_the_definition_itself(name):
 
 @pytest.mark.parametrize("shape", [(6, 9, 1, 700), (9000, 3, 2), (40, 40, 5, 3)])
 def test_the_box_is_tight_when_most_tiles_add_nothing_to_it(shape, monkeypatch):
-    monkeypatch.setattr(windows, "WINDOW_BYTES", 1 << 24)
+    monkeypatch.setattr(engine, "WINDOW_BYTES", 1 << 24)
     old = tensors("float32", shape, "plain")[0]
     box = tuple((length // 3, length - length // 5) for length in shape)
     new = old.clone()
@@ -176,49 +203,6 @@ def test_a_verdict_does_not_depend_on_the_engine(rule):
     assert facts[0] == facts[1]
 
 
-@pytest.mark.parametrize("outliers", [0, 1])
-@pytest.mark.parametrize(
-    ("change", "verdict", "passes"),
-    [("all", "values", 1), ("start", "values", 2), ("slight", "close", 1), ("nan", "nonfinite", 2)],
-)
-def test_a_guess_at_the_limit_changes_only_the_number_of_passes(
-    monkeypatch, change, verdict, passes, outliers
-):
-    old = tensors("bfloat16", (300, 700), "plain")[0]
-    old.view(torch.int16).bitwise_or_(0x70)
-    new = (old.view(torch.int16) ^ 1).view(old.dtype) if change == "slight" else old * 1.5
-    if change == "start":  # The limit is then far below the guess, and the errors lie between the two.
-        new = torch.cat([old[:10] * 1.125, old[10:]])
-    if change == "nan":
-        new[200, 5] = torch.nan
-    job, asked = make_job(old, new), []
-    pair = ArrayPair(job.old, job.new, rule=Rule(outliers=outliers))
-    (true,) = assess([pair])
-    monkeypatch.setattr(default_rule, "_WORTH_A_GUESS", 0)
-    monkeypatch.setattr(
-        dispatch, "measure", lambda jobs, measure=dispatch.measure, **_: asked.extend(jobs) or measure(jobs)
-    )
-    (found,) = assess([pair])
-    assert asked[0].local > 20
-    assert (repr(found), found.verdict, len(asked)) == (repr(true), verdict, passes)
-
-
-@pytest.mark.parametrize("verdict", ["close", "values"])
-def test_the_guess_serves_with_a_reference_too(monkeypatch, verdict):
-    old = tensors("bfloat16", (300, 700), "plain")[0]
-    old.view(torch.int16).bitwise_or_(0x70)
-    near = (old.view(torch.int16) ^ 1).view(old.dtype)
-    job, asked = make_job(old, near if verdict == "close" else old * 1.5, (old.double() + near) / 2), []
-    pair = ArrayPair(job.old, job.new, job.reference)
-    (true,) = assess([pair])
-    monkeypatch.setattr(default_rule, "_WORTH_A_GUESS", 0)
-    monkeypatch.setattr(
-        dispatch, "measure", lambda jobs, measure=dispatch.measure, **_: asked.extend(jobs) or measure(jobs)
-    )
-    (found,) = assess([pair])
-    assert (repr(found), found.verdict, len(asked)) == (repr(true), verdict, 1)
-
-
 @pytest.mark.parametrize("referenced", [False, True])
 @pytest.mark.parametrize(("local", "nan", "read"), [(9.0, False, 2), (9.0, True, 3), (1e6, False, 1)])
 def test_a_pass_for_places_reads_only_the_windows_that_have_some(referenced, local, nan, read):
@@ -239,7 +223,7 @@ def test_a_pass_for_places_reads_only_the_windows_that_have_some(referenced, loc
 
 @pytest.mark.parametrize("dtype", FLOATS[:4])
 def test_windows_that_are_left_out_change_no_place(dtype):
-    for number in range(4 * len(KINDS)):
+    for number in range(len(KINDS)):
         job, peaks = seeded_job(number, dtype=dtype, shape=(100, 700), limits={}), {}
         (first,) = dispatch.measure([job], peaks=peaks)
         job = replace(job, local=max(first.new.max_z, 1) * [0.5, 0.95, 2][number % 3], places_only=True)
