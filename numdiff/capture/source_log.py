@@ -79,7 +79,8 @@ class SourceLog:
 
     def _source_of(self, path: str) -> str | None:
         """Return the file or the package that stands for a loaded file, or None if it is not to be recorded."""
-        if "__pycache__" in path and path.endswith(".pyc"):
+        in_cache = "__pycache__" in path or (sys.pycache_prefix and _is_below(path, sys.pycache_prefix))
+        if in_cache and path.endswith(".pyc"):
             path = importlib.util.source_from_cache(path)
         if package := _installed_as(path):
             if os.path.basename(package) in _FRAMEWORK:

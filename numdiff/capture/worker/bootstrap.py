@@ -28,17 +28,21 @@ _FORKS_TORCH = sys.platform == "linux"
 def _main() -> None:
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
-    package = os.path.dirname(os.path.dirname(here))
     _require_packages()
-    if len(sys.argv) == 1:
+    _import_numdiff(os.path.dirname(os.path.dirname(here)))
+    if len(sys.argv) == 1:  # A worker that was started anew.
         pipes = _make_pipes_private()
-        _import_worker(package)
+        _import_worker()
+    elif not _FORKS_TORCH:
+        _fork_workers(sys.argv.pop(), [])
+        os.execv(sys.executable, [sys.executable, "-u", __file__])
     else:
-        if _FORKS_TORCH:
-            _import_worker(package)
-        _fork_workers(scratch=sys.argv.pop())
-        if not _FORKS_TORCH:
-            os.execv(sys.executable, [sys.executable, "-u", __file__])
+        from numdiff.capture.worker.bytecode import compile_in_background
+
+        scratch = sys.argv.pop()
+        compilers = compile_in_background(os.path.join(scratch, "bytecode")) if scratch else []
+        _import_worker()
+        _fork_workers(scratch, compilers)
         pipes = _make_pipes_private()
     from numdiff.capture.worker.main import serve
 
@@ -54,7 +58,7 @@ def _make_pipes_private() -> "tuple[int, int]":
     return pipes
 
 
-def _fork_workers(scratch: str) -> None:
+def _fork_workers(scratch: str, compilers: "list[int]") -> None:
     """Fork workers on request, and report how each one ends. This returns only in a new worker.
 
     Should the supervisor die, this ends the workers and all that they started. They could not do that themselves,
@@ -83,8 +87,10 @@ def _fork_workers(scratch: str) -> None:
             os.close(log)
     for worker in event_pipes:
         _kill_group(worker)
-    for worker in event_pipes:
-        os.waitpid(worker, 0)
+    for compiler in compilers:
+        os.kill(compiler, signal.SIGKILL)
+    for child in [*event_pipes, *compilers]:
+        os.waitpid(child, 0)
     if scratch:
         shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
@@ -125,13 +131,16 @@ def _require_packages() -> None:
         _refuse(f"lacks {' and '.join(missing)}: {sys.executable} -m pip install {' '.join(missing)}")
 
 
-def _import_worker(package: str) -> None:
+def _import_numdiff(package: str) -> None:
+    spec = importlib.util.spec_from_file_location("numdiff", os.path.join(package, "__init__.py"))
+    assert spec is not None and spec.loader is not None
+    sys.modules["numdiff"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["numdiff"])
+
+
+def _import_worker() -> None:
     gc.disable()  # Importing torch makes a million objects that all stay alive.
     try:
-        spec = importlib.util.spec_from_file_location("numdiff", os.path.join(package, "__init__.py"))
-        assert spec is not None and spec.loader is not None
-        sys.modules["numdiff"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules["numdiff"])
         importlib.import_module("numdiff.capture.worker.main")
     except Exception as error:
         traceback.print_exc()
