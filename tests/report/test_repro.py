@@ -171,10 +171,12 @@ broadcast = Kernel("broadcast", inputs=vector, backends={"fast": noisy})
 """
 # torch is imported once, and each script runs in a fork, which keeps the test quick.
 RUNNER = """
-import json, os, runpy, sys, traceback
+import gc, json, os, runpy, sys, traceback
 os.environ["TRITON_INTERPRET"] = "1"
 sys.modules["numdiff"] = None
 import torch, torch._dynamo, torch._inductor.config, safetensors.torch, triton.runtime.interpreter
+torch.compile(lambda: None, backend="aot_eager")  # As the kernels' files do. It imports 400 modules.
+gc.freeze()
 statuses = []
 for sys.argv in json.loads(sys.argv[1]):
     if os.fork() == 0:
