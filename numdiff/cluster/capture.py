@@ -32,8 +32,8 @@ def ray_executor(
         raise NumdiffError("with --ray, Ray decides how many cases run side by side: leave out --jobs")
     device = _device(worker_options)
     code = bundle_code(request.targets)
-    here = _here(request)
     with connected(address):
+        here = _here(request)
         needs, threads = _needs(device, here["cpu"]["threads"])
         device = device if "GPU" in needs else "cpu"
         variables = {"OMP_NUM_THREADS": str(threads), **here["variables"]}

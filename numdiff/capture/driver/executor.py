@@ -22,13 +22,14 @@ from numdiff.capture.protocol import CapturePlan, CaseJob, SizeEstimate, WorkerO
 from numdiff.capture_options import CaptureOptions
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.integrity import add_digests
-from numdiff.snapshot.manifest import Case
+from numdiff.snapshot.manifest import Case, entries_of
 from numdiff.snapshot.reader import SafetensorsStore, Snapshot
 from numdiff.snapshot.storage.folder import LocalFolder, copy_files
 from numdiff.snapshot.storage.urls import Url
 from numdiff.snapshot.writing.writer import SnapshotWriter
 
 _DIGEST_THREADS = min(os.cpu_count() or 1, 8)
+_THREADED_BYTES = 1 << 20  # Handing a smaller case's tensors to threads takes longer than their digests.
 _WAITING_CASES = 16  # Beyond this the workers wait, so that a slow upload cannot fill the disk.
 
 
@@ -141,8 +142,10 @@ class _LocalExecutor:
 
     def _store(self, work: Workload, job: CaseJob, case: Case, pool: ThreadPoolExecutor) -> None:
         """Add the digests to a case, and store it. The worker cannot, since its environment need not have xxhash."""
+        large = sum(entry.nbytes for entry in entries_of(case)) >= _THREADED_BYTES
         try:
-            case = add_digests(case, SafetensorsStore(LocalFolder(str(work.writer.root))), mapper=pool.map)
+            store = SafetensorsStore(LocalFolder(str(work.writer.root)))
+            case = add_digests(case, store, mapper=pool.map if large else map)
             work.writer.add(case)
         except BaseException:
             self._schedule.close()

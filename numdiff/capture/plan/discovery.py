@@ -1,5 +1,6 @@
 """Loading the ``Kernel`` objects that the user named. This imports the user's code, so it runs in the worker."""
 
+import functools
 import hashlib
 import importlib.util
 import os
@@ -56,11 +57,14 @@ def code_digest(folders: list[str]) -> str | None:
     )
     modules = (module for module in list(sys.modules.values()) if type(module) is ModuleType)
     files = {file for module in modules if isinstance(file := vars(module).get("__file__"), str)}
-    own = (
-        file
-        for file in map(os.path.realpath, files)
-        if file.startswith(roots) and not file.startswith(installed)
+    real_folder = functools.cache(os.path.realpath)  # torch alone has a thousand files, in few folders.
+    real = (
+        os.path.realpath(file)
+        if os.path.islink(file)
+        else os.path.join(real_folder(os.path.dirname(file)), os.path.basename(file))
+        for file in files
     )
+    own = (file for file in real if file.startswith(roots) and not file.startswith(installed))
     digests = sorted(
         hashlib.sha256(Path(file).read_bytes()).digest()
         for file in own

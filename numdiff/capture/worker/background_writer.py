@@ -11,6 +11,7 @@ from numdiff.snapshot.tensors import MemoryStore
 
 _MAX_WAITING_BYTES = 2 << 30
 _THREADS = 4
+_THREADED_BYTES = 1 << 20  # Handing a smaller case's files to threads takes longer than writing them.
 
 
 class BackgroundWriter:
@@ -41,9 +42,8 @@ class BackgroundWriter:
         failure = None
         try:
             self._clear({(self._root / file).parent for file in store.files})
-            list(
-                self._files.map(lambda file: write_tensors(self._root / file, store.files[file]), store.files)
-            )
+            each = self._files.map if size >= _THREADED_BYTES else map
+            list(each(lambda file: write_tensors(self._root / file, store.files[file]), store.files))
             for file, data in store.texts.items():
                 write_text(self._root / file, data)
         except Exception as error:
