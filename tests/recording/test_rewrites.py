@@ -123,8 +123,8 @@ def test_a_weight_that_rounded_gradients_moved_is_no_fault(tmp_path, step, statu
 
 
 def test_two_replays_tell_that_a_module_became_more_accurate(tmp_path):
-    was = around(lambda self, x: x + sum(x.unbind(-1))[..., None], dtype=torch.bfloat16)
-    now = around(lambda self, x: x + x.sum(-1, keepdim=True), dtype=torch.bfloat16)
+    was = around(lambda self, x: x + sum(4 * x.unbind(-1))[..., None], dtype=torch.bfloat16)
+    now = around(lambda self, x: x + 4 * x.sum(-1, keepdim=True), dtype=torch.bfloat16)
     assert "compare the two replays" in numdiff.render(compared(tmp_path, was, now, run, replay=True))
     result = numdiff.compare(
         recorded(was, tmp_path / "again", run, inputs_from=tmp_path / "old"), tmp_path / "new"

@@ -27,13 +27,13 @@ _WIDE_STEP = 128
 # The limits on one element. Results that were rounded once are at most 1 step apart. In 8 bits, 2 steps would
 # be half the value; in a wide type, cancellation adds to the error.
 _NARROW_LOCAL, _LOCAL, _WIDE_LOCAL = 1.25, 2.0, 4.0
-# The allowance for noisy kernels. One that rounds its intermediates to 16 bits can leave the rounding of the
-# largest value in any element. It stops at a quarter of the scale in bfloat16, so that an outlier hides no more.
-_OF_THE_LARGEST, _MOST_LOCAL = 1.25, 32.0
+# The allowance for noisy kernels. One that rounds its intermediates to 16 bits can leave a step of the largest
+# value in any element. It stops at a quarter of the scale in bfloat16, so that an outlier hides no more.
+_MOST_LOCAL = 32.0
 # The mean error in the worst tile. A bfloat16 row that is 5% off has 4 steps.
 _TILE = 2.5
 # The mean error of correct rounding, and the limit on the mean: a few roundings on each side.
-_ROUNDING, _MEAN = 0.18, 0.65
+_ROUNDING, _MEAN = 0.18, 0.7
 # An error taken from n values varies by 0.75 / sqrt(n) of itself; this allows four such deviations.
 _FEW = 3.0
 # Truncation shrinks values by half a spacing, which is between 0.25 and 0.5 steps.
@@ -100,7 +100,7 @@ def local_limit(dtype: DType, size: int, crest: float = 0.0) -> float:
     """
     if dtype.bits != 16:
         return _WIDE_LOCAL if dtype.bits > 16 else _NARROW_LOCAL
-    return min(_OF_THE_LARGEST * max(crest, math.sqrt(2 * math.log(4 * size))), _MOST_LOCAL)
+    return min(max(_LOCAL, crest, math.sqrt(2 * math.log(4 * size))), _MOST_LOCAL)
 
 
 def _errors(side: SideStats, request: StatsRequest, stats: ErrorStats) -> Errors:

@@ -303,7 +303,7 @@ def test_one_element_has_the_same_limit_in_a_quiet_kernel_and_in_a_noisy_one(rou
     x = normal(64, 100)
     x[5, 5] = 2
     new = noisy(x, torch.half, roundings)
-    for steps, expected in ((5, "close"), (6, "values")):  # 1.25 * sqrt(2 * ln(4 * 6,400)) is 5.6.
+    for steps, expected in ((4, "close"), (5, "values")):  # sqrt(2 * ln(4 * 6,400)) is 4.5.
         new[5, 5] = 2 + steps * 2 * torch.finfo(torch.half).eps
         assert verdict(x, new, referenced, torch.half) == expected
 
@@ -335,7 +335,7 @@ def test_scaled_rows_fail_in_a_noisy_kernel(dtype, rows, referenced):
 def test_a_row_fails_although_each_of_its_elements_is_within_the_limit(referenced):
     x = normal(1500, 200)
     new = x.clone()
-    new[70] *= 1 + 5 * 2**-10
+    new[70] *= 1 + 4.5 * 2**-10
     found = judged(x.half(), new.half(), x if referenced else None)
     assert (found.verdict, found.exceeding) == ("values", 0)
     assert found.reason.startswith("part of a row is")
