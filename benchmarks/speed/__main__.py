@@ -1,4 +1,4 @@
-"""Measures numdiff beside other tools, and prints the table of docs/speed.md."""
+"""Measures numdiff beside other tools, and prints the figures of docs/speed.md as a table."""
 
 import argparse
 import compileall

@@ -19,7 +19,7 @@ SMALL = (16, 64)
 def rows(folder: Path, shrink: int) -> Iterator[str]:
     compiled.kernel(careful=False)
     yield from _beside_script(
-        folder, {"x": normal(GIB // shrink, torch.float32)}, f"{size(GIB // shrink)} a side", 8
+        folder, {"x": normal(GIB // shrink, torch.float32)}, f"{size(GIB // shrink)} a side", 10
     )
     count = 10_000 // shrink
     yield from _beside_script(folder, small_tensors(count), f"{count:,} tensors of 1,024 values", 2)

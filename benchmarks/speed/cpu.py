@@ -10,44 +10,82 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.speed.data import OUTCOMES, changed, sides, stored
+from benchmarks.speed.data import COLUMNS, OUTCOMES, changed, sides, stored
 from benchmarks.speed.table import GIB, best, goal, median_in_turns, rate, row, size
+from numdiff.arrays import Array
 from numdiff.judge.tolerance.assessment import ArrayPair
 from numdiff.judge.tolerance.values import assess
-from numdiff.measure import compiled
+from numdiff.measure import compiled, dispatch
+from numdiff.measure.stats import StatsRequest
 from numdiff.measure.threads import thread_count
 
-_SHARES_OF_MEMCMP = {torch.float32: 0.4, torch.bfloat16: 0.2}
+_WANTED = {torch.float32: 60, torch.bfloat16: 40}  # Times ``assert_close``.
+_WANTED_WITH_NOISE = 30
 _SAMPLE = 16  # The slowest tools get this part of the data.
 
 
 def rows(folder: Path, shrink: int) -> Iterator[str]:
     compiled.kernel(careful=False)
-    nbytes = GIB // shrink
-    for dtype, wanted in _SHARES_OF_MEMCMP.items():
-        name, (old, true) = str(dtype).removeprefix("torch."), sides(nbytes, dtype)
-        old_file, reference = stored(folder / "old", old), stored(folder / "reference", true)
-        del true
-        memcmp, rival = _memcmp(old), best(partial(failing_assert_close, changed(old, "values"), old), 1)
-        yield row(
-            f"`memcmp` on all cores, {name}, {size(nbytes)} a side",
-            rate(2 * nbytes, *median_in_turns(memcmp, repeats=11)),
+    for dtype in _WANTED:
+        yield from _beside_assert_close(folder, GIB // shrink, dtype)
+
+
+def _beside_assert_close(folder: Path, nbytes: int, dtype: torch.dtype) -> Iterator[str]:
+    name, (old, true) = str(dtype).removeprefix("torch."), sides(nbytes, dtype)
+    reference = stored(folder / "reference", true if dtype == torch.float32 else true.float())
+    noise = stored(folder / "noise", true.abs_().bfloat16())
+    del true
+    rival = best(partial(failing_assert_close, changed(old, "values"), old), 1)
+    yield row(
+        f"`memcmp` on all cores, {name}, {size(nbytes)} a side", rate(2 * nbytes, best(_memcmp(old), 5))
+    )
+    yield row(f"failing `assert_close`, {name}", rate(2 * nbytes, rival))
+
+    def timed(label: str, work: Callable[[], object], wanted: int | None = None) -> str:
+        (took,) = median_in_turns(work, repeats=5)
+        goals = [goal(f"{wanted}x", rival / took >= wanted)] if wanted else []
+        return row(
+            f"CPU engine, {name}, {label}",
+            rate(2 * nbytes, took),
+            f"{rival / took:.0f}x `assert_close`",
+            *goals,
         )
-        yield row(f"failing `assert_close`, {name}", rate(2 * nbytes, rival))
-        yield from _others(old[: len(old) // _SAMPLE]) if dtype == torch.float32 else ()
-        for outcome, verdict in OUTCOMES.items():
-            new_file = stored(folder / "new", changed(old, verdict))
-            for base in (None, reference):
-                work = partial(judged, ArrayPair(old_file, new_file, base), verdict)
-                took, limit = median_in_turns(work, memcmp, repeats=11)
-                goals = goal("50x", rival / took >= 50), goal(f"{wanted:.0%}", limit / took >= wanted)
-                yield row(
-                    f"CPU engine, {name}, {outcome}{', float64 reference' if base else ''}",
-                    rate(2 * nbytes, took),
-                    f"{rival / took:.0f}x `assert_close`, {limit / took:.0%} of `memcmp`",
-                    *(() if base else goals),
-                )
-        yield from _noisy(folder, old) if dtype == torch.bfloat16 else ()
+
+    old_file = stored(folder / "old", old)
+    for outcome, verdict in OUTCOMES.items():
+        arrays = old_file, stored(folder / "new", changed(old, verdict)), reference, noise
+        yield timed(f"{outcome}, with a reference", partial(judged, ArrayPair(*arrays[:3]), verdict))
+        for label, shape in _shapes(old.numel()) if verdict == "close" else _shapes(old.numel())[:1]:
+            shaped = [Array(array.dtype, shape, array.source) for array in arrays]
+            yield timed(
+                f"{outcome}, {label}", partial(judged, ArrayPair(*shaped[:2]), verdict), _WANTED[dtype]
+            )
+            work = partial(_measured_with_noise, *shaped, verdict)
+            yield timed(f"{outcome}, {label}, with a reference and noise", work, _WANTED_WITH_NOISE)
+    masked = [side.masked_fill(old > 0.7, -torch.inf) for side in (old, changed(old, "close"))]
+    pair = ArrayPair(stored(folder / "old", masked.pop(0)), stored(folder / "new", masked.pop()))
+    yield timed("a quarter masked with -inf", partial(judged, pair, "close"))
+    yield from _others(old[: len(old) // _SAMPLE]) if dtype == torch.float32 else _noisy(folder, old)
+
+
+def _shapes(elements: int) -> list[tuple[str, tuple[int, ...]]]:
+    return [
+        (f"rows of {COLUMNS:,}", (elements // COLUMNS, COLUMNS)),
+        ("1-D", (elements,)),
+        ("4 long rows", (4, elements // 4)),
+        ("rows of 64", (elements // 64, 64)),
+        ("rows of 16", (elements // 16, 16)),
+    ]
+
+
+def _measured_with_noise(old: Array, new: Array, reference: Array, noise: Array, verdict: str) -> None:
+    """The noise is the reference's size, and an element may be 4 spacings of the dtype off."""
+    request = StatsRequest(
+        old, new, reference, old.dtype, old.dtype.eps, 2.0**-126, local=4.0, noise=noise, cap=2.0
+    )
+    (found,) = dispatch.measure([request])
+    if isinstance(found, Exception) or bool(found.beyond) != (verdict == "values"):
+        raise RuntimeError(f"expected {verdict}, but found {found}")
 
 
 def _noisy(folder: Path, like: torch.Tensor) -> Iterator[str]:

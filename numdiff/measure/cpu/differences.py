@@ -21,6 +21,8 @@ from numdiff.measure.cpu.scalars import (
 
 # A distance between float32 bit patterns of opposite sign can wrap around. For values below 2**50 it then exceeds this.
 _WRAPPED = 150 << 23
+# From here up, the rest of a float64 value is a normal float32 value, or too small to matter.
+_LEAST_SPLIT = 2.0**-100
 
 
 class Sums(NamedTuple):
@@ -90,14 +92,24 @@ def read_reference(stored: Any, base: Any, rest: Any) -> tuple[float, float, boo
     Return the sum of squares, the largest magnitude, and whether the two parts keep every value's precision.
     """
     real = base.dtype.type
-    squares, largest, lost = real(0), bits(real(0)), np.int32(0)
+    squares, largest, small, lost = real(0), bits(real(0)), np.int32(0), np.int32(0)
     for i in range(base.size):
-        x, left = real(stored[i]), real(0)
+        base[i] = x = real(stored[i])
         if stored.itemsize > base.itemsize:
-            left = real(stored[i] - x)
-            lost = count(lost, (abs(x) < real(2.0**-100)) & (stored[i] != 0) | math.isinf(left))
-        base[i], rest[i] = x, left
-        squares, largest = add_product(squares, x, x), max(largest, bits(abs(x)))
+            rest[i] = stored[i] - x
+    for i in range(base.size):
+        x = abs(base[i])
+        squares, largest, small = (
+            add_product(squares, x, x),
+            max(largest, bits(x)),
+            count(small, x < real(_LEAST_SPLIT)),
+        )
+    if stored.itemsize > base.itemsize and (small or not math.isfinite(squares)):
+        for i in range(base.size):
+            size = abs(stored[i])
+            lost = count(
+                lost, (size > 0) & (size < _LEAST_SPLIT) | (size > 1 / _LEAST_SPLIT) & (size < math.inf)
+            )
     return np.float64(squares), np.float64(from_bits(largest)), lost == 0
 
 
@@ -157,7 +169,10 @@ def add_sums(sums: Sums, old: Any, new: Any, job: Any, totals: Any) -> bool:
     if sums.error_squares < min(sums.old_squares, sums.new_squares):  # The law of cosines then loses nothing.
         totals.cosine += (np.float64(sums.old_squares) + sums.new_squares - sums.error_squares) / 2
     else:
-        totals.cosine += dot(old, new)
+        product = old.dtype.type(0)
+        for i in range(old.size):
+            product = add_product(product, old[i], new[i])
+        totals.cosine += product
     totals.sum_rel += sums.sum_rel
     totals.max_rel = max(totals.max_rel, np.float64(sums.max_rel))
     totals.nonzero += old.size - old_zeros
@@ -167,14 +182,6 @@ def add_sums(sums: Sums, old: Any, new: Any, job: Any, totals: Any) -> bool:
         of_zeros = old_zeros * (bits(old.dtype.type(job.smallest)) >> fraction)
         totals.old_exponents += sums.exponents - of_zeros - (old.size - old_zeros) * bias
     return sums.old_squares + sums.new_squares < 1 / least and math.isfinite(totals.sum_rel)
-
-
-@jitable
-def dot(a: Any, b: Any) -> Any:
-    total = a.dtype.type(0)
-    for i in range(a.size):
-        total = add_product(total, a[i], b[i])
-    return total
 
 
 @jitable
@@ -201,7 +208,7 @@ def add_ulps(sums: Sums, old: Any, new: Any, job: Any, own_type: bool, totals: A
 def note_largest_error(old: Any, new: Any, start: Any, totals: Any) -> None:
     """Look for a new largest error in float64, since errors that tie in float32 may differ."""
     best, as_large = totals.max_abs, np.int64(0)
-    least = best if start < totals.max_abs_at else np.nextafter(best, math.inf)  # The first wins a tie.
+    least = best if start < totals.max_abs_at else from_bits(bits(best) + 1)  # The first wins a tie.
     for i in range(old.size):
         as_large += _exact_error(old[i], new[i]) >= least
     if as_large:

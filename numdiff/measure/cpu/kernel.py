@@ -16,7 +16,7 @@ from numba import carray
 
 from numdiff.measure.cpu import differences, places, steps
 from numdiff.measure.cpu.records import BFLOAT16, BUFFERS, FLOAT16, FLOAT32, NEW, NOISE, OLD, REFERENCE, RUN
-from numdiff.measure.cpu.scalars import BFLOAT16_BITS, FLOAT16_BITS, inlined, jitable, part, pointer
+from numdiff.measure.cpu.scalars import BFLOAT16_BITS, FLOAT16_BITS, inlined, jitable, pointer, value
 from numdiff.measure.stats import Z_CAP
 from numdiff.measure.tiles import SEGMENT
 
@@ -59,27 +59,28 @@ def measure_window(job: Any, addresses: Any, shape: Any, scratch: Any, results: 
     marks, rest = _buffer(scratch, _MISMATCHED), _buffer(scratch, _REST)
     for i in range(job.capacity):
         marks[i] = rest[i] = 0
+    least = differences.least_square(rest)
     for number in range(_block_count(job)):
-        block, nonfinite = _block(job, number), totals.nonfinite
+        block, measured, nonfinite = _block(job, number), totals.measured, totals.nonfinite
         for k in range(block.runs):
             if not _read_run(job, _run(job, block, k), addresses, scratch, totals):
                 return False
         if not job.storage[NOISE]:
             base = _buffer(scratch, _BASE if job.storage[REFERENCE] else _OLD)
-            squares, scales, tile = (
-                _buffer(scratch, _SQUARES),
-                _buffer(scratch, _SEGMENTS),
-                _buffer(scratch, _COPY),
-            )
-            if not steps.find_scales(base, block.rows, block.columns, job, squares, scales, tile):
+            squares, scales = _buffer(scratch, _SQUARES), _buffer(scratch, _SEGMENTS)
+            if not steps.find_scales(base, block.rows, block.columns, job, squares, scales):
                 return False
         for k in range(block.runs):
             run = _run(job, block, k)
-            largest = _measure_run(job, run, addresses, scratch, totals)
-            _hold_to_limits(job, run, scratch, largest, totals.nonfinite > nonfinite, shape, box, totals)
-    least = math.sqrt(differences.least_square(_buffer(scratch, _OLD)))
+            in_place = totals.measured == measured and _reads_in_place(job, scratch)
+            largest = _measure_run(job, block, run, in_place, addresses, scratch, totals)
+            _hold_to_limits(
+                job, run, addresses, scratch, largest, totals.nonfinite > nonfinite, shape, box, totals
+            )
+        if not totals.rms_base < 1 / least:
+            return False
     for size in (totals.max_abs, totals.max_base, totals.new.max_abs, totals.old.max_abs):
-        if 0 < size < least:
+        if 0 < size < math.sqrt(least):
             return False
     # Two NaN with other bits break ``bitwise``, and the buffers do not show that.
     return not (job.bitwise and totals.both_nan)
@@ -108,7 +109,7 @@ def _read_run(job: Any, run: _Run, addresses: Any, scratch: Any, totals: Any) ->
             carray(a, size, old.dtype), carray(b, size, old.dtype), old, new, job.smallest
         )
     finite = math.isfinite(sums.old_squares + sums.new_squares)
-    if job.storage[REFERENCE]:
+    if job.storage[REFERENCE] and not (finite and _reads_in_place(job, scratch)):
         base, rest, x = (
             _held(scratch, _BASE, run),
             _held(scratch, _REST, run),
@@ -120,7 +121,7 @@ def _read_run(job: Any, run: _Run, addresses: Any, scratch: Any, totals: Any) ->
             squares, largest, precise = differences.read_reference(carray(x, size, np.float64), base, rest)
         if not (finite and math.isfinite(squares)):
             squares, largest = differences.zero_unusable(base, rest, old, new, totals)
-        if not (precise and squares < 1 / differences.least_square(base)):
+        if not precise:
             return False
         totals.rms_base += squares
         totals.max_base = max(totals.max_base, largest)
@@ -136,7 +137,9 @@ def _read_run(job: Any, run: _Run, addresses: Any, scratch: Any, totals: Any) ->
 
 
 @inlined
-def _measure_run(job: Any, run: _Run, addresses: Any, scratch: Any, totals: Any) -> float:
+def _measure_run(
+    job: Any, block: _Block, run: _Run, in_place: bool, addresses: Any, scratch: Any, totals: Any
+) -> float:
     """Measure each side of a run against the base. Leave new's errors in their buffer, and return the largest."""
     referenced, noisy = job.storage[REFERENCE] != 0, job.storage[NOISE] != 0
     old, new = _held(scratch, _OLD, run), _held(scratch, _NEW, run)
@@ -146,18 +149,23 @@ def _measure_run(job: Any, run: _Run, addresses: Any, scratch: Any, totals: Any)
         _held(scratch, _WEIGHTS, run),
         _held(scratch, _ERRORS, run),
     )
+    reference = carray(_address(job, run, addresses, REFERENCE), run.size, old.dtype)
+    noise = carray(_address(job, run, addresses, NOISE), run.size, BFLOAT16_BITS)
     if not noisy:
-        steps.spread_scales(part(_buffer(scratch, _SEGMENTS), run.segment, run.size), run.columns, scales)
+        steps.spread_scales(_buffer(scratch, _SEGMENTS), run.segment, block.rows, run.columns, scales)
     largest = math.inf if referenced else steps.add_unreferenced(new, old, scales, errors, job, totals)
-    measured = largest <= job.cap * job.step
-    if noisy:
-        noise = carray(_address(job, run, addresses, NOISE), run.size, BFLOAT16_BITS)
-        totals.weight += steps.weigh_by_noise(base, noise, scales, weights)
-    elif not measured:
-        totals.weight += steps.weigh_by_tiles(base, scales, weights)
+    measured = in_place or largest <= job.cap * job.step
+    if not measured:
+        totals.weight += (
+            steps.weigh_by_noise(base, noise, scales, weights)
+            if noisy
+            else steps.weigh_by_tiles(base, scales, weights)
+        )
     negative = 0
     for last in range(not referenced, 2):
         side, own = (new, totals.new) if last else (old, totals.old)
+        if in_place:
+            largest = steps.add_noisy(side, reference, noise, errors, job, totals, own)
         if not measured:
             largest = steps.add_side(side, base, rest, scales, weights, errors, job, own)
         if not (measured or noisy):
@@ -171,7 +179,15 @@ def _measure_run(job: Any, run: _Run, addresses: Any, scratch: Any, totals: Any)
 
 @inlined
 def _hold_to_limits(
-    job: Any, run: _Run, scratch: Any, largest: float, mismatches: bool, shape: Any, box: Any, totals: Any
+    job: Any,
+    run: _Run,
+    addresses: Any,
+    scratch: Any,
+    largest: float,
+    mismatches: bool,
+    shape: Any,
+    box: Any,
+    totals: Any,
 ) -> None:
     old, errors, local = _held(scratch, _OLD, run), _held(scratch, _ERRORS, run), job.local * job.step
     worst, at, limit, beyond = largest / local, -1, local, largest > local
@@ -182,13 +198,21 @@ def _hold_to_limits(
         )
         limit, beyond = 0.0, worst > 1
     if beyond:
-        places.add_beyond(errors, steps.rounded_down(limit, errors), run.start, shape, box, totals)
+        places.add_beyond(errors, steps.rounded_down(limit, errors[0]), run.start, shape, box, totals)
     if worst > totals.worst or (worst == totals.worst and run.start < totals.worst_at):
         at = at if at >= 0 else places.first_at_least(errors, largest if worst else 0.0)
-        scale = _held(scratch, _SCALES, run)[at]
-        scale = scale if job.storage[REFERENCE] else max(scale, abs(old[at]))
+        if job.storage[NOISE]:
+            scale = value(carray(_address(job, run, addresses, NOISE), run.size, BFLOAT16_BITS)[at])
+        else:
+            scale = max(_held(scratch, _SCALES, run)[at], 0 if job.storage[REFERENCE] else abs(old[at]))
         totals.worst, totals.worst_at = worst, run.start + at
         totals.worst_allowed = job.atol + job.rtol * abs(old[at]) if job.atol < math.inf else scale * local
+
+
+@jitable
+def _reads_in_place(job: Any, scratch: Any) -> bool:
+    """Return whether a block with finite sides needs no copy of its reference. A block with noise is a single run."""
+    return bool(job.storage[NOISE] and job.storage[REFERENCE] == FLOAT32 and scratch.itemsize == 4)
 
 
 @jitable
@@ -221,7 +245,7 @@ def _run(job: Any, block: _Block, number: int) -> _Run:
         block.left + column,
         (job.top + block.top + row) * job.pitch + job.left + block.left + column,
         row * block.columns + column,
-        row * ((block.columns + SEGMENT - 1) // SEGMENT) + column // SEGMENT,
+        column // SEGMENT * block.rows + row,
         columns,
         min(block.rows - row, block.together) * columns,
     )
@@ -245,4 +269,5 @@ def _buffer(scratch: Any, buffer: int) -> Any:
 @jitable
 def _held(scratch: Any, buffer: int, run: _Run) -> Any:
     """Return a run's part of a buffer."""
-    return part(_buffer(scratch, buffer), run.offset if buffer <= _MISMATCHED else 0, run.size)
+    start = buffer * scratch.shape[1] + (run.offset if buffer <= _MISMATCHED else 0)
+    return carray(pointer(np.int64(scratch.ctypes.data) + start * scratch.itemsize), run.size, scratch.dtype)

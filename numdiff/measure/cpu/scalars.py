@@ -79,6 +79,17 @@ def times_sign(number: Any, other: Any) -> Any:
 
 
 @intrinsic
+def root(_: Any, number: Any) -> Any:
+    """Return the square root. ``math.sqrt`` would be a call of the C library for each value."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        kind = values[0].type
+        return builder.call(builder.module.declare_intrinsic("llvm.sqrt", [kind]), values)
+
+    return number(number), generate
+
+
+@intrinsic
 def pointer(_: Any, address: Any) -> Any:
     """Return an address in the form that ``numba.carray`` takes."""
     return types.voidptr(address), lambda context, builder, _, values: builder.inttoptr(
@@ -86,10 +97,10 @@ def pointer(_: Any, address: Any) -> Any:
     )
 
 
-@jitable
-def part(values: Any, start: Any, length: Any) -> Any:
-    """Return ``values[start : start + length]`` without a slice's checks, which cost much on short rows."""
-    return numba.carray(pointer(np.int64(values.ctypes.data) + start * values.itemsize), length, values.dtype)
+@inlined
+def span(start: int, length: int) -> Any:
+    """Return a range of unsigned indices. Signed ones may count from the end, which keeps a loop scalar."""
+    return range(np.uint64(start), np.uint64(start + length))
 
 
 # Numba has no floats of 16 bits, so the type of an integer says which one it holds.

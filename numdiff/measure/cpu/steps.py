@@ -3,12 +3,11 @@
 The loops leave the step out of z. They write ``|side - x| / scale`` to ``errors``, and divide their sums later.
 """
 
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from numdiff.measure.cpu.differences import dot, least_square
+from numdiff.measure.cpu.differences import least_square
 from numdiff.measure.cpu.records import NOISE
 from numdiff.measure.cpu.scalars import (
     add,
@@ -17,10 +16,12 @@ from numdiff.measure.cpu.scalars import (
     clip,
     count,
     from_bits,
+    inlined,
     jitable,
     larger,
-    part,
+    root,
     smaller,
+    span,
     times_sign,
     value,
 )
@@ -29,93 +30,127 @@ from numdiff.measure.tiles import SEGMENT
 
 
 @jitable
-def find_scales(base: Any, rows: int, columns: int, job: Any, squares: Any, scales: Any, tile: Any) -> bool:
-    """Write the scale of each of a block's segments, row by row. Return False if a segment's squares underflow."""
+def find_scales(base: Any, rows: int, columns: int, job: Any, squares: Any, scales: Any) -> bool:
+    """Write the scales of a block's segments, column by column. Return False if a segment's squares underflow."""
     real, length, height = base.dtype.type, job.segment, job.height
+    least = least_square(base)
     segments, across = (columns + length - 1) // length, job.width // length
-    for row in range(rows):
-        for k in range(segments):
-            segment = part(base, row * columns + min(k * length, columns - length), length)
-            squares[row * segments + k] = total = dot(segment, segment)
-            if total < least_square(base) and _has_nonzero(segment):
-                return False
+    for k in range(segments):
+        left = min(k * length, columns - length)
+        for row in range(rows):
+            total, nonzero = real(0), np.int32(0)
+            for i in span(row * columns + left, length):
+                total = add_product(total, base[i], base[i])
+            if total < least:
+                for i in span(row * columns + left, length):
+                    nonzero = count(nonzero, base[i] != 0)
+                if nonzero:
+                    return False
+            squares[np.uint64(k * rows + row)] = total
     # The last tile on each axis is moved back, and comes first, so that its neighbour overwrites the overlap.
     for top in range((rows - 1) // height * height, -1, -height):
         for left in range((segments - 1) // across * across, -1, -across):
-            corner = min(top, rows - height) * segments + min(left, segments - across)
-            for k in range(across):
-                for row in range(height):
-                    tile[k * height + row] = squares[corner + row * segments + k]
-            typical = _typical(part(tile, 0, height * across))
-            for k in range(across):
-                for row in range(height):
-                    scales[corner + row * segments + k] = typical
+            corner = min(left, segments - across) * rows + min(top, rows - height)
+            # A tile is one segment wide, or else has all the rows, so its segments are neighbours here.
+            typical = _typical(squares, corner, height * across)
+            for i in span(corner, height * across):
+                scales[i] = typical
     floor = real(job.floor)
-    for k in range(rows * segments):
-        scales[k] = larger(math.sqrt(larger(squares[k], scales[k]) / real(length)), floor)
+    for i in span(0, rows * segments):
+        scales[i] = larger(root(larger(squares[i], scales[i]) / real(length)), floor)
     return True
 
 
-@jitable
-def _has_nonzero(values: Any) -> Any:
-    found = np.int32(0)
-    for i in range(values.size):
-        found = count(found, values[i] != 0)
-    return found > 0
-
-
-@jitable
-def spread_scales(of_segments: Any, columns: int, scales: Any) -> None:
-    """Give each element of a run, whose rows have so many columns, its segment's scale."""
-    k = 0
-    for start in range(0, scales.size, columns):
-        for left in range(0, columns, SEGMENT):
-            segment, scale = part(scales, start + left, min(columns - left, SEGMENT)), of_segments[k]
-            for i in range(segment.size):
-                segment[i] = scale
-            k += 1
-
-
-@jitable
-def _typical(squares: Any) -> Any:
-    """Return the lesser of the mean and four times the lower median of the sums of squares that are not 0."""
+@inlined
+def _typical(squares: Any, start: int, size: int) -> Any:
+    """Return the lesser of the mean and four times the lower median of some sums of squares, leaving out zeros."""
     real = squares.dtype.type
     total, filled, below = real(0), np.int32(0), np.int32(0)
-    for k in range(squares.size):
-        total, filled = add(total, squares[k]), count(filled, squares[k] > 0)
-    least, place = total / real(4 * max(filled, 1)), squares.size - 1 - filled // 2
-    for k in range(squares.size):
-        below = count(below, squares[k] < least)
+    for i in span(start, size):
+        total, filled = add(total, squares[i]), count(filled, squares[i] > 0)
+    least, place = total / real(4 * filled if filled else 1), size - 1 - (filled >> 1)
+    for i in span(start, size):
+        below = count(below, squares[i] < least)
     if below > place:  # Only then is the median the lesser.
-        for j in range(squares.size):
+        for j in span(start, size):
             candidate, within = squares[j], np.int32(0)
-            for k in range(squares.size):
-                within = count(within, squares[k] <= candidate)
+            for i in span(start, size):
+                within = count(within, squares[i] <= candidate)
             least = candidate if within > place and candidate < least else least
     return real(4) * least
 
 
 @jitable
+def spread_scales(of_segments: Any, first: int, rows: int, columns: int, scales: Any) -> None:
+    """Give each element of a run its segment's scale. The run has so many columns, and its block so many rows."""
+    for left in range(0, columns, SEGMENT):
+        at, length = np.uint64(first + left // SEGMENT * rows), min(columns - left, SEGMENT)
+        for row in range(scales.size // columns):
+            scale = of_segments[at + np.uint64(row)]
+            for i in span(row * columns + left, length):
+                scales[i] = scale
+
+
+@jitable
 def weigh_by_tiles(base: Any, scales: Any, weights: Any) -> Any:
-    """Raise the tiles' scales to the elements' own, fill in the weights, and return the sum of their squares."""
+    """Raise the tiles' scales to the elements' own, fill in the weights' sizes, and return the sum of their squares."""
     total = base.dtype.type(0)
     for i in range(base.size):
         scale = larger(abs(base[i]), scales[i])
-        weight = base[i] / scale
+        weight = abs(base[i]) / scale
         scales[i], weights[i], total = scale, weight, add_product(total, weight, weight)
     return total
 
 
 @jitable
 def weigh_by_noise(base: Any, noise: Any, scales: Any, weights: Any) -> Any:
-    """Take the scales from the stored noise, fill in the weights, and return the sum of their squares."""
+    """Take the scales from the stored noise, fill in the weights' sizes, and return the sum of their squares."""
     real = base.dtype.type
     total = real(0)
     for i in range(base.size):
-        x = base[i]
-        weight = real(x != 0)
-        scales[i], weights[i], total = value(noise[i]), times_sign(weight, x), add(total, weight)
+        weight = real(1) if base[i] else real(0)
+        scales[i], weights[i], total = value(noise[i]), weight, add(total, weight)
     return total
+
+
+class _Side(NamedTuple):
+    """The running statistics of one side that every request has. The maxima are ``bits``."""
+
+    squares: Any
+    max_abs: Any
+    largest: Any  # Of the errors at their scale.
+    capped: Any
+    abs_weighted: Any
+    weighted: Any
+
+
+@jitable
+def _no_errors(zero: Any) -> _Side:
+    return _Side(zero, bits(zero), bits(zero), np.int32(0), zero, zero)
+
+
+@jitable
+def _with_error(side: _Side, error: Any, x: Any, share: Any, term: Any, cap: Any) -> _Side:
+    """Add one element: its error, its base, the error's size at its scale, and that capped and weighted."""
+    return _Side(
+        add_product(side.squares, error, error),
+        max(side.max_abs, bits(abs(error))),
+        max(side.largest, bits(share)),
+        count(side.capped, share > cap),
+        add(side.abs_weighted, term),
+        add(side.weighted, times_sign(term, error * x)),
+    )
+
+
+@jitable
+def _add_to_totals(side: _Side, job: Any, totals: Any) -> float:
+    """Add a run's statistics to one side's totals, and return its largest error at its scale."""
+    totals.rms += side.squares
+    totals.max_abs = max(totals.max_abs, np.float64(from_bits(side.max_abs)))
+    totals.capped += side.capped if job.storage[NOISE] and job.cap < Z_CAP else 0
+    totals.abs_weighted += side.abs_weighted / job.step
+    totals.weighted += side.weighted / job.step
+    return np.float64(from_bits(side.largest))
 
 
 @jitable
@@ -123,22 +158,36 @@ def add_side(
     side: Any, base: Any, rest: Any, scales: Any, weights: Any, errors: Any, job: Any, totals: Any
 ) -> float:
     """Add the statistics that every request has to one side's totals, and return the largest of the ``errors``."""
-    real = base.dtype.type
-    cap, squares, abs_weighted, weighted = rounded_down(job.cap * job.step, base), real(0), real(0), real(0)
-    max_abs, largest, capped = bits(real(0)), bits(real(0)), np.int32(0)
+    zero = base.dtype.type(0)
+    found, cap = _no_errors(zero), rounded_down(job.cap * job.step, zero)
     for i in range(base.size):
         error = side[i] - base[i] - rest[i]
-        squares, max_abs = add_product(squares, error, error), max(max_abs, bits(abs(error)))
-        errors[i] = share = abs(error) / scales[i]
-        largest, capped = max(largest, bits(share)), count(capped, share > cap)
-        term = smaller(share, cap) * weights[i]
-        abs_weighted, weighted = add(abs_weighted, abs(term)), add(weighted, times_sign(term, error))
-    totals.rms += squares
-    totals.max_abs = max(totals.max_abs, from_bits(max_abs))
-    totals.capped += capped if job.storage[NOISE] and job.cap < Z_CAP else 0
-    totals.abs_weighted += abs_weighted / job.step
-    totals.weighted += weighted / job.step
-    return np.float64(from_bits(largest))
+        x, weight, share = base[i], weights[i], abs(error) / scales[i]
+        errors[i], found = share, _with_error(found, error, x, share, smaller(share, cap) * weight, cap)
+    return _add_to_totals(found, job, totals)
+
+
+@jitable
+def add_noisy(side: Any, reference: Any, noise: Any, errors: Any, job: Any, totals: Any, own: Any) -> float:
+    """Do the work of ``read_reference``, ``weigh_by_noise`` and ``add_side`` in one loop, for a reference of the
+    sides' type. That hides the wait for memory. It is called for both sides, so it adds half of the base's sums.
+    """
+    zero, weights = side.dtype.type(0), np.int32(0)
+    squares, max_base, found, cap = zero, bits(zero), _no_errors(zero), rounded_down(job.cap * job.step, zero)
+    for i in range(side.size):
+        x = reference[i]
+        squares, max_base, weights = (
+            add_product(squares, x, x),
+            max(max_base, bits(abs(x))),
+            count(weights, x != 0),
+        )
+        error = side[i] - x
+        errors[i] = share = abs(error) / value(noise[i])
+        found = _with_error(found, error, x, share, smaller(share, cap) if x else zero, cap)
+    totals.rms_base += squares / 2
+    totals.weight += weights / 2
+    totals.max_base = max(totals.max_base, np.float64(from_bits(max_base)))
+    return _add_to_totals(found, job, own)
 
 
 @jitable
@@ -196,10 +245,10 @@ def add_segments(errors: Any, columns: Any, largest: Any, job: Any, totals: Any)
     cap, total = real(job.cap * job.step), 0.0
     for left in range(0, columns, SEGMENT):
         length, most = min(columns - left, SEGMENT), real(0)
-        for start in range(left, errors.size, columns):
-            segment, own = part(errors, start, length), real(0)
-            for i in range(length):
-                own = add(own, smaller(segment[i], cap))
+        for row in range(errors.size // columns):
+            own = real(0)
+            for i in span(row * columns + left, length):
+                own = add(own, smaller(errors[i], cap))
             total, most = total + own, larger(most, own)
         if length >= SHORTEST_TILE:
             totals.max_tile = max(totals.max_tile, most / (length * job.step))
@@ -219,6 +268,6 @@ def count_signs(side: Any, base: Any, job: Any, totals: Any) -> int:
 
 @jitable
 def rounded_down(limit: Any, like: Any) -> Any:
-    """Return a limit in an array's type, such that exactly the same values exceed it."""
-    found = like.dtype.type(limit)
+    """Return a limit in the type of another value, such that exactly the same values exceed it."""
+    found = type(like)(limit)
     return from_bits(type(bits(found))(bits(found) - (found > limit)))
