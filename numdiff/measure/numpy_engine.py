@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from numdiff.dtypes import DType
 from numdiff.measure.stats import (
+    ONLY_WITH_NOISE,
+    ONLY_WITHOUT_NOISE,
     ROUGH,
     SHORTEST_TILE,
     VISIBLE,
@@ -190,11 +192,12 @@ def _signs(values: Values) -> Values:
 
 
 def _base_stats(request: StatsRequest, base: _Base, old: Values) -> Columns:
-    found = {"weight": _dot(base.weight, base.weight), "max_base": np.abs(base.values).max(axis=1)}
+    found = {"max_base": np.abs(base.values).max(axis=1)}
     if request.noise is not None:
-        return found | dict.fromkeys(("negative", "old_exponents"), [0] * len(old))
+        return found | dict.fromkeys(ONLY_WITHOUT_NOISE, [0] * len(old))
     exponents = (np.maximum(np.abs(old), request.smallest).view(np.int64) >> 52) - 1023
     return found | {
+        "weight": _dot(base.weight, base.weight),
         "negative": _count(base.values != 0 if np.iscomplexobj(base.values) else base.values < 0),
         "old_exponents": (exponents * (old != 0)).sum(axis=1),
     }
@@ -211,34 +214,29 @@ def _steps(side: Values, base: _Base, step: float) -> Values:
 
 def _side_stats(request: StatsRequest, piece: Piece, side: Values, z: Values, base: _Base) -> list[SideStats]:
     error, abs_z = side - base.values, np.abs(z)
-    max_z, capped = abs_z.max(axis=1), np.zeros(len(z), int)
+    max_z, over = abs_z.max(axis=1), abs_z > request.cap
     if max_z.max() > request.cap:
-        over = abs_z > request.cap
         z, abs_z = np.where(over, _signs(z) * request.cap, z), np.minimum(abs_z, request.cap)
-        capped = capped if request.noise is None else _count(over)
     columns = {
         "max_abs": np.abs(error).max(axis=1),
         "max_z": max_z,
         "rms": rms(_parts(error), request.old.size),
         "abs_z": abs_z.sum(axis=1),
-        "abs_weighted": _dot(abs_z, np.abs(base.weight)),
         "weighted": _dot(z, base.weight),
-        "capped": capped,
         "max_tile": segment_means(abs_z.reshape(len(z), len(piece.rows), -1), SHORTEST_TILE).max(axis=(1, 2)),
     }
-    return _rows(SideStats, columns | _small_values(request, side, error, base))
-
-
-def _small_values(request: StatsRequest, side: Values, error: Values, base: _Base) -> Columns:
     if request.noise is not None:
-        return {"drift": [0.0] * len(side), "zeroed": [0] * len(side)}
+        columns |= {"capped": _count(over), "max_capped": np.where(over, np.abs(error), 0).max(axis=1)}
+        return _rows(SideStats, columns | dict.fromkeys(ONLY_WITHOUT_NOISE, [0] * len(z)))
     visible = np.abs(base.values) >= np.maximum(VISIBLE * base.scale, request.smallest)
     change = np.divide(error, base.values, out=np.zeros_like(error), where=visible)
     drift = np.clip(change.real, -ROUGH, ROUGH)
-    return {
+    columns |= {
+        "abs_weighted": _dot(abs_z, np.abs(base.weight)),
         "drift": (np.nan_to_num(drift) if np.iscomplexobj(change) else drift).sum(axis=1),
         "zeroed": _count((base.values.real >= request.smallest) & (side.real <= 0)),
     }
+    return _rows(SideStats, columns | dict.fromkeys(ONLY_WITH_NOISE, [0] * len(z)))
 
 
 def _rows(kind: Any, columns: Columns) -> list[Any]:

@@ -21,8 +21,7 @@ A request with measured ``noise`` has no tile scales:
     scale  = noise                                       (z is 0 where that is infinite)
     weight = x / |x|                                     (0 where x is 0)
 
-Only the rule for assumed noise reads ``drift``, ``zeroed``, ``negative`` and ``old_exponents``, so with ``noise`` they
-are 0. Without it, ``capped`` is.
+The rules for measured and for assumed noise each have some statistics of their own. Those of the other rule are 0.
 """
 
 import math
@@ -92,6 +91,7 @@ class SideStats(NamedTuple):
     # Elements with x >= smallest that are 0 or less in this side. Where ``negative`` is not 0, it may be anything.
     zeroed: Count
     capped: Count  # Elements with |z| > cap.
+    max_capped: Max  # The largest |side - x| among those.
     max_tile: Max  # Of the mean capped |z| in a segment (see ``tiles.segment_means``).
 
 
@@ -128,6 +128,8 @@ class ErrorStats(NamedTuple):
     old: SideStats | None  # Only with a reference.
 
 
+ONLY_WITH_NOISE = ("capped", "max_capped")
+ONLY_WITHOUT_NOISE = ("weight", "abs_weighted", "drift", "zeroed", "negative", "old_exponents")
 # All that ``StatsRequest.local`` changes.
 LOCATION_FIELDS = ("beyond", "box", "worst", "worst_at", "worst_allowed")
 

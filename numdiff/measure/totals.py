@@ -10,7 +10,15 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from numdiff.measure.stats import Box, ErrorStats, Rms, SideStats, StatsRequest
+from numdiff.measure.stats import (
+    ONLY_WITH_NOISE,
+    ONLY_WITHOUT_NOISE,
+    Box,
+    ErrorStats,
+    Rms,
+    SideStats,
+    StatsRequest,
+)
 
 Totals = Mapping[str, Any]
 
@@ -27,6 +35,11 @@ MAXIMA = (*(name for name, join in _JOINS.items() if join is max), "max_abs", "w
 INTEGERS = frozenset(name for name, kind in KINDS.items() if getattr(kind, "__origin__", kind) is int)
 _SQUARES = tuple(name for name, kind in KINDS.items() if kind is Rms)
 _ZEROS = dict.fromkeys(KINDS, 0.0)
+# Without noise and with it, the totals that are 0 whatever a kernel wrote.
+_UNUSED = [
+    {prefix + name: 0.0 for name in names for prefix in ("", "new_", "old_") if prefix + name in KINDS}
+    for names in (ONLY_WITH_NOISE, ONLY_WITHOUT_NOISE)
+]
 
 
 def to_stats(request: StatsRequest, totals: Totals, box: Box | None) -> ErrorStats:
@@ -34,7 +47,7 @@ def to_stats(request: StatsRequest, totals: Totals, box: Box | None) -> ErrorSta
 
     Without a reference old is the base, so ``rms_base``, ``new_rms`` and ``new_max_abs`` are not read.
     """
-    found = _ZEROS | dict(totals)
+    found = {**_ZEROS, **totals, **_UNUSED[request.noise is not None]}
     if request.reference is None:
         found["rms_base"] = found["rms_old"]
         found["new_rms"], found["new_max_abs"] = found["rms_error"], found["max_abs"]

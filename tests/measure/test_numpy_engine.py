@@ -135,6 +135,7 @@ def test_statistics_with_noise_follow_their_definition(shape, turn):
     noise.view(-1)[1], x.flat[2] = math.inf, 0
     scale = noise.double().numpy()
     new = x + 2**-15 * normal(*shape, seed=1).numpy()
+    new.flat[1] += 9  # Where the noise is infinite, the largest error is not among the capped.
     new.flat[-4:] += 1  # In a last segment of four elements, these count for every statistic but one.
     (totals,) = measure([noisy_job(x * turn, new * turn, x * turn, noise)])
     z = (new - x) / scale * 2**16
@@ -144,13 +145,13 @@ def test_statistics_with_noise_follow_their_definition(shape, turn):
     expected = {
         "max_z": abs(z).max(),
         "abs_z": abs(capped).sum(),
-        "abs_weighted": abs(capped)[x != 0].sum(),
+        "max_capped": abs(new - x)[abs(z) > 2].max(),
         "weighted": (capped * np.sign(x)).sum(),
         "capped": (abs(z) > 2).sum(),
         "max_tile": max((each.mean() for each in segments if len(each) >= 8), default=0),
     }
     assert {name: getattr(totals.new, name) for name in expected} == pytest.approx(expected)
-    assert (totals.weight, totals.old.abs_z) == (pytest.approx(x.size - 1), 0)
+    assert (totals.old.abs_z, totals.old.max_capped) == (0, 0)
     assert (totals.beyond, totals.worst_at) == ((abs(z) > 3.5).sum(), abs(z).argmax())
     assert totals.worst_allowed == scale.flat[totals.worst_at] * 3.5 * 2**-16
     assert totals.box == tuple((axis.min(), axis.max() + 1) for axis in np.nonzero(abs(z) > 3.5))

@@ -121,7 +121,7 @@ def differences(found, job):
     for name in ("new", "old"):
         if (side := getattr(true, name)) is not None:
             del wrong[name]
-            sizes = {"weighted": side.abs_weighted, "drift": _drift_size(job, name)}
+            sizes = {"weighted": side.abs_weighted or side.abs_z, "drift": _drift_size(job, name)}
             parts = _unequal(getattr(found, name)._asdict(), side._asdict(), sizes)
             if true.negative:
                 parts.pop("zeroed", None)

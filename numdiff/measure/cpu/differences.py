@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numdiff.measure.cpu.records import BFLOAT16, NOISE, OLD
+from numdiff.measure.cpu.records import BFLOAT16, OLD
 from numdiff.measure.cpu.scalars import (
     add,
     add_product,
@@ -177,10 +177,9 @@ def add_sums(sums: Sums, old: Any, new: Any, job: Any, totals: Any) -> bool:
     totals.max_rel = max(totals.max_rel, np.float64(sums.max_rel))
     totals.nonzero += old.size - old_zeros
     totals.from_zero += from_zero
-    if not job.storage[NOISE]:
-        fraction, bias = (23, 127) if old.itemsize == 4 else (52, 1023)
-        of_zeros = old_zeros * (bits(old.dtype.type(job.smallest)) >> fraction)
-        totals.old_exponents += sums.exponents - of_zeros - (old.size - old_zeros) * bias
+    fraction, bias = (23, 127) if old.itemsize == 4 else (52, 1023)
+    of_zeros = old_zeros * (bits(old.dtype.type(job.smallest)) >> fraction)
+    totals.old_exponents += sums.exponents - of_zeros - (old.size - old_zeros) * bias
     return sums.old_squares + sums.new_squares < 1 / least and math.isfinite(totals.sum_rel)
 
 

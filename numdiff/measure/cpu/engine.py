@@ -184,7 +184,7 @@ def _jobs(requests: Sequence[StatsRequest], window: Piece, dtypes: list[DType]) 
     # Measured noise needs no tiles, so its blocks are single runs.
     height, width = (tiles.height, tiles.width) if request.noise is None else (1, 1)
     block_columns = max(records.BLOCK_COLUMNS // width, 1) * width if request.noise is None else records.RUN
-    block_rows = max(records.RUN // (tiles.columns * height), 1) * height
+    block_rows = max(records.RUN // (columns * height), 1) * height if columns == tiles.columns else height
     rtol, atol = request.tolerance or (0.0, math.inf)
     absent = [0] * (4 - len(dtypes))
     fields = {

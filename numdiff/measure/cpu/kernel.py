@@ -155,12 +155,10 @@ def _measure_run(
         steps.spread_scales(_buffer(scratch, _SEGMENTS), run.segment, block.rows, run.columns, scales)
     largest = math.inf if referenced else steps.add_unreferenced(new, old, scales, errors, job, totals)
     measured = in_place or largest <= job.cap * job.step
-    if not measured:
-        totals.weight += (
-            steps.weigh_by_noise(base, noise, scales, weights)
-            if noisy
-            else steps.weigh_by_tiles(base, scales, weights)
-        )
+    if noisy and not measured:
+        steps.weigh_by_noise(base, noise, scales, weights)
+    elif not measured:
+        totals.weight += steps.weigh_by_tiles(base, scales, weights)
     negative = 0
     for last in range(not referenced, 2):
         side, own = (new, totals.new) if last else (old, totals.old)

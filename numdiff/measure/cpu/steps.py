@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numdiff.measure.cpu.differences import least_square
-from numdiff.measure.cpu.records import NOISE
 from numdiff.measure.cpu.scalars import (
     add,
     add_product,
@@ -103,30 +102,27 @@ def weigh_by_tiles(base: Any, scales: Any, weights: Any) -> Any:
 
 
 @jitable
-def weigh_by_noise(base: Any, noise: Any, scales: Any, weights: Any) -> Any:
-    """Take the scales from the stored noise, fill in the weights' sizes, and return the sum of their squares."""
+def weigh_by_noise(base: Any, noise: Any, scales: Any, weights: Any) -> None:
+    """Take the scales from the stored noise, and fill in the weights' sizes."""
     real = base.dtype.type
-    total = real(0)
     for i in range(base.size):
-        weight = real(1) if base[i] else real(0)
-        scales[i], weights[i], total = value(noise[i]), weight, add(total, weight)
-    return total
+        scales[i], weights[i] = value(noise[i]), real(1) if base[i] else real(0)
 
 
 class _Side(NamedTuple):
-    """The running statistics of one side that every request has. The maxima are ``bits``."""
+    """The running statistics of one side that its loops share. The maxima are ``bits``."""
 
     squares: Any
     max_abs: Any
     largest: Any  # Of the errors at their scale.
     capped: Any
-    abs_weighted: Any
+    max_capped: Any
     weighted: Any
 
 
 @jitable
 def _no_errors(zero: Any) -> _Side:
-    return _Side(zero, bits(zero), bits(zero), np.int32(0), zero, zero)
+    return _Side(zero, bits(zero), bits(zero), np.int32(0), bits(zero), zero)
 
 
 @jitable
@@ -137,7 +133,7 @@ def _with_error(side: _Side, error: Any, x: Any, share: Any, term: Any, cap: Any
         max(side.max_abs, bits(abs(error))),
         max(side.largest, bits(share)),
         count(side.capped, share > cap),
-        add(side.abs_weighted, term),
+        max(side.max_capped, bits(abs(error) if share > cap else type(error)(0))),
         add(side.weighted, times_sign(term, error * x)),
     )
 
@@ -147,8 +143,10 @@ def _add_to_totals(side: _Side, job: Any, totals: Any) -> float:
     """Add a run's statistics to one side's totals, and return its largest error at its scale."""
     totals.rms += side.squares
     totals.max_abs = max(totals.max_abs, np.float64(from_bits(side.max_abs)))
-    totals.capped += side.capped if job.storage[NOISE] and job.cap < Z_CAP else 0
-    totals.abs_weighted += side.abs_weighted / job.step
+    totals.capped += side.capped if job.cap < Z_CAP else 0
+    totals.max_capped = max(
+        totals.max_capped, np.float64(from_bits(side.max_capped)) if job.cap < Z_CAP else 0.0
+    )
     totals.weighted += side.weighted / job.step
     return np.float64(from_bits(side.largest))
 
@@ -159,11 +157,17 @@ def add_side(
 ) -> float:
     """Add the statistics that every request has to one side's totals, and return the largest of the ``errors``."""
     zero = base.dtype.type(0)
-    found, cap = _no_errors(zero), rounded_down(job.cap * job.step, zero)
+    found, cap, abs_weighted = _no_errors(zero), rounded_down(job.cap * job.step, zero), zero
     for i in range(base.size):
         error = side[i] - base[i] - rest[i]
         x, weight, share = base[i], weights[i], abs(error) / scales[i]
-        errors[i], found = share, _with_error(found, error, x, share, smaller(share, cap) * weight, cap)
+        term = smaller(share, cap) * weight
+        errors[i], found, abs_weighted = (
+            share,
+            _with_error(found, error, x, share, term, cap),
+            add(abs_weighted, term),
+        )
+    totals.abs_weighted += abs_weighted / job.step
     return _add_to_totals(found, job, totals)
 
 
@@ -172,20 +176,15 @@ def add_noisy(side: Any, reference: Any, noise: Any, errors: Any, job: Any, tota
     """Do the work of ``read_reference``, ``weigh_by_noise`` and ``add_side`` in one loop, for a reference of the
     sides' type. That hides the wait for memory. It is called for both sides, so it adds half of the base's sums.
     """
-    zero, weights = side.dtype.type(0), np.int32(0)
+    zero = side.dtype.type(0)
     squares, max_base, found, cap = zero, bits(zero), _no_errors(zero), rounded_down(job.cap * job.step, zero)
     for i in range(side.size):
         x = reference[i]
-        squares, max_base, weights = (
-            add_product(squares, x, x),
-            max(max_base, bits(abs(x))),
-            count(weights, x != 0),
-        )
+        squares, max_base = add_product(squares, x, x), max(max_base, bits(abs(x)))
         error = side[i] - x
         errors[i] = share = abs(error) / value(noise[i])
         found = _with_error(found, error, x, share, smaller(share, cap) if x else zero, cap)
     totals.rms_base += squares / 2
-    totals.weight += weights / 2
     totals.max_base = max(totals.max_base, np.float64(from_bits(max_base)))
     return _add_to_totals(found, job, own)
 
