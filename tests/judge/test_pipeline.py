@@ -54,14 +54,14 @@ COMMANDS = {
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_breakpoint_in_the_rule_has_the_pipeline_and_the_id_on_its_stack(tmp_path, monkeypatch, command):
     run, id = COMMANDS[command]
-    checks, seen = assumed_noise._checks, set()
+    checks, seen = assumed_noise._limits, set()
 
     def at_breakpoint(*arguments, **options):
         frames = [each.frame for each in inspect.stack(0) if each.frame.f_code is pipeline.judge.__code__]
         seen.update(str(frame.f_locals["pair"].id) for frame in frames)
         return checks(*arguments, **options)
 
-    monkeypatch.setattr(assumed_noise, "_checks", at_breakpoint)
+    monkeypatch.setattr(assumed_noise, "_limits", at_breakpoint)
     run(tmp_path)
     assert seen == {id}
 

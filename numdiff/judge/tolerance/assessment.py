@@ -16,7 +16,7 @@ Number = int | float | complex
 # Keeps the smallest passing rtol passing after rtol * |old| is rounded, in float32 too.
 _RTOL_MARGIN = 1 + 2.0**-20
 # For one value of a usual type, this is several times quicker than decoding it as an array.
-_FORMATS = {"float16": "<e", "float32": "<f", "float64": "<d"}
+_FORMATS = {"float16": "<e", "bfloat16": "<f", "float32": "<f", "float64": "<d"}
 _TOO_NOISY = "it differs, and {} varies from run to run by more than rounding explains, which excuses nothing"
 _STEADY_OLD = (
     "make {} give the same result in each run and capture it again, or give a rule whose limits cover this"
@@ -241,8 +241,10 @@ def _element(pair: ArrayPair, at: int, allowed: float | None = None) -> Element:
 
 
 def _value(array: Array, at: int) -> Number:
-    code = _FORMATS.get(array.dtype.name)
-    value: Number = (
-        struct.unpack(code, array.raw(at, at + 1).tobytes())[0] if code else array.values(at, at + 1).item()
-    )
+    value: Number
+    if code := _FORMATS.get(array.dtype.name):
+        # A bfloat16 is the upper half of a float32.
+        (value,) = struct.unpack(code, array.raw(at, at + 1).tobytes().rjust(struct.calcsize(code), b"\0"))
+    else:
+        value = array.values(at, at + 1).item()
     return value

@@ -11,6 +11,7 @@ new moves a limit. The constants were chosen on the tuning operators of ``benchm
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import le, truediv
 from typing import NamedTuple
 
 from numdiff.dtypes import DType
@@ -30,14 +31,16 @@ _NARROW_LOCAL, _LOCAL, _WIDE_LOCAL = 1.25, 2.0, 4.0
 # The allowance for noisy kernels. One that rounds its intermediates to 16 bits can leave a step of the largest
 # value in any element. It stops at a quarter of the scale in bfloat16, so that an outlier hides no more.
 _MOST_LOCAL = 32.0
+# A tensor has a heavy tail if its largest value is so many times what normal values seldom exceed.
+_HEAVY = 1.25
 # The mean error in the worst tile. A bfloat16 row that is 5% off has 4 steps.
 _TILE = 2.5
 # The mean error of correct rounding, and the limit on the mean: a few roundings on each side.
 _ROUNDING, _MEAN = 0.18, 0.7
 # An error taken from n values varies by 0.75 / sqrt(n) of itself; this allows four such deviations.
 _FEW = 3.0
-# Truncation shrinks values by half a spacing, which is between 0.25 and 0.5 steps.
-BIAS = 0.24
+# Truncation shrinks values by half a spacing, which is between 0.25 and 0.5 steps, and 0.36 over a binade.
+BIAS = 0.25
 # Chance adds to a bias: four deviations of a mean of n rounding errors are so many steps over sqrt(n). A statistic
 # kept in the dtype shifts its whole row, so n is the number of rows: but only away from zero, as no truncation is.
 _BIAS_BY_CHANCE = 0.8
@@ -47,8 +50,8 @@ _DRIFT, _DRIFT_BY_CHANCE = 2.0**-8, 0.125
 _NARROW_DRIFT, _NARROW_DRIFT_BY_CHANCE = 2.0**-7, 0.375
 # Noise takes to zero the values within so many steps of it, and a few more by chance.
 _NEAR_ZERO, _ZEROS_BY_CHANCE = 0.5, 3
-# New may have so many times a peer's error.
-_WORSE = 2.5
+# New may have so many times a peer's error: twice, with room for chance.
+_WORSE = 2.25
 # Twice the error is worth a word, even when chance flatters it a little.
 _NOTABLY_WORSE = 1.7
 # Rounding explains a peer's mean error of up to 16 steps, as ill-conditioned bfloat16 gradients have 6, or a few
@@ -96,11 +99,12 @@ def step(dtype: DType) -> float:
 def local_limit(dtype: DType, size: int, crest: float = 0.0) -> float:
     """Return the limit on one of ``size`` elements, the largest of which is ``crest`` times their RMS.
 
-    The crest counts as at least what normal values seldom exceed, so most tensors' limit is known beforehand.
+    Without a heavy tail, the crest is taken to be that of normal values, so the limit is known beforehand.
     """
     if dtype.bits != 16:
         return _WIDE_LOCAL if dtype.bits > 16 else _NARROW_LOCAL
-    return min(max(_LOCAL, crest, math.sqrt(2 * math.log(4 * size))), _MOST_LOCAL)
+    normal = max(math.sqrt(2 * math.log(4 * size)), _LOCAL)
+    return min(crest, _MOST_LOCAL) if crest > _HEAVY * normal else normal
 
 
 def _errors(side: SideStats, request: StatsRequest, stats: ErrorStats) -> Errors:
@@ -142,6 +146,9 @@ def _limits(request: StatsRequest, stats: ErrorStats, peers: Sequence[Errors]) -
         drift=max(drift, by_chance / math.sqrt(count)),
         zeroed=_ZEROS_BY_CHANCE + count * _NEAR_ZERO * request.step,
     )
+    if request.floor > max(stats.rms_base, 2.0**dtype.min_exponent):
+        # The values are what a cancellation left, so only the size of an error has meaning.
+        limits = limits._replace(bias=math.inf, outward_bias=math.inf, drift=math.inf, zeroed=math.inf)
     for peer in peers:
         # Noise of the peer's size has a bias by chance, whatever the peer's own happens to be.
         bias = max(peer.bias, peer.outward_bias, 2 * peer.overall / math.sqrt(weight))
@@ -171,19 +178,8 @@ def _with_room_for(outliers: int, limits: Errors, request: StatsRequest, stats: 
     )
 
 
-def _checks(
-    found: Errors, limits: Errors, request: StatsRequest, stats: ErrorStats
-) -> dict[str, tuple[float, float]]:
-    """Return each figure with its limit. In what a cancellation left, only the size of an error has meaning."""
-    checks = dict(zip(Errors._fields, zip(found, limits, strict=True), strict=True))
-    if request.floor > max(stats.rms_base, 2.0**request.dtype.min_exponent):
-        return {name: checks[name] for name in ("local", "tile", "overall", "mean")}
-    return checks
-
-
 def _passes(side: Errors, peers: Sequence[Errors], request: StatsRequest, stats: ErrorStats) -> bool:
-    checks = _checks(side, _limits(request, stats, peers), request, stats)
-    return all(value <= limit for value, limit in checks.values())
+    return all(map(le, side, _limits(request, stats, peers)))
 
 
 @dataclass(slots=True)
@@ -258,24 +254,30 @@ class AssumedRule:
         if self.outliers:
             limits = _with_room_for(self.outliers, limits, request, stats)
         if excused:
-            side = self.measure(replace(request, cap=limits.local)).new
-        checks = _checks(_errors(side, request, stats), limits, request, stats)
-        if excused:
-            del checks["local"]
-            checks["outliers"] = (excused, self.outliers)
-        name, (value, limit) = max(checks.items(), key=lambda check: check[1][0] / check[1][1])
-        referenced, reason = request.reference is not None, None
-        if value > limit:
-            base = "the reference" if referenced else self.pair.old_label
-            direction = "away from" if side.drift > 0 else "towards"
-            reason = _REASONS[name].format(value=value, limit=limit, base=base, direction=direction)
+            side = self.measure(replace(request, cap=limits.local)).new._replace(max_z=0.0)
+        errors = _errors(side, request, stats)
+        shares = list(map(truediv, errors, limits))
+        used, referenced, reason = max(shares), request.reference is not None, None
+        if used > 1:
+            worst = shares.index(used)
+            reason = _REASONS[Errors._fields[worst]].format(
+                value=errors[worst],
+                limit=limits[worst],
+                base="the reference" if referenced else self.pair.old_label,
+                direction="away from" if side.drift > 0 else "towards",
+            )
+        applied = dict(zip(("step", *Errors._fields), (request.step, *limits), strict=True))
+        if math.inf in limits:
+            applied = {name: limit for name, limit in applied.items() if limit < math.inf}
+        if not excused:
+            return RuleResult(stats, applied, used, reason, referenced=referenced)
         return RuleResult(
             stats,
-            {"step": request.step, **{name: check[1] for name, check in checks.items()}},
-            value / limit,
+            applied | {"outliers": self.outliers},
+            max(used, excused / self.outliers),
             reason,
             referenced=referenced,
-            notes=(outliers_note(excused, self.outliers),) if excused else (),
+            notes=(outliers_note(excused, self.outliers),),
             outliers=excused,
         )
 
