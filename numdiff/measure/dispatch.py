@@ -17,14 +17,13 @@ from numdiff.measure.tiles import PIECE
 # Told a job's place in the list, and that so many more elements are done.
 Advance = Callable[[int, int], None]
 _StatsByIndex = dict[int, ErrorStats | DamagedError]
-_Alike = Callable[[Sequence[StatsRequest], Callable[[int], None]], list[ErrorStats]]
+_Alike = Callable[[Sequence[StatsRequest]], list[ErrorStats]]
 
 # In elements. Below these, NumPy has finished before a kernel is found and its record read.
 SMALLEST_CALL, SMALLEST_ON_GPU = 1 << 17, 1 << 18
 # NumPy measures so many in the time that loading the CPU kernel takes, and that compiling it takes.
-REPAYS_LOADING, REPAYS_COMPILING = 1 << 23, 1 << 27
+REPAYS_LOADING, REPAYS_COMPILING = 1 << 24, 1 << 27
 REPAYS_TRITON = 1 << 25  # And in the time that one variant of the GPU kernel takes to compile.
-_KERNEL_BATCH = 1 << 18
 
 _asked = {False: 0, True: 0}  # Elements that this process could have given to the quick and careful kernels.
 _asked_on_gpu: Counter[Hashable] = Counter()  # The same for each variant of the GPU kernel.
@@ -111,18 +110,14 @@ def _on_cpu(
         return {}
     from numdiff.measure.cpu import engine
 
-    def measure_alike(batch: Sequence[StatsRequest], tell: Callable[[int], None]) -> list[ErrorStats]:
-        totals = engine.measure_alike(batch, _kernel)
-        tell(batch[0].old.size)
-        return totals
-
     large = [place for place in places if requests[place].old.size > PIECE]
     small = [place for place in places if requests[place].old.size <= PIECE]
     totals = engine.measure_large(
         [requests[at] for at in large], _kernel, lambda at, done: advance(large[at], done), peaks
     )
+    together = partial(engine.measure_alike, kernels=_kernel)
     return dict(zip(large, totals, strict=True)) | _in_batches(
-        requests, small, advance, measure_alike, _KERNEL_BATCH
+        requests, small, advance, together, threads=False
     )
 
 
@@ -150,20 +145,35 @@ def _kernel(careful: bool, elements: int) -> compiled.Kernel | None:
 
 
 def _on_numpy(requests: Sequence[StatsRequest], places: list[int], advance: Advance) -> _StatsByIndex:
-    return _in_batches(requests, places, advance, numpy_engine.measure_alike, PIECE)
+    found: _StatsByIndex = {}
+    for place in places:
+        if requests[place].old.size > PIECE:
+            engine = partial(numpy_engine.measure_alike, advance=partial(advance, place))
+            found |= _measure_batch(requests, engine, [place])
+    small = [place for place in places if place not in found]
+    return found | _in_batches(requests, small, advance, numpy_engine.measure_alike, threads=True)
 
 
 def _in_batches(
-    requests: Sequence[StatsRequest], places: list[int], advance: Advance, engine: _Alike, elements: int
+    requests: Sequence[StatsRequest], places: list[int], advance: Advance, engine: _Alike, *, threads: bool
 ) -> _StatsByIndex:
+    """Measure small requests, with like ones together. Threads do not help a kernel, whose time goes to Python."""
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for place in places:
         groups[_batch_key(requests[place])].append(place)
-    found: _StatsByIndex = {}
+    batches = []
     for group in groups.values():
-        together = min(max(elements // requests[group[0]].old.size, 1), PIECE)
-        for start in range(0, len(group), together):
-            found |= _measure_batch(requests, group[start : start + together], advance, engine)
+        together = PIECE // requests[group[0]].old.size
+        batches += [group[start : start + together] for start in range(0, len(group), together)]
+    work, found = partial(_measure_batch, requests, engine), _StatsByIndex()
+    for batch in (
+        numpy_engine.in_threads(work, batches, [requests[at] for at in places])
+        if threads
+        else map(work, batches)
+    ):
+        found |= batch
+        for place in batch:
+            advance(place, requests[place].old.size)
     return found
 
 
@@ -186,16 +196,10 @@ def _batch_key(request: StatsRequest) -> Hashable:
     return tensors, limits, request.dtype, request.step, request.smallest
 
 
-def _measure_batch(
-    requests: Sequence[StatsRequest], places: list[int], advance: Advance, engine: _Alike
-) -> _StatsByIndex:
-    def tell(elements: int) -> None:
-        for place in places:
-            advance(place, elements)
-
+def _measure_batch(requests: Sequence[StatsRequest], engine: _Alike, places: list[int]) -> _StatsByIndex:
     try:
-        return dict(zip(places, engine([requests[place] for place in places], tell), strict=True))
+        return dict(zip(places, engine([requests[place] for place in places]), strict=True))
     except DamagedError as error:
         if len(places) == 1:
             return {places[0]: error}
-        return {place: _measure_batch(requests, [place], advance, engine)[place] for place in places}
+        return {place: _measure_batch(requests, engine, [place])[place] for place in places}

@@ -2,12 +2,15 @@
 together.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from numdiff.arrays import device_bytes
 from numdiff.dtypes import DType
 from numdiff.measure.stats import (
     ONLY_WITH_NOISE,
@@ -21,7 +24,9 @@ from numdiff.measure.stats import (
     StatsRequest,
     merge_stats,
 )
+from numdiff.measure.threads import in_parallel
 from numdiff.measure.tiles import (
+    PIECE,
     Piece,
     bounding_boxes,
     pieces,
@@ -35,6 +40,10 @@ from numdiff.measure.tiles import (
 
 Values = NDArray[Any]  # [jobs, elements]
 Columns = dict[str, Any]  # For each total, its value in each job.
+T = TypeVar("T")
+R = TypeVar("R")
+
+_THREADS = 4  # Each holds some 30 MB of temporaries, and more would only wait for the GIL.
 
 # Once it has freed a block of this size, glibc stops handing each piece's temporaries back to the system.
 np.empty(16 << 20, np.uint8)
@@ -54,35 +63,53 @@ class _Diff(NamedTuple):
 
 class _Base(NamedTuple):
     values: Values
+    magnitude: Values
     scale: Values
     weight: Values
 
 
-def measure_alike(requests: Sequence[StatsRequest], advance: Callable[[int], None]) -> list[ErrorStats]:
+def measure_alike(
+    requests: Sequence[StatsRequest], advance: Callable[[int], None] | None = None
+) -> list[ErrorStats]:
     """Measure requests that differ only in their data, ``floor`` and ``local``. ``advance`` is told finished
     elements.
     """
-    return _measure_pieces(requests, pieces(tiling(requests[0].old.shape)), advance)
+    cover = list(pieces(tiling(requests[0].old.shape)))
+    return _join(cover, in_threads(partial(_measure_piece, requests), cover, requests), advance)
 
 
 def measure_part(requests: Sequence[StatsRequest], part: Piece) -> list[ErrorStats]:
     """Measure only one rectangle of such requests, which another engine could not take."""
-    return _measure_pieces(requests, split_piece(part), lambda elements: None)
+    cover = list(split_piece(part))
+    return _join(cover, map(partial(_measure_piece, requests), cover), None)
 
 
-def _measure_pieces(
-    requests: Sequence[StatsRequest], cover: Iterable[Piece], advance: Callable[[int], None]
+def in_threads(function: Callable[[T], R], items: list[T], requests: Sequence[StatsRequest]) -> Iterator[R]:
+    """Map a function that reads the requests' arrays over items, in a few threads if that is safe and worth it."""
+    # Other threads know nothing of the stream that wrote a device's bytes.
+    worthwhile = len(items) > 1 and sum(request.old.size for request in requests) >= len(items) * PIECE // 2
+    if worthwhile and all(device_bytes(array) is None for request in requests for array in request.arrays):
+        return in_parallel(function, items, most=_THREADS)
+    return map(function, items)
+
+
+def _join(
+    cover: list[Piece], parts: Iterator[list[ErrorStats]], advance: Callable[[int], None] | None
 ) -> list[ErrorStats]:
     totals: list[ErrorStats] = []
-    with np.errstate(all="ignore"):
-        for piece in cover:
-            part = _measure_piece(requests, piece)
-            totals = list(map(merge_stats, totals, part)) if totals else part
+    for piece, part in zip(cover, parts, strict=True):
+        totals = list(map(merge_stats, totals, part)) if totals else part
+        if advance:
             advance(piece.size)
     return totals
 
 
 def _measure_piece(requests: Sequence[StatsRequest], piece: Piece) -> list[ErrorStats]:
+    with np.errstate(all="ignore"):
+        return _rows(ErrorStats, _columns(requests, piece))
+
+
+def _columns(requests: Sequence[StatsRequest], piece: Piece) -> Columns:
     request = requests[0]
     stored = (
         read_piece([request.old for request in requests], piece),
@@ -96,19 +123,15 @@ def _measure_piece(requests: Sequence[StatsRequest], piece: Piece) -> list[Error
     found, mismatched = _zero_nonfinite(old, new, reference)
     gap = _diff(request, old, new, stored, mismatched)
     base = _base(requests, old if reference is None else reference, piece)
-    z = _steps(new, base, request.step)
-    found |= (
-        _differences(gap, piece)
-        | _norms(old, new, gap.error, request.old.size)
-        | _base_stats(request, base, old)
-    )
-    found |= _limits(requests, piece, gap, np.abs(z), base.scale)
-    found["new"] = _side_stats(request, piece, new, z, base)
+    found |= _differences(gap, piece) | _norms(old, new, gap.error, request.old.size)
+    found |= _base_stats(request, base, old)
+    found["new"], abs_z = _side_stats(request, piece, new, base)
+    found |= _limits(requests, piece, gap, abs_z, base.scale)
     found["old"], found["rms_base"] = [None] * len(requests), found["rms_old"]
     if reference is not None:
-        found["old"] = _side_stats(request, piece, old, _steps(old, base, request.step), base)
+        found["old"], _ = _side_stats(request, piece, old, base)
         found["rms_base"] = rms(_parts(reference), request.old.size)
-    return _rows(ErrorStats, found)
+    return found
 
 
 def _zero_nonfinite(old: Values, new: Values, reference: Values | None) -> tuple[Columns, Values]:
@@ -137,10 +160,16 @@ def _diff(
     else:
         ulps, rose = integer_distance(*stored)
         error, exact = ulps.astype(np.float64), ulps
-    outward = np.einsum("ji,ji,ji->j", ulps.astype(np.float64), rose * 2.0 - 1, np.sign(_parts(old)))
+    outward = _dot(ulps.astype(np.float64), _outward(_parts(old), rose))
     if np.iscomplexobj(old):
         ulps, outward = np.maximum(ulps[:, ::2], ulps[:, 1::2]), outward / 2
     return _Diff(old, new, error, exact, ulps, outward, mismatched)
+
+
+def _outward(old: Values, rose: Values) -> Values:
+    """Return 1 where a change leads away from 0 on old's side, -1 where it does not, and 0 where old is 0."""
+    sign = (old > 0).view(np.int8) - (old < 0).view(np.int8)
+    return np.asarray(sign * (2 * rose.view(np.int8) - 1), np.float64)
 
 
 def _differences(gap: _Diff, piece: Piece) -> Columns:
@@ -177,12 +206,12 @@ def _norms(old: Values, new: Values, error: Values, size: int) -> Columns:
 def _base(requests: Sequence[StatsRequest], values: Values, piece: Piece) -> _Base:
     if requests[0].noise is not None:
         noise = read_piece([request.noise for request in requests if request.noise], piece)
-        return _Base(values, noise.astype(np.float64), _signs(values))
+        return _Base(values, np.abs(values), noise.astype(np.float64), _signs(values))
     magnitude = np.abs(values)
     around = scales(magnitude.reshape(len(requests), len(piece.rows), -1), piece.tiles).reshape(values.shape)
     floors = np.array([[max(request.floor, request.smallest)] for request in requests])
-    scale = np.maximum(magnitude, np.clip(around, floors, np.finfo(np.float64).max))
-    return _Base(values, scale, _divide(values, scale))
+    scale = np.maximum(magnitude, np.maximum(around, floors, out=around), out=around)
+    return _Base(values, magnitude, scale, _divide(values, scale))
 
 
 def _signs(values: Values) -> Values:
@@ -192,31 +221,40 @@ def _signs(values: Values) -> Values:
 
 
 def _base_stats(request: StatsRequest, base: _Base, old: Values) -> Columns:
-    found = {"max_base": np.abs(base.values).max(axis=1)}
+    found = {"max_base": base.magnitude.max(axis=1)}
     if request.noise is not None:
         return found | dict.fromkeys(ONLY_WITHOUT_NOISE, [0] * len(old))
-    exponents = (np.maximum(np.abs(old), request.smallest).view(np.int64) >> 52) - 1023
+    exponents = np.maximum(np.abs(old), request.smallest).view(np.int64) >> 52
     return found | {
         "weight": _dot(base.weight, base.weight),
         "negative": _count(base.values != 0 if np.iscomplexobj(base.values) else base.values < 0),
-        "old_exponents": (exponents * (old != 0)).sum(axis=1),
+        "old_exponents": exponents.sum(axis=1)
+        - 1023 * old.shape[1]
+        - _count(old == 0) * (math.frexp(request.smallest)[1] - 1),
     }
 
 
-def _steps(side: Values, base: _Base, step: float) -> Values:
-    z = _divide(side - base.values, base.scale) * (1 / step)
-    z[np.isinf(base.scale)] = 0
+def _steps(request: StatsRequest, error: Values, base: _Base) -> Values:
+    z = _divide(error, base.scale)
+    z *= 1 / request.step
+    if request.noise is not None:
+        z[np.isinf(base.scale)] = 0
     if np.iscomplexobj(z):
         z = np.nan_to_num(z, nan=Z_CAP)
     np.clip(_parts(z), -Z_CAP, Z_CAP, out=_parts(z))
     return z
 
 
-def _side_stats(request: StatsRequest, piece: Piece, side: Values, z: Values, base: _Base) -> list[SideStats]:
-    error, abs_z = side - base.values, np.abs(z)
-    max_z, over = abs_z.max(axis=1), abs_z > request.cap
+def _side_stats(
+    request: StatsRequest, piece: Piece, side: Values, base: _Base
+) -> tuple[list[SideStats], Values]:
+    """Return each request's statistics of one side, and each element's |z| before the cap."""
+    error = side - base.values
+    z = _steps(request, error, base)
+    abs_z = uncapped = np.abs(z)
+    max_z = abs_z.max(axis=1)
     if max_z.max() > request.cap:
-        z, abs_z = np.where(over, _signs(z) * request.cap, z), np.minimum(abs_z, request.cap)
+        z, abs_z = np.where(abs_z > request.cap, _signs(z) * request.cap, z), np.minimum(abs_z, request.cap)
     columns = {
         "max_abs": np.abs(error).max(axis=1),
         "max_z": max_z,
@@ -226,9 +264,10 @@ def _side_stats(request: StatsRequest, piece: Piece, side: Values, z: Values, ba
         "max_tile": segment_means(abs_z.reshape(len(z), len(piece.rows), -1), SHORTEST_TILE).max(axis=(1, 2)),
     }
     if request.noise is not None:
+        over = uncapped > request.cap
         columns |= {"capped": _count(over), "max_capped": np.where(over, np.abs(error), 0).max(axis=1)}
-        return _rows(SideStats, columns | dict.fromkeys(ONLY_WITHOUT_NOISE, [0] * len(z)))
-    visible = np.abs(base.values) >= np.maximum(VISIBLE * base.scale, request.smallest)
+        return _rows(SideStats, columns | dict.fromkeys(ONLY_WITHOUT_NOISE, [0] * len(z))), uncapped
+    visible = base.magnitude >= np.maximum(VISIBLE * base.scale, request.smallest)
     change = np.divide(error, base.values, out=np.zeros_like(error), where=visible)
     drift = np.clip(change.real, -ROUGH, ROUGH)
     columns |= {
@@ -236,7 +275,7 @@ def _side_stats(request: StatsRequest, piece: Piece, side: Values, z: Values, ba
         "drift": (np.nan_to_num(drift) if np.iscomplexobj(change) else drift).sum(axis=1),
         "zeroed": _count((base.values.real >= request.smallest) & (side.real <= 0)),
     }
-    return _rows(SideStats, columns | dict.fromkeys(ONLY_WITH_NOISE, [0] * len(z)))
+    return _rows(SideStats, columns | dict.fromkeys(ONLY_WITH_NOISE, [0] * len(z))), uncapped
 
 
 def _rows(kind: Any, columns: Columns) -> list[Any]:
@@ -244,20 +283,13 @@ def _rows(kind: Any, columns: Columns) -> list[Any]:
     return list(map(kind._make, zip(*(_as_list(columns[name]) for name in kind._fields), strict=True)))
 
 
-def _local_limits(requests: Sequence[StatsRequest]) -> Values:
-    return np.array([[request.local] for request in requests])
-
-
 def _limits(
     requests: Sequence[StatsRequest], piece: Piece, gap: _Diff, abs_z: Values, scale: Values
 ) -> Columns:
     """Hold each element to the request's limits."""
     request, error, ulps = requests[0], gap.error, gap.ulps
-    beyond, share = gap.mismatched, np.zeros(error.shape)
-    allowed = np.broadcast_to(np.inf, error.shape)
-    if request.local is not None:
-        local = _local_limits(requests)
-        beyond, share, allowed = beyond | (abs_z > local), abs_z / local, scale * (local * request.step)
+    local = np.array([math.inf if each.local is None else each.local for each in requests])
+    beyond, share, allowed = gap.mismatched | (abs_z > local[:, None]), abs_z / local[:, None], None
     if request.tolerance is not None:
         allowed = request.tolerance[1] + request.tolerance[0] * np.abs(gap.old)
         beyond = beyond | (error > allowed if request.dtype.inexact else _greater(ulps, allowed))
@@ -274,7 +306,8 @@ def _limits(
         beyond, share = beyond | differs, np.where(differs, np.inf, share)
     share[gap.mismatched] = np.inf
     at = share.argmax(axis=1)
-    found = {"worst": _take(share, at), "worst_at": piece.flat(at), "worst_allowed": _take(allowed, at)}
+    there = _take(scale, at) * (local * request.step) if allowed is None else _take(allowed, at)
+    found = {"worst": _take(share, at), "worst_at": piece.flat(at), "worst_allowed": there}
     return found | {"beyond": _count(beyond), "box": bounding_boxes(beyond, piece, request.old.shape)}
 
 
@@ -335,7 +368,11 @@ def _ordinals(values: NDArray[np.float64], dtype: DType) -> NDArray[np.int64]:
     """Return each value's rank among those of ``dtype``, counted from 0. A finer value takes the nearest rank."""
     # With the smallest normal values aligned, float64's bits are the type's, followed by more fraction.
     shift = 52 - dtype.mantissa
-    aligned = np.abs(values) * 2.0 ** (-1022 - dtype.min_exponent)
-    places = (aligned.view(np.int64) + (1 << shift >> 1)) >> shift
-    sign = values.view(np.int64) >> 63
-    return (places ^ sign) - sign
+    aligned = np.abs(values)
+    aligned *= 2.0 ** (-1022 - dtype.min_exponent)
+    places, sign = aligned.view(np.int64), values.view(np.int64) >> 63
+    places += 1 << shift >> 1
+    places >>= shift
+    places ^= sign
+    places -= sign
+    return places

@@ -77,6 +77,11 @@ class StatsRequest:
     noise: Array | None = None
     cap: float = Z_CAP  # In the sums of ``SideStats``, a z of a larger magnitude counts as one of this.
 
+    @property
+    def arrays(self) -> list[Array]:
+        """Old and new, and then the reference and the noise if it has them."""
+        return [array for array in (self.old, self.new, self.reference, self.noise) if array is not None]
+
 
 class SideStats(NamedTuple):
     """The statistics of one side against the base."""

@@ -19,9 +19,11 @@ def thread_count() -> int:
     )
 
 
-def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+def in_parallel(
+    function: Callable[[T], R], items: Iterable[T], *, most: int = _MOST
+) -> Generator[R, None, None]:
     """Map a function over items on all cores. Closing the generator drops the work that has not begun."""
-    rest, count = iter(items), thread_count()
+    rest, count = iter(items), min(thread_count(), most)
     first = list(islice(rest, 2))
     if count == 1 or len(first) < 2:
         yield from map(function, chain(first, rest))

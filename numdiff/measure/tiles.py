@@ -30,7 +30,7 @@ SEGMENTS = 16
 SHORTEST_ROW = 16
 
 
-PIECE = 1 << 15  # Elements; the last piece along each axis can be a tile larger.
+PIECE = 1 << 17  # Elements; the last piece along each axis can be a tile larger.
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +104,7 @@ def _tile_scales(tiles: Floats) -> Floats:
     filled = np.count_nonzero(own, axis=1)
     median = np.sort(own, axis=1)[np.arange(len(own)), segments - 1 - filled // 2]
     typical = np.minimum(rms(own, segments) * np.sqrt(segments / np.maximum(filled, 1)), 2 * median)
-    return np.maximum(own, typical[:, None]).repeat(length, axis=1)
+    return np.minimum(np.maximum(own, typical[:, None]), np.finfo(np.float64).max).repeat(length, axis=1)
 
 
 def _overlap(values: Floats, axis: int, size: int) -> Floats:

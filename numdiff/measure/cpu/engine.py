@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numdiff.arrays import Array, Bytes, device_bytes
+from numdiff.arrays import Bytes, device_bytes
 from numdiff.dtypes import DTYPES, DType, decode
 from numdiff.errors import DamagedError
 from numdiff.measure import numpy_engine
@@ -67,7 +67,7 @@ def measure_large(
         except DamagedError as error:
             return place, window.size, error
 
-    for array in (array for request in requests for array in _arrays(request)):
+    for array in (array for request in requests for array in request.arrays):
         if device_bytes(array) is not None:
             array.raw(0, 1)  # Waits for the caller's stream, which other threads know nothing of.
     parts: dict[int, list[Any]] = defaultdict(list)
@@ -104,7 +104,7 @@ def _windows(request: StatsRequest, peaks: Peaks) -> Iterable[Piece]:
 
 
 def _peaks_key(request: StatsRequest) -> Hashable:
-    return *_arrays(request), request.dtype, request.step, request.smallest, request.floor
+    return *request.arrays, request.dtype, request.step, request.smallest, request.floor
 
 
 def _measure_window(requests: Sequence[StatsRequest], window: Piece, kernels: Kernels) -> list[ErrorStats]:
@@ -134,19 +134,13 @@ def _measure_window(requests: Sequence[StatsRequest], window: Piece, kernels: Ke
     return [found[place] for place in range(len(requests))]
 
 
-def _arrays(request: StatsRequest) -> list[Array]:
-    return [
-        array for array in (request.old, request.new, request.reference, request.noise) if array is not None
-    ]
-
-
 def _is_explicit(request: StatsRequest) -> bool:
     return request.tolerance is not None or request.ulps is not None or request.bitwise
 
 
 def _stored_types(request: StatsRequest) -> list[DType]:
     """Return the type in which the kernel reads each array. It has loops for the common combinations only."""
-    old, new, *others = (array.dtype for array in _arrays(request))
+    old, new, *others = (array.dtype for array in request.arrays)
     if old is not new or old.bits == 8:
         old = DTYPES["float64" if max(old.bits, new.bits) == 64 else "float32"]
     if others and others[0].bits < 32:
@@ -164,7 +158,7 @@ def _read(
     else:
         spans = [(row * pitch + columns.start, row * pitch + columns.stop) for row in rows]
     addresses, held = np.zeros((len(requests), 4, len(spans)), np.int64), []
-    for number, arrays in enumerate(zip(*map(_arrays, requests), strict=True)):
+    for number, arrays in enumerate(zip(*(request.arrays for request in requests), strict=True)):
         for place, span in enumerate(spans):
             parts = [array.raw(*span) for array in arrays]
             # Asking NumPy for an address takes longer than copying a small tensor.
