@@ -30,14 +30,15 @@ class CaptureProgress(CaptureObserver):
     """Prints a capture's plan and notes, and keeps track of its cases for the display."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.live: Live | None = None
+        self._live: Live | None = None
+        self._printing = threading.Lock()
         self._clock, self._began = clock, clock()
         self._lock = threading.RLock()
         self._total: int | None = None
         self._unstored: Counter[str] = Counter()  # By kernel, as is the next.
         self._durations: dict[str, list[float]] = defaultdict(list)
         self._running: dict[int, tuple[CaseJob, float]] = {}  # The longest-running first.
-        self._notes: set[str] = set()
+        self._printed: list[list[str]] = []  # Several workers may have the same note.
 
     def began(self, path: Path | Url, plan: CapturePlan, jobs: list[CaseJob]) -> None:
         with self._lock:
@@ -58,18 +59,35 @@ class CaptureProgress(CaptureObserver):
             self._durations[job.kernel].append(self._clock() - self._running.pop(job.index)[1])
 
     def noted(self, note: str) -> None:
-        with self._lock:
-            is_new = note not in self._notes
-            self._notes.add(note)
-        if is_new:
-            self._print([f"note: {note}"])
+        self._print([f"note: {note}"])
 
     def _print(self, lines: list[str]) -> None:
-        if self.live is not None:
-            self.live.stop()
-        print_lines(lines)
-        if self.live is not None:
-            self.live.start()
+        with self._printing:
+            if lines not in self._printed:
+                self._printed.append(lines)
+                self.hide()
+                print_lines(lines)
+                self.show()
+
+    def show(self) -> None:
+        """Start the display, if standard error is a terminal."""
+        if is_terminal(sys.stderr):
+            from rich.console import Console
+            from rich.live import Live
+
+            # A new one each time, since one that is started again erases as many lines as it had.
+            self._live = Live(
+                get_renderable=self.display,
+                console=Console(stderr=True),
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start()
+
+    def hide(self) -> None:
+        if self._live is not None:
+            self._live.stop()
 
     def time_left(self) -> str:
         """Return the time left in words, from how long each kernel's cases have taken. It is empty while unknown.
@@ -122,17 +140,8 @@ def _clock_text(seconds: float) -> str:
 @contextmanager
 def shown_progress() -> Iterator[CaptureObserver]:
     progress = CaptureProgress()
-    if not is_terminal(sys.stderr):
+    progress.show()
+    try:
         yield progress
-        return
-    from rich.console import Console
-    from rich.live import Live
-
-    with Live(
-        get_renderable=progress.display,
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    ) as progress.live:
-        yield progress
+    finally:
+        progress.hide()
