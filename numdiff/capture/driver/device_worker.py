@@ -60,6 +60,8 @@ class DeviceWorker:
             return
         self._worker = worker = WorkerProcess(self._server, self._device)
         self._cases_begun = 0
+        if self._stopped:
+            worker.stop()
         try:
             worker.wait_until_ready()
         except NumdiffError:

@@ -97,6 +97,7 @@ class WorkerProcess:
         self._server = server
         self._events: queue.SimpleQueue[WorkerEvent] = queue.SimpleQueue()
         self._pid: int | None = None
+        self._stopped = False
         self._started = time.monotonic()
         self.start_seconds = 0.0  # From the fork to the plan.
         self._commands, events, log = server.fork()
@@ -158,6 +159,7 @@ class WorkerProcess:
 
     def stop(self) -> None:
         """End the worker and every process that it started. One that is not forked yet ends as soon as it is."""
+        self._stopped = True
         if self._pid is not None and self._reader.is_alive():
             _kill_group(self._pid)
             self._reader.join()
@@ -165,7 +167,6 @@ class WorkerProcess:
             self._commands.close()
 
     def _read(self, pipe: IO[bytes]) -> None:
-        ended = {"event": "ended", "status": -signal.SIGKILL}  # If the server dies, its workers are killed.
         with pipe:
             for line in pipe:
                 try:
@@ -173,13 +174,17 @@ class WorkerProcess:
                 except ValueError:  # Cut by a crash, or printed by a site hook at start-up.
                     continue
                 if event["event"] == "ended":  # A child that it forked may keep the pipe open.
-                    ended = event
-                    break
+                    self._events.put(event)
+                    return
                 if event["event"] == "started":
                     self._pid, self._started = event["pid"], time.monotonic()
+                    if self._stopped:
+                        _kill_group(event["pid"])
                 else:
                     self._events.put(event)
-        self._events.put(ended)
+        if self._pid is not None:  # The server has died, and the worker with it.
+            _kill_group(self._pid)
+        self._events.put({"event": "ended", "status": -signal.SIGKILL})
 
 
 class _Log:

@@ -45,7 +45,10 @@ def hungry(x):
 
 def killed(x):
     if kept:
-        os.kill(os.getpid(), 9)
+        if sys.platform != "linux":
+            os.kill(os.getpid(), 9)
+        os.kill(os.getppid(), 9)  # The process that forks the workers. They end with it.
+        time.sleep(600)
     return x * 2
 
 def kernel(name, backend, inputs=lambda rng: {"x": rng.normal(8)}):
