@@ -5,7 +5,7 @@ spacing, relative to the larger of the value and the scale around it. ``measure.
 
 New passes if each of its figures is within a limit. The limits come from the dtype, the shape, the base and the
 *peers*, which are results known to be harmless: old itself against a reference, and old's other runs. Nothing in
-new moves a limit. The constants were chosen on the tuning operators of ``benchmarks/verdicts``.
+new moves a limit. The constants were fitted to the tuning operators of ``benchmarks/verdicts``.
 """
 
 import math
