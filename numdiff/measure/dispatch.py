@@ -21,7 +21,7 @@ _Alike = Callable[[Sequence[StatsRequest]], list[ErrorStats]]
 
 # In elements. Below these, NumPy has finished before a kernel is found and its record read.
 SMALLEST_CALL, SMALLEST_ON_GPU = 1 << 17, 1 << 18
-# NumPy measures so many in the time that loading the CPU kernel takes, and that compiling it takes.
+# NumPy measures so many in the time that loading the CPU kernel takes, and in half the time that compiling it takes.
 REPAYS_LOADING, REPAYS_COMPILING = 1 << 24, 1 << 27
 REPAYS_TRITON = 1 << 25  # And in the time that one variant of the GPU kernel takes to compile.
 
@@ -166,11 +166,8 @@ def _in_batches(
         together = PIECE // requests[group[0]].old.size
         batches += [group[start : start + together] for start in range(0, len(group), together)]
     work, found = partial(_measure_batch, requests, engine), _StatsByIndex()
-    for batch in (
-        numpy_engine.in_threads(work, batches, [requests[at] for at in places])
-        if threads
-        else map(work, batches)
-    ):
+    own = [requests[place] for place in places]
+    for batch in numpy_engine.in_threads(work, batches, own) if threads else map(work, batches):
         found |= batch
         for place in batch:
             advance(place, requests[place].old.size)

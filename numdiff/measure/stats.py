@@ -28,6 +28,7 @@ import math
 import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, NamedTuple
 
 from numdiff.arrays import Array
@@ -164,12 +165,17 @@ def merge_stats(a: ErrorStats, b: ErrorStats) -> ErrorStats:
 
 def _join(a: NamedTuple, b: NamedTuple) -> dict[str, Any]:
     """Join the statistics that were declared with a function for it, by name."""
-    kinds = type(a).__annotations__.items()
-    return {
-        name: kind.__metadata__[0](getattr(a, name), getattr(b, name))
-        for name, kind in kinds
-        if hasattr(kind, "__metadata__")
-    }
+    return {name: join(a[place], b[place]) for place, name, join in _joins(type(a))}
+
+
+@cache
+def _joins(kind: type) -> list[tuple[int, str, Any]]:
+    declared = enumerate(kind.__annotations__.items())
+    return [
+        (place, name, each.__metadata__[0])
+        for place, (name, each) in declared
+        if hasattr(each, "__metadata__")
+    ]
 
 
 # For each job's tensors and scales, each window's largest |z|; infinite where a NaN is mismatched.

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import carray
 
 from numdiff.measure.cpu.records import BFLOAT16, OLD
 from numdiff.measure.cpu.scalars import (
@@ -49,8 +50,9 @@ def least_square(values: Any) -> float:
 
 
 @jitable
-def read_sides(stored_old: Any, stored_new: Any, old: Any, new: Any, smallest: float) -> Sums:
-    """Fill ``old`` and ``new`` with the stored values. Comparing them in the same loop hides the wait for memory."""
+def read_sides(old_at: Any, new_at: Any, stored: Any, old: Any, new: Any, smallest: float) -> Sums:
+    """Fill ``old`` and ``new`` from two pointers. Comparing the values in the same loop hides the wait for memory."""
+    stored_old, stored_new = carray(old_at, old.size, stored), carray(new_at, old.size, stored)
     real = old.dtype.type
     zero, least, fraction = real(0), real(smallest), 23 if old.itemsize == 4 else 52
     old_squares = new_squares = error_squares = sum_rel = sum_ulps = zero

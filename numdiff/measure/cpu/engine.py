@@ -192,7 +192,8 @@ def _jobs(requests: Sequence[StatsRequest], window: Piece, dtypes: list[DType]) 
         "segment": tiles.segment,
         "block_rows": block_rows,
         "block_columns": block_columns,
-        "capacity": min(block_rows + height - 1, len(window.rows)) * min(block_columns + width - 1, columns),
+        "capacity": min(block_rows + len(window.rows) % height, len(window.rows))
+        * min(block_columns + width - 1, columns),
         "mantissa": request.dtype.mantissa,
         "min_exponent": request.dtype.min_exponent,
         "step": request.step,

@@ -17,11 +17,11 @@ def mark_beyond(old: Any, new: Any, errors: Any, mismatched: Any, shares: Any, j
     is beyond, and else by 0.
     """
     local, most, rtol, atol, limit = job.local * job.step, Z_CAP * job.step, job.rtol, job.atol, job.ulps
-    for i in range(shares.size):
+    for i in range(old.size):
         shares[i] = math.inf if mismatched[i] else min(np.float64(errors[i]), most) / local
         mismatched[i] = 0
     if atol < math.inf:
-        for i in range(shares.size):
+        for i in range(old.size):
             error, allowed = (
                 abs(np.float64(new[i]) - np.float64(old[i])),
                 atol + rtol * abs(np.float64(old[i])),
@@ -30,16 +30,16 @@ def mark_beyond(old: Any, new: Any, errors: Any, mismatched: Any, shares: Any, j
     if limit < math.inf:
         mantissa, min_exponent = job.mantissa, job.min_exponent
         whole = np.uint64(min(limit, 2.0**64 - 2048))
-        for i in range(shares.size):
+        for i in range(old.size):
             ulps, _ = ulp_distance(old[i], new[i], mantissa, min_exponent)
             shares[i] = _raised(shares[i], np.float64(ulps) / limit, ulps > whole)
     if job.bitwise:
-        for i in range(shares.size):
+        for i in range(old.size):
             shares[i] = shares[i] if bits(old[i]) == bits(new[i]) else math.inf
     largest = at = np.int64(0)
-    for i in range(shares.size):
+    for i in range(old.size):
         errors[i], largest = shares[i] > 1, max(largest, bits(shares[i]))
-    while bits(shares[at]) < largest:
+    while at < old.size - 1 and bits(shares[at]) < largest:
         at += 1
     return from_bits(largest), at
 

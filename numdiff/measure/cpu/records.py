@@ -14,7 +14,7 @@ ABSENT, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = range(5)
 RUN = 2048
 # The values that are held until their scales are known, in the second cache, are a *block* of whole tiles.
 BLOCK_COLUMNS = 4096
-BUFFERS = 12  # The rows of the kernel's scratch space, each with room for a block.
+BUFFERS = 11  # The rows of the kernel's scratch space, each with room for a block.
 
 _WINDOW = "top left rows columns"  # The rectangle to measure, in the matrix of ``tiles``.
 _TILING = "pitch height width segment"  # ``pitch`` is the length of the matrix's rows.
