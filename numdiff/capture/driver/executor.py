@@ -137,6 +137,10 @@ class _LocalExecutor:
         workers = min(asked or capacity.default_workers(), len(jobs))
         estimates = self.estimates() if workers > len(self._devices) else {}
         limits = {index: capacity.workers_beside(estimate) for index, estimate in estimates.items()}
+        # Among those that run side by side the largest come first, so that none is left running alone at the end.
+        jobs = sorted(
+            jobs, key=lambda job: -estimates[job.index].stored_bytes if job.index in estimates else 0
+        )
         start_seconds = None if asked else self._first.start_seconds
         return Schedule(jobs, limits, workers, len(self._devices), start_seconds=start_seconds)
 
