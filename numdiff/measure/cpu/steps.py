@@ -109,7 +109,7 @@ def weigh_by_noise(base: Any, noise: Any, scales: Any, weights: Any) -> None:
         scales[i], weights[i] = value(noise[i]), real(1) if base[i] else real(0)
 
 
-class _Side(NamedTuple):
+class _SideSums(NamedTuple):
     """The running statistics of one side that its loops share. The maxima are ``bits``."""
 
     squares: Any
@@ -121,14 +121,14 @@ class _Side(NamedTuple):
 
 
 @jitable
-def _no_errors(zero: Any) -> _Side:
-    return _Side(zero, bits(zero), bits(zero), np.int32(0), bits(zero), zero)
+def _no_errors(zero: Any) -> _SideSums:
+    return _SideSums(zero, bits(zero), bits(zero), np.int32(0), bits(zero), zero)
 
 
 @jitable
-def _with_error(side: _Side, error: Any, x: Any, share: Any, term: Any, cap: Any) -> _Side:
+def _with_error(side: _SideSums, error: Any, x: Any, share: Any, term: Any, cap: Any) -> _SideSums:
     """Add one element: its error, its base, the error's size at its scale, and that capped and weighted."""
-    return _Side(
+    return _SideSums(
         add_product(side.squares, error, error),
         max(side.max_abs, bits(abs(error))),
         max(side.largest, bits(share)),
@@ -139,7 +139,7 @@ def _with_error(side: _Side, error: Any, x: Any, share: Any, term: Any, cap: Any
 
 
 @jitable
-def _add_to_totals(side: _Side, job: Any, totals: Any) -> float:
+def _add_to_totals(side: _SideSums, job: Any, totals: Any) -> float:
     """Add a run's statistics to one side's totals, and return its largest error at its scale."""
     totals.rms += side.squares
     totals.max_abs = max(totals.max_abs, np.float64(from_bits(side.max_abs)))
