@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # Spares every command the import of ``typing``.
 if TYPE_CHECKING:
+    from numdiff.api.equivalence import assert_equivalent
     from numdiff.api.gating import release
     from numdiff.api.models import dump, record
     from numdiff.api.snapshots import compare, render, verify
@@ -29,6 +30,7 @@ __all__ = [
     "Rule",
     "Skip",
     "assert_close",
+    "assert_equivalent",
     "compare",
     "compiled",
     "dump",
@@ -47,6 +49,7 @@ _HOMES = {
     "Rule": "rule",
     "Skip": "capture.kernel",
     "assert_close": "api.tensors",
+    "assert_equivalent": "api.equivalence",
     "compare": "api.snapshots",
     "compiled": "capture.kernel",
     "dump": "api.models",

@@ -64,6 +64,9 @@ class CaptureOptions:
         True, "passes", "--broadcast/--no-broadcast", "Also run backward as output.sum() would."
     )
     reference: bool = _option(True, "run", "--reference/--no-reference", "Store a float64 reference.")
+    noise: bool = _option(
+        True, "run", "--noise/--no-noise", "Measure the rounding noise beside the reference, to judge by it."
+    )
     poison: bool = _option(
         True, "run", "--poison/--no-poison", "Fill torch.empty with NaN while a kernel runs."
     )

@@ -21,6 +21,7 @@ def record(
     depth: int | None = None,
     inputs_from: str | os.PathLike[str] | None = None,
     force: bool = False,
+    noise: bool | None = None,
 ) -> Iterator[None]:
     """Store the inputs, weights, outputs and gradients of each module that runs in the block, as a snapshot.
 
@@ -35,6 +36,7 @@ def record(
         depth: How many levels below the model to record; 0 is the model alone.
         inputs_from: An earlier recording. Each module is run on its stored inputs, and again in float64.
         force: Replace the snapshot that is at ``path``.
+        noise: Whether a replay measures each module's rounding noise. By default it does where a result is not old's.
     """
     from numdiff.recording.session import recording
 
@@ -42,7 +44,7 @@ def record(
     old = None if inputs_from is None else os.fspath(inputs_from)
     with (
         _folder(path, old, force=force) as folder,
-        recording(model, folder, filters, inputs_from=old, force=force) as recorder,
+        recording(model, folder, filters, inputs_from=old, force=force, noise=noise) as recorder,
     ):
         _listeners.append(recorder.dump)
         try:

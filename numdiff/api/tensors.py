@@ -89,7 +89,7 @@ def complaint(
     added = [
         f"added     {each.id}: in new, but not in old" for each in result.findings if each.verdict == "added"
     ]
-    return _message(result, added) if added or not result.passed else None
+    return failure_message(result, added) if added or not result.passed else None
 
 
 def in_memory(value: Any, location: str) -> Snapshot:
@@ -99,7 +99,8 @@ def in_memory(value: Any, location: str) -> Snapshot:
     return Snapshot(location, manifest, store, LocalFolder(""))
 
 
-def _message(result: Comparison, added: list[str]) -> str:
+def failure_message(result: Comparison, added: list[str]) -> str:
+    """Return what an assertion says of a result that does not pass. ``added`` are lines about extra leaves."""
     ending = (
         "FAILED  not every leaf could be compared" if result.passed else "  ".join(overview.verdict(result))
     )

@@ -49,7 +49,7 @@ def materialize(
     has_parts = any(entry.parts for entry in own.values())
     for name, entry in sorted(own.items(), key=lambda item: bool(item[1].parts)):
         array = store.array(entry)
-        values = _contiguous(array, device)
+        values = dense_values(array, device)
         widens = wide and array.dtype.inexact
         # Views of one storage stay so in float64.
         if widens and entry.storage is not None and sharers[entry.storage, entry.dtype] > 1:
@@ -75,7 +75,7 @@ def extent(entry: Entry) -> int:
     return 0 if 0 in entry.shape else entry.offset + 1 + sum((size - 1) * stride for size, stride in steps)
 
 
-def _contiguous(array: Array, device: torch.device) -> torch.Tensor:
+def dense_values(array: Array, device: torch.device) -> torch.Tensor:
     """Return an array as a contiguous tensor. On the CPU it shares the array's memory."""
     dtype = getattr(torch, array.dtype.name)
     shape = (*array.shape[:-1], array.shape[-1] // 2) if array.dtype.bits == 4 else array.shape
@@ -131,7 +131,7 @@ def _parts(entry: Entry, store: Store, made: dict[Any, Any], device: torch.devic
     for name, part in entry.parts.items():
         array = store.array(part)
         if (identity := _identity(array)) not in made:
-            made[identity] = _contiguous(array, device).clone()
+            made[identity] = dense_values(array, device).clone()
         found[name] = made[identity]
     return found
 

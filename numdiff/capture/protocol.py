@@ -34,6 +34,7 @@ class CaseJob:
     backends: list[str]
     folder: str  # From the snapshot's root; the kernel's folder where the key is not known yet.
     stored_inputs: Run | None = None  # To replay, with the files under ``stored_root``.
+    stored_reference: Run | None = None  # Its noise is used again where it still holds.
     stored_root: str | None = None
     failures: dict[str, Failure] = field(default_factory=dict)  # Steps that ended a worker: not run again.
     neighbours: int = 0  # How many other workers may be using the device while it runs.

@@ -9,7 +9,7 @@ from numdiff.capture.protocol import CapturePlan, SizeEstimate
 from numdiff.capture_options import CaptureOptions, replay_flags
 from numdiff.cli.output import say
 from numdiff.snapshot.ids import join_id
-from numdiff.snapshot.manifest import Failure, Manifest, Run, StoredNote, entries_of, float_of
+from numdiff.snapshot.manifest import NO_RUN, Failure, Manifest, Run, StoredNote, entries_of, float_of
 from numdiff.snapshot.storage.urls import Url
 from numdiff.text import counted, listed, printable, shell_line, size_text
 
@@ -91,6 +91,11 @@ def _warnings(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
         ],
         "no float64 reference could be computed for": [
             f"{name} ({failure.message.splitlines()[0]})" for name, failure in references.items() if failure
+        ],
+        "rounding noise could not be measured for": [
+            f"{case.id} ({reason})"
+            for case in manifest.cases
+            for reason in {entry.no_noise for entry in (case.reference or NO_RUN).tensors.values()} - {None}
         ],
     }
     return [f"note: {what} {listed(names, 1)}" for what, names in groups.items() if names]

@@ -148,13 +148,21 @@ def current_backward_pass() -> int:
     return _get(torch, "_C._current_graph_task_id")()
 
 
-def run_backward(outputs: list[Tensor], gradients: list[Tensor]) -> None:
+def run_backward(outputs: list[Tensor], gradients: list[Tensor], *, keep_graph: bool = False) -> None:
     """Do as ``torch.autograd.backward`` does, which would take most of a second to import SymPy and check shapes."""
     if torch.overrides.has_torch_function(outputs):  # A subclass or a mode may replace the public function.
-        torch.autograd.backward(outputs, gradients)
+        torch.autograd.backward(outputs, gradients, retain_graph=keep_graph)
     else:
         run = _get(torch, "autograd.graph._engine_run_backward")
-        run(tuple(outputs), tuple(gradients), False, False, (), allow_unreachable=True, accumulate_grad=True)
+        run(
+            tuple(outputs),
+            tuple(gradients),
+            keep_graph,
+            False,
+            (),
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:

@@ -188,8 +188,19 @@ def _reference(
         )
         void = not holders or (new_upstream and follows_upstream(name))
         if leaf_state(was, name) != leaf_state(now, name) and (
-            void or (not _lacks(now, name) and (moved or _lacks(was, name)))
+            void
+            or (
+                not _lacks(now, name)
+                and (moved or _lacks(was, name))
+                and not _lacks_only_noise(was, now, name)
+            )
         ):
             names.add(name)
     merged.new_references = {name for name in names if not _lacks(was, name)}
     return with_leaves(was if leaf_names(was) else now, was, now, names) if names else case.reference
+
+
+def _lacks_only_noise(was: Run, now: Run, name: str) -> bool:
+    """Return whether the newer reference is the older one without its measured noise."""
+    old, new = was.tensors.get(name), now.tensors.get(name)
+    return bool(old and new and old.digest == new.digest and old.noise and not new.noise)

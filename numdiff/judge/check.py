@@ -5,7 +5,7 @@ from dataclasses import replace
 from numdiff.errors import DamagedError
 from numdiff.judge.measure import Measured, MeasuredPair
 from numdiff.judge.pairs import TensorPair
-from numdiff.judge.policy.rules import Tolerance
+from numdiff.judge.policy.rules import Tolerance, with_noise_kind
 from numdiff.judge.results import Finding, Operands, make_finding, with_notes, with_problem, with_warnings
 from numdiff.judge.tolerance.assessment import Assessment, Element
 from numdiff.judge.tolerance.values import assess, check_values
@@ -61,16 +61,23 @@ def _check_tensors(pair: TensorPair, measured: MeasuredPair) -> Finding:
 def _check_run(pair: TensorPair, measured: MeasuredPair, repeat: int) -> Finding:
     """Check the values of one of new's stored runs."""
     assessment, tolerance = check_values(measured.measurements[repeat]), pair.tolerance
+    arrays = measured.arrays[repeat]
     operands = Operands(
-        measured.arrays[repeat].old.shape,
+        arrays.old.shape,
         repeat,
         pair.reference is not None,
         pair.old_is_exact,
         tolerance.rule is not None and tolerance.rule.unordered,
     )
     if measured.limit is not None:
-        assessment = measured.limit.apply(assessment, measured.arrays[repeat])
+        assessment = measured.limit.apply(assessment, arrays)
+    if measured.limit is not None or (pair.old_is_exact and arrays.noise):
         tolerance = Tolerance("verify" if pair.max_rel_error is None else "flags")
+    notes = assessment.notes
+    if arrays.new.dtype.inexact and not tolerance.has_limits and pair.max_rel_error is None:
+        by_noise = assessment.noise_used or (arrays.noise is not None and not assessment.limits)
+        tolerance = with_noise_kind(tolerance, measured=by_noise)
+        notes += _why_assumed(pair) if assessment.problems and not by_noise else ()
     return make_finding(
         pair.id,
         assessment.verdict,
@@ -85,8 +92,16 @@ def _check_run(pair: TensorPair, measured: MeasuredPair, repeat: int) -> Finding
         if assessment.verdict == "corrupt"
         else _in_user_positions(assessment, measured.positions),
         operands=operands,
-        notes=assessment.notes,
+        notes=notes,
+        warnings=assessment.warnings,
     )
+
+
+def _why_assumed(pair: TensorPair) -> tuple[str, ...]:
+    """Return a note with the reason why capture could not measure a result's noise, if it stored one."""
+    reference = pair.old if pair.old_is_exact else pair.reference
+    entry = reference and reference.run.tensors.get(pair.name)
+    return (f"its noise could not be measured: {entry.no_noise}",) if entry and entry.no_noise else ()
 
 
 def _check_runs(pair: TensorPair, measured: MeasuredPair) -> Finding:
@@ -95,7 +110,7 @@ def _check_runs(pair: TensorPair, measured: MeasuredPair) -> Finding:
     Variation fails if it takes a run across the limit, or if new's runs are themselves too far apart.
     """
     finding, first = _check_run(pair, measured, 0), measured.arrays[0]
-    if first.noise and pair.name in pair.old.run.tensors:
+    if first.repeats and pair.name in pair.old.run.tensors:
         finding = with_notes(finding, [f"{pair.old.label} varies from run to run"], "varies")
     if len(measured.arrays) == 1:
         return finding
@@ -103,13 +118,15 @@ def _check_runs(pair: TensorPair, measured: MeasuredPair) -> Finding:
     for each in later:
         if each.verdict == "corrupt":
             return with_problem(finding, "corrupt", each.reason or "a repeat cannot be read")
-    spreads = assess([replace(each, old=first.new, reference=None, noise=()) for each in measured.arrays[1:]])
+    spreads = assess(
+        [replace(each, old=first.new, reference=None, repeats=(), noise=None) for each in measured.arrays[1:]]
+    )
     largest = max(spread.max_abs_error or 0 for spread in spreads)
     by = "in NaN or infinities" if any(spread.nonfinite for spread in spreads) else f"by up to {largest:.3g}"
     said = f"{pair.new.label} varies from run to run, {by}"
     failing = [each for each in later if each.problems]
     if finding.passed is False:
-        too_far_apart = not first.noise and any(spread.problems for spread in spreads)
+        too_far_apart = not first.repeats and any(spread.problems for spread in spreads)
         if too_far_apart or len(failing) < len(later):
             return with_problem(finding, "nondeterministic", said)
     elif failing:

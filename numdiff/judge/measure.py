@@ -19,7 +19,13 @@ from numdiff.snapshot.manifest import float_of
 from numdiff.snapshot.reader import RunRef
 from numdiff.snapshot.storage.safetensors_io import preload
 from numdiff.snapshot.summary import summarise
-from numdiff.snapshot.tensors import LoadedTensor, align_tensors, numbers_as_tensors, shape_mismatch
+from numdiff.snapshot.tensors import (
+    LoadedTensor,
+    MeasuredNoise,
+    align_tensors,
+    numbers_as_tensors,
+    shape_mismatch,
+)
 
 _SMALL_BYTES, _PRELOADED_BYTES = 64 << 10, 32 << 20
 
@@ -124,22 +130,43 @@ def _open_tensors(pair: TensorPair) -> MeasuredPair:
     if (mismatch := shape_mismatch(old, new)) or old.is_empty:
         return MeasuredPair(old, new, old, mismatch=mismatch)
     references = _open_reference(pair, old)
-    noise, repeats = _fitting(old, pair.old.repeats(name)), _fitting(old, pair.new.repeats(name))
-    tensors = align_tensors([old, new, *references, *noise, *repeats])
+    olds, news = _fitting(old, pair.old.repeats(name)), _fitting(old, pair.new.repeats(name))
+    tensors = align_tensors([old, new, *references, *olds, *news])
     first, second, *others = [tensor.array for tensor in tensors]
     arrays = ArrayPair(
         first,
         second,
         others.pop(0) if references else None,
         pair.tolerance.rule,
-        tuple(others[: len(noise)]),
+        tuple(others[: len(olds)]),
         scale_floor(pair.old, pair.reference, name),
         pair.always_measure,
         pair.old.label,
+        noise=_open_noise(pair, pair.reference, [first, second]) if references else None,
     )
     return MeasuredPair(
-        old, new, tensors[0], [arrays, *(arrays.with_arrays(first, run) for run in others[len(noise) :])]
+        old, new, tensors[0], [arrays, *(arrays.with_arrays(first, run) for run in others[len(olds) :])]
     )
+
+
+def _open_noise(pair: TensorPair, reference: RunRef | None, results: list[Array]) -> MeasuredNoise | None:
+    """Return the reference's noise if it is that of these results, and the default rule applies to them.
+
+    Damaged noise gets a finding of its own.
+    """
+    rule = pair.tolerance.rule
+    if pair.max_rel_error is not None or pair.tolerance.has_limits or (rule and rule.unordered):
+        return None
+    if reference is None or pair.assume_noise:
+        return None
+    try:
+        noise = reference.noise(pair.name)
+    except DamagedError:
+        return None
+    fits = noise and all(
+        each.dtype.name == noise.figures.dtype and each.shape == noise.spread.shape for each in results
+    )
+    return noise if fits else None
 
 
 def _fitting(model: LoadedTensor, tensors: list[LoadedTensor]) -> list[LoadedTensor]:
@@ -162,8 +189,8 @@ def _open_reference(pair: TensorPair, old: LoadedTensor) -> list[LoadedTensor]:
 def _open_numbers(pair: TensorPair, was: float | complex, now: float | complex) -> MeasuredPair:
     """Turn Python floats, such as a loss after ``item()``, into tensors."""
     true = None if pair.reference is None else pair.reference.number(pair.name)
-    noise, repeats = _other_number(pair.old, pair.name), _other_number(pair.new, pair.name)
-    old, new, *rest = numbers_as_tensors(was, now, *noise, *repeats, single=_is_single(was, true))
+    olds, news = _other_number(pair.old, pair.name), _other_number(pair.new, pair.name)
+    old, new, *rest = numbers_as_tensors(was, now, *olds, *news, single=_is_single(was, true))
     reference = None if true is None else numbers_as_tensors(true)[0].array
     others = [each.array for each in rest]
     arrays = ArrayPair(
@@ -171,11 +198,11 @@ def _open_numbers(pair: TensorPair, was: float | complex, now: float | complex) 
         new.array,
         reference,
         pair.tolerance.rule,
-        tuple(others[: len(noise)]),
+        tuple(others[: len(olds)]),
         old_label=pair.old.label,
     )
     return MeasuredPair(
-        old, new, old, [arrays, *(arrays.with_arrays(old.array, run) for run in others[len(noise) :])]
+        old, new, old, [arrays, *(arrays.with_arrays(old.array, run) for run in others[len(olds) :])]
     )
 
 
@@ -205,18 +232,20 @@ def _open_against_truth(pair: TensorPair) -> MeasuredPair:
     base, *runs = align_tensors([true, own, *_fitting(true, repeats)])
     floor = scale_floor(pair.new, pair.old, name) if name in pair.new.run.tensors else 0.0
     peak = floor_peak(pair.new, name, floor)
+    noise = _open_noise(pair, pair.old, [each.array for each in runs])
     arrays = [
-        ArrayPair(base.array, each.array, rule=pair.tolerance.rule, floor=floor, floor_peak=peak)
+        ArrayPair(base.array, each.array, rule=pair.tolerance.rule, floor=floor, floor_peak=peak, noise=noise)
         for each in runs
     ]
     return MeasuredPair(true, own, base, arrays)
 
 
 def _set_dtype_limit(pair: TensorPair, opened: MeasuredPair) -> None:
-    """Hold floats to the limit for their dtype, unless the user's rule has limits of its own."""
+    """Hold floats to the limit for their dtype, unless their noise was measured or the user's rule has limits."""
     opened.old_edited = is_edited(pair.old, pair.name)
     first = opened.arrays[0]
-    if first.new.dtype.inexact and (pair.max_rel_error is not None or not pair.tolerance.has_limits):
+    by_default = not (pair.tolerance.has_limits or first.noise)
+    if first.new.dtype.inexact and (pair.max_rel_error is not None or by_default):
         stored = opened.old.entry.summary if first.old is opened.old.array and not opened.old_edited else None
         opened.limit = dtype_limit(
             first.new.dtype, stored or summarise(first.old), first.floor, pair.max_rel_error, first.floor_peak

@@ -31,6 +31,7 @@ class TensorPair:
     always_measure: bool = False  # Measure against the reference even where old and new are equal.
     old_is_exact: bool = False  # Old holds the true values, so new is held to the limit for its dtype.
     max_rel_error: float | None = None  # The user's limit in place of that one.
+    assume_noise: bool = False  # Leave the reference's measured noise aside.
 
     @property
     def name(self) -> str:

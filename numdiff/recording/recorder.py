@@ -49,8 +49,15 @@ class _Thread(threading.local):
 
 class Recorder:
     def __init__(
-        self, choice: ModuleSelection, tensor_store: TensorStore, *, rank: int | None, old: Snapshot | None
+        self,
+        choice: ModuleSelection,
+        tensor_store: TensorStore,
+        *,
+        rank: int | None,
+        old: Snapshot | None,
+        noise: bool | None,
     ) -> None:
+        self._noise = noise
         self.calls: list[ModuleCall] = []
         self.device: torch.device | None = None  # Of the first result.
         self._choice, self._tensor_store, self._rank, self._old = choice, tensor_store, rank, old
@@ -187,7 +194,9 @@ class Recorder:
         for name, tensor in self._choice.borrowed(call.module, call.below).items():
             if f"{GRAD}.{name}" in call.old.backends[""].tensors:
                 weights[name] = tensor
-        rerun = Rerun(call, function, arguments, moment, weights, self._old.store, self._tensor_store)
+        rerun = Rerun(
+            call, function, arguments, moment, weights, self._old.store, self._tensor_store, self._noise
+        )
         replay(rerun, self._announce)
         for each in call.children if call.timing.parent else (*call.children, call):
             each.returned = None

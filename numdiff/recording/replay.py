@@ -8,6 +8,7 @@ that code hands to a child is a result too, and is stored among the child's inpu
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeGuard
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from numdiff.capture.leaves import Leaves, flatten, open_objects
 from numdiff.capture.modules import state_of, with_weights
+from numdiff.capture.noise.measuring import Around
 from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError
 from numdiff.recording.arguments import (
@@ -28,10 +30,11 @@ from numdiff.recording.arguments import (
     written_name,
 )
 from numdiff.recording.call import ModuleCall, Returned
+from numdiff.recording.noise import Replayed, add_noise, result_key
 from numdiff.recording.state import SavedState, as_reference, back_at, without_checkpoints
 from numdiff.recording.tensor_store import TensorStore, fingerprint, load
 from numdiff.snapshot.ids import GRAD, MUTATED, OUTPUT, PARAM, UPSTREAM, role
-from numdiff.snapshot.manifest import Entry, Failure, Run
+from numdiff.snapshot.manifest import NO_RUN, Entry, Failure, Run
 from numdiff.snapshot.recordings import BUFFER, DUMP, passed_through
 from numdiff.snapshot.tensors import Store
 
@@ -49,14 +52,15 @@ class Rerun:
     weights: Mapping[str, Tensor]  # Its own, by their stored names.
     store: Store  # The old recording's.
     tensor_store: TensorStore
+    noise: bool | None  # Whether to measure the noise. None: only if a result is not old's.
 
 
 def replay(rerun: Rerun, announce: Callable[["ModuleReplay | None"], None]) -> None:
-    """Fill in the call's results and its float64 reference. ``announce`` is told who answers for its children."""
+    """Fill in the call's results and its reference. ``announce`` is told who answers for its children."""
     case = rerun.call.case
     assert case.reference is not None
     try:
-        fault = _attempt(ModuleReplay(rerun), announce)
+        fault = _attempt(first := ModuleReplay(rerun), announce)
         if fault is not None:
             message = f"when replayed on old's inputs: {fault}"
             case.backends[""] = Run(failure=Failure("exception", message))
@@ -67,8 +71,17 @@ def replay(rerun: Rerun, announce: Callable[["ModuleReplay | None"], None]) -> N
             fault = _attempt(ModuleReplay(rerun, wide=True, every_weight=True), announce)
         if fault is not None:
             rerun.call.results.notes.append(f"it has no float64 reference: {fault}")
+        elif any(each.changed for each in first.results) if rerun.noise is None else rerun.noise:
+            add_noise(first.results, partial(_noise_run, rerun, announce), rerun.tensor_store)
     finally:
         announce(None)
+
+
+def _noise_run(rerun: Rerun, announce: Callable[["ModuleReplay"], None], around: Around) -> dict[str, Tensor]:
+    side = ModuleReplay(rerun, around=around)
+    announce(side)
+    side.run()
+    return side.held
 
 
 def _attempt(side: "ModuleReplay", announce: Callable[["ModuleReplay"], None]) -> str | None:
@@ -97,7 +110,11 @@ def _lacks_gradients(child: ModuleCall) -> bool:
 
 
 class ModuleReplay:
-    def __init__(self, rerun: Rerun, *, wide: bool = False, every_weight: bool = False) -> None:
+    """One run. It stores its results, or if it is ``wide`` the reference. Inside ``around`` it only holds them."""
+
+    def __init__(
+        self, rerun: Rerun, *, wide: bool = False, every_weight: bool = False, around: Around | None = None
+    ) -> None:
         assert rerun.call.old is not None and rerun.call.module is not None
         self._rerun, self._call, self._old, self._module = (
             rerun,
@@ -105,7 +122,9 @@ class ModuleReplay:
             rerun.call.old,
             rerun.call.module,
         )
-        self._wide, self._every_weight = wide, every_weight
+        self._wide, self._every_weight, self._around = wide, every_weight, around
+        self.results: list[Replayed] = []
+        self.held: dict[str, Tensor] = {}
         self._waiting = [child for child in self._call.children if child.old is not None]
         self._roots: list[tuple[Tensor, Tensor]] = []  # Each with its stored gradient.
         self._leaves: list[tuple[ModuleCall, Run, str, Tensor]] = []  # Each with where its gradient is kept.
@@ -121,7 +140,7 @@ class ModuleReplay:
             stack.enter_context(with_weights(self._module, self._weights()))
             args, kwargs = self._rerun.arguments.filled(self._input)
             watch = WriteWatch(self._module, args, kwargs)
-            with as_reference() if self._wide else nullcontext():
+            with as_reference() if self._wide else (self._around or nullcontext)():
                 outputs = flatten({OUTPUT: self._rerun.function(*args, **kwargs)})
             self._keep(self._call, self._call.results, outputs)
             self._keep_opened(self._call, self._call.results, watch.writes())
@@ -256,7 +275,7 @@ class ModuleReplay:
         if not self._roots or not self._leaves:
             return
         roots, upstream = zip(*self._roots, strict=True)
-        with torch.autocast(roots[0].device.type, enabled=False):
+        with torch.autocast(roots[0].device.type, enabled=False), (self._around or nullcontext)():
             leaves = [leaf for *_, leaf in self._leaves]
             gradients = torch.autograd.grad(roots, leaves, upstream, allow_unused=True)
         for (call, run, name, _), gradient in zip(self._leaves, gradients, strict=True):
@@ -267,8 +286,16 @@ class ModuleReplay:
         self._keep_opened(call, run, open_objects(leaves))
 
     def _keep_opened(self, call: ModuleCall, run: Run, leaves: Leaves) -> None:
+        if self._around:
+            self.held |= {
+                result_key(call, name): each.detach().clone() for name, each in torch_tensors(leaves).items()
+            }
+            return
         if self._wide:
             assert call.case.reference is not None
             floats = {name: each for name, each in torch_tensors(leaves).items() if each.dtype in _WIDE}
             run, leaves = call.case.reference, Leaves(tensors=floats)
         self._rerun.tensor_store.put_opened(call.case, run, leaves)
+        old = (call.old and call.old.run("inputs" if run is call.case.inputs else "")) or NO_RUN
+        for name in filter(run.tensors.__contains__, leaves.tensors):
+            self.results.append(Replayed(call, name, run.tensors[name], old.tensors.get(name)))

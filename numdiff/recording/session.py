@@ -26,7 +26,13 @@ _busy: set[torch.nn.Module] = set()
 
 @contextlib.contextmanager
 def recording(
-    model: Any, path: Path, filters: dict[str, Any], *, inputs_from: str | None, force: bool
+    model: Any,
+    path: Path,
+    filters: dict[str, Any],
+    *,
+    inputs_from: str | None,
+    force: bool,
+    noise: bool | None,
 ) -> Iterator[Recorder]:
     """``filters`` has ``include``, ``exclude`` and ``depth``. A replay that gives none takes old's."""
     old = None if inputs_from is None else _open_old(inputs_from, path)
@@ -39,7 +45,7 @@ def recording(
     manifest = new_manifest(kind=RECORDING, request=request)
     with open_target(path, manifest, force=force) as destination:
         tensor_store = TensorStore(destination.root)
-        recorder = Recorder(choice, tensor_store, rank=destination.rank, old=old)
+        recorder = Recorder(choice, tensor_store, rank=destination.rank, old=old, noise=noise)
         _busy.update(choice.names)
         try:
             with recorder.watching():

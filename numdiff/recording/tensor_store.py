@@ -11,12 +11,13 @@ import torch
 from numdiff.arrays import Array
 from numdiff.capture.leaves import Leaves, open_objects, opened_to_run
 from numdiff.capture.materialize import materialize
-from numdiff.capture.tensors import on_host
+from numdiff.capture.noise.measuring import Measured
+from numdiff.capture.tensors import on_host, to_array
 from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.ids import FileNames
 from numdiff.snapshot.integrity import digest
-from numdiff.snapshot.manifest import RESERVED_NAMES, Case, Entry, Run, files_of
+from numdiff.snapshot.manifest import NOISE, RESERVED_NAMES, Case, Entry, Run, files_of
 from numdiff.snapshot.reader import SafetensorsStore
 from numdiff.snapshot.storage.folder import LocalFolder
 from numdiff.snapshot.storage.safetensors_io import write_tensors
@@ -64,6 +65,20 @@ class TensorStore:
             if name in run.tensors:
                 gradient = gradient + load(run.tensors[name], self._store, gradient.device)
             self.put(case, run, Leaves(tensors={name: gradient}))
+
+    def put_with_noise(self, case: Case, entry: Entry, measured: Measured) -> Entry:
+        """Store a reference again, with its noise, and return its new entry."""
+        memory, spread = MemoryStore(), Entry(NOISE, entry.key, "bfloat16", entry.shape)
+        memory.add(entry.file, {entry.key: to_array(measured.reference)})
+        memory.add(NOISE, {entry.key: measured.noise.spread})
+        with self._lock, writing_to(self._root):
+            return self._write(
+                case, replace(entry, parts={NOISE: spread}, noise=measured.noise.figures), memory
+            )
+
+    def load(self, entry: Entry, device: torch.device) -> torch.Tensor:
+        """Return a tensor that was stored here."""
+        return load(entry, self._store, device)
 
     def drop_unlisted(self, cases: Iterable[Case]) -> None:
         """Delete the files of partial gradients that a later sum has replaced."""

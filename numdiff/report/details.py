@@ -99,7 +99,7 @@ def tolerance_text(finding: Finding) -> str:
     if tolerance.rule is None:
         limit = finding.assessment and finding.assessment.limits.get("rel_rms_error")
         if tolerance.source == "default" or limit is None:
-            return "default"
+            return f"default ({tolerance.noise} noise)" if tolerance.noise else "default"
         return (
             f"relative RMS error {limit:.3g} ({'flags' if tolerance.source == 'flags' else 'stated limit'})"
         )

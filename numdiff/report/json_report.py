@@ -193,6 +193,8 @@ def _tolerance(finding: Finding) -> dict[str, Any] | None:
     record: dict[str, Any] = {"source": tolerance.source}
     if tolerance.name:
         record["rule"] = tolerance.name
+    if tolerance.noise:
+        record["noise"] = tolerance.noise
     if tolerance.rule:
         record |= stated(tolerance.rule)
     limits = finding.assessment.limits if finding.assessment else {}

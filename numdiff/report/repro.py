@@ -93,7 +93,7 @@ def _body(comparison: Comparison, finding: Finding, case: Case, run: Run, call: 
     check = check_of(finding, sides, call, arrays)
     runs = [view.run for view in (sides.old, sides.new, sides.reference) if view]
     names = {name for each in runs for name in (*each.tensors, *each.values) if role(name) == OUTPUT}
-    if any(entry.parts for each in runs for entry in each.tensors.values()):
+    if any(entry.layout != "strided" for each in runs for entry in each.tensors.values()):
         call.needs.add("layouts")
     lines = call.lines(
         finding.backend or "",

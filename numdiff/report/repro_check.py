@@ -12,8 +12,9 @@ from numdiff.judge.tolerance.assumed_noise import step
 from numdiff.report.repro_call import ScriptCall, literal
 from numdiff.rule import stated
 from numdiff.snapshot.ids import MUTATED, role
-from numdiff.snapshot.manifest import Entry
+from numdiff.snapshot.manifest import NOISE, Entry
 from numdiff.snapshot.reader import RunRef
+from numdiff.snapshot.serde import to_json
 
 _RUNS_OF_A_RACE = 20
 
@@ -138,11 +139,16 @@ def _judge_arguments(
     if reference := _alike("reference", sides.reference, name, entry, call):
         yield f"reference={reference}"
     repeats = enumerate(entry.repeats if entry and name in old else ())
-    noise = [_result(f"good.{number}", old, name, call, each) for number, each in repeats]
+    runs = [_result(f"good.{number}", old, name, call, each) for number, each in repeats]
     if name in old.run.repeats:
-        noise.append(f"good.new_tensor({call.plain(old.run.repeats[name])}){good}")
-    if noise:
-        yield f"noise=[{', '.join(noise)}]"
+        runs.append(f"good.new_tensor({call.plain(old.run.repeats[name])}){good}")
+    if runs:
+        yield f"repeats=[{', '.join(runs)}]"
+    true = old if finding.against == "reference" else sides.reference
+    if arrays and arrays.noise and true and (reference or true is old):
+        spread = true.run.tensors[name].parts[NOISE]
+        yield f"spread={call.tensor('spread', spread, true.snapshot)}"
+        yield f"measured={literal(to_json(arrays.noise.figures))}"
     if arrays and arrays.floor:
         yield f"floor={literal(arrays.floor)}"
     if arrays and arrays.floor_peak:

@@ -4,7 +4,7 @@ Scripts that were written earlier import ``judge`` from here, so its arguments m
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,9 @@ from numdiff.judge.tolerance.assessment import ArrayPair
 from numdiff.judge.tolerance.dtype_limit import dtype_limit
 from numdiff.judge.tolerance.values import assess
 from numdiff.rule import Rule
+from numdiff.snapshot.manifest import Noise
 from numdiff.snapshot.summary import summarise
+from numdiff.snapshot.tensors import MeasuredNoise
 
 
 def judge(
@@ -24,23 +26,28 @@ def judge(
     good: torch.Tensor,
     *,
     reference: torch.Tensor | None = None,
-    noise: Sequence[torch.Tensor] = (),
+    repeats: Sequence[torch.Tensor] = (),
     floor: float = 0.0,
     floor_peak: float = 0.0,
     by_dtype: bool = False,
     max_rel_error: float | None = None,
+    spread: torch.Tensor | None = None,
+    measured: Mapping[str, Any] | None = None,
     **limits: Any,
 ) -> None:
     """Return if ``got`` passes, and otherwise end the script: with status 1 if it fails, and 2 if that is open.
 
-    With ``by_dtype``, ``good`` holds the true values, and ``got`` is held to the limit for its dtype.
+    With ``by_dtype``, ``good`` holds the true values, and ``got`` is held to the limit for its dtype. ``repeats`` are
+    other runs of ``good``. ``spread`` and the figures in ``measured`` are the noise, which replaces that limit.
     """
     rule = Rule(**limits)
     true = None if reference is None else _array(reference)
     pair = ArrayPair(
-        _array(good), _array(got), true, rule, tuple(map(_array, noise)), floor, floor_peak=floor_peak
+        _array(good), _array(got), true, rule, tuple(map(_array, repeats)), floor, floor_peak=floor_peak
     )
-    if by_dtype and pair.new.dtype.inexact and pair.new.size:
+    if spread is not None and measured is not None and spread.shape == got.shape:
+        pair = replace(pair, noise=MeasuredNoise(_array(spread), Noise(**measured)))
+    if by_dtype and not pair.noise and pair.new.dtype.inexact and pair.new.size:
         limit = dtype_limit(pair.new.dtype, summarise(pair.old), floor, max_rel_error, floor_peak)
         pair = replace(pair, rule=limit.element_rule(rule))
         found = limit.apply(assess([pair])[0], pair)

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from numdiff.errors import NumdiffError
 
 # The first part of a tensor's name says what it is.
+EAGER = "eager"  # The backend that is taken to be plain PyTorch.
 OUTPUT = "output"
 GRAD = "grad"  # From the random upstream gradient.
 GRAD_BROADCAST = "grad_broadcast"  # From the upstream gradient of ``output.sum()``: ones, with stride 0.

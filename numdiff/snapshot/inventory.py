@@ -90,7 +90,11 @@ def _item(id: str, ref: RunRef, name: str | None, *, check: bool) -> InventoryIt
         return InventoryItem(
             id, notes=(f"unread: {unread}" if unread else f"is {spec_text(ref.spec(name))}",)
         )
-    notes = (ref.unwritten_text(name), "varies from run to run" if entry.repeats else None)
+    notes = (
+        ref.unwritten_text(name),
+        "varies from run to run" if entry.repeats else None,
+        "with measured noise" if entry.noise else entry.no_noise and f"no measured noise: {entry.no_noise}",
+    )
     try:
         array = ref.tensor(name).array
         fault = _edit(ref.snapshot, entry) if check else None

@@ -22,6 +22,7 @@ TRACE = "trace.json"  # In a case's folder.
 RESERVED_NAMES = (MANIFEST, JOURNAL)  # At the root; no kernel gets one for its folder.
 
 RECORDING = "recording"  # The manifest's kind.
+NOISE = "noise"  # The part of a reference that holds each element's spread, in bfloat16.
 
 
 Stage = Literal["inputs", "fwd", "bwd", "bwd_broadcast"]
@@ -92,6 +93,26 @@ class Summary:
 
 
 @dataclass(frozen=True, slots=True)
+class Noise:
+    """What correct code scores against a reference, as runs of the plain code under random rounding showed it.
+
+    The reference's part ``NOISE`` holds the *spread* of each element over those runs. An error's *share* is its size
+    over that spread, and counts as at most 1 in a mean.
+    """
+
+    dtype: str  # Of the results that it is the noise of.
+    unit: float = 1.0  # The stored spread is in multiples of this.
+    mean: float = 0.0  # The mean share.
+    tile: float = 0.0  # The largest mean share in up to 256 values of one row.
+    bias: float = 0.0  # The standard deviation of the mean share, signed away from zero.
+    real_bias: float = 0.0  # The size of that mean under ordinary rounding.
+    # Rounding can move a value across a kink, such as ReLU's, so that an element jumps further than its spread.
+    jumps: float = 0.0  # How many elements did so in one run.
+    largest_jump: float = 0.0  # As an absolute error.
+    tf32: list[str] = field(default_factory=list)  # Which of "matmul" and "convolution" were allowed TF32.
+
+
+@dataclass(frozen=True, slots=True)
 class Entry:
     """One stored tensor. Its bytes are its values in row-major order, whatever its strides were."""
 
@@ -114,9 +135,12 @@ class Entry:
     layout: str = "strided"  # Or "jagged", "sparse_coo", "sparse_csr", ...: then this is only the values.
     full_shape: list[int] | None = None  # Of a sparse or jagged tensor; -1 is the ragged axis.
     blocksize: list[int] | None = None  # Of a block-sparse tensor.
-    parts: dict[str, "Entry"] = field(default_factory=dict)  # "indices"; or "offsets" and maybe "lengths".
+    # "indices"; or "offsets" and maybe "lengths"; and for a reference ``NOISE``.
+    parts: dict[str, "Entry"] = field(default_factory=dict)
     unwritten: int = 0  # Elements that are, or were computed from, memory that the kernel never wrote.
     repeats: list["Entry"] = field(default_factory=list)  # The later runs that were furthest from this one.
+    noise: Noise | None = None  # Of a reference, if its rounding noise was measured.
+    no_noise: str | None = None  # Of a reference: why that could not be done.
 
     @property
     def nbytes(self) -> int:

@@ -15,6 +15,7 @@ from numdiff.snapshot.manifest import (
     JOURNAL,
     MANIFEST,
     NO_RUN,
+    NOISE,
     RECORDING,
     Case,
     Entry,
@@ -33,7 +34,7 @@ from numdiff.snapshot.settings import flatten_settings
 from numdiff.snapshot.storage.folder import Folder, read_file
 from numdiff.snapshot.storage.safetensors_io import as_declared, read_tensors, refuse_lfs_pointer
 from numdiff.snapshot.summary import summarise
-from numdiff.snapshot.tensors import LoadedTensor, Store, TensorSpec, load_tensor
+from numdiff.snapshot.tensors import LoadedTensor, MeasuredNoise, Store, TensorSpec, load_tensor
 from numdiff.text import counted
 
 MAX_MANIFEST_BYTES = 1 << 30  # About three million tensors.
@@ -123,6 +124,17 @@ class RunRef:
         """Open the stored later runs of a tensor that varied from run to run."""
         entry = self.run.tensors.get(name)
         return [load_tensor(self.snapshot.store, repeat) for repeat in entry.repeats] if entry else []
+
+    def noise(self, name: str) -> MeasuredNoise | None:
+        """Open a reference's measured noise, if it has any. Raises ``DamagedError`` if that cannot be read."""
+        entry = self.run.tensors.get(name)
+        if entry is None or entry.noise is None or NOISE not in entry.parts:
+            return None
+        spread = self.snapshot.store.array(entry.parts[NOISE])
+        if spread.dtype.name != "bfloat16" or list(spread.shape) != entry.shape or not entry.noise.unit > 0:
+            where = self.snapshot.folder.describe(entry.parts[NOISE].file)
+            raise DamagedError(f"the noise of {name!r} in {where} does not fit its reference")
+        return MeasuredNoise(spread, entry.noise)
 
     def number(self, name: str) -> float | complex | None:
         """Return the result if it is a Python float or complex number."""

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from numdiff.arrays import Array, MemorySource, from_numpy
 from numdiff.errors import DamagedError
-from numdiff.snapshot.manifest import Entry
+from numdiff.snapshot.manifest import Entry, Noise
 
 Indices = NDArray[np.int64]
 Region = tuple[tuple[int, int], ...]
@@ -83,6 +83,13 @@ class LoadedTensor:
     def is_empty(self) -> bool:
         """Whether it has no elements. An all-zero sparse tensor stores no values, but is not empty."""
         return math.prod(self.shape if self.indices is not None else self.array.shape) == 0
+
+
+class MeasuredNoise(NamedTuple):
+    """The rounding noise of one result."""
+
+    spread: Array  # In bfloat16, with the shape of the reference's values.
+    figures: Noise
 
 
 def load_tensor(store: Store, entry: Entry) -> LoadedTensor:

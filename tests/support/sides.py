@@ -15,9 +15,9 @@ def array(tensor):
 
 def judged(old, new, reference=None, *, noise=(), **options):
     reference = None if reference is None else array(reference)
-    return assess([ArrayPair(array(old), array(new), reference, noise=tuple(map(array, noise)), **options)])[
-        0
-    ]
+    return assess(
+        [ArrayPair(array(old), array(new), reference, repeats=tuple(map(array, noise)), **options)]
+    )[0]
 
 
 def normal(*shape, seed=0):

@@ -10,7 +10,7 @@ from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_snapshot
 from numdiff.snapshot.ids import case_identity, case_key
 from numdiff.snapshot.integrity import is_intact
-from numdiff.snapshot.manifest import Case, runs_of, with_parts_and_repeats
+from numdiff.snapshot.manifest import Case, Run, runs_of, with_parts_and_repeats
 from numdiff.snapshot.reader import Snapshot, stored_options
 from numdiff.snapshot.settings import comparable_settings, diff_settings, value_text
 from numdiff.snapshot.sources import changed_sources
@@ -52,21 +52,33 @@ def case_slot(work: CaseJob | Case) -> str:
 
 
 def with_stored_inputs(jobs: list[CaseJob], old: Snapshot) -> list[CaseJob]:
-    """Return the jobs with old's inputs attached. A job whose inputs old lacks will make its own."""
+    """Return the jobs with old's inputs and noise attached. A job whose inputs old lacks will make its own."""
     usable = (case for case in old.manifest.cases if isinstance(case.inputs.tree, dict))
-    stored = {case_slot(case): case.inputs for case in usable}
+    cases = {case_slot(case): case for case in usable}
+    stored = {slot: case.inputs for slot, case in cases.items()}
+    references = {slot: _with_noise(case.reference) for slot, case in cases.items()}
     if jobs and not any(case_slot(job) in stored for job in jobs):
         raise NumdiffError(f"{old.location} holds the inputs of none of these cases: see 'numdiff show'")
     for job in jobs if isinstance(old.folder, LocalFolder) else ():  # A damaged file is no fault of a kernel.
         for entry in stored[case_slot(job)].tensors.values() if case_slot(job) in stored else ():
             old.store.array(entry)
     root = old.folder.describe("")
-    return [replace(job, stored_inputs=stored.get(case_slot(job)), stored_root=root) for job in jobs]
+    return [
+        replace(job, stored_inputs=stored.get(slot), stored_reference=references.get(slot), stored_root=root)
+        for job, slot in zip(jobs, map(case_slot, jobs), strict=True)
+    ]
+
+
+def _with_noise(reference: Run | None) -> Run | None:
+    """Return a run of those tensors of a reference that have measured noise."""
+    return reference and Run({name: entry for name, entry in reference.tensors.items() if entry.noise})
 
 
 def input_files(job: CaseJob) -> set[str]:
     """Return the files of the old snapshot that the job replays."""
-    entries = job.stored_inputs.tensors.values() if job.stored_inputs else ()
+    entries = (
+        entry for run in (job.stored_inputs, job.stored_reference) if run for entry in run.tensors.values()
+    )
     return {each.file for entry in entries for each in with_parts_and_repeats(entry)}
 
 

@@ -23,18 +23,19 @@ from numdiff.capture.tensors import flat_bytes, to_array
 from numdiff.capture.worker.case_files import CaseFiles
 from numdiff.capture.worker.forward_backward import BackendCall, PassResult, Upstream, run_forward_backward
 from numdiff.capture.worker.inputs import FILE, CaseInputs, key_of, prepare_inputs, shape_key
+from numdiff.capture.worker.noise import with_draws_of, with_noise
 from numdiff.capture.worker.repeats import run_repeatedly
 from numdiff.capture.worker.verify import forget_findings, verify_on_device
 from numdiff.capture_options import CaptureOptions
 from numdiff.dtypes import DTYPES
 from numdiff.errors import IncompatibleError
 from numdiff.measure.dispatch import SMALLEST_ON_GPU
-from numdiff.snapshot.ids import OUTPUT, FileNames, role
-from numdiff.snapshot.manifest import Case, Entry, Failure, Run, Stage, StoredNote, map_runs
+from numdiff.snapshot.ids import EAGER, OUTPUT, FileNames, role
+from numdiff.snapshot.manifest import NO_RUN, Case, Entry, Failure, Run, Stage, StoredNote, map_runs
 from numdiff.snapshot.tensors import MemoryStore
 
 INPUTS, REFERENCE = "inputs", "reference"
-_VERIFYING = "/verifying"  # A step that no backend can be named like.
+_VERIFYING, _MEASURING_NOISE = "/verifying", "/noise"  # Steps that no backend can be named like.
 _RESIDENT_SHARE = 8  # Results that wait to be verified take at most an eighth of the device's memory.
 
 
@@ -64,6 +65,8 @@ class WorkerContext:
     flags: dict[str, Any]
     steps: StepReporter
     verifying: str | None = None  # The folder for the findings of ``--verify``.
+    # The process is numdiff's own. In a user's, compiled graphs are kept and the profiler is left alone.
+    own_process: bool = True
     fresh: bool = True  # No other case has run in this process, or can be running on its device.
 
 
@@ -146,6 +149,8 @@ def _attempt(work: Callable[[], None], stage: Callable[[], Stage], context: Work
     except IncompatibleError:
         raise
     except BaseException as error:  # A kernel may call sys.exit. Ctrl-C goes to the supervisor, not here.
+        if not (context.own_process or isinstance(error, Exception)):
+            raise
         failure = from_exception(error, stage())
     else:
         return Run()
@@ -187,6 +192,8 @@ def _run_backend(
     if not results:
         return run
     del results, result  # Before the profiled run needs the device's memory.
+    if not context.own_process:
+        return run
     check_hook(log)
     run = replace(run, code=log.code(files.store.texts, stored=context.request.code))
     if run.failure is None and run.code and (context.request.trace or context.device.type == "cuda"):
@@ -226,9 +233,11 @@ def _run_passes(
     context: WorkerContext,
     launches: TritonActivity,
     log: LaunchLog | None = None,
+    *,
+    random: bool = False,
 ) -> tuple[Run, list[PassResult]]:
     """Return a backend's run without its tensors, and the result that holds them for each kind of upstream
-    gradient.
+    gradient. ``random`` says that the backends draw random numbers, which the reference must then share.
     """
     if name in inputs.task.job.failures:
         return Run(failure=inputs.task.job.failures[name]), []
@@ -249,10 +258,14 @@ def _run_passes(
     call = replace(call, around=log.during) if log else call
 
     def run_pass(call: BackendCall) -> None:
-        run_forward_backward(call, results[-1]) if wide else run_repeatedly(call, results[-1], request.repeat)
+        if wide:
+            run_forward_backward(with_draws_of(call) if random else call, results[-1])
+        else:
+            run_repeatedly(call, results[-1], request.repeat)
 
     def work() -> None:
-        reset_compiler()
+        if context.own_process:
+            reset_compiler()
         run_pass(call)
         if request.broadcast and results[0].backward_ran:
             results.append(PassResult(stage="bwd_broadcast"))
@@ -318,16 +331,47 @@ def _run_reference(
     if not any(run.tensors or run.values for run in backends.values()):
         return Run(skipped="no backend gave a result")
     function = kernel.backends[first] if kernel.reference is None else kernel.reference
-    run, results = _run_passes(REFERENCE, function, inputs, context, TritonActivity())
+    random = any(each.random for each in backends.values())
+    run, results = _run_passes(REFERENCE, function, inputs, context, TritonActivity(), random=random)
+    store = MemoryStore()
+    entries: dict[str, Entry] = {}
     for result in results:
-        for name, entry in result.run.tensors.items():
-            theirs = [each.tensors[name] for each in backends.values() if name in each.tensors]
-            if _is_stored(name, context):
-                bits = max((DTYPES[each.dtype].part.bits for each in theirs), default=64)
-                run.tensors[name] = files.take_result(
-                    REFERENCE, name, _narrow_reference(entry, result.store, bits), result.store
-                )
+        entries |= {name: entry for name, entry in result.run.tensors.items() if _is_stored(name, context)}
+        for file, arrays in result.store.files.items():
+            store.add(file, arrays)
+    if context.request.noise and entries and not run.failure:
+        # Eager's roundings are the ones to allow for, even where a simpler function gives the true values.
+        choices = [(kernel.backends.get(EAGER), backends.get(EAGER, NO_RUN)), (function, run)]
+        plain = {id(each): each for each, its_run in choices if each is not None and not its_run.triton}
+        upstream: Upstream | None = None if context.request.mode == "fwd" else "random"
+        call = BackendCall(function, inputs, context.device, upstream, also_broadcast=len(results) > 1)
+        entries = _measure_noise(
+            call, entries, partial(with_noise, entries, store, backends, plain.values()), context
+        )
+    for name, entry in entries.items():
+        theirs = [each.tensors[name] for each in backends.values() if name in each.tensors]
+        bits = max((DTYPES[each.dtype].part.bits for each in theirs), default=64)
+        run.tensors[name] = files.take_result(REFERENCE, name, _narrow_reference(entry, store, bits), store)
     return run
+
+
+def _measure_noise(
+    call: BackendCall,
+    entries: dict[str, Entry],
+    measure: Callable[[BackendCall], dict[str, Entry]],
+    context: WorkerContext,
+) -> dict[str, Entry]:
+    """Return the reference's entries with their noise. It is a step of its own, so a crash in it costs nothing else."""
+    failure, measured = call.inputs.task.job.failures.get(_MEASURING_NOISE), []
+    if failure is None:
+        call = replace(call, announce=lambda stage: context.steps.begin(_MEASURING_NOISE, stage, large=False))
+        call.announce("fwd")
+        failure = _attempt(lambda: measured.append(measure(call)), lambda: "fwd", context).failure
+        context.steps.end()
+    reason = failure.describe("measuring it").partition("\n")[0] if failure else None
+    return (
+        measured[0] if measured else {name: replace(each, no_noise=reason) for name, each in entries.items()}
+    )
 
 
 def _narrow_reference(entry: Entry, store: MemoryStore, result_bits: int) -> Entry:

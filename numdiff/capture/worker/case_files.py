@@ -13,7 +13,7 @@ from numdiff.capture.hooks.profiling import TraceEvent, trace_file
 from numdiff.capture.tensors import on_host
 from numdiff.dtypes import DTYPES
 from numdiff.snapshot.ids import MUTATED, OUTPUT, FileNames, role
-from numdiff.snapshot.manifest import TRACE, Entry, Run, with_parts_and_repeats
+from numdiff.snapshot.manifest import NOISE, TRACE, Entry, Run, with_parts_and_repeats
 from numdiff.snapshot.storage.safetensors_io import write_tensors
 from numdiff.snapshot.tensors import MemoryStore
 
@@ -50,7 +50,12 @@ class CaseFiles:
         stem = self.names[backend]
         kind = {OUTPUT: "fwd", MUTATED: "mutated"}.get(role(name), "bwd")
         repeats = [self.take(repeat, source, f"{stem}-repeats.safetensors") for repeat in entry.repeats]
-        return replace(self.take(entry, source, f"{stem}-{kind}.safetensors"), repeats=repeats)
+        parts = {
+            name: self.take(part, source, f"{stem}-{NOISE if name == NOISE else kind}.safetensors")
+            for name, part in entry.parts.items()
+        }
+        taken = self.take(replace(entry, parts={}), source, f"{stem}-{kind}.safetensors")
+        return replace(taken, parts=parts, repeats=repeats)
 
     def without_unwritable(self, run: Run) -> Run:
         """Return the run with those tensors unread whose dtype the safetensors library here is too old to write."""

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -37,6 +37,8 @@ class BackendCall:
     upstream: Upstream | None  # None: forward only.
     wide: bool = False  # In float64, as the reference.
     fill: Callable[[str], int] | None = None  # What new memory holds.
+    # Also go backward from a broadcast gradient, through the same graph. Only plain code is sure to allow that.
+    also_broadcast: bool = False
     known: Collection[str] = ()  # The leaves of the pass from the random upstream gradient.
     announce: Callable[[Stage], None] = lambda stage: None
     # Entered for the backend's own work alone, without numdiff's copies.
@@ -88,6 +90,10 @@ def run_forward_backward(call: BackendCall, result: PassResult) -> None:
         wanted = {name: each for name, each in used.items() if each.leaf.requires_grad}
         if call.upstream and wanted:
             _backward(call, result, outputs, wanted, watch)
+            if call.also_broadcast:
+                for each in wanted.values():
+                    each.leaf.grad = None
+                _backward(replace(call, upstream="broadcast"), result, outputs, wanted, watch)
         weights = {
             f"{prefix}.{name}": tensor
             for prefix, module in _modules(call).items()
@@ -190,7 +196,7 @@ def _backward(
     upstreams = [_upstream(call, name, root, watch) for name, root in roots.items()]
     if roots:
         with _running(call, result, "bwd"):
-            torch_private.run_backward(list(roots.values()), upstreams)
+            torch_private.run_backward(list(roots.values()), upstreams, keep_graph=call.also_broadcast)
         devices.synchronize(call.device)
         result.backward_ran = True
     else:

@@ -44,6 +44,7 @@ def damaged_references(case: Case, references: Iterable[RunRef | None]) -> list[
             origin = case.run_id("reference").leaf(name)
             try:
                 reference.tensor(name)
+                reference.noise(name)
             except DamagedError as error:
                 found[name] = make_finding(origin, "corrupt", str(error))
             if name not in found and reads_all and is_edited(reference, name):

@@ -222,7 +222,12 @@ def _annotate_leaf(pair: TensorPair, checked: Checked) -> Finding:
     if not _rests_on_new_reference(pair, finding):
         return finding
     # A reference that new's code computed shares new's faults, so it may excuse rounding but never favour new.
-    if judge_pair(replace(pair, old=pair.new, new=pair.old)).passed is not False:
+    back = judge_pair(replace(pair, old=pair.new, new=pair.old))
+    if not pair.assume_noise and any(map(_lost_accuracy, (finding, back))):
+        # Nor may new's code excuse itself by being noisy. Its noise counts only where old is about as accurate.
+        pair = replace(pair, assume_noise=True)
+        return _annotate_leaf(pair, {pair: judge_pair(pair)})
+    if back.passed is not False:
         return replace(finding, verdict="close")
     alone = judge_pair(replace(pair, reference=None))
     said = (
@@ -230,6 +235,10 @@ def _annotate_leaf(pair: TensorPair, checked: Checked) -> Finding:
         "to tell which, replay old's code too, and compare the two replays"
     )
     return with_notes(alone, [said]) if alone.passed is False else with_problem(finding, "values", said)
+
+
+def _lost_accuracy(finding: Finding) -> bool:
+    return finding.assessment is not None and bool(finding.assessment.warnings)
 
 
 def _is_laid_out_anew(pair: TensorPair) -> bool:

@@ -1,8 +1,8 @@
 """Verifying one snapshot: each backend's results are held to the float64 reference.
 
-One backend of each case is the *anchor*: ``--against``, or else eager, or else the first. It is held to the limit
-for its dtype. The others are compared with it, so they may be a few times as wrong as it is. Reports call the
-anchor the yardstick.
+One backend of each case is the *anchor*: ``--against``, or else eager, or else the first. It is held to the measured
+noise, or without that to the limit for its dtype. The others are compared with it, so they may be a few times as
+wrong as it is. Reports call the anchor the yardstick.
 """
 
 import math
@@ -41,12 +41,11 @@ from numdiff.judge.results import (
 from numdiff.judge.verdicts import VERDICTS
 from numdiff.judge.waivers import with_waivers
 from numdiff.rule import Rule
-from numdiff.snapshot.ids import MUTATED, TensorId, role, selects
+from numdiff.snapshot.ids import EAGER, MUTATED, TensorId, role, selects
 from numdiff.snapshot.manifest import NO_RUN, RECORDING, Case, Run, StoredNote, ids_below, leaf_names
 from numdiff.snapshot.reader import RunRef, Snapshot, require_matches
 from numdiff.text import counted
 
-_EAGER = "eager"
 _GROSS = 8  # No conditioning of a problem excuses an error of so many times its limit.
 _OTHER_RANDOM_NUMBERS = (
     "it draws random numbers, and backends draw other ones from the same seed: make the mask or noise an input, "
@@ -139,7 +138,7 @@ def _for_verify(rules: Rulebook) -> Rulebook:
 
 def _choose_anchor(snapshot: Snapshot, case: Case, against: str | None) -> str:
     info = snapshot.manifest.kernels.get(case.kernel)
-    choices = (against, _EAGER, *(info.backends if info else ()), *case.backends)
+    choices = (against, EAGER, *(info.backends if info else ()), *case.backends)
     return next((backend for backend in choices if backend is not None and backend in case.backends), "")
 
 
@@ -210,8 +209,8 @@ class _VerifyCase:
 
     def is_plain(self, backend: str | None) -> bool:
         """Return whether a backend is PyTorch's own operators, whose float64 code is apart from the other dtypes'."""
-        run = self.case.backends.get(_EAGER)
-        return backend == _EAGER and not (run and run.triton)
+        run = self.case.backends.get(EAGER)
+        return backend == EAGER and not (run and run.triton)
 
     def can_blame(self, backend: str) -> bool:
         """Return whether the reference is sound, and owes nothing to this backend."""
@@ -400,10 +399,12 @@ def _verify_anchor(case: _VerifyCase, name: str, result: _AnchorResult) -> Findi
     if result.unstable:
         finding = _with_unstable_anchor(case, finding, result.unstable)
     elif finding.passed is False and not case.has_user_limits(anchor, name):
-        said = f"the yardstick, {anchor}, is itself past the limit for its dtype: {finding.reason}"
-        excused = case.source == anchor or (
-            case.is_plain(anchor) and not (case.can_blame(anchor) and _is_gross(finding))
-        )
+        measured = finding.tolerance is not None and finding.tolerance.noise == "measured"
+        limit = "beyond its measured noise" if measured else "past the limit for its dtype"
+        said = f"the yardstick, {anchor}, is itself {limit}: {finding.reason}"
+        # Measured noise allows for the problem's conditioning, so a gross error beyond it has no excuse.
+        blamed = case.can_blame(anchor) or (measured and finding.problems == ("values",))
+        excused = (case.source == anchor or case.is_plain(anchor)) and not (blamed and _is_gross(finding))
         finding = (
             _unverified(finding, said, _how_to_settle(finding)) if excused else with_warnings(finding, [said])
         )

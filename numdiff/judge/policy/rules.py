@@ -64,6 +64,8 @@ class Tolerance:
     source: Literal["default", "flags", "policy", "kernel", "verify"] = "default"
     name: str | None = None  # "numdiff.toml, rule 2"
     rule: Rule | None = None
+    # Where the limits on rounding noise came from. It is None for a user's own limits, and for integers.
+    noise: Literal["measured", "assumed"] | None = None
 
     @property
     def ignores(self) -> bool:
@@ -81,6 +83,13 @@ class Tolerance:
 
 
 _DEFAULT = Tolerance()
+_DEFAULTS = {measured: Tolerance(noise="measured" if measured else "assumed") for measured in (False, True)}
+
+
+def with_noise_kind(tolerance: Tolerance, *, measured: bool) -> Tolerance:
+    """Return the tolerance, saying whether its noise was measured or assumed."""
+    default = _DEFAULTS[measured]
+    return default if tolerance is _DEFAULT else replace(tolerance, noise=default.noise)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from numdiff.arrays import Array
 from numdiff.judge.verdicts import Gap, Verdict
 from numdiff.measure.stats import ErrorStats, SideStats
 from numdiff.rule import Rule
+from numdiff.snapshot.tensors import MeasuredNoise
 
 Number = int | float | complex
 
@@ -31,11 +32,12 @@ class ArrayPair:
     new: Array
     reference: Array | None = None  # It has the same shape.
     rule: Rule | None = None  # None, or a rule without limits, means the default rule.
-    noise: tuple[Array, ...] = ()  # Old's other runs, where they differed. They are harmless by definition.
+    repeats: tuple[Array, ...] = ()  # Old's other runs, where they differed. They are harmless by definition.
     floor: float = 0.0  # A lower bound on the scale, where the values are what a cancellation left.
     always_measure: bool = False  # Measure against the reference even when old's and new's bytes are equal.
     old_label: str = "old"  # What a reason calls old.
     floor_peak: float = 0.0  # The largest of the terms that cancelled, where ``floor`` is their RMS.
+    noise: MeasuredNoise | None = None  # That of the reference. If there is none, old holds the true values.
 
     def with_arrays(self, old: Array, new: Array) -> "ArrayPair":
         """Return a copy with other old and new arrays. It takes a quarter of the time that ``replace`` takes."""
@@ -44,11 +46,12 @@ class ArrayPair:
             new,
             self.reference,
             self.rule,
-            self.noise,
+            self.repeats,
             self.floor,
             self.always_measure,
             self.old_label,
             self.floor_peak,
+            self.noise,
         )
 
 
@@ -108,6 +111,8 @@ class Assessment:
     gap: Gap | None = None
     advice: str | None = None  # What would settle it, if it is inconclusive.
     proves_nothing: bool = False  # It passes, but on no finite value.
+    warnings: tuple[str, ...] = ()
+    noise_used: bool = False  # The limits came from measured noise.
     trusted: bool = field(default=False, compare=False)  # The recorded digests agree, so nothing was read.
 
 
@@ -124,6 +129,8 @@ class RuleResult:
     notes: tuple[str, ...] = ()
     outliers: int = 0
     too_noisy: bool = False  # They pass only by a run of old that differs by more than rounding explains.
+    warnings: tuple[str, ...] = ()
+    measured: bool = False  # The limits came from measured noise.
 
 
 def build_assessment(pair: ArrayPair, result: RuleResult, first: ErrorStats) -> Assessment:
@@ -148,7 +155,7 @@ def build_assessment(pair: ArrayPair, result: RuleResult, first: ErrorStats) -> 
         result.limits,
         result.used if math.isfinite(result.used) else None,
         **(_figures(pair, stats) if stats.measured else {}),
-        old_accuracy=old_accuracy,
+        old_accuracy=old_accuracy if pair.reference else None,
         new_accuracy=new_accuracy,
         reference_used=result.referenced,
         exceeding=stats.beyond if located else 0,
@@ -159,6 +166,8 @@ def build_assessment(pair: ArrayPair, result: RuleResult, first: ErrorStats) -> 
         gap="inconclusive" if inconclusive else None,
         advice=_STEADY_OLD.format(pair.old_label) if inconclusive else None,
         proves_nothing=not stats.measured and not result.improved,
+        warnings=result.warnings,
+        noise_used=result.measured,
     )
 
 

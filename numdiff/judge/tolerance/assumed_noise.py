@@ -231,7 +231,7 @@ class AssumedRule:
         """Add old's other runs to the peers. One that varies wildly turns a failure into no more than a doubt."""
         harmless = list(peers)
         wild: list[Errors] = []
-        for run in self.pair.noise:
+        for run in self.pair.repeats:
             noise = self.measure(replace(request, new=run))
             (wild if varies_wildly(request, noise) else harmless).append(_errors(noise.new, request, noise))
         result = self._against_peers(request, stats, harmless)

@@ -115,7 +115,7 @@ def judge_apart(
             band = replace(
                 pair.with_arrays(view(pair.old), view(pair.new)),
                 reference=pair.reference and view(pair.reference),
-                noise=tuple(map(view, pair.noise)),
+                repeats=tuple(map(view, pair.repeats)),
                 rule=rule,
                 # The zeros of an additive mask have no scale of their own, and are added to values of about 1.
                 floor=max(pair.floor, 1.0) if only_zeros and not low else pair.floor,

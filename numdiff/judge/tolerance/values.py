@@ -17,6 +17,7 @@ from numdiff.judge.tolerance.assessment import ArrayPair, Assessment, RuleResult
 from numdiff.judge.tolerance.assumed_noise import BIAS, AssumedRule, local_limit, step, varies_wildly
 from numdiff.judge.tolerance.explicit_rule import apply_limits, with_limits
 from numdiff.judge.tolerance.fills import is_bell_shaped, judge_apart
+from numdiff.judge.tolerance.measured_noise import MeasuredRule, NoiseDoesNotFit, with_noise
 from numdiff.measure import dispatch
 from numdiff.measure.bitwise import all_nan, flipped_zeros, none_finite, same_bytes
 from numdiff.measure.stats import ErrorStats, Peaks, StatsRequest
@@ -32,6 +33,7 @@ _DECIDED_EXACTLY = {"rtol", "atol", "ulps", "exact", "outliers"}
 _SEARCHED_FOR_SIGNS = 1 << 18
 
 _NO_RULE = Rule()
+_UNFIT_NOISE = "judged by assumed noise, since {} is itself far beyond the noise that was measured"
 _ALL_NAN = Assessment("uncovered", reason="all NaN on both sides", gap="failed")
 _IDENTICAL = Assessment(
     "identical",
@@ -102,8 +104,8 @@ def _prepare(pair: ArrayPair, peaks: Peaks, advance: Callable[[int], None] | Non
         if pair.old.size == 0 or same_bytes(pair.old, pair.new, advance=advance):
             wanted = pair.always_measure and pair.reference is not None and pair.old.size
             return Measurement(pair, peaks, equal=True, request=_request(pair) if wanted else None)
-        if pair.noise:  # A run that changed its dtype says nothing of how much the values vary.
-            pair = replace(pair, noise=tuple(run for run in pair.noise if run.dtype is pair.old.dtype))
+        if pair.repeats:  # A run that changed its dtype says nothing of how much the values vary.
+            pair = replace(pair, repeats=tuple(run for run in pair.repeats if run.dtype is pair.old.dtype))
         pair = sorted_if_unordered(pair)
         request, rule = _request(pair), pair.rule or _NO_RULE
         # A type that is only an exponent has no steps to count: its neighbours are a factor of 2 apart.
@@ -111,6 +113,8 @@ def _prepare(pair: ArrayPair, peaks: Peaks, advance: Callable[[int], None] | Non
             pair = replace(pair, rule=(rule := replace(rule, ulps=1)))
         if _is_explicit(pair, request):
             return Measurement(pair, peaks, request=with_limits(replace(request, local=None), rule))
+        if pair.noise and not rule.unordered:
+            return Measurement(pair, peaks, request=with_noise(request, pair))
         return Measurement(pair, peaks, request=request)
     except DamagedError as error:
         return Measurement(pair, peaks, stats=error)
@@ -123,10 +127,15 @@ def _is_explicit(pair: ArrayPair, request: StatsRequest) -> bool:
 
 def check_values(measurement: Measurement) -> Assessment:
     """Hold one measured pair to its rule. If it has fills, they and the other values are held to it apart."""
-    whole = _check_as_one(measurement)
     pair, request, first = measurement.pair, measurement.request, measurement.stats
+    try:
+        whole = _check_as_one(measurement)
+    except NoiseDoesNotFit:
+        found = check_values(measure_arrays([replace(pair, noise=None)])[0])
+        return replace(found, notes=(_UNFIT_NOISE.format(pair.old_label), *found.notes))
     if (
         request is None
+        or request.noise is not None  # Each element has a scale of its own, so a fill hides nothing.
         or not isinstance(first, ErrorStats)
         or not _fills_could_matter(pair, request, first, whole)
     ):
@@ -177,6 +186,8 @@ def _check(measurement: Measurement) -> Assessment:
         rule = pair.rule or _NO_RULE
         if _is_explicit(pair, request):
             result = _check_limits(measurement, rule, request, first)
+        elif request.noise is not None:
+            result = MeasuredRule(pair, rule.outliers, measurement.measure_again).apply(request, first)
         else:
             result = AssumedRule(pair, rule.outliers, measurement.measure_again).apply(request, first)
         if first.both_nan == pair.old.size and result.reason is None:
@@ -221,7 +232,7 @@ def _check_limits(
             note = f"{counted(first.beyond, 'value')} changed, and it now equals the reference"
             return RuleResult(first, result.limits, 0.0, improved=True, referenced=True, notes=(note,))
     too_noisy = False
-    for run in pair.noise:
+    for run in pair.repeats:
         other = apply_limits(again(replace(request, old=run, reference=None)), rule)
         if other.reason is not None or other.stats.nonfinite:
             continue
@@ -264,7 +275,7 @@ def sorted_if_unordered(pair: ArrayPair) -> ArrayPair:
         old=_sort_rows(pair.old),
         new=_sort_rows(pair.new),
         reference=pair.reference and _sort_rows(pair.reference),
-        noise=tuple(map(_sort_rows, pair.noise)),
+        repeats=tuple(map(_sort_rows, pair.repeats)),
     )
 
 

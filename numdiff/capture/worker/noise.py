@@ -1,0 +1,138 @@
+"""Adding measured noise to a case's reference: that of the snapshot which is replayed, or else a new measurement."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from numdiff.capture import devices
+from numdiff.capture.hooks.triton_launches import TritonActivity, watch_triton
+from numdiff.capture.materialize import dense_values
+from numdiff.capture.noise.measuring import Around, Measured, Wanted, allowed_tf32, measure_noise, plainly
+from numdiff.capture.noise.random_draws import RandomDraws
+from numdiff.capture.noise.random_rounding import CannotMeasure
+from numdiff.capture.noise.spread import as_held_in
+from numdiff.capture.tensors import to_array
+from numdiff.capture.worker.forward_backward import BackendCall, PassResult, run_forward_backward
+from numdiff.dtypes import DTYPES
+from numdiff.errors import DamagedError
+from numdiff.snapshot.ids import EAGER
+from numdiff.snapshot.integrity import matches_digest
+from numdiff.snapshot.manifest import NO_RUN, NOISE, Entry, Run
+from numdiff.snapshot.reader import SafetensorsStore
+from numdiff.snapshot.storage.folder import LocalFolder
+from numdiff.snapshot.tensors import MeasuredNoise, MemoryStore
+
+_LAUNCHES_TRITON = "the reference launches a Triton kernel, whose roundings cannot be changed"
+# An earlier reference is the same if no element moved by more than this share of its spread.
+_SAME_REFERENCE = 1 / 8
+
+
+def with_noise(
+    reference: dict[str, Entry],
+    store: MemoryStore,
+    backends: Mapping[str, Run],
+    functions: Iterable[Callable[..., Any]],
+    call: BackendCall,
+) -> dict[str, Entry]:
+    """Return the reference's entries with their noise, or with the reason why they have none.
+
+    The noise is that of the first of ``functions`` which can be measured.
+    """
+    if call.device.type == "mps":
+        return {
+            name: replace(entry, no_noise="the device has no float64") for name, entry in reference.items()
+        }
+    runs = [*reversed(list(backends.values())), backends.get(EAGER, NO_RUN)]  # The last one's dtypes count.
+    dtypes = {name: entry.dtype for run in runs for name, entry in run.tensors.items()}
+    found: dict[str, Measured | str] = {}
+    wanted: dict[str, Wanted] = {}
+    for name, entry in reference.items():
+        dtype, array = DTYPES[dtypes.get(name, "bool")], store.array(entry)
+        if not (dtype.inexact and array.dtype.inexact and array.size):
+            continue
+        if "indices" in entry.parts or dtype.mantissa < 2:
+            found[name] = "it is sparse" if "indices" in entry.parts else f"{dtype.name} has too few values"
+        else:
+            wanted[name] = Wanted(dense_values(array, call.device), getattr(torch, dtype.name))
+    found |= _stored_noise(call, wanted)
+    wanted = {name: each for name, each in wanted.items() if name not in found}
+    found |= dict.fromkeys(wanted, _LAUNCHES_TRITON)
+    for function in functions if wanted else ():
+        measured = measure_noise(
+            partial(_results, _with_inputs_on_the_device(replace(call, backend=function))), wanted
+        )
+        found |= measured
+        devices.synchronize(call.device)  # A fault on the device is raised here, and not in the next case.
+        if not all(isinstance(each, str) for each in measured.values()):
+            break
+    return {name: _with(entry, found.get(name), store) for name, entry in reference.items()}
+
+
+def with_draws_of(call: BackendCall) -> BackendCall:
+    """Return the float64 call, made to draw the random numbers that its function draws in the inputs' own dtypes."""
+    draws = RandomDraws()
+
+    def around(stage: str) -> Any:
+        return plainly(draws)
+
+    with suppress(Exception):  # A function that needs float64 draws its own.
+        run_forward_backward(replace(call, wide=False, around=around), PassResult())
+    draws.replay()
+    return replace(call, around=around)
+
+
+def _results(call: BackendCall, around: Around) -> dict[str, torch.Tensor]:
+    """Make the call, and return its dense results."""
+    result, launches = PassResult(), TritonActivity()
+    with watch_triton(launches):
+        run_forward_backward(replace(call, around=lambda stage: around()), result)
+    if launches.triton:
+        raise CannotMeasure(_LAUNCHES_TRITON)
+    entries = result.run.tensors.items()
+    return {name: dense_values(result.store.array(entry), call.device) for name, entry in entries}
+
+
+def _with_inputs_on_the_device(call: BackendCall) -> BackendCall:
+    """Return the call with its stored inputs moved once, since each copy to a shared device waits for its turn."""
+    store = MemoryStore()
+    for file, arrays in call.inputs.store.files.items():
+        store.add(file, {key: to_array(dense_values(array, call.device)) for key, array in arrays.items()})
+    return replace(call, inputs=replace(call.inputs, store=store))
+
+
+def _stored_noise(call: BackendCall, wanted: Mapping[str, Wanted]) -> dict[str, Measured]:
+    """Return the replayed snapshot's noise for each result whose dtype, reference and precision flags are unchanged."""
+    job = call.inputs.task.job
+    if job.stored_reference is None:
+        return {}
+    store, found, tf32 = SafetensorsStore(LocalFolder(job.stored_root or ".")), {}, allowed_tf32(call.device)
+    for name, (reference, dtype) in wanted.items():
+        entry = job.stored_reference.tensors.get(name)
+        if not (entry and entry.noise and NOISE in entry.parts and entry.shape == list(reference.shape)):
+            continue
+        if f"torch.{entry.noise.dtype}" != str(dtype) or entry.noise.tf32 != tf32:
+            continue
+        with suppress(DamagedError):  # It is measured again.
+            if not matches_digest(store, entry.parts[NOISE]):
+                continue
+            was, spread = (
+                dense_values(store.array(each), call.device) for each in (entry, entry.parts[NOISE])
+            )
+            now = as_held_in(reference, was, dtype)
+            same = (now - was).abs() <= _SAME_REFERENCE * entry.noise.unit * spread.double()
+            if (same | (now == was) | (now.isnan() & was.isnan())).all():
+                found[name] = Measured(MeasuredNoise(to_array(spread, copy=True), entry.noise), now)
+    return found
+
+
+def _with(entry: Entry, measured: Measured | str | None, store: MemoryStore) -> Entry:
+    if not isinstance(measured, Measured):
+        return replace(entry, no_noise=measured)
+    store.add(entry.file, {entry.key: to_array(measured.reference)})
+    store.add(NOISE, {entry.key: measured.noise.spread})
+    spread = Entry(NOISE, entry.key, "bfloat16", entry.shape)
+    return replace(entry, parts=entry.parts | {NOISE: spread}, noise=measured.noise.figures)
