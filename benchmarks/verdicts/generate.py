@@ -3,17 +3,24 @@
     python -m benchmarks.verdicts.generate FOLDER [--device cuda] [--processes 8] [--compile]
 
 Writes one safetensors file an operator under FOLDER/tuning and FOLDER/held-out, with the keys
-`<group>/reference`, `<group>/ok.<implementation>` and `<group>/bad.<fault>`. Liger is used if it is installed.
+`<group>/reference`, `<group>/ok.<implementation>` and `<group>/bad.<fault>`. The measured noise is in
+`<group>/spread` and the file's metadata. Liger is used if it is installed.
 """
 
 import argparse
+import json
 import multiprocessing
 import zlib
+from contextlib import nullcontext
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+
+from numdiff.capture.materialize import dense_values
+from numdiff.capture.noise.measuring import Wanted, measure_noise
 
 from . import operators, unseen  # noqa: F401
 from .damage import damaged
@@ -23,17 +30,21 @@ Results = dict[str, torch.Tensor]
 COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 
 
-def run(op: Operator, function, inputs: Results, *, dtype, stored, device: str) -> Results:
+def run(
+    op: Operator, function, inputs: Results, *, dtype, stored, device: str, around=nullcontext
+) -> Results:
     """The output and gradients, computed in `dtype` from values that `stored` can hold."""
     given = {
         name: value.to(device, dtype, copy=True).requires_grad_(name in op.grads)
         for name, value in inputs.items()
     }
-    out = function(**given)
+    with around():
+        out = function(**given)
     results = {"out": out}
     if op.grads:
-        upstream = draw("normal", out.shape, torch.Generator().manual_seed(1)).to(stored)
-        grads = torch.autograd.grad(out, [given[name] for name in op.grads], upstream.to(out))
+        upstream = draw("normal", out.shape, torch.Generator().manual_seed(1)).to(stored).to(out)
+        with around():
+            grads = torch.autograd.grad(out, [given[name] for name in op.grads], upstream)
         results |= {f"d{name}": grad for name, grad in zip(op.grads, grads, strict=True)}
     return {name: value.detach().cpu().contiguous() for name, value in results.items()}
 
@@ -52,15 +63,36 @@ def correct_runs(op: Operator, dtype, device: str, *, compiled: bool) -> dict[st
     return runs
 
 
-def groups(op: Operator, data: str, dtype, device: str, *, compiled: bool) -> dict[str, Results]:
-    """The variants of each result of one case, still in their working dtypes."""
+def case_of(op: Operator, data: str, dtype) -> partial:
+    """Return `run` with the inputs of one case."""
     generator = torch.Generator().manual_seed(zlib.crc32(f"{op.name}{data}{dtype}".encode()))
     stored = torch.bfloat16 if dtype.itemsize == 1 else dtype
     inputs = {
         name: draw("normal" if position else data, shape, generator).to(stored)
         for position, (name, shape) in enumerate(op.shapes.items())
     }
-    compute = partial(run, op, inputs=inputs, stored=stored)
+    return partial(run, op, inputs=inputs, stored=stored)
+
+
+def _as_real(value: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(value).flatten(-2) if value.is_complex() else value
+
+
+def noise(op: Operator, compute: partial, references: Results, dtype, device: str) -> dict:
+    """Measure the noise of the library's code, as capture does."""
+    own = torch.float32 if dtype.itemsize == 1 else dtype
+
+    def plain(around) -> Results:
+        results = compute(partial(op.function, "library"), dtype=own, device=device, around=around)
+        return {name: _as_real(value).to(device) for name, value in results.items()}
+
+    return measure_noise(
+        plain, {name: Wanted(_as_real(each).to(device), dtype) for name, each in references.items()}
+    )
+
+
+def groups(op: Operator, compute: partial, dtype, device: str, *, compiled: bool) -> dict[str, Results]:
+    """The variants of each result of one case, still in their working dtypes."""
     exact = partial(compute, dtype=torch.float64, device=device)
     reference = exact(partial(op.function, "library"))
     found = {result: {"reference": value} for result, value in reference.items()}
@@ -101,7 +133,7 @@ def rounded(variants: Results, dtype, seed: int) -> Results:
     }
     kept["reference"] = reference.float() if dtype.itemsize <= 2 else reference
     if reference.is_complex():  # safetensors has no complex128
-        kept = {name: torch.view_as_real(value).flatten(-2) for name, value in kept.items()}
+        kept = {name: _as_real(value) for name, value in kept.items()}
     return kept
 
 
@@ -110,17 +142,31 @@ def write(name: str, *, folder: Path, device: str, compiled: bool) -> None:
     torch.set_num_threads(1)
     torch.compiler.reset()  # Past its limit of recompilations, Dynamo would quietly run eager code.
     torch.backends.cudnn.allow_tf32 = False
-    op, tensors = OPERATORS[name], {}
+    op, tensors, figures = OPERATORS[name], {}, {}
     for dtype in op.dtypes:
         for data in op.data:
-            for result, variants in groups(op, data, dtype, device, compiled=compiled).items():
+            compute = case_of(op, data, dtype)
+            found = groups(op, compute, dtype, device, compiled=compiled)
+            noises = noise(
+                op, compute, {name: each["reference"] for name, each in found.items()}, dtype, device
+            )
+            for result, variants in found.items():
                 group = f"{name}-{str(dtype).removeprefix('torch.')}-{data}.{result}"
                 for variant, value in rounded(variants, dtype, zlib.crc32(group.encode())).items():
                     tensors[f"{group}/{variant}"] = value.clone()
+                if isinstance(measured := noises[result], str):
+                    print(f"{group} has no noise: {measured}")
+                else:
+                    tensors[f"{group}/spread"] = dense_values(
+                        measured.noise.spread, torch.device("cpu")
+                    ).clone()
+                    figures[group] = asdict(measured.noise.figures)
     path = folder / ("held-out" if op.held_out else "tuning") / f"{name}.safetensors"
     path.parent.mkdir(parents=True, exist_ok=True)
     machine = torch.cuda.get_device_name() if device == "cuda" else device
-    save_file(tensors, path, {"made_with": f"torch {torch.__version__} on {machine}"})
+    save_file(
+        tensors, path, {"made_with": f"torch {torch.__version__} on {machine}", "noise": json.dumps(figures)}
+    )
 
 
 def main() -> None:

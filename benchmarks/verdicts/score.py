@@ -26,6 +26,8 @@ from safetensors.torch import load_file, save_file
 
 import numdiff
 
+from .measured import by_measured_noise, noises_of
+
 
 class Case(NamedTuple):
     name: str
@@ -126,8 +128,10 @@ def _widened(tensor: torch.Tensor, *also: torch.dtype) -> torch.Tensor:
     return tensor.float() if tensor.dtype.itemsize == 1 or tensor.dtype in also else tensor
 
 
-def comparators() -> dict[str, Comparator]:
-    found = {
+def comparators(corpus: Path) -> dict[str, Comparator]:
+    noises = noises_of(corpus)
+    found = {"numdiff with measured noise": partial(by_measured_noise, noises=noises)} if noises else {}
+    found |= {
         "numdiff with a reference": partial(by_numdiff, referenced=True),
         "numdiff without": partial(by_numdiff, referenced=False),
         "`torch.testing.assert_close`": by_assert_close,
@@ -149,7 +153,7 @@ def report(corpus: Path, *, listed: bool) -> None:
         f"\n{corpus}: {len(harmless):,} harmless cases, {len(faulty):,} faulty, {len(plain):,} of them not faint\n"
     )
     print("| Comparator | False alarms | Faults missed | Missed, faint ones aside |\n|---|---|---|---|")
-    for name, comparator in comparators().items():
+    for name, comparator in comparators(corpus).items():
         failed = {trial.case for trial, passed in zip(batch, comparator(batch), strict=True) if not passed}
         wrong = failed ^ faulty
         print(f"| {name} | {_rate(wrong, harmless)} | {_rate(wrong, faulty)} | {_rate(wrong, plain)} |")
