@@ -150,11 +150,14 @@ def launch(
     batch, heads, seq, dim = q.shape
     block_dim = max(triton.next_power_of_2(dim), 16)
     block = 64 if block_dim * q.element_size() <= 256 else 32  # What fits in shared memory.
+    precision = dot_precision(q.dtype)
+    # Without tensor cores a product is unrolled for each thread, which with 4 warps is slow to compile.
+    warps = 16 if q.dtype == torch.float32 and precision == "ieee" else 4
     strides = [stride for tensor in strided for stride in tensor.stride()]
     kernel[(batch * heads * triton.cdiv(seq, block),)](
         *strided, *contiguous, *strides, heads, padding, 1 / math.sqrt(dim),
-        SEQ=seq, DIM=dim, CAUSAL=causal, PRECISION=dot_precision(q.dtype),
-        BLOCK=block, BLOCK_DIM=block_dim, num_stages=2,
+        SEQ=seq, DIM=dim, CAUSAL=causal, PRECISION=precision,
+        BLOCK=block, BLOCK_DIM=block_dim, num_stages=2, num_warps=warps,
     )  # fmt: skip
 
 
