@@ -19,14 +19,14 @@ from numdiff.arrays import Bytes, device_bytes
 from numdiff.dtypes import DTYPES, DType, decode
 from numdiff.errors import DamagedError
 from numdiff.measure import numpy_engine
-from numdiff.measure.compiled import Kernel
 from numdiff.measure.cpu import records
 from numdiff.measure.stats import ErrorStats, Peaks, StatsRequest, merge_stats
 from numdiff.measure.threads import in_parallel
 from numdiff.measure.tiles import Piece, pieces, tiling
 from numdiff.measure.totals import KINDS, to_stats
 
-Kernels = Callable[[bool, int], Kernel | None]  # Gives the careful or the quick one, for so many elements.
+# Gives the careful kernel or the quick one, for so many elements, if it is to be had.
+Kernels = Callable[[bool, int], Callable[..., bool] | None]
 
 WINDOW_BYTES = 16 << 20  # Of all the arrays together.
 _STORAGES = {
