@@ -1,7 +1,8 @@
 """Giving an autotuner the device to itself, since what it times beside other workers could favour another choice.
 
 The workers on a device share a readers-writer lock. Each holds it as a reader while it runs a case, and as the writer
-while an autotuner times. It lets go while it compiles, which is most of the time and leaves a GPU idle.
+while an autotuner times. It lets go while it compiles, which is most of the time and leaves a GPU idle, and
+between two passes if a writer is waiting.
 """
 
 import fcntl
@@ -53,6 +54,18 @@ class DeviceLock:
     def released(self) -> AbstractContextManager[None]:
         """Return a context in which this process needs only the CPU."""
         return self._during("compiling")
+
+    def give_way(self) -> None:
+        """If another process is waiting to time, let it go first. All the others wait behind it meanwhile."""
+        if self._held != fcntl.LOCK_SH:
+            return
+        try:
+            fcntl.flock(self._turnstile, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._count("running", -1)
+            self._count("running", 1)
+        else:
+            fcntl.flock(self._turnstile, fcntl.LOCK_UN)
 
     @contextmanager
     def _during(self, activity: _Activity) -> Iterator[None]:

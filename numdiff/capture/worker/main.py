@@ -76,6 +76,7 @@ class _Events:
         if (name, stage) != self._step:
             self._step = name, stage
             self.send("step", name=name, stage=stage, large=large)
+        DEVICE_LOCK.give_way()
 
     def end(self) -> None:
         self._step = None

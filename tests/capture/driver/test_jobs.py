@@ -2,14 +2,17 @@
 
 import os
 import threading
+from contextlib import nullcontext
 
 import pytest
+import torch
 from captures import capture, digests, write_kernels
 from command import numdiff
 
 from numdiff.capture.driver import capacity
 from numdiff.capture.driver.capacity import Capacity
 from numdiff.capture.driver.schedule import Schedule
+from numdiff.capture.hooks.device_sharing import DeviceLock
 from numdiff.capture.machine import available_memory, core_count
 from numdiff.capture.protocol import CapturePlan, CaseJob, SizeEstimate, WorkerMemory
 
@@ -125,6 +128,25 @@ def test_workers_time_one_at_a_time_and_their_wait_is_no_timeout(tmp_path):
     capture(write_kernels(tmp_path, TIMED), "out", "--jobs", 3, "--timeout", 4, cwd=tmp_path)
     times = [float(word) for word in (tmp_path / "timed").read_text().split()]
     assert len(times) == 6 and times == sorted(times)
+
+
+def test_a_running_case_gives_way_to_a_worker_that_waits_to_time(tmp_path):
+    running, timing, waits, order = DeviceLock(), DeviceLock(), threading.Event(), []
+    running.open(tmp_path, torch.device("cpu"), nullcontext)
+    timing.open(tmp_path, torch.device("cpu"), lambda: nullcontext(waits.set()))
+
+    def time():
+        with timing.exclusive():
+            order.append("timed")
+
+    with running.shared():
+        running.give_way()
+        threading.Thread(target=time, daemon=True).start()
+        assert waits.wait(60)
+        order.append("first pass")
+        running.give_way()
+        order.append("second pass")
+    assert order == ["first pass", "timed", "second pass"]
 
 
 def test_a_capture_goes_on_without_a_worker_that_cannot_start(tmp_path):
