@@ -35,6 +35,7 @@ class Wanted(NamedTuple):
 
     reference: Tensor
     dtype: torch.dtype  # That of the results which will be judged.
+    margin: float = 1.0  # The stored spread is so many times the measured one.
 
 
 class Measured(NamedTuple):
@@ -148,7 +149,9 @@ def _measured(wanted: Wanted, results: list[Tensor | None]) -> Measured | str:
         return "the plain code does not always give it in this shape"
     reference = as_held_in(wanted.reference, runs[-1], wanted.dtype)
     try:
-        spread, figures = noise_of(reference, runs[:COARSE_RUNS], runs[COARSE_RUNS:-1], runs[-1])
+        spread, figures = noise_of(
+            reference, runs[:COARSE_RUNS], runs[COARSE_RUNS:-1], runs[-1], wanted.margin
+        )
     except CannotMeasure as error:
         return str(error)
     return Measured(MeasuredNoise(spread, replace(figures, tf32=allowed_tf32(reference.device))), reference)

@@ -43,7 +43,7 @@ def as_held_in(reference: Tensor, run: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def noise_of(
-    reference: Tensor, coarse: Sequence[Tensor], usual: Sequence[Tensor], plain: Tensor
+    reference: Tensor, coarse: Sequence[Tensor], usual: Sequence[Tensor], plain: Tensor, margin: float
 ) -> MeasuredNoise:
     """Return the noise of a result. ``plain`` is from a run with ordinary rounding.
 
@@ -86,7 +86,7 @@ def noise_of(
     widest = found.pop("widest")
     # bfloat16 has the range of every dtype but float64.
     unit = 2.0 ** math.frexp(widest / 2**64)[1] if plain.dtype.to_real() == torch.float64 else 1.0
-    stored = (spread / unit).clamp_(min=torch.finfo(torch.bfloat16).tiny).to(torch.bfloat16)
+    stored = (spread * (margin / unit)).clamp_(min=torch.finfo(torch.bfloat16).tiny).to(torch.bfloat16)
     return MeasuredNoise(to_array(stored.view(reference.shape)), Noise(dtype_of(plain).name, unit, **found))
 
 

@@ -19,7 +19,7 @@ from numdiff.capture.tensors import to_array
 from numdiff.capture.worker.forward_backward import BackendCall, PassResult, run_forward_backward
 from numdiff.dtypes import DTYPES
 from numdiff.errors import DamagedError
-from numdiff.snapshot.ids import EAGER
+from numdiff.snapshot.ids import EAGER, GRAD_BROADCAST, role
 from numdiff.snapshot.integrity import matches_digest
 from numdiff.snapshot.manifest import NO_RUN, NOISE, Entry, Run
 from numdiff.snapshot.reader import SafetensorsStore
@@ -29,6 +29,8 @@ from numdiff.snapshot.tensors import MeasuredNoise, MemoryStore
 _LAUNCHES_TRITON = "the reference launches a Triton kernel, whose roundings cannot be changed"
 # An earlier reference is the same if no element moved by more than this share of its spread.
 _SAME_REFERENCE = 1 / 8
+# From an upstream gradient of ones, many terms are equal, so their errors add up where random ones would cancel.
+_BROADCAST_MARGIN = 2.0
 
 
 def with_noise(
@@ -57,7 +59,8 @@ def with_noise(
         if "indices" in entry.parts or dtype.mantissa < 2:
             found[name] = "it is sparse" if "indices" in entry.parts else f"{dtype.name} has too few values"
         else:
-            wanted[name] = Wanted(dense_values(array, call.device), getattr(torch, dtype.name))
+            margin = _BROADCAST_MARGIN if role(name) == GRAD_BROADCAST else 1.0
+            wanted[name] = Wanted(dense_values(array, call.device), getattr(torch, dtype.name), margin)
     found |= _stored_noise(call, wanted)
     wanted = {name: each for name, each in wanted.items() if name not in found}
     found |= dict.fromkeys(wanted, _LAUNCHES_TRITON)
@@ -110,7 +113,7 @@ def _stored_noise(call: BackendCall, wanted: Mapping[str, Wanted]) -> dict[str, 
     if job.stored_reference is None:
         return {}
     store, found, tf32 = SafetensorsStore(LocalFolder(job.stored_root or ".")), {}, allowed_tf32(call.device)
-    for name, (reference, dtype) in wanted.items():
+    for name, (reference, dtype, _) in wanted.items():
         entry = job.stored_reference.tensors.get(name)
         if not (entry and entry.noise and NOISE in entry.parts and entry.shape == list(reference.shape)):
             continue

@@ -162,7 +162,7 @@ class MeasuredRule:
         )
         return RuleResult(
             stats,
-            {f"noise_{name}": limit for name, limit in limits._asdict().items()},
+            {f"noise_{name}": limit for name, limit in zip(Shares._fields, limits, strict=True)},
             used,
             f"{what} {used:.3g} times what rounding explains" if used > 1 else None,
             referenced=True,
