@@ -99,7 +99,7 @@ def tolerance_text(finding: Finding) -> str:
     if tolerance.rule is None:
         limit = finding.assessment and finding.assessment.limits.get("rel_rms_error")
         if tolerance.source == "default" or limit is None:
-            return f"default ({tolerance.noise} noise)" if tolerance.noise else "default"
+            return "default"
         return (
             f"relative RMS error {limit:.3g} ({'flags' if tolerance.source == 'flags' else 'stated limit'})"
         )
@@ -132,7 +132,8 @@ def _measured(finding: Finding, assessment: Assessment) -> Iterator[Line]:
             "reference",
             f"relative RMS error {errors}" + ("" if assessment.reference_used else " (not used)"),
         )
-    yield "tolerance", f"{tolerance_text(finding)} for {dtypes_text(finding)}{_use(assessment)}"
+    noise = f", by {finding.tolerance.noise} noise" if finding.tolerance and finding.tolerance.noise else ""
+    yield "tolerance", f"{tolerance_text(finding)} for {dtypes_text(finding)}{noise}{_use(assessment)}"
 
 
 def _where(assessment: Assessment, side: TensorSpec | None) -> str:

@@ -33,6 +33,8 @@ def splitmix(seed, draw, count):
 
 @pytest.mark.parametrize("name", VECTORS)
 def test_pinned_vectors(name):
+    if not hasattr(torch, name):
+        pytest.skip(f"this torch has no {name}")
     rng, dtype = Rng("vectors"), getattr(torch, name)
     drawn = (rng.normal(70_000, dtype=dtype), rng.uniform(100, -1, 3, dtype=dtype))
     assert (

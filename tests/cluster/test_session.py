@@ -7,7 +7,6 @@ import pytest
 ray = pytest.importorskip("ray")
 
 from ray._private import services, worker  # noqa: E402
-from ray._private.runtime_env import uv_runtime_env_hook  # noqa: E402
 
 from numdiff.cluster import session  # noqa: E402
 
@@ -27,6 +26,7 @@ def test_numdiff_counts_the_attempts_and_ray_adds_none(monkeypatch, losses, atte
 
 
 def test_a_ray_that_was_imported_earlier_stays_on_loopback_and_uploads_nothing_under_uv(monkeypatch):
+    uv_runtime_env_hook = pytest.importorskip("ray._private.runtime_env.uv_runtime_env_hook")
     seen = []
 
     def init(runtime_env, **options):

@@ -67,5 +67,6 @@ def digests(captured):
     return {
         (entry["file"], entry["key"]): entry["digest"]
         for run in runs
-        for entry in run.get("tensors", {}).values()
+        for whole in run.get("tensors", {}).values()
+        for entry in (whole, *whole.get("parts", {}).values())
     }

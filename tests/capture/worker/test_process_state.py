@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from command import environment
 
 LEAKS = [
@@ -21,8 +22,6 @@ LEAKS = [
     "torch.set_float32_matmul_precision('medium')",
     "torch.backends.cuda.matmul.allow_tf32 = True",
     "torch.backends.cudnn.allow_tf32 = False",
-    "torch.backends.fp32_precision = 'tf32'",
-    "torch.backends.cudnn.conv.fp32_precision = 'ieee'",
     "torch.backends.cuda.enable_flash_sdp(False)",
     "torch.use_deterministic_algorithms(True)",
     "torch.set_grad_enabled(False)",
@@ -33,6 +32,8 @@ LEAKS = [
     "os.chdir('/')",
     "torch.backends.mkldnn.enabled = False; torch.backends.disable_global_flags()",
 ]
+if hasattr(torch.backends, "fp32_precision"):  # From torch 2.9 on. Flags cannot be set after the last leak.
+    LEAKS[-1:-1] = ["torch.backends.fp32_precision = 'tf32'", "torch.backends.cudnn.conv.fp32_precision = 'ieee'"]
 # In a process of its own, so that a failure cannot spoil other tests.
 SCRIPT = """
 import json, os, sys

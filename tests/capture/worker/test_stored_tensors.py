@@ -195,8 +195,14 @@ def test_a_narrow_result_has_a_float32_reference_from_the_rounded_inputs(stored)
     assert torch.equal(stored.tensors("softmax", "reference", 1)["output"], x.double().softmax(-1).float())
 
 
-def test_a_reference_that_float32_cannot_hold_stays_in_float64(stored):
-    assert stored.tensors("masked", "reference")["output"].min() == torch.finfo(torch.float64).min
+def test_a_mask_in_the_reference_is_the_results_own(stored):
+    assert stored.tensors("masked", "reference")["output"].min() == torch.finfo(torch.bfloat16).min
+
+
+def test_without_noise_a_reference_that_float32_cannot_hold_stays_in_float64(stored, tmp_path):
+    kernels = stored.manifest["kernels"]["masked"]["target"]
+    bare = capture(f"{kernels}:masked", tmp_path / "bare", "--no-noise")
+    assert bare.tensors("masked", "reference")["output"].min() == torch.finfo(torch.float64).min
 
 
 def test_a_missing_reference_says_why(stored):
