@@ -1,7 +1,9 @@
-"""The GPU engine, beside a device copy and assert_close. Rates count old's and new's bytes."""
+"""The GPU engine, beside a device copy and a failing assert_close. Rates count old's and new's bytes."""
 
 import contextlib
+import statistics
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,69 +11,92 @@ import torch
 
 import numdiff
 from benchmarks.speed.cpu import failing_assert_close, judged
-from benchmarks.speed.data import OUTCOMES, changed, sides
-from benchmarks.speed.table import GIB, best, goal, rate, row, size
+from benchmarks.speed.table import GIB, best, rate, row, size
 from numdiff.capture.tensors import to_array
 from numdiff.judge.tolerance.assessment import ArrayPair
-from numdiff.judge.tolerance.values import assess
+from numdiff.rule import Rule
+from numdiff.snapshot.manifest import Noise
+from numdiff.snapshot.tensors import MeasuredNoise
+
+SHAPES = {"rows of 4,096": (-1, 4096), "1-D": (-1,), "rows of 64": (-1, 64), "rows of 4,097": (-1, 4097)}
+_REPEATS = 15
 
 
 def rows(folder: Path, shrink: int) -> Iterator[str]:
     if not torch.cuda.is_available():
         yield row("GPU engine", "no GPU")
         return
-    nbytes = GIB // shrink
     for dtype in (torch.float32, torch.bfloat16):
-        name, (old, true) = str(dtype).removeprefix("torch."), sides(nbytes, dtype, "cuda")
-        limit, _ = _timed(partial(torch.empty_like(old).copy_, old))
-        rival, extra = _timed(partial(failing_assert_close, changed(old, "values"), old))
-        yield row(f"device copy, {name}, {size(nbytes)}", rate(2 * nbytes, limit))
+        yield from _rows_for(dtype, GIB // shrink)
+
+
+def _rows_for(dtype: torch.dtype, nbytes: int) -> Iterator[str]:
+    name, (true, old, new) = str(dtype).removeprefix("torch."), results(dtype, nbytes)
+    copy, _ = _timed(partial(torch.empty_like(old).copy_, old))
+    rival, extra = _timed(partial(failing_assert_close, old + 0.5, old))
+    yield row(f"device copy, {name}, {size(nbytes)}", rate(2 * nbytes, copy))
+    yield row(f"failing `assert_close`, {name}", f"{rival * 1e3:.1f} ms, {extra:,.0f} MiB extra")
+    for label, work in works(true, old, new):
+        took, extra = _timed(work)
         yield row(
-            f"failing `assert_close` on the GPU, {name}", f"{rate(2 * nbytes, rival)}, {extra:,.0f} MiB extra"
+            f"{name}, {label}",
+            f"{took * 1e3:.2f} ms, {extra:.1f} MiB extra",
+            f"{rival / took:.1f}x `assert_close`, {copy / took:.0%} of a copy",
         )
-        for outcome, verdict in OUTCOMES.items():
-            new = changed(old, verdict)
-            for base in (None, to_array(true)):
-                took, extra = _timed(partial(judged, ArrayPair(to_array(old), to_array(new), base), verdict))
-                goals = (
-                    goal("70%", limit / took >= 0.7),
-                    goal("15x", rival / took >= 15),
-                    goal("64 MiB", extra < 64),
-                )
-                yield row(
-                    f"GPU engine, {name}, {outcome}{', float64 reference' if base else ''}",
-                    f"{rate(2 * nbytes, took)}, {extra:.1f} MiB extra",
-                    f"{limit / took:.1%} of a copy, {rival / took:.1f}x `assert_close`",
-                    *(() if base else goals),
-                )
-            took, _ = _timed(partial(_whole_call, new, old))
-            beside = f"{rival / took:.1f}x `assert_close`"
-            yield row(f"whole `numdiff.assert_close`, {name}, {outcome}", rate(2 * nbytes, took), beside)
-        yield from _noisy_rows(old, limit, rival)
 
 
-def _noisy_rows(like: torch.Tensor, limit: float, rival: float) -> Iterator[str]:
-    """As real results differ: signs change near zero, and some values do not change."""
+def results(dtype: torch.dtype, nbytes: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return a flat reference, and two results that differ as real ones do: by a rounding here and there."""
     torch.manual_seed(0)
-    true, name = torch.randn_like(like, dtype=torch.float32), str(like.dtype).removeprefix("torch.")
-    old, new = true.to(like.dtype), torch.normal(true, torch.finfo(like.dtype).eps / 4).to(like.dtype)
-    for kind, pair in (("noise", (old, new)), ("noise and half zeros", (old.relu(), new.relu()))):
-        took, extra = _timed(partial(assess, [ArrayPair(*map(to_array, pair))]))
-        beside = f"{limit / took:.1%} of a copy, {rival / took:.1f}x `assert_close`"
-        yield row(
-            f"GPU engine, {name}, {kind}", f"{rate(2 * like.nbytes, took)}, {extra:.1f} MiB extra", beside
-        )
+    wider = torch.float64 if dtype == torch.float32 else torch.float32
+    true = torch.randn(nbytes // dtype.itemsize, dtype=wider, device="cuda")
+    return true, true.to(dtype), torch.normal(true, torch.finfo(dtype).eps / 8).to(dtype)
+
+
+def works(
+    true: torch.Tensor, old: torch.Tensor, new: torch.Tensor
+) -> Iterator[tuple[str, Callable[[], object]]]:
+    """Yield each comparison with its label."""
+    wrong = old + 0.5
+    for label, shape in SHAPES.items():
+        yield f"{label}, within the limit", partial(judged, _pair(old, new, shape=shape), "close")
+        yield f"{label}, all beyond it", partial(judged, _pair(old, wrong, shape=shape), "values")
+    yield "half zeros", partial(judged, _pair(old.relu(), new.relu()), "close")
+    yield "with a reference", partial(judged, _pair(old, new, true), "close")
+    spread, dtype = (
+        to_array((true.abs() + 1).bfloat16().view(-1, 4096)),
+        str(old.dtype).removeprefix("torch."),
+    )
+    noise = MeasuredNoise(spread, Noise(dtype, unit=4 * torch.finfo(old.dtype).eps))
+    for label, side, verdict in (("within the limit", new, "close"), ("all beyond it", wrong, "values")):
+        pair = replace(_pair(old, side, true), noise=noise)
+        yield f"with a reference and noise, {label}", partial(judged, pair, verdict)
+    yield (
+        "with `rtol` and `atol`",
+        partial(judged, replace(_pair(old, new), rule=Rule(rtol=0.1, atol=0.1)), "close"),
+    )
+    with_nan = [side.index_fill(0, torch.tensor([7], device="cuda"), torch.nan) for side in (old, new)]
+    yield "with a NaN on both sides", partial(judged, _pair(*with_nan), "close")
+    yield "whole `numdiff.assert_close`, passing", partial(_whole_call, new, old)
+    yield "whole `numdiff.assert_close`, failing", partial(_whole_call, wrong, old)
+
+
+def _pair(*tensors: torch.Tensor, shape: tuple[int, ...] = (-1, 4096)) -> ArrayPair:
+    count = len(tensors[0]) // shape[-1] * shape[-1]
+    old, new, *reference = (to_array(tensor[:count].view(shape)) for tensor in tensors)
+    return ArrayPair(old, new, reference[0] if reference else None)
 
 
 def _whole_call(new: torch.Tensor, old: torch.Tensor) -> None:
     with contextlib.suppress(AssertionError):
-        numdiff.assert_close(new, old)
+        numdiff.assert_close(new.view(-1, 4096), old.view(-1, 4096))
 
 
 def _timed(work: Callable[[], object]) -> tuple[float, float]:
-    """Seconds until the device is idle, and MiB allocated on it meanwhile."""
+    """Return the median seconds until the device is idle, and the MiB allocated on it meanwhile."""
+    work()  # The first call may compile a kernel.
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    took = best(lambda: (work(), torch.cuda.synchronize()), 10)
+    took = statistics.median(best(lambda: (work(), torch.cuda.synchronize()), 1) for _ in range(_REPEATS))
     return took, (torch.cuda.max_memory_allocated() - before) / 2**20

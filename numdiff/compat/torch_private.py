@@ -373,11 +373,6 @@ def launch_marker_kernel() -> None:
     _get(torch, "cuda._sleep")(1)
 
 
-def raw_cuda_stream(device: int) -> int:
-    """Return the driver's handle of a device's current stream, without making a ``Stream`` object."""
-    return _get(torch, "_C._cuda_getCurrentRawStream")(device)
-
-
 def default_store() -> Any:
     """Return the key-value store of the default process group."""
     return _get(torch, "distributed.distributed_c10d._get_default_store")()

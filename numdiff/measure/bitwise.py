@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numdiff.arrays import BLOCK_BYTES, Array, device_bytes, remember
+from numdiff.arrays import BLOCK_BYTES, Array, device_bytes
 from numdiff.measure.threads import in_parallel
 
 # Tensors that differ mostly do so at once, so the first block is small.
@@ -28,8 +28,6 @@ def same_bytes(old: Array, new: Array, *, advance: Callable[[int], None] | None 
             advance(old.size)
         return equal
     on_device = a is not None and b is not None and a.device == b.device
-    if on_device and a.is_cuda and nbytes > _FIRST_BLOCK and not _equal_heads(old, new):
-        return False
     compare = partial(_equal_on_device, a, b) if on_device else partial(_equal, old, new)
     block = _DEVICE_BLOCK if on_device else BLOCK_BYTES
     starts = [0, *range(_FIRST_BLOCK, nbytes, block)]
@@ -52,21 +50,13 @@ def _equal(old: Array, new: Array, span: tuple[int, int]) -> bool:
     return tails and bool((a[:words].view(np.uint64) == b[:words].view(np.uint64)).all())
 
 
-def _equal_heads(old: Array, new: Array) -> bool:
-    """Compare the first bytes of two arrays on a GPU. Each array keeps its copy, since the rule may read it too."""
-    from numdiff.measure.gpu.heads import heads
-
-    first, second = heads(device_bytes(old), device_bytes(new))
-    remember(old, "head", 0, first)
-    remember(new, "head", 0, second)
-    return first == second
-
-
 def _equal_on_device(old: Any, new: Any, span: tuple[int, int]) -> bool:
     """Compare a range on the device, in the widest words that the offsets allow, since torch makes a flag for each."""
     import torch
 
     a, b = old[span[0] : span[1]], new[span[0] : span[1]]
+    if span[1] <= _FIRST_BLOCK:  # For so few bytes, making the views would take longer than they save.
+        return torch.equal(a, b)
     size = math.gcd(8, a.storage_offset(), b.storage_offset(), len(a))
     a, b = (side.view(getattr(torch, f"int{8 * size}")) for side in (a, b))
     step = _DEVICE_BLOCK // 8

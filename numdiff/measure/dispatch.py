@@ -73,7 +73,7 @@ def _on_gpu(requests: Sequence[StatsRequest], places: list[int], advance: Advanc
 def _suits_gpu(request: StatsRequest) -> bool:
     if device_bytes(request.old) is None or request.old.size < SMALLEST_ON_GPU or _gpu_failures:
         return False
-    tensors = [device_bytes(array) for array in (request.old, request.new, request.reference or request.old)]
+    tensors = list(map(device_bytes, request.arrays))
     if any(tensor is None or not tensor.is_cuda or tensor.device != tensors[0].device for tensor in tensors):
         return False
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("", "0", "false", "off", "no", "n")
@@ -83,12 +83,12 @@ def _repays_triton(request: StatsRequest) -> bool:
     """Return whether the GPU kernel can take the request, and this process has had enough like it to repay
     compiling.
     """
-    from numdiff.measure.gpu.variants import kind_of
+    from numdiff.measure.gpu.variants import variant_for
 
-    if (kind := kind_of(request)) is None:
+    if (variant := variant_for(request)) is None:
         return False
-    _asked_on_gpu[kind] += request.old.size
-    return _asked_on_gpu[kind] >= REPAYS_TRITON
+    _asked_on_gpu[variant] += request.old.size
+    return _asked_on_gpu[variant] >= REPAYS_TRITON
 
 
 def _by_triton(request: StatsRequest) -> ErrorStats | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from numdiff.dtypes import DType, decode, value_table
 from numdiff.measure.threads import in_parallel
 from numdiff.measure.tiles import mask_value
 
-_BLOCK, _DEVICE_BLOCK = 1 << 20, 1 << 23  # In values.
+_BLOCK, _DEVICE_BLOCK = 1 << 20, 1 << 22  # In values.
 _CODES = 1 << 16  # A value is counted by its leading 16 bits.
 _LEVEL_BITS = 4  # An octave has 16 levels, which keeps a histogram short.
 
@@ -67,7 +67,7 @@ def _count_on_device(raw: Any, part: DType) -> Any:
     words = part.bits // 16
     codes = raw.view(torch.int16)[words - 1 :: words] if words else raw
     blocks = (block.int() & (_CODES - 1) for block in codes.split(_DEVICE_BLOCK))
-    return torch.stack([block.bincount(minlength=_CODES) for block in blocks]).sum(0).cpu().numpy()
+    return reduce(torch.add, (block.bincount(minlength=_CODES) for block in blocks)).cpu().numpy()
 
 
 @cache

@@ -15,7 +15,7 @@ from numdiff.measure.bitwise import same_bytes
 
 def pretending(job, **device):
     """The job with its bytes on the host, but marked as being on a device."""
-    tensor = SimpleNamespace(**device)
+    tensor = SimpleNamespace(data_ptr=lambda: 0, **device)
     return moved(job, lambda a: Array(a.dtype, a.shape, SimpleNamespace(tensor=tensor, read=a.source.read)))
 
 
@@ -33,14 +33,15 @@ def test_triton_is_asked_only_for_a_real_gpu(monkeypatch, interpret, is_cuda, as
 
 
 def test_each_variant_of_the_gpu_kernel_waits_until_it_repays_compiling(monkeypatch):
-    tall, taller, short = (make_job(*tensors("float32", (rows, 256), "plain")[:2]) for rows in (16, 32, 17))
+    shapes = (16, 256), (32, 256), (64, 64)
+    tall, taller, narrow = (make_job(*tensors("float32", shape, "plain")[:2]) for shape in shapes)
     calls = []
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(dispatch, "SMALLEST_ON_GPU", 0)
     monkeypatch.setattr(dispatch, "REPAYS_TRITON", 48 * 256)
     monkeypatch.setattr(dispatch, "_asked_on_gpu", Counter())
     monkeypatch.setattr(dispatch, "_by_triton", lambda job: calls.append(job.old.shape[0]))
-    for job in (tall, short, taller, short, tall):
+    for job in (tall, narrow, taller, narrow, tall):
         dispatch.measure([pretending(job, is_cuda=True, device="cuda:0")])
     assert calls == [32, 16]
 

@@ -1,161 +1,175 @@
 # mypy: ignore-errors
-# ruff: noqa: RUF005
-"""One strip of a tile on a GPU. The quick kernel unrolls its 16 segments, and holds all its words in registers.
+# Triton compiles what follows a return unless that is in an else.
+# ruff: noqa: RET505
+"""Loading a tile on a GPU, and working out its scale.
 
-Its hot code must stay under about 2,000 instructions, which is what a processor's cache holds.
+A tile is a block of ``[16 segments, K.width positions]``, padded with zeros. It is read a *strip* of ``K.strip``
+positions at a time. A *vector* is ``K.vector`` neighbouring positions of one segment, which one thread loads.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from numdiff.measure.gpu import ptx
-from numdiff.measure.gpu.reductions import add_element, added, no_sums, nothing, one_if, tiny, with_tiny
-from numdiff.measure.gpu.tile_scales import (
-    INF,
-    bits,
-    column_scale,
-    decoded,
-    fetch,
-    fresh,
-    position,
-    real,
-    unmasked,
-    values,
-)
+from numdiff.measure import tiles
+from numdiff.measure.gpu.arithmetic import INF, one_if, real, reciprocal
+
+SEGMENTS = tl.constexpr(tiles.SEGMENTS)
+
+
+class Float8(NamedTuple):
+    """The constants that decode an 8-bit type, since no GPU converts all of those."""
+
+    shift: object  # It puts a code's fraction where float32's begins.
+    factor: object  # It corrects the exponent's bias.
+    largest: object
+    infinity: object  # The code of +inf, or -1.
+    nan: object  # The code of a NaN that is not above ``largest``, or -1.
+
+
+class Tensors(NamedTuple):
+    """The pointers to a request's data, of which the last two may be None, and each side's ``Float8`` or None."""
+
+    old: object
+    new: object
+    reference: object
+    noise: object
+    old_float8: object
+    new_float8: object
+    reference_float8: object
+
+
+class Grid(NamedTuple):
+    """A ``Tiling``. Lengths along a row are in vectors, which proves to the compiler that loads are aligned."""
+
+    rows: object
+    columns: object
+    height: object
+    segment: object
+    across: object  # The segments in each row of a tile.
+    per_band: object  # The tiles side by side.
+
+
+class Segments(NamedTuple):
+    """Where the segments of a tile are."""
+
+    start: object  # The flat index of each one's first element.
+    length: object  # In vectors.
+
+
+class Strip(NamedTuple):
+    """The elements of a strip. Those that are not measured are 0."""
+
+    old: object
+    new: object
+    base: object  # It is float64 if it was stored so, since the errors are taken from it.
+    skipped: object
+    both_nan: object
+    mismatched: object
+    bad_reference: object
 
 
 @triton.jit
-def _has_small(strip, sides, tile, smallest, K: tl.constexpr):
-    """Whether old or new has a zero or a subnormal value, or what an earlier tile has measured."""
-    if K.halves:
-        both = strip[0][0]
-        for index in tl.static_range(1, 32):
-            both = ptx.least_halves(both, strip[index // 2][index % 2], K)
-        least = bits(tl.minimum(decoded(both, None, 0, K), decoded(both, None, 1, K)))
-    else:
-        each = ()
-        for index in tl.static_range(16 * K.parts):
-            old, new, _base, _marks = values(strip[index % 16], sides, index // 16, K)
-            each += (bits(tl.minimum(tl.abs(old), tl.abs(new))),)
-        least = ptx.least(each, K)
-    small = tl.min(least) < bits(tl.maximum(smallest, tiny(K)))
-    return small | (tile[3] > 0) | (tile[4] > 0) if K.overlaps else small
+def by_vector(block, K):
+    """Give each vector of a strip a last axis of its own."""
+    return tl.reshape(block, (SEGMENTS, K.strip // K.vector, K.vector))
 
 
 @triton.jit
-def _apart(strip, K: tl.constexpr):
-    """The same words. Otherwise what the two forms of a strip share is done before they part, and spills."""
-    found = ()
-    for place in tl.static_range(16):
-        found += ((ptx.opaque(strip[place][0], K), ptx.opaque(strip[place][1], K)),)
-    return found
+def zero_by_vector(K):
+    """Return a zero for each vector of a strip."""
+    return real(tl.zeros((SEGMENTS, K.strip // K.vector), tl.float32), K)
 
 
 @triton.jit
-def _hit(beyond, place, K: tl.constexpr):
-    """A sum of these has a bit for each segment, and their number from bit 16 up."""
-    return one_if(beyond, K) * ((1 << 16) + (1 << place))
+def find_segments(grid, tile, K):
+    """Return a tile's first flat index, the segments that it measures, and the same moved back for its scale."""
+    place, width = tl.arange(0, SEGMENTS), grid.across * grid.segment
+    down, along = place // grid.across, place % grid.across * grid.segment
+    top, left = tile // grid.per_band * grid.height, (tile % grid.per_band).to(tl.int64) * width
+    corner = top * grid.columns + left
+    start, whole = corner + (down * grid.columns + along), tl.where(down < grid.height, grid.segment, 0)
+    room, inside = tl.minimum(grid.columns - left, width).to(tl.int32) - along, down < grid.rows - top
+    back = tl.where(room > 0, tl.maximum(grid.segment - room, 0), width)
+    moved = start - back - tl.where(inside, 0, grid.height * grid.columns)
+    own = Segments(start * K.vector, tl.where(inside, tl.minimum(room, whole), 0))
+    return corner * K.vector, own, Segments(moved * K.vector, whole)
 
 
 @triton.jit
-def _key(uses, unsigned, K: tl.constexpr):
-    """Made from an ``unsigned`` number, the mask stays in a register, and each stamp is one instruction."""
-    kept, keys = (2**31 - 16) | (unsigned >> 31), ()
-    for place in tl.static_range(16):
-        keys += (ptx.stamped(bits(uses[place]), kept, 15 - place, K),)
-    return ptx.largest(keys, K)
+def load_stored(data, segments, first, other, K):
+    """Load the strip from position ``first`` on, in the type that it is stored in, and pad it with ``other``."""
+    position = (first + tl.arange(0, K.strip))[None, :]
+    inside = position // K.vector < segments.length[:, None]
+    return tl.load(data + segments.start[:, None] + position, inside, other)
 
 
 @triton.jit
-def _add_column(found, strip, part, words, sizes, walk, SMALL: tl.constexpr, K: tl.constexpr):
-    sums, counts, extremes, hits, keys, error = found
-    sides, tile, grid, rules = walk
-    squares, hit, least, steps, uses = nothing(K), nothing(K), nothing(K) + INF, (), ()
-    for place in tl.static_range(16):
-        share = real(values(strip[place], sides, part, K)[2], K) * sizes[16 + place]
-        squares += share * share
-    column = column_scale(squares, grid, K)
-    for place in tl.static_range(16):
-        element = values(strip[place], sides, part, K)
-        if SMALL:
-            element = fresh(element, place, position(words, part, K), tile, grid, K)
-            least = tl.where(element[2] != 0, tl.minimum(least, tl.abs(real(element[2], K))), least)
-        sums, counts, step, beyond, used = add_element(
-            sums, counts, element, sizes[place] * column, rules, SMALL, K
+def prefetch(data, segments, K):
+    """Start to bring a tile into the cache. On an H200 that saves up to a tenth of the time."""
+    if K.ptx:
+        line: tl.constexpr = 1024 // data.dtype.element_ty.primitive_bitwidth
+        position = (tl.arange(0, (K.width + line - 1) // line) * line)[None, :]
+        inside = position // K.vector < segments.length[:, None]
+        pointers = data + tl.where(inside, segments.start[:, None] + position, 0)
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
         )
-        hit += _hit(beyond, place, K)
-        error, steps, uses = (
-            ptx.error_bound(error, element[0], element[1], K),
-            steps + (step,),
-            uses + (used,),
-        )
-    extremes = ptx.largest(steps + extremes[:1], K), ptx.least(steps + extremes[1:], K)
-    hits, keys = (hits[1], hit.to(tl.int32)), (keys[1], _key(uses, words + tile[1], K))
-    return sums, with_tiny(counts, least < tiny(K), K) if SMALL else counts, extremes, hits, keys, error
 
 
 @triton.jit
-def _add(state, strip, words, sizes, walk, SMALL: tl.constexpr, K: tl.constexpr):
-    none = tl.zeros(words.shape, tl.int32)
-    found = (
-        no_sums(K),
-        state[1],
-        state[2],
-        (none, none),
-        (none, none),
-        none.to(tl.float32 if K.ptx else tl.float64),
-    )
-    if K.halves:  # Unrolled, these are too much code.
-        for part in range(2):
-            found = _add_column(found, strip, part, words, sizes, walk, SMALL, K)
+def _decode(stored, float8, K):
+    """Return stored values in the kernel's precision, or in float64 if they were stored so."""
+    if stored.dtype == tl.uint8:
+        codes = stored.to(tl.int32)
+        magnitude = ((codes & 127) << float8.shift).to(tl.float32, bitcast=True) * float8.factor
+        is_nan = (magnitude > float8.largest) | (codes == float8.nan)
+        word = tl.where(is_nan, 0x7FC00000, magnitude.to(tl.int32, bitcast=True))
+        word = tl.where(codes & 127 == float8.infinity, 0x7F800000, word)
+        return real((word | codes >> 7 << 31).to(tl.float32, bitcast=True), K)
+    elif stored.dtype == tl.int16:  # It is bfloat16, which Triton would compare in more instructions.
+        return real((stored.to(tl.int32) << 16).to(tl.float32, bitcast=True), K)
     else:
-        for part in tl.static_range(K.parts):
-            found = _add_column(found, strip, part, words, sizes, walk, SMALL, K)
-    sums = ()
-    for group in tl.static_range(4):
-        sums += (added(state[0][group], found[0][group]),)
-    return (sums, found[1], found[2]), found[3][2 - K.parts :], found[4][2 - K.parts :], found[5]
+        return stored if stored.dtype == tl.float64 else real(stored, K)
 
 
 @triton.jit
-def add_quickly(state, words, sizes, walk, K: tl.constexpr):
-    """The ``state``, which is the sums, the counts and the extreme steps in ULPs, with one more strip.
+def load_noise(tensors, segments, first, K):
+    """Load a strip of the measured noise, padded with infinity."""
+    return _decode(load_stored(tensors.noise, segments, first, 0x7F80, K), None, K)
 
-    Then the hits and the key of each of a thread's columns (see ``locate``), and a bound on its errors.
-    """
-    sides, tile, grid, rules = walk
-    strip = ()
-    for place in tl.static_range(16):
-        strip += (fetch(sides, tile, place, words, grid, K.parts == 2, K),)
-    if K.reference or K.explicit or K.padded:  # A second form would not repay its compilation.
-        found = _add(state, strip, words, sizes, walk, True, K)
-    elif _has_small(strip, sides, tile, rules[0][0], K):
-        found = _add(state, _apart(strip, K), words, sizes, walk, True, K)
+
+@triton.jit
+def load_strip(tensors, segments, first, K):
+    """Load a strip of old, new and the base. The quick kernel takes every value to be finite."""
+    old = _decode(load_stored(tensors.old, segments, first, 0, K), tensors.old_float8, K)
+    new = _decode(load_stored(tensors.new, segments, first, 0, K), tensors.new_float8, K)
+    base = old
+    if K.reference:
+        base = _decode(load_stored(tensors.reference, segments, first, 0, K), tensors.reference_float8, K)
+    if K.careful:
+        skipped = ~((tl.abs(old) < INF) & (tl.abs(new) < INF))
+        both_nan, unusable = (old != old) & (new != new), skipped | ~(tl.abs(base) < INF)
+        marks = skipped, both_nan, skipped & ~both_nan & (old != new), unusable & ~skipped
+        old, new = tl.where(skipped, 0.0, old), tl.where(skipped, 0.0, new)
+        return Strip(old, new, tl.where(unusable, 0.0, base), *marks)
     else:
-        found = _add(state, strip, words, sizes, walk, False, K)
-    return found
+        none = tl.zeros(old.shape, tl.int1)
+        return Strip(old, new, base, none, none, none, none)
 
 
 @triton.jit
-def add_carefully(state, words, sizes, walk, K: tl.constexpr):
-    """The same in float64, for which the registers hold only an element at a time."""
-    sums, counts, extremes = state
-    sides, tile, grid, rules = walk
-    squares, hit, error, key = nothing(K), nothing(K), tl.abs(nothing(K)), tl.zeros(words.shape, tl.int64)
-    for place in tl.range(16, loop_unroll_factor=4):
-        base = values(fetch(sides, tile, place, words, grid, False, K), sides, 0, K)[2]
-        share = unmasked(base, rules[2], K) * tl.load(sizes + 16 + place)
-        squares += share * share
-    column = column_scale(squares, grid, K)
-    for place in range(16):
-        element = values(fetch(sides, tile, place, words, grid, False, K), sides, 0, K)
-        element, around = fresh(element, place, words, tile, grid, K), tl.load(sizes + place) * column
-        sums, counts, steps, beyond, used = add_element(sums, counts, element, around, rules, True, K)
-        counts = with_tiny(counts, (element[2] != 0) & (tl.abs(real(element[2], K)) < tiny(K)), K)
-        hit += _hit(beyond, place, K)
-        key = tl.maximum(key, bits(used) & (2**63 - 16) | (15 - place))
-        extremes, error = (
-            (tl.maximum(extremes[0], steps), extremes[1]),
-            tl.maximum(error, tl.abs(element[1] - element[0])),
-        )
-    return (sums, counts, extremes), (hit.to(tl.int32),), (key,), error
+def tile_scale(tensors, segments, K):
+    """Return each segment's scale, as ``tiles.scales`` defines it, and the vectors in which it underflowed."""
+    squares, filled_vectors = zero_by_vector(K), zero_by_vector(K)
+    for first in tl.range(0, K.width, K.strip, loop_unroll_factor=K.scale_unroll):
+        base = by_vector(load_strip(tensors, segments, first, K).base, K)
+        squares += tl.sum(real(base, K) * real(base, K), 2)
+        filled_vectors += one_if(tl.sum(tl.abs(base), 2) > 0, K)
+    own = tl.sum(squares, 1) * reciprocal(real(tl.maximum(segments.length, 1) * K.vector, K), K)
+    filled = tl.sum((own > 0).to(tl.int32))
+    greater = tl.sum((own[None, :] > own[:, None]).to(tl.int32), 1)
+    median = tl.min(tl.where(greater <= filled // 2, own, INF))
+    typical = tl.minimum(tl.sum(own) * reciprocal(real(tl.maximum(filled, 1), K), K), 4 * median)
+    return tl.sqrt(tl.maximum(own, typical)), tl.where(own[:, None] < K.least * K.least, filled_vectors, 0.0)

@@ -1,98 +1,113 @@
-"""What the GPU kernel is compiled for. Each variant takes a few seconds, once."""
+"""Which requests the GPU kernel takes, and what it is compiled for. Each variant takes a few seconds, once."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+import math
 from functools import lru_cache
+from typing import NamedTuple
 
-from numdiff.measure import record_layout
+import torch
+
+from numdiff.arrays import device_bytes
+from numdiff.dtypes import DType
 from numdiff.measure.stats import StatsRequest
 from numdiff.measure.tiles import SEGMENTS, tiling
 
-_LONG = 2**31 - 2**13  # With room for a tile's padding.
+AXES = 8  # The most axes longer than 1 that a tensor may have.
+WARP = 32
+REGISTERS = 168  # For each thread. With fewer, its totals spill to memory.
+_ELEMENTS = 8  # What a thread holds of each strip. More would not fit in its registers.
+_LOAD_BYTES = 16  # The widest load of one thread.
 
 
-@dataclass(frozen=True)
-class Variant:
-    careful: bool
-    ptx: bool  # The GPU is NVIDIA's, from Ampere on.
-    long: bool  # An element's place needs 64 bits.
-    across: int  # Segments in each row of a tile.
-    width: int  # The power of 2 that holds a segment.
-    padded: bool  # A tile has fewer segments than 16, or shorter ones than ``width``.
-    overlaps: bool  # Some tile is moved back.
-    joined: bool  # A row of the matrix spans several axes.
-    parts: int  # Neighbouring values that are loaded as one word: 1 or 2.
-    halves: bool  # They are two of 16 bits.
-    words: int  # In ``width``.
-    threads: int  # Each takes one word of each segment at a time.
-    chunk: int  # Words of a segment that neighbouring threads load together, for its size.
-    shift: int  # How many more fraction bits the kernel's precision has than the job's dtype.
-    narrow: bool  # That dtype has fewer exponents than float32.
-    floored: bool  # The job's floor may be above a tile's scale.
+class Variant(NamedTuple):
+    """All that tells one compiled kernel from another."""
+
+    storage: str  # Each tensor's dtype, and whether it is aligned.
+    careful: bool  # It works in float64, and allows for NaN, infinities and two dtypes.
     reference: bool
-    explicit: bool
-    bitwise: bool
+    noise: bool
+    explicit: bool  # The limits are a user's, and not ``StatsRequest.local``.
+    ptx: bool  # The GPU is NVIDIA's.
+    least: float  # From this magnitude up, a square is so large that those which underflow beside it do not matter.
+    aligner: float  # It moves the dtype's smallest normal value to that of the kernel's precision.
+    ulp: int  # The dtype's spacing, in that of the kernel's precision.
+    width: int  # The power of 2 that holds a segment.
+    threads: int
+    strip: int  # The positions of each segment that are measured at a time.
+    vector: int  # The neighbouring elements that one thread loads together.
+    inner_axes: tuple[tuple[int, int], ...]  # The stride and length of each axis that repeats within a row.
+    inner_count: int
+    unroll: int  # The strips that one turn of the main loop measures.
+    scale_unroll: int  # The same for the loop that finds the scale.
 
 
-def variant(request: StatsRequest, *, careful: bool, ptx: bool, aligned: bool) -> Variant:
-    """``aligned``: old and new start where two of their values could be one word."""
-    across, width, padded, overlaps = _layout(request.old.shape)
-    explicit, bits = record_layout.is_explicit(request), request.dtype.bits
-    plain = not (careful or request.reference or explicit)
-    paired = plain and aligned and bits >= 16 and width > 32 and tiling(request.old.shape).columns % 2 == 0
-    halves, words = paired and bits == 16, width // (1 + paired)
-    # Few threads share a tile's fixed costs, but with too few the tiles under way no longer fit in the cache.
-    threads = 32 if halves else 64 if plain else 128
-    return Variant(
-        careful,
-        ptx,
-        long=request.old.size >= _LONG,
-        across=across,
-        width=width,
-        padded=padded,
-        overlaps=overlaps,
-        joined=record_layout.inner(request.old.shape) > 1,
-        parts=1 + paired,
-        halves=halves,
-        words=words,
-        threads=min(threads, words),
-        chunk=min(512 // (bits * (1 + paired)) if plain else 32, words),
-        shift=(52 if careful else 23) - request.dtype.mantissa,
-        narrow=request.dtype.min_exponent > -126,
-        # No sound tile's scale is below that of one value in an otherwise empty segment.
-        floored=careful or max(request.floor, request.smallest) > record_layout.TINY_QUICK / 16,
-        reference=request.reference is not None,
-        explicit=explicit,
-        bitwise=request.bitwise,
-    )
-
-
-def for_combining(chosen: Variant) -> Variant:
-    """The variant of ``combine``, which looks at one tile with care. What does not matter there is dropped."""
-    whole = replace(
-        chosen, careful=True, parts=1, halves=False, words=chosen.width, chunk=chosen.width, threads=256
-    )
-    return replace(whole, joined=False, shift=0, narrow=False, floored=True, explicit=False, bitwise=False)
-
-
-def kind_of(request: StatsRequest) -> Hashable:
-    """Equal for jobs that mostly share a variant, and None if the kernel cannot take the job."""
-    if not record_layout.is_supported(request):
+def variant_for(request: StatsRequest, *, careful: bool = False) -> Variant | None:
+    """Return the quick variant, or the careful one if it is asked for or needed, or None if neither will do."""
+    explicit = request.tolerance is not None or request.ulps is not None or request.bitwise
+    if explicit and request.local is not None:
         return None
-    dtypes = request.old.dtype, request.new.dtype, request.reference and request.reference.dtype
-    return (
-        _layout(request.old.shape),
-        dtypes,
-        record_layout.is_explicit(request),
-        request.bitwise,
-        request.forgive,
+    storage = tuple(
+        (array.dtype, device_bytes(array).data_ptr() % _LOAD_BYTES == 0) for array in request.arrays
     )
+    careful |= request.old.dtype is not request.new.dtype or request.dtype.bits > 32
+    ptx = device_bytes(request.old).is_cuda and torch.version.hip is None
+    return _variant(request.old.shape, storage, request.dtype, careful, explicit, ptx)
 
 
 @lru_cache(maxsize=1024)
-def _layout(shape: tuple[int, ...]) -> tuple[int, int, bool, bool]:
-    """From ``across`` to ``overlaps``."""
-    tiles = tiling(shape)
-    across, width = tiles.width // tiles.segment, max(1 << (tiles.segment - 1).bit_length(), 32)
-    padded = tiles.segment < width or tiles.height * across < SEGMENTS
-    return across, width, padded, bool(tiles.rows % tiles.height or tiles.columns % tiles.width)
+def _variant(
+    shape: tuple[int, ...],
+    storage: tuple[tuple[DType, bool], ...],
+    dtype: DType,
+    careful: bool,
+    explicit: bool,
+    ptx: bool,
+) -> Variant | None:
+    if len(axes(shape)) > AXES or not all(_is_plain_float(each) for each, _ in storage):
+        return None
+    tiles, sizes = tiling(shape), [each.bits // 8 for each, _ in storage]
+    width = max(1 << (tiles.segment - 1).bit_length(), WARP)
+    elements = _ELEMENTS // 2 if careful else _ELEMENTS
+    vector = min(_LOAD_BYTES // min(sizes), elements)
+    if tiles.columns % vector or not all(aligned for _, aligned in storage):
+        vector, threads, strip = (
+            1,
+            WARP,
+            8,
+        )  # Each thread then has 4 segments, whose addresses take registers.
+    else:
+        # Few threads share a tile's fixed costs, but with too few the tiles under way do not fit in the cache.
+        wanted = 4 * WARP if careful or len(storage) > 3 else max(max(sizes) // 2, 1) * WARP
+        threads = min(wanted, width * SEGMENTS // elements)
+        strip = threads * elements // SEGMENTS
+    inner = tuple((stride, length) for stride, length in axes(shape) if stride * length < tiles.columns)
+    return Variant(
+        storage=" ".join(each.name + "_unaligned" * (not aligned) for each, aligned in storage),
+        careful=careful,
+        reference=len(storage) > 2,
+        noise=len(storage) > 3,
+        explicit=explicit,
+        ptx=ptx,
+        least=2.0**-470 if careful else 2.0**-50,
+        aligner=2.0 ** ((-1022 if careful else -126) - dtype.min_exponent),
+        ulp=2 ** ((52 if careful else 23) - dtype.mantissa),
+        width=width,
+        threads=threads,
+        strip=strip,
+        vector=vector,
+        inner_axes=inner,
+        inner_count=len(inner),
+        unroll=min(width // strip, 2) if len(storage) == 2 and not (careful or explicit) else 1,
+        scale_unroll=1 if careful else min(width // strip, 8),
+    )
+
+
+def _is_plain_float(dtype: DType) -> bool:
+    """Return whether the dtype is real, floating and of whole bytes, and has a sign and a zero."""
+    return dtype.kind == "float" and dtype.bits >= 8 and dtype.mantissa > 0
+
+
+@lru_cache(maxsize=1024)
+def axes(shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+    """Return the stride and the length of each axis that is longer than 1, from the last."""
+    longer = [axis for axis, length in enumerate(shape) if length > 1]
+    return tuple((math.prod(shape[axis + 1 :]), shape[axis]) for axis in reversed(longer))

@@ -4,71 +4,60 @@ import json
 import os
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-triton = pytest.importorskip("triton")
-
-
-def release(module):
-    return tuple(map(int, module.__version__.split(".")[:2]))
-
-
+# The seed, which also chooses the kind of values, and what ``seeded_job`` is told.
 CASES = [
-    (1, "float32", (32, 256), {}, False),
-    (2, "bfloat16", (2, 9, 1, 40), {}, True),
-    (3, "float16", (17, 20), {"local": None, "tolerance": (2.0**-10, 1e-4)}, False),
-    (4, "float32", (200, 3, 2), {"forgive": True}, True),
-    (5, "bfloat16", (300,), {"local": None, "ulps": 2}, False),
-    (8, "float8_e5m2", (16, 32), {"local": None, "bitwise": True}, False),
-    (10, "float64", (3, 50), {}, True),
+    (1, {"dtype": "float32", "shape": (18, 40), "limits": {}, "referenced": False}),
+    (2, {"dtype": "bfloat16", "shape": (2, 9, 1, 40), "limits": {}, "noisy": True}),
+    (3, {"dtype": "float16", "shape": (9, 20), "limits": {"local": None, "tolerance": (2.0**-10, 1e-4)}}),
+    (4, {"dtype": "float32", "shape": (20, 3, 2), "limits": {"cap": 1.5}, "referenced": True}),
+    (13, {"dtype": "bfloat16", "shape": (3, 600), "limits": {}, "referenced": False}),
+    (8, {"dtype": "float8_e5m2", "shape": (16, 32), "limits": {"local": None, "bitwise": True}}),
+    (11, {"dtype": "float64", "shape": (3, 50), "limits": {"local": None, "ulps": 2}}),
 ]
-TIED_CASES = [
-    ("filled", "float32", (32, 64)),
-    ("last_bit", "bfloat16", (16, 512)),
-    ("rectified", "float16", (16, 64)),
-]
+TIED_CASES = [("filled", "float32", (32, 32)), ("constant", "bfloat16", (32, 32))]
 
 
 def interpreted():
-    from dataclasses import replace
-
     from engine_cases import differences, on_device, seeded_job
     from tied_cases import tied_job
 
-    from numdiff.measure.gpu import engine, launch_plan
+    from numdiff.measure.gpu import engine
 
-    variant = launch_plan.variant
+    variant_for = engine.variant_for
 
-    def in_one_strip(job, **options):  # Which is several times quicker here.
-        chosen = variant(job, **options)
-        return replace(chosen, threads=chosen.words)
+    def in_wide_strips(
+        request, **options
+    ):  # The interpreter takes as long for a wide strip as for a narrow one.
+        variant = variant_for(request, **options)
+        return variant._replace(strip=max(32, variant.strip, variant.width // 2))
 
-    launch_plan.variant, engine._programs = in_one_strip, lambda *_: 1
-    for number, dtype, shape, limits, referenced in CASES:
-        job = seeded_job(number, dtype=dtype, shape=shape, limits=limits, referenced=referenced)
+    engine.variant_for, engine._programs = in_wide_strips, lambda *_: 1
+    for number, options in CASES:
+        job = seeded_job(number, **options)
         yield differences(engine.measure(on_device(job, "cpu", skew=number % 2)), job)
+    engine._programs = lambda *_: 2
     for case in TIED_CASES:
         job = tied_job(*case)
-        yield differences(engine.measure(on_device(job, "cpu"), with_trial=True), job)
+        yield differences(engine.measure(on_device(job, "cpu")), job)
 
 
 def compiled():
-    """Each launch compiles for sm_90 instead, and leaves records that the engine finds unsound."""
+    """Each launch compiles for sm_90 instead, and so leaves records that mean nothing."""
     from compile_for_hopper import compile_in_place_of_launching
     from engine_cases import on_device, seeded_job
 
-    from numdiff.measure.gpu import engine, launch_plan
+    from numdiff.measure.gpu import engine
 
     kernels = {}
     compile_in_place_of_launching(kernels, configs=None)
-    launch_plan._has_ptx, engine._programs = lambda device: True, lambda *_: 1
-    engine.record_layout.is_sound = lambda *_, **__: False
-    engine.record_layout.unsound = lambda found, *_, **__: np.ones(len(found), bool)
-    job = seeded_job(0, dtype="bfloat16", shape=(32, 512), limits={}, referenced=False)
-    assert engine.measure(on_device(job, "cpu")) is None
+    engine._programs = lambda *_: 1
+    job = on_device(seeded_job(0, dtype="bfloat16", shape=(32, 64), limits={}, referenced=False), "cpu")
+    engine._launch(job, engine.variant_for(job)._replace(ptx=True), range(2))
     return sorted(kernels)
 
 
@@ -78,16 +67,22 @@ def printed_by(function, interpret):
     return json.loads(subprocess.check_output([sys.executable, "-W", "ignore", __file__, function], env=env))
 
 
-@pytest.mark.skipif(
-    release(triton) < (3, 7) and release(np) >= (2, 4),
-    reason="with NumPy 2.4 or later, the interpreter of Triton before 3.7 cannot run loops with run-time bounds",
-)
+def release(name):
+    return tuple(map(int, import_module(name).__version__.split(".")[:2]))
+
+
 def test_totals_are_the_definitions():
+    pytest.importorskip("triton")
+    if release("triton") < (3, 7) and release("numpy") >= (2, 4):
+        pytest.skip(
+            "with NumPy 2.4 or later, the interpreter of Triton before 3.7 cannot run this kernel's loops"
+        )
     assert printed_by("interpreted", "1") == [{}] * len(CASES + TIED_CASES)
 
 
-def test_the_kernels_compile_with_nvidias_own_instructions():
-    assert printed_by("compiled", "0") == ["combine", "measure_runs"]
+def test_the_kernels_compile_for_hopper():
+    pytest.importorskip("triton")
+    assert printed_by("compiled", "0") == ["join_records", "measure_tiles"]
 
 
 if __name__ == "__main__":

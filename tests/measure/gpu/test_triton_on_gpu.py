@@ -1,7 +1,7 @@
-"""The GPU engine on a GPU. Each variant of the kernel takes seconds to compile, so each test keeps to one."""
+"""The GPU engine on a GPU. Each variant of the kernel takes seconds to compile, so each test keeps to a few."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from itertools import product
 
 import pytest
@@ -18,6 +18,7 @@ from engine_cases import (
     on_device,
     seeded_job,
     tensors,
+    with_noise,
 )
 from tied_cases import TIED, tied_job
 
@@ -28,10 +29,12 @@ from numdiff.measure.bitwise import same_bytes
 
 pytestmark = pytest.mark.gpu
 
+BASES = ["old", "reference", "noise"]
 VARIANTS = [
-    *((dtype, (48, 512), {}, number % 2 == 1, 0) for number, dtype in enumerate(FLOATS)),
-    *(("float32", shape, {}, number % 2 == 0, 1) for number, shape in enumerate(SHAPES[1:-1])),
-    *(("bfloat16", (35, 600), limits, False, 0) for limits in LIMITS[1:]),
+    *((dtype, (48, 512), {}, BASES[number % 3], 0) for number, dtype in enumerate(FLOATS)),
+    *(("float32", shape, {}, BASES[number % 3], number % 2) for number, shape in enumerate(SHAPES[1:])),
+    *(("bfloat16", (35, 600), limits, "old", 0) for limits in LIMITS),
+    *((dtype, (35, 600), {}, "noise", 0) for dtype in ("float32", "bfloat16", "float64")),
 ]
 
 
@@ -47,12 +50,14 @@ def triton_engine():
     return engine
 
 
-@pytest.mark.parametrize(("dtype", "shape", "limits", "referenced", "skew"), VARIANTS, ids=str)
-def test_totals_are_the_definitions(triton_engine, monkeypatch, dtype, shape, limits, referenced, skew):
+@pytest.mark.parametrize(("dtype", "shape", "limits", "base", "skew"), VARIANTS, ids=str)
+def test_totals_are_the_definitions(triton_engine, monkeypatch, dtype, shape, limits, base, skew):
     monkeypatch.setattr(triton_engine, "_programs", lambda *_: 2)
     wrong, declined = {}, set()
     for number in range(3 * len(KINDS)):
-        job = seeded_job(number, dtype=dtype, shape=shape, limits=limits, referenced=referenced)
+        job = seeded_job(
+            number, dtype=dtype, shape=shape, limits=limits, referenced=base != "old", noisy=base == "noise"
+        )
         found = triton_engine.measure(on_device(job, "cuda", skew=skew), with_trial=True)
         if found is None:
             declined.add(KINDS[number % len(KINDS)])
@@ -65,7 +70,7 @@ def test_totals_are_the_definitions(triton_engine, monkeypatch, dtype, shape, li
 @pytest.mark.parametrize("dtype", FLOATS[:3])
 @pytest.mark.parametrize("shape", [(256, 2048), (3, 700, 128), (300_001,), (100, 1002)], ids=str)
 def test_the_first_of_equal_errors_is_named(triton_engine, monkeypatch, dtype, shape):
-    for kind, programs in product(TIED, (1, 7, 5000)):
+    for kind, programs in product(TIED, (1, 7, 4000)):
         monkeypatch.setattr(triton_engine, "_programs", lambda *_, programs=programs: programs)
         job = tied_job(kind, dtype, shape)
         found = triton_engine.measure(on_device(job, "cuda"))
@@ -73,12 +78,35 @@ def test_the_first_of_equal_errors_is_named(triton_engine, monkeypatch, dtype, s
         assert kind != "constant" or found.worst_at == defined(job).worst_at
 
 
-def test_only_the_runs_that_need_care_are_measured_again(triton_engine, monkeypatch):
+@pytest.mark.parametrize("with_nan", [False, True])
+def test_the_parts_of_a_large_tensor_are_joined(triton_engine, monkeypatch, with_nan):
     monkeypatch.setattr(triton_engine, "_programs", lambda *_: 9)
+    monkeypatch.setattr(triton_engine, "_LONGEST_RUN", 3)
     old, new, _ = tensors("float32", (256, 2048), "far")
-    old[3, 4] = new[3, 4] = new[250, 2000] = float("nan")
+    if with_nan:
+        old[3, 4] = new[3, 4] = new[250, 2000] = float("nan")
     job = make_job(old, new)
     assert differences(triton_engine.measure(on_device(job, "cuda")), job) == {}
+
+
+@pytest.mark.parametrize("dtypes", [("float32", "bfloat16"), ("float8_e4m3fn", "float16")], ids=str)
+def test_sides_of_two_dtypes_are_measured(triton_engine, dtypes):
+    for kind in ("plain", "far", "sparse", "nonfinite"):
+        job = make_job(*(tensors(dtype, (35, 600), kind)[side] for side, dtype in enumerate(dtypes)))
+        assert differences(triton_engine.measure(on_device(job, "cuda"), with_trial=True), job) == {}
+
+
+@pytest.mark.parametrize("power", [-140, 140])
+def test_a_step_beyond_float32_is_measured_in_float64(triton_engine, power):
+    job = replace(with_noise(make_job(*tensors("float32", (35, 600), "sparse"))), step=2.0**power)
+    assert differences(triton_engine.measure(on_device(job, "cuda")), job) == {}
+
+
+def test_noise_that_is_on_the_host_leaves_the_request_to_the_host():
+    job = with_noise(make_job(*tensors("float32", (512, 512), "plain")))
+    (found,) = dispatch.measure([replace(on_device(job, "cuda"), noise=job.noise)])
+    assert differences(found, job) == {}
+    assert not dispatch._gpu_failures
 
 
 @pytest.mark.parametrize("kind", ["plain", "far", "rows", "nonfinite"])
@@ -113,7 +141,7 @@ def test_a_fault_beyond_two_to_the_31_is_found_in_little_memory(shape, monkeypat
     index = [at] if len(shape) == 1 else list(divmod(at, 4096))
     assert (found.max_abs, found.max_abs_at, found.worst_at, found.beyond) == (2, at, at, 1)
     assert found.box == tuple((place, place + 1) for place in index)
-    assert found.measured == found.nonzero == found.normal == old.numel()
+    assert found.measured == found.nonzero == old.numel()
     with pytest.raises(AssertionError, match=str(index[0])):
         numdiff.assert_close(new, old)
     assert torch.cuda.max_memory_allocated() - before < 64 << 20
@@ -164,17 +192,10 @@ def test_what_the_kernel_does_not_take_is_measured_on_the_host():
 
 
 def test_a_kernel_that_sees_no_fault_is_dropped_and_the_fault_is_found(triton_engine, monkeypatch):
-    from dataclasses import replace
+    from numdiff.measure.gpu import self_test
 
-    from numdiff.measure.gpu import launch_plan, self_test
-
-    launch = launch_plan.Launcher.__call__
-
-    def blind(self, programs, job, *rest):
-        launch(self, programs, replace(job, new=job.old), *rest)
-
-    monkeypatch.setattr(launch_plan.Launcher, "__call__", blind)
-    monkeypatch.setattr(launch_plan, "_plans", {})
+    launch = triton_engine._launch
+    monkeypatch.setattr(triton_engine, "_launch", lambda job, *rest: launch(replace(job, new=job.old), *rest))
     monkeypatch.setattr(self_test, "_passed", set())
     monkeypatch.setattr(dispatch, "_gpu_failures", [])
     old = torch.randn(1024, 1024, device="cuda")
