@@ -24,6 +24,8 @@ RESERVED_NAMES = (MANIFEST, JOURNAL)  # At the root; no kernel gets one for its 
 RECORDING = "recording"  # The manifest's kind.
 NOISE = "noise"  # The part of a reference that holds each element's spread, in bfloat16.
 
+SHARE_CAP = 1.5  # An error of so many spreads is no ordinary rounding.
+
 
 Stage = Literal["inputs", "fwd", "bwd", "bwd_broadcast"]
 FailureKind = Literal["exception", "out_of_memory", "int32_overflow", "device_error", "crash", "timeout"]
@@ -97,7 +99,7 @@ class Noise:
     """What correct code scores against a reference, as runs of the plain code under random rounding showed it.
 
     The reference's part ``NOISE`` holds the *spread* of each element over those runs. An error's *share* is its size
-    over that spread, and counts as at most 1 in a mean.
+    over that spread, and counts as at most ``SHARE_CAP`` in a mean.
     """
 
     dtype: str  # Of the results that it is the noise of.
@@ -106,7 +108,7 @@ class Noise:
     tile: float = 0.0  # The largest mean share in up to 256 values of one row.
     bias: float = 0.0  # The standard deviation of the mean share, signed away from zero.
     real_bias: float = 0.0  # The size of that mean under ordinary rounding.
-    # Rounding can move a value across a kink, such as ReLU's, so that an element jumps further than its spread.
+    # Rounding can move a value across a kink, such as ReLU's, so that an element jumps further than that.
     jumps: float = 0.0  # How many elements did so in one run.
     largest_jump: float = 0.0  # As an absolute error.
     tf32: list[str] = field(default_factory=list)  # Which of "matmul" and "convolution" were allowed TF32.

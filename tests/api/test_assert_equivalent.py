@@ -162,3 +162,57 @@ def test_on_a_gpu(dtype):
     ]
     numdiff.assert_equivalent(lambda x, w: block(x.flip(1), w.flip(1)), block, *args)
     assert "measured noise" in failure(lambda x, w: block(x, w) * 1.05, block, *args)
+
+
+@pytest.mark.parametrize(
+    ("shape", "wrong"), [((32, 4097), (..., -1)), ((2048, 64), -1), ((256, 256), (-1, slice(-16, None)))]
+)
+def test_the_jumps_at_a_kink_excuse_no_wrong_row_or_column(shape, wrong):
+    def plain(x, b):
+        return F.layer_norm(x + b, shape[1:]).relu()
+
+    def candidate(x, b):
+        x, kept = x.clone(), torch.ones_like(x)
+        kept[wrong] = 0
+        x.register_hook(lambda gradient: gradient * kept)
+        return plain(x, b)
+
+    assert "candidate/grad.x" in failure(
+        candidate, plain, normal(*shape), normal(shape[1], seed=1, grad=False)
+    )
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [(torch.float16, -1e4), (HALF, -1e9), (torch.float32, -1e9)])
+def test_rows_that_are_wholly_masked_pass_and_excuse_nothing_in_the_others(dtype, fill):
+    def plain(x, mask):
+        return (x + mask).softmax(-1)
+
+    def candidate(x, mask):
+        result = plain(x, mask)
+        result[5, :16] = 0.5
+        return result
+
+    x, mask = normal(32, 64, dtype=dtype, grad=False), torch.zeros(32, 1, dtype=dtype)
+    mask[-3:] = fill
+    numdiff.assert_equivalent(plain, plain, x, mask)
+    assert "FAIL values" in failure(candidate, plain, x, mask)
+
+
+def test_integers_that_equal_the_plain_codes_pass_even_if_float64_gives_others():
+    def quantise(x):
+        return (x / (x.abs().amax(-1, keepdim=True) / 127)).round().to(torch.int8)
+
+    numdiff.assert_equivalent(quantise, quantise, normal(16, 64, grad=False))
+
+
+def test_a_function_may_close_over_tensors_whose_gradients_then_stay_and_are_said_to_be_untested():
+    layer = nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8))
+    with pytest.warns(UserWarning, match="4 tensors outside the arguments were not tested"):
+        said = failure(lambda x: layer(x) * 1.01, lambda x: layer(x), normal(24, 16, dtype=torch.float32))
+    assert "measured noise" in said and all(each.grad is None for each in layer.parameters())
+
+
+def test_a_pass_by_assumed_noise_says_why(monkeypatch):
+    monkeypatch.setattr("numdiff.capture.noise.measuring.MOST_ELEMENTS_ON_A_CPU", 100)
+    with pytest.warns(UserWarning, match="assumed, and not measured: a run is over the budget"):
+        numdiff.assert_equivalent(torch.exp, torch.exp, normal(8, 32))

@@ -11,7 +11,7 @@ from numdiff.capture.noise.random_rounding import CannotMeasure, parts_of, round
 from numdiff.capture.tensors import dtype_of, to_array
 from numdiff.measure.stats import SHORTEST_TILE
 from numdiff.measure.tiles import SEGMENT, tiling
-from numdiff.snapshot.manifest import Noise
+from numdiff.snapshot.manifest import SHARE_CAP, Noise
 from numdiff.snapshot.tensors import MeasuredNoise
 
 # The runs that give the spread round so many times as coarsely as the hardware, and so find the values near a kink.
@@ -22,6 +22,8 @@ _OF_THE_VALUE, _OF_A_NARROW_VALUE = 2, 1
 _OF_THE_MEDIAN = 3
 # An element jumped if one run alone makes its spread so many times as wide.
 _JUMP = 4
+_MOST_UNSEEN_JUMPS = 2
+_ERRATIC = 1 / 8  # A row is erratic if the usual runs take this share of it beyond its spread.
 # The most of the plain result's own mean share, worst tile and bias that counts as rounding. More may be a fault.
 _MOST_REAL_MEAN, _MOST_REAL_TILE, _MOST_REAL_BIAS = 0.2, 0.5, 0.06
 _MOST_NOT_FINITE = (
@@ -61,13 +63,16 @@ def noise_of(
 
     least = _least_spread(wide, plain.dtype.to_real())
     spread, without_one = (torch.maximum(each, least) for each in _ranges(coarse_errors))
-    jumped = spread > _JUMP * without_one
     # The difference of two runs, over the root of 2, is as large as the error of one.
     fresh = (usual_errors - usual_errors.roll(1, 0)) / math.sqrt(2)
-    beyond = fresh.abs() > spread
-    shares, real_shares = ((each.abs() / spread).clamp_(max=1) for each in (fresh, real_errors))
-    biases = [_bias(fresh, wide, spread), _bias(coarse_errors - coarse_errors.mean(0), wide, spread) / COARSE]
     columns = tiling(tuple(reference.shape)).columns
+    erratic = _erratic_rows((fresh.abs() > spread).any(0).view(-1, columns))
+    widest = spread.maximum(fresh.abs().amax(0)).view(-1, columns).amax(1, keepdim=True)
+    jumped = ((spread > _JUMP * without_one).view(-1, columns) & ~erratic).view(-1)
+    spread = torch.where(erratic, widest, spread.view(-1, columns)).view(-1)
+    beyond = fresh.abs() > SHARE_CAP * spread
+    shares, real_shares = ((each.abs() / spread).clamp_(max=SHARE_CAP) for each in (fresh, real_errors))
+    biases = [_bias(fresh, wide, spread), _bias(coarse_errors - coarse_errors.mean(0), wide, spread) / COARSE]
     # Real rounding can be less even than random rounding: nearly equal values all round one way, and a kink may be
     # crossed where few runs crossed it. So the plain result and the correctly rounded one count too.
     real_tile, real_bias = _worst_tile(real_shares, columns), _bias(real_errors, wide, spread).abs()
@@ -76,16 +81,17 @@ def noise_of(
         "tile": _worst_tile(shares, columns).maximum(real_tile.clamp(max=_MOST_REAL_TILE)),
         "bias": torch.cat(biases).square().mean().sqrt(),
         "real_bias": real_bias[0].clamp(max=_MOST_REAL_BIAS).maximum(real_bias[1]),
-        # An element that jumped in one run alone stands for others that jumped in none.
-        "jumps": beyond.sum(1).max().maximum(jumped.sum() / COARSE),
+        # An element that jumped in one run alone stands for others that jumped in none. Among many values, the
+        # usual runs show how often that happens.
+        "jumps": beyond.sum(1).max().maximum((jumped.sum() / COARSE).clamp(max=_MOST_UNSEEN_JUMPS)),
         "largest_jump": (fresh.abs() * beyond).max().maximum((spread * jumped).max()),
         "widest": spread.max(),
     }
     values = torch.stack(list(figures.values())).nan_to_num_().tolist()
     found: dict[str, Any] = {name: float(f"{each:.3g}") for name, each in zip(figures, values, strict=True)}
-    widest = found.pop("widest")
+    largest = found.pop("widest")
     # bfloat16 has the range of every dtype but float64.
-    unit = 2.0 ** math.frexp(widest / 2**64)[1] if plain.dtype.to_real() == torch.float64 else 1.0
+    unit = 2.0 ** math.frexp(largest / 2**64)[1] if plain.dtype.to_real() == torch.float64 else 1.0
     stored = (spread * (margin / unit)).clamp_(min=torch.finfo(torch.bfloat16).tiny).to(torch.bfloat16)
     return MeasuredNoise(to_array(stored.view(reference.shape)), Noise(dtype_of(plain).name, unit, **found))
 
@@ -101,6 +107,15 @@ def _ranges(errors: Tensor) -> tuple[Tensor, Tensor]:
         highest, lowest = torch.maximum(highest, run), torch.minimum(lowest, run)
     whole, rest = highest - lowest, torch.minimum(highest - second_lowest, second_highest - lowest)
     return (whole.norm(dim=-1), rest.norm(dim=-1)) if errors.is_complex() else (whole, rest)
+
+
+def _erratic_rows(beyond: Tensor) -> Tensor:
+    """Return which rows are ruled by rounding, as a softmax's is where all is masked, unless that is most of them.
+
+    Such a row gets its widest spread throughout, so that its jumps excuse nothing in the others.
+    """
+    erratic = beyond.float().mean(1, keepdim=True) >= _ERRATIC
+    return erratic & (erratic.float().mean() <= 1 / 2)
 
 
 def _least_spread(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -122,7 +137,7 @@ def _least_spread(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _bias(errors: Tensor, values: Tensor, spread: Tensor) -> Tensor:
     """Return each run's mean share, signed away from zero."""
-    shares = errors / torch.maximum(errors.abs(), spread)
+    shares = errors / torch.maximum(errors.abs() / SHARE_CAP, spread)
     return (shares * values.sgn().conj()).real.mean(1)
 
 

@@ -26,6 +26,7 @@ from numdiff.capture.worker.inputs import FILE, CaseInputs, key_of, prepare_inpu
 from numdiff.capture.worker.noise import with_draws_of, with_noise
 from numdiff.capture.worker.repeats import run_repeatedly
 from numdiff.capture.worker.verify import forget_findings, verify_on_device
+from numdiff.capture.worker.widening import widened
 from numdiff.capture_options import CaptureOptions
 from numdiff.dtypes import DTYPES
 from numdiff.errors import IncompatibleError
@@ -259,7 +260,7 @@ def _run_passes(
 
     def run_pass(call: BackendCall) -> None:
         if wide:
-            run_forward_backward(with_draws_of(call) if random else call, results[-1])
+            _run_in_float64(with_draws_of(call) if random else call, results[-1])
         else:
             run_repeatedly(call, results[-1], request.repeat)
 
@@ -282,6 +283,16 @@ def _run_passes(
     if outcome.failure and large:
         outcome = replace(outcome, failure=at_large_size(outcome.failure))
     return _merge_passes(outcome, results, launches, context, 1 if wide else request.repeat), results
+
+
+def _run_in_float64(call: BackendCall, result: PassResult) -> None:
+    """Run the reference. If torch refuses, its function may mix dtypes, so it runs again with every operand widened."""
+    try:
+        run_forward_backward(call, result)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        run_forward_backward(widened(call), result)
 
 
 def _merge_passes(

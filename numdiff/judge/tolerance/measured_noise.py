@@ -1,7 +1,7 @@
 """The default rule where capture measured the rounding noise. docs/verdicts.md explains it.
 
 Errors are taken against the reference. An error's *share* is its size over that element's *spread*: its range in
-runs of the plain PyTorch code under coarse random rounding. In a mean, a share counts as at most 1, so that a few
+runs of the plain PyTorch code under coarse random rounding. In a mean, a share counts as at most 1.5, so that a few
 large errors do not drown a small one that is everywhere.
 
 New passes if each of its figures is within a limit. The limits come from what further such runs scored, and from the
@@ -17,16 +17,17 @@ from typing import NamedTuple
 from numdiff.judge.tolerance.assessment import ArrayPair, RuleResult
 from numdiff.judge.tolerance.explicit_rule import outliers_note
 from numdiff.measure.stats import LOCATION_FIELDS, Z_CAP, ErrorStats, SideStats, StatsRequest
-from numdiff.snapshot.manifest import Noise
+from numdiff.snapshot.manifest import SHARE_CAP, Noise
 from numdiff.text import counted
 
-_LOCAL = 1.5  # The limit on one element's share. Runs at the hardware's own rounding seldom reach a half.
-# Past it, an element may have jumped at a kink: so many times as far and as often as the runs did, and a few more.
+# Past ``SHARE_CAP``, an element may have jumped at a kink: so many times as far and as often as in the runs, and a
+# few more.
 _JUMPS, _MORE_JUMPS = 1.25, 3
 # The limits on the mean share, of the tensor and of its worst tile, as multiples of what the runs scored.
 _MEAN, _TILE = 1.3, 1.8
 # What they count as having scored at least. The plain code may be exact where other correct code rounds.
 _LEAST_MEAN, _LEAST_TILE = 0.06, 0.12
+_MOST_TILE = 0.9  # A row that is wholly beyond its spread fails, whatever the runs scored.
 _FEW = 5.0  # A mean of n shares may be higher by this over sqrt(n) of itself.
 # The limit on the bias: so many of the runs' standard deviations, or that of chance over sqrt(n), or the least.
 # The bias of ordinary rounding, or a peer's, comes on top.
@@ -57,7 +58,7 @@ class Shares(NamedTuple):
     """One side's figures against the reference, or the limits on them."""
 
     local: float  # The largest share.
-    jumps: float  # The number of elements whose share is above 1.
+    jumps: float  # The number of elements whose share is above ``SHARE_CAP``.
     largest_jump: float  # The largest absolute error among those.
     tile: float  # The mean share in the worst tile.
     mean: float
@@ -68,7 +69,9 @@ def with_noise(request: StatsRequest, pair: ArrayPair) -> StatsRequest:
     """Return the request for this rule's statistics."""
     assert pair.noise is not None
     (spread, figures), reference = pair.noise, request.reference or request.old
-    return replace(request, reference=reference, noise=spread, step=figures.unit, cap=1.0, local=_LOCAL)
+    return replace(
+        request, reference=reference, noise=spread, step=figures.unit, cap=SHARE_CAP, local=SHARE_CAP
+    )
 
 
 def _shares(side: SideStats, stats: ErrorStats) -> Shares:
@@ -89,10 +92,10 @@ def _limits(noise: Noise, count: int, peers: Sequence[Shares]) -> Shares:
     peer = Shares._make(map(max, zip(Shares(0, 0, 0, 0, 0, 0), *peers, strict=True)))
     mean = _MEAN * max(noise.mean, _LEAST_MEAN) * (1 + _FEW / root)
     return Shares(
-        local=max(_LOCAL, _WORSE * peer.local),
+        local=max(SHARE_CAP, _WORSE * peer.local),
         jumps=_JUMPS * max(noise.jumps, peer.jumps) + _MORE_JUMPS,
         largest_jump=_JUMPS * max(noise.largest_jump, peer.largest_jump),
-        tile=max(_TILE * max(noise.tile, _LEAST_TILE), mean, _WORSE * peer.tile),
+        tile=max(min(_TILE * max(noise.tile, _LEAST_TILE), _MOST_TILE), mean, _WORSE * peer.tile),
         mean=max(mean, _WORSE * peer.mean),
         bias=max(_BIAS_DEVIATIONS * noise.bias, _BIAS_BY_CHANCE / root, _LEAST_BIAS)
         + max(noise.real_bias, peer.bias),
@@ -102,7 +105,7 @@ def _limits(noise: Noise, count: int, peers: Sequence[Shares]) -> Shares:
 def _worst(found: Shares, limits: Shares) -> tuple[float, str]:
     """Return the largest multiple of a limit that a side uses, with the name of that check.
 
-    Elements pass if all are within the limit on one, or if those beyond their spread can be jumps at a kink.
+    Elements pass if all are within the limit on one, or if those beyond ``SHARE_CAP`` can be jumps at a kink.
     """
     local = (found.local / limits.local, "local")
     far = (found.largest_jump / limits.largest_jump if limits.largest_jump else math.inf, "local")
@@ -189,6 +192,8 @@ def _with_accuracy(result: RuleResult, stats: ErrorStats, request: StatsRequest,
     old, new = _shares(stats.old, stats), _shares(stats.new, stats)
     few, wide = _FEW / math.sqrt(stats.measured or 1), request.dtype.bits >= 32
     notably = (_NOTABLY_IF_WIDE if wide else _NOTABLY) * (1 + few)
+    if request.dtype.bits >= 64:  # The reference is then no more accurate than the results.
+        return result
     if wide and max(stats.old.rms, stats.new.rms) < _NOTABLY_IF_WIDE * request.dtype.eps * stats.rms_base:
         return result
     if old.mean > notably * new.mean and stats.old.rms > stats.new.rms:

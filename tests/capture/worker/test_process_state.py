@@ -33,7 +33,10 @@ LEAKS = [
     "torch.backends.mkldnn.enabled = False; torch.backends.disable_global_flags()",
 ]
 if hasattr(torch.backends, "fp32_precision"):  # From torch 2.9 on. Flags cannot be set after the last leak.
-    LEAKS[-1:-1] = ["torch.backends.fp32_precision = 'tf32'", "torch.backends.cudnn.conv.fp32_precision = 'ieee'"]
+    LEAKS[-1:-1] = [
+        "torch.backends.fp32_precision = 'tf32'",
+        "torch.backends.cudnn.conv.fp32_precision = 'ieee'",
+    ]
 # In a process of its own, so that a failure cannot spoil other tests.
 SCRIPT = """
 import json, os, sys

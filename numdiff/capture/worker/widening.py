@@ -1,0 +1,43 @@
+"""Letting a float64 reference run where its function also uses narrower tensors, such as one that it closes over."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numdiff.capture.worker.forward_backward import BackendCall
+from numdiff.compat.torch_private import UntracedDispatchMode
+from numdiff.snapshot.manifest import Stage
+
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def widened(call: BackendCall) -> BackendCall:
+    """Return the call with mixed operands widened."""
+
+    @contextmanager
+    def around(stage: Stage) -> Iterator[None]:
+        with call.around(stage), _Widening():
+            yield
+
+    return replace(call, around=around)
+
+
+class _Widening(UntracedDispatchMode):
+    """Casts an operator's other floating operands to float64 if one of them is. What it writes in place stays."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            any(isinstance(each, Tensor) and each.dtype == torch.float64 for each in args)
+            and not operator.is_view
+        ):
+            kept = int(operator.name().partition(".")[0].endswith("_"))
+            args = (*args[:kept], *map(_widened, args[kept:]))
+        return operator(*args, **(kwargs or {}))
+
+
+def _widened(value: Any) -> Any:
+    return value.double() if isinstance(value, Tensor) and value.dtype in _NARROW else value
