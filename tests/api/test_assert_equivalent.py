@@ -85,9 +85,12 @@ def test_complex_results_have_noise():
         turns = torch.arange(40, dtype=torch.float64).outer(torch.arange(40.0).double()) / 40
         return x @ (-2j * torch.pi * turns).exp().to(x.dtype)
 
+    def by_fft(x):  # torch 2.6 cannot transform a broadcast gradient.
+        return torch.fft.fft(x) * 1
+
     x = normal(6, 40, dtype=torch.complex64)
-    numdiff.assert_equivalent(by_matrix, torch.fft.fft, x)
-    assert "measured noise" in failure(lambda x: by_matrix(x) * (1 + 1e-3j), torch.fft.fft, x)
+    numdiff.assert_equivalent(by_matrix, by_fft, x)
+    assert "measured noise" in failure(lambda x: by_matrix(x) * (1 + 1e-3j), by_fft, x)
 
 
 def test_a_float8_result_may_be_the_next_value_and_no_further():

@@ -125,6 +125,7 @@ def test_losing_a_node_costs_only_its_running_case_and_changes_no_bit(cluster, p
 def test_nodes_upload_to_the_store_and_replay_inputs_that_only_the_driver_sees(
     cluster, project, local, tmp_path
 ):
+    pytest.importorskip("moto")
     with running_store() as store:
         # Each process resolves this path in its own working directory.
         options = ["--inputs-from", "/proc/self/cwd/local", "--ray", cluster.address, "--no-space-check"]

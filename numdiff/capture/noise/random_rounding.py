@@ -228,6 +228,8 @@ def _computes(call: _Call) -> bool:
         return False
     if operator.namespace not in ("aten", "prims"):
         raise CannotMeasure(f"it calls {name}, which is not one of PyTorch's own operators")
+    if "scaled_dot_product" in name:
+        raise CannotMeasure(f"it asks for {name}, which hides the roundings of a whole attention")
     if "rnn" in name:
         raise NeedsOwnKernels(f"{name} hides a whole recurrent network")
     return torch.Tag.nondeterministic_seeded not in operator.tags

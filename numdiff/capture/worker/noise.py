@@ -42,7 +42,7 @@ def with_noise(
 ) -> dict[str, Entry]:
     """Return the reference's entries with their noise, or with the reason why they have none.
 
-    The noise is that of the first of ``functions`` which can be measured.
+    A result's noise is that of the first of ``functions`` in which it can be measured.
     """
     if call.device.type == "mps":
         return {
@@ -62,16 +62,14 @@ def with_noise(
             margin = _BROADCAST_MARGIN if role(name) == GRAD_BROADCAST else 1.0
             wanted[name] = Wanted(dense_values(array, call.device), getattr(torch, dtype.name), margin)
     found |= _stored_noise(call, wanted)
-    wanted = {name: each for name, each in wanted.items() if name not in found}
-    found |= dict.fromkeys(wanted, _LAUNCHES_TRITON)
-    for function in functions if wanted else ():
-        measured = measure_noise(
-            partial(_results, _with_inputs_on_the_device(replace(call, backend=function))), wanted
-        )
-        found |= measured
-        devices.synchronize(call.device)  # A fault on the device is raised here, and not in the next case.
-        if not all(isinstance(each, str) for each in measured.values()):
-            break
+    found = dict.fromkeys(wanted, _LAUNCHES_TRITON) | found
+    for function in functions:
+        if wanted := {name: each for name, each in wanted.items() if isinstance(found[name], str)}:
+            run = partial(_results, _with_inputs_on_the_device(replace(call, backend=function)))
+            found |= measure_noise(run, wanted)
+            devices.synchronize(
+                call.device
+            )  # A fault on the device is raised here, and not in the next case.
     return {name: _with(entry, found.get(name), store) for name, entry in reference.items()}
 
 

@@ -214,9 +214,9 @@ def _sort_edges(found: Histogram, places: list[int], dtype: DType, in_float64: b
             edges.append(level)
         elif level >= 2 * beneath and not (in_float64 and beneath <= ZERO_IN_FLOAT64 * level):
             doubts.append(_Doubt(level, beneath, residue and level < _LEAST and place < len(levels) - 1))
-    # A gap far below the largest of the other values is the thin tail of a distribution.
+    # A small fill is about the largest value. A gap lower down is a distribution's thin tail, or comes from equal rows.
     top = max((level for level in levels if not edges or level < edges[0]), default=levels[0])
-    doubts = [doubt for doubt in doubts if doubt.level >= _LEAST or _FAR * doubt.level > top]
+    doubts = [doubt for doubt in doubts if doubt.level >= _LEAST or 2 * doubt.level > top]
     return _Fills(edges, doubts, places[0] == 0)
 
 

@@ -35,7 +35,18 @@ def wrong_in_its_own_dtype(x):
 def opaque(x: torch.Tensor) -> torch.Tensor:
     return x.sin()
 
+def attend(backend):
+    def call(x):
+        with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
+            return F.scaled_dot_product_attention(x, x.flip(2), x.flip(3))
+    return call
+
+def heads(rng):
+    return {"x": rng.normal((1, 1, 16, 16), dtype=torch.bfloat16)}
+
 KERNELS = [
+    Kernel("flash", inputs=heads, backends={"eager": attend("FLASH_ATTENTION")}, reference=attend("MATH")),
+    Kernel("only_flash", inputs=heads, backends={"eager": attend("FLASH_ATTENTION")}),
     Kernel("chain", inputs=inputs, backends={"eager": chain, "noise": fused}),
     Kernel("gross", inputs=vector, backends={"eager": wrong_in_its_own_dtype}),
     Kernel("opaque", inputs=lambda rng: {"x": rng.normal(8)}, backends={"eager": opaque}),
@@ -88,7 +99,13 @@ def test_verify_judges_by_it_and_fails_a_gross_fault_in_eager(old):
 
 def test_the_reason_is_stored_and_said_where_it_cannot_be_measured(old):
     assert "tests::opaque" in old.run("opaque", "reference")["tensors"]["output"]["no_noise"]
-    assert "rounding noise could not be measured for opaque/x=8 (it calls tests::opaque" in old.said
+    assert "rounding noise could not be measured for only_flash/x=1x1x16x16 (it asks for" in old.said
+
+
+def test_a_fused_attention_is_held_to_the_noise_of_its_reference(old):
+    assert "whole attention" in old.run("only_flash", "reference")["tensors"]["output"]["no_noise"]
+    (finding,) = api.verify(old.path, only="flash", policy=[]).findings
+    assert finding.passed and finding.tolerance.noise == "measured"
 
 
 def test_a_replay_uses_olds_noise_and_compare_judges_by_it(old, faulty):

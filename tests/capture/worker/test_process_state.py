@@ -47,7 +47,8 @@ from numdiff.capture.worker.process_state import restored_state
 
 class Doubling(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        return function(*args, **kwargs or {}) * 2
+        result = function(*args, **kwargs or {})
+        return result if function.is_view else result * 2
 
 def observe():
     x = torch.ones(2, 2, requires_grad=True)

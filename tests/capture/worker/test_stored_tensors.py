@@ -153,7 +153,7 @@ greedy = Kernel(
 )
 detached = Kernel("detached", inputs=vector, backends={"eager": lambda x: x.detach()})
 dropout = Kernel("dropout", inputs=vector, backends={"eager": lambda x: torch.nn.functional.dropout(x)})
-no_float64 = Kernel("no_float64", inputs=vector, backends={"eager": lambda x: x @ torch.ones(8)})
+no_float64 = Kernel("no_float64", inputs=vector, backends={"eager": lambda x: x.view(torch.int32).view(8) * x})
 names = Kernel(
     "con",
     inputs=lambda mode: {"x": torch.ones(1)},
@@ -206,7 +206,7 @@ def test_without_noise_a_reference_that_float32_cannot_hold_stays_in_float64(sto
 
 
 def test_a_missing_reference_says_why(stored):
-    assert "Double" in stored.run("no_float64", "reference")["failure"]["message"]
+    assert "invalid for input of size 16" in stored.run("no_float64", "reference")["failure"]["message"]
     assert stored.run("views", "reference")["skipped"] == "the kernel declares none"
 
 
