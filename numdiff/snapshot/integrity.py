@@ -68,8 +68,10 @@ def is_edited(run: RunRef, name: str) -> bool:
     """Return whether a tensor's bytes changed after capture. Whoever reads an unreadable tensor reports that."""
     entry = run.run.tensors.get(name)
     for each in with_parts_and_repeats(entry) if entry else ():
+        if each.digest is None:
+            continue
         with suppress(DamagedError):
-            if each.digest is not None and not matches_digest(run.snapshot.store, each):
+            if not matches_digest(run.snapshot.store, each):
                 return True
     return False
 

@@ -116,7 +116,7 @@ class Assessment:
     trusted: bool = field(default=False, compare=False)  # The recorded digests agree, so nothing was read.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RuleResult:
     """What a rule decided about the finite values. ``stats`` were computed under the limits that it applied."""
 

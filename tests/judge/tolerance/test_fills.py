@@ -209,7 +209,7 @@ def test_a_histogram_counts_each_finite_magnitude(dtype):
 
 def test_equal_rows_are_no_fills():
     """A gradient from a broadcast gradient repeats a few values, and chance leaves gaps among them."""
-    row = torch.tensor([0.002, 0.003, 0.004, 0.005, 0.041, 0.06, 0.09, 0.2] * 2, dtype=torch.float64)
+    row = torch.tensor([0.002, 0.003, 0.004, 0.005, 0.041, 0.06, 0.09, 0.13] * 2, dtype=torch.float64)
     true = row.repeat(16, 1)
     found = judged(true, (true + 0.003).float(), rule=Rule(min_sqnr=20))
     assert found.verdict == "close" and found.fills_from is None
