@@ -219,3 +219,11 @@ def test_a_pass_by_assumed_noise_says_why(monkeypatch):
     monkeypatch.setattr("numdiff.capture.noise.measuring.MOST_ELEMENTS_ON_A_CPU", 100)
     with pytest.warns(UserWarning, match="assumed, and not measured: a run is over the budget"):
         numdiff.assert_equivalent(torch.exp, torch.exp, normal(8, 32))
+
+
+def test_a_float64_mask_beyond_the_range_of_stored_noise_hides_nothing():
+    def scores(x, factor=0.3):
+        return (x * factor).masked_fill(x > 1, torch.finfo(x.dtype).min)
+
+    said = failure(lambda x: scores(x, 0.31), scores, normal(16, 32, dtype=torch.float64, grad=False))
+    assert "too large for their noise to be stored" in said

@@ -22,13 +22,12 @@ _OF_THE_VALUE, _OF_A_NARROW_VALUE = 2, 1
 _OF_THE_MEDIAN = 3
 # An element jumped if one run alone makes its spread so many times as wide.
 _JUMP = 4
-_MOST_UNSEEN_JUMPS = 2
+_MOST_UNSEEN_JUMPS = 2  # So many are allowed for where only coarse runs jumped.
 _ERRATIC = 1 / 8  # A row is erratic if the usual runs take this share of it beyond its spread.
 # The most of the plain result's own mean share, worst tile and bias that counts as rounding. More may be a fault.
 _MOST_REAL_MEAN, _MOST_REAL_TILE, _MOST_REAL_BIAS = 0.2, 0.5, 0.06
-_MOST_NOT_FINITE = (
-    0.25  # The share of the runs' values that may be NaN or infinite where the reference is not.
-)
+# The share of the runs' values that may be NaN or infinite where the reference is not.
+_MOST_NOT_FINITE = 0.25
 _SAMPLE = 4096  # So many values give a median.
 
 
@@ -50,7 +49,7 @@ def noise_of(
     """Return the noise of a result. ``plain`` is from a run with ordinary rounding.
 
     Only the differences between the random runs count, so an error that they all share is never excused as noise.
-    Raises ``CannotMeasure`` if the runs are mostly not finite.
+    The stored spread is ``margin`` times the measured one. Raises ``CannotMeasure`` if the runs are of no use.
     """
     wide = reference.to(torch.complex128 if reference.is_complex() else torch.float64).reshape(-1)
     runs = (*coarse, *usual, plain, wide.to(plain.dtype))
@@ -90,7 +89,10 @@ def noise_of(
     values = torch.stack(list(figures.values())).nan_to_num_().tolist()
     found: dict[str, Any] = {name: float(f"{each:.3g}") for name, each in zip(figures, values, strict=True)}
     largest = found.pop("widest")
-    # bfloat16 has the range of every dtype but float64.
+    # bfloat16 has the range of every dtype but float64, whose spreads are scaled. Beside a mask of its ``finfo.min``,
+    # the small ones would be lost.
+    if plain.dtype.to_real() == torch.float64 and largest > torch.finfo(torch.bfloat16).max:
+        raise CannotMeasure("some of its values are too large for their noise to be stored")
     unit = 2.0 ** math.frexp(largest / 2**64)[1] if plain.dtype.to_real() == torch.float64 else 1.0
     stored = (spread * (margin / unit)).clamp_(min=torch.finfo(torch.bfloat16).tiny).to(torch.bfloat16)
     return MeasuredNoise(to_array(stored.view(reference.shape)), Noise(dtype_of(plain).name, unit, **found))
