@@ -222,8 +222,7 @@ def test_a_pass_by_assumed_noise_says_why(monkeypatch):
 
 
 def test_a_float64_mask_beyond_the_range_of_stored_noise_hides_nothing():
-    def scores(x, factor=0.3):
-        return (x * factor).masked_fill(x > 1, torch.finfo(x.dtype).min)
-
-    said = failure(lambda x: scores(x, 0.31), scores, normal(16, 32, dtype=torch.float64, grad=False))
+    x = normal(16, 32, dtype=torch.float64, grad=False)
+    mask = torch.zeros_like(x).masked_fill(x > 1, torch.finfo(x.dtype).min)
+    said = failure(lambda x, mask: x * 0.31 + mask, lambda x, mask: x * 0.3 + mask, x, mask)
     assert "too large for their noise to be stored" in said
