@@ -26,7 +26,7 @@ LEAKS = [
     "torch.use_deterministic_algorithms(True)",
     "torch.set_grad_enabled(False)",
     "(kept := torch.inference_mode()).__enter__()",
-    "Doubling().__enter__()",
+    "(mode := Doubling()).__enter__()",  # torch 2.6 crashes on a mode that nothing else refers to.
     "torch.set_num_threads(2)",
     "os.environ['FAST_MATH'] = '1'",
     "os.chdir('/')",
@@ -47,8 +47,7 @@ from numdiff.capture.worker.process_state import restored_state
 
 class Doubling(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        return result if function.is_view else result * 2
+        return function(*args, **kwargs or {}) * 2
 
 def observe():
     x = torch.ones(2, 2, requires_grad=True)
