@@ -9,9 +9,9 @@ from numdiff.capture_options import CaptureOptions, option_label, sweep_of
 from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_snapshot
 from numdiff.snapshot.ids import case_identity, case_key
-from numdiff.snapshot.integrity import is_intact
-from numdiff.snapshot.manifest import Case, Run, runs_of, with_parts_and_repeats
-from numdiff.snapshot.reader import Snapshot, stored_options
+from numdiff.snapshot.integrity import is_edited, is_intact
+from numdiff.snapshot.manifest import NO_RUN, Case, Run, runs_of, with_parts_and_repeats
+from numdiff.snapshot.reader import RunRef, Snapshot, stored_options
 from numdiff.snapshot.settings import comparable_settings, diff_settings, value_text
 from numdiff.snapshot.sources import changed_sources
 from numdiff.snapshot.storage.folder import LocalFolder
@@ -56,7 +56,7 @@ def with_stored_inputs(jobs: list[CaseJob], old: Snapshot) -> list[CaseJob]:
     usable = (case for case in old.manifest.cases if isinstance(case.inputs.tree, dict))
     cases = {case_slot(case): case for case in usable}
     stored = {slot: case.inputs for slot, case in cases.items()}
-    references = {slot: _with_noise(case.reference) for slot, case in cases.items()}
+    references = {slot: _with_noise(old, cases[slot]) for slot in map(case_slot, jobs) if slot in cases}
     if jobs and not any(case_slot(job) in stored for job in jobs):
         raise NumdiffError(f"{old.location} holds the inputs of none of these cases: see 'numdiff show'")
     for job in jobs if isinstance(old.folder, LocalFolder) else ():  # A damaged file is no fault of a kernel.
@@ -69,9 +69,16 @@ def with_stored_inputs(jobs: list[CaseJob], old: Snapshot) -> list[CaseJob]:
     ]
 
 
-def _with_noise(reference: Run | None) -> Run | None:
-    """Return a run of those tensors of a reference that have measured noise."""
-    return reference and Run({name: entry for name, entry in reference.tensors.items() if entry.noise})
+def _with_noise(old: Snapshot, case: Case) -> Run:
+    """Return a run of the reference's tensors that have measured noise. In a local folder, edited ones are left out."""
+    reference, local = (
+        RunRef(old, case.reference or NO_RUN, "the reference"),
+        isinstance(old.folder, LocalFolder),
+    )
+    entries = reference.run.tensors.items()
+    return Run(
+        {name: entry for name, entry in entries if entry.noise and not (local and is_edited(reference, name))}
+    )
 
 
 def input_files(job: CaseJob) -> set[str]:

@@ -20,7 +20,6 @@ from numdiff.capture.worker.forward_backward import BackendCall, PassResult, run
 from numdiff.dtypes import DTYPES
 from numdiff.errors import DamagedError
 from numdiff.snapshot.ids import EAGER, GRAD_BROADCAST, role
-from numdiff.snapshot.integrity import matches_digest
 from numdiff.snapshot.manifest import NO_RUN, NOISE, Entry, Run
 from numdiff.snapshot.reader import SafetensorsStore
 from numdiff.snapshot.storage.folder import LocalFolder
@@ -118,8 +117,6 @@ def _stored_noise(call: BackendCall, wanted: Mapping[str, Wanted]) -> dict[str, 
         if f"torch.{entry.noise.dtype}" != str(dtype) or entry.noise.tf32 != tf32:
             continue
         with suppress(DamagedError):  # It is measured again.
-            if not matches_digest(store, entry.parts[NOISE]):
-                continue
             was, spread = (
                 dense_values(store.array(each), call.device) for each in (entry, entry.parts[NOISE])
             )

@@ -136,7 +136,9 @@ def test_accept_keeps_the_noise_that_a_later_capture_left_out(kernels, old, tmp_
 
 
 @pytest.mark.parametrize("damage", ["gone", "widened"])
-def test_noise_that_was_lost_or_edited_excuses_nothing(old, faulty, tmp_path, damage):
+def test_noise_that_was_lost_or_edited_excuses_nothing_and_is_measured_again(
+    kernels, old, faulty, tmp_path, damage
+):
     copy = shutil.copytree(old.path, tmp_path / "copy")
     file = copy / noise_of(old)["output"][1]["file"]
     if damage == "gone":
@@ -147,6 +149,7 @@ def test_noise_that_was_lost_or_edited_excuses_nothing(old, faulty, tmp_path, da
         file.write_bytes(data[:start] + b"\x00\x70" * ((len(data) - start) // 2))
     result = api.compare(copy, faulty.path)
     assert result.status != 0 and by_id(result)[f"{CASE}/reference/output"].passed is not True
+    assert noise_of(capture(f"{kernels}:chain", tmp_path / "again", "--inputs-from", copy)) == noise_of(old)
 
 
 def test_a_repro_script_judges_by_it(kernels, old, faulty, tmp_path):
