@@ -11,12 +11,12 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from numdiff.api.tensors import failure_message
+from numdiff.capture.case.running import WorkerContext, WorkerLost, run_case
 from numdiff.capture.environment import flags
 from numdiff.capture.kernel import Kernel
 from numdiff.capture.leaves import flatten
 from numdiff.capture.modules import module_of, state_of
 from numdiff.capture.plan.cases import describe_kernel, plan_tasks
-from numdiff.capture.worker.case import WorkerContext, WorkerLost, run_case
 from numdiff.capture_options import CaptureOptions
 from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from numdiff.api.snapshots import policy_of
-from numdiff.capture.worker.verify import verified_cases, verify_folder
+from numdiff.capture.case.verify import verified_cases, verify_folder
 from numdiff.cli.output import progress_bar
 from numdiff.cli.reports import report
 from numdiff.formats.opening import open_snapshot

@@ -71,7 +71,7 @@ def explain(
     glyphs = "utf" in (sys.stdout.encoding or "").lower()
     say(explanation.render(comparison, finding, colour=wants_colour(sys.stdout), glyphs=glyphs))
     if repro is not None:
-        from numdiff.report.repro import write_repro
+        from numdiff.report.repro.script import write_repro
 
         say(
             "\n"

@@ -83,7 +83,7 @@ def _read_dumps(folder: Folder, kinds: dict[str, str], store: ArrayStore) -> tup
     pickled = [path for path, each in kinds.items() if each in ("torch", "pickle")]
     if not pickled:
         return None, []
-    from numdiff.formats import inductor, tritonbench
+    from numdiff.formats.tools import inductor, tritonbench
 
     for name, belongs, read in (
         ("tritonbench", tritonbench.is_export, tritonbench.read_exports),
@@ -102,7 +102,7 @@ def _read_iterations(folder: Folder, paths: list[str], kinds: dict[str, str], st
     for path in paths if above else ():
         name, _, file = path.rpartition("/")
         if name in above and re.fullmatch(r"\d{1,18}\.json", file):
-            from numdiff.formats.polygraphy import read_iteration
+            from numdiff.formats.tools.polygraphy import read_iteration
 
             kinds.pop(path, None)
             store.add(

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from numdiff.errors import DamagedError
-from numdiff.formats.archives import Archive
+from numdiff.formats.containers.archives import Archive
+from numdiff.formats.containers.spans import Span
 from numdiff.formats.contents import Contents, Damaged
 from numdiff.formats.records import array_contents
-from numdiff.formats.spans import Span
 from numdiff.formats.torch_pickle.reader import pickle_part
 from numdiff.formats.unread import blocks, digest_of
 from numdiff.formats.views import checked_counts

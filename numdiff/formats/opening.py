@@ -70,7 +70,7 @@ def open_pair(old: str | os.PathLike[str], new: str | os.PathLike[str]) -> tuple
     """Both sides of a comparison. A lone file can stand against a folder with one file or sharded checkpoint."""
     first, second = open_snapshot(old), open_snapshot(new)
     if first.manifest.kind == second.manifest.kind == "inductor":
-        from numdiff.formats.inductor import settle_withheld
+        from numdiff.formats.tools.inductor import settle_withheld
 
         settle_withheld(first, second)
     return _like(first, second), _like(second, first)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from numdiff.dtypes import DTYPES
+from numdiff.formats.containers.spans import Span
 from numdiff.formats.contents import Contents, NotUnderstoodError
-from numdiff.formats.spans import Span
 from numdiff.formats.unread import blocks, digest_of
 from numdiff.formats.views import checked_counts, dense_strides, numpy_tensor, view
 from numdiff.snapshot.manifest import Unread

@@ -5,15 +5,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from numdiff.errors import DamagedError
+from numdiff.formats.containers.spans import file_span
 from numdiff.formats.contents import Contents, damaged_file
-from numdiff.formats.spans import file_span
 from numdiff.formats.unread import blocks, digest_of
 from numdiff.snapshot.manifest import Unread
 from numdiff.snapshot.storage.folder import Folder
 from numdiff.snapshot.storage.safetensors_io import refuse_lfs_pointer
 
 if TYPE_CHECKING:
-    from numdiff.formats.compression import CompressedFile
+    from numdiff.formats.containers.compression import CompressedFile
 
 UNSUPPORTED = "unsupported"  # May hold tensors, in a format that has no reader here.
 READABLE = "safetensors, .npy, .npz, torch.save, pickle and Polygraphy files"
@@ -21,7 +21,7 @@ READABLE = "safetensors, .npy, .npz, torch.save, pickle and Polygraphy files"
 _READERS = {
     "safetensors": ("safetensors_files", "read_safetensors_file"),
     **dict.fromkeys(("npy", "npz", "torch", "pickle"), ("sequences", "read_saved")),
-    "polygraphy": ("polygraphy", "read_polygraphy"),
+    "polygraphy": ("tools.polygraphy", "read_polygraphy"),
 }
 _BY_EXTENSION = {
     "safetensors": "safetensors",
@@ -122,7 +122,7 @@ def read_contents(folder: Folder, path: str, kind: str) -> Contents:
 
 
 def _decompressed(folder: Folder, path: str) -> "CompressedFile":
-    from numdiff.formats.compression import CompressedFile
+    from numdiff.formats.containers.compression import CompressedFile
 
     return CompressedFile(folder, path, _COMPRESSIONS[extension(path)])
 

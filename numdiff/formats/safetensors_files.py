@@ -3,8 +3,8 @@
 import json
 import re
 
+from numdiff.formats.containers.spans import Span
 from numdiff.formats.contents import Contents, FileTensor, dotted
-from numdiff.formats.spans import Span
 from numdiff.formats.unread import blocks, digest_of, holds_number
 from numdiff.snapshot.manifest import Unread
 from numdiff.snapshot.storage.folder import Folder

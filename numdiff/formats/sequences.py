@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from numdiff.errors import DamagedError
-from numdiff.formats.archives import Archive, archives
+from numdiff.formats.containers.archives import Archive, archives
+from numdiff.formats.containers.spans import Span, file_span
 from numdiff.formats.contents import Contents
 from numdiff.formats.numpyfiles import NPY_MAGIC, npy_part, npz_contents
-from numdiff.formats.spans import Span, file_span
 from numdiff.formats.torch_pickle.reader import is_torch_archive, pickle_part, zip_contents
 from numdiff.formats.unread import blocks, digest_of
 from numdiff.snapshot.manifest import Unread

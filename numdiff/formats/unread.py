@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from numdiff.arrays import BLOCK_BYTES
 from numdiff.errors import DamagedError
-from numdiff.formats.spans import Span
+from numdiff.formats.containers.spans import Span
 
 # A number that stands alone, and is no part of a name, a path, a date, a time or a version such as 2.9.1.
 _NUMBER = re.compile(

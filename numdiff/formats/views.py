@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from numdiff.arrays import Array, Bytes, Source
 from numdiff.dtypes import DTYPES, DType
 from numdiff.errors import DamagedError
+from numdiff.formats.containers.spans import Span
 from numdiff.formats.contents import FileTensor, NotUnderstoodError
-from numdiff.formats.spans import Span
 from numdiff.snapshot.storage.safetensors_io import MAX_DIMENSIONS
 
 _WINDOW_BYTES = 16 << 20  # Of a storage, mapped at one time.

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from tensor_files import Opened
 
-from numdiff.formats import archives
+from numdiff.formats.containers import archives
 
 BASE = np.arange(24).reshape(2, 3, 4)
 ARRAYS = {

@@ -7,7 +7,7 @@ import pytest
 import torch
 from tensor_files import Opened
 
-from numdiff.formats import polygraphy
+from numdiff.formats.tools import polygraphy
 
 STAMP = "-N0-01/31/26-12:00:05"
 

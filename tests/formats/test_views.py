@@ -5,7 +5,7 @@ import pytest
 
 from numdiff.dtypes import DTYPES
 from numdiff.formats import views
-from numdiff.formats.spans import Span, memory_span
+from numdiff.formats.containers.spans import Span, memory_span
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "complex128"])

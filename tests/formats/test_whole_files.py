@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from tensor_files import WRITERS, Opened
 
 import numdiff
-from numdiff.formats import compression
+from numdiff.formats.containers import compression
 from numdiff.formats.unread import holds_number
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")

@@ -14,12 +14,12 @@ from command import environment
 from safetensors.torch import load_file, save_file
 
 import numdiff
+from numdiff.capture.case.inputs import CaseInputs
 from numdiff.capture.plan.cases import plan_tasks
-from numdiff.capture.worker.inputs import CaseInputs
 from numdiff.capture_options import CaptureOptions
 from numdiff.errors import NumdiffError
 from numdiff.report import explanation, json_report, page
-from numdiff.report.repro import _seed, write_repro
+from numdiff.report.repro.script import _seed, write_repro
 from numdiff.snapshot.manifest import FORMAT, Case, Manifest, Run
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.serde import to_json

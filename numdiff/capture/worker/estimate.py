@@ -11,12 +11,12 @@ from typing import IO, Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from numdiff.capture.case.inputs import call_inputs, shape_key
 from numdiff.capture.leaves import flatten
 from numdiff.capture.modules import module_of, state_of
 from numdiff.capture.plan.cases import CaseTask
 from numdiff.capture.protocol import SizeEstimate
 from numdiff.capture.rng import Rng
-from numdiff.capture.worker.inputs import call_inputs, shape_key
 from numdiff.capture_options import CaptureOptions
 from numdiff.compat import torch_private
 from numdiff.snapshot.serde import dumps, from_json

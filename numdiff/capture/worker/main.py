@@ -21,6 +21,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from numdiff.capture import devices
+from numdiff.capture.case.process_state import start_threads
+from numdiff.capture.case.running import WorkerContext, WorkerLost, run_case
 from numdiff.capture.environment import describe_environment, flags, set_tf32
 from numdiff.capture.failures import from_exception, summary_of, text_of, without_source
 from numdiff.capture.hooks.device_sharing import DEVICE_LOCK, library_tunes_itself, prepare_device_sharing
@@ -40,9 +42,7 @@ from numdiff.capture.plan.sweep import reading_notes
 from numdiff.capture.protocol import QUICK_SET, CapturePlan, CaseJob, WorkerOptions
 from numdiff.capture.source_log import source_log
 from numdiff.capture.worker.background_writer import BackgroundWriter
-from numdiff.capture.worker.case import WorkerContext, WorkerLost, run_case
 from numdiff.capture.worker.estimate import estimate_all
-from numdiff.capture.worker.process_state import start_threads
 from numdiff.capture_options import CaptureOptions
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import Stage

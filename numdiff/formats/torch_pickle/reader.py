@@ -7,9 +7,9 @@ from typing import Any
 
 from numdiff.dtypes import DTYPES, DType
 from numdiff.errors import DamagedError
-from numdiff.formats.archives import Archive
+from numdiff.formats.containers.archives import Archive
+from numdiff.formats.containers.spans import Cursor, Span
 from numdiff.formats.contents import Contents, NotUnderstoodError
-from numdiff.formats.spans import Cursor, Span
 from numdiff.formats.torch_pickle.tensors import Rebuilder, Storage
 from numdiff.formats.torch_pickle.unpickler import PERSISTENT, Call, Global, Machine, called
 from numdiff.formats.torch_pickle.walk import find_leaves

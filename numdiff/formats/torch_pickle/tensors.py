@@ -8,8 +8,8 @@ from numdiff.arrays import Array
 from numdiff.dtypes import DTYPES, DType
 from numdiff.errors import DamagedError
 from numdiff.formats import sparse
+from numdiff.formats.containers.spans import Span, memory_span
 from numdiff.formats.contents import FileTensor, NotUnderstoodError
-from numdiff.formats.spans import Span, memory_span
 from numdiff.formats.torch_pickle.unpickler import PERSISTENT, Call, Global, called, fields
 from numdiff.formats.views import checked_counts, item_bytes, numpy_tensor, view
 

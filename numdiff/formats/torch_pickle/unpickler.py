@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from numdiff.errors import DamagedError
-from numdiff.formats.spans import Cursor, memory_span
+from numdiff.formats.containers.spans import Cursor, memory_span
 
 MAX_OPERATIONS = 10_000_000  # A state dict takes about 30 for each tensor.
 MAX_TEXT_BYTES = 1 << 30  # Protocol 2 stores NumPy arrays as text.

@@ -9,8 +9,8 @@ from typing import Any
 from numdiff.arrays import Array
 from numdiff.dtypes import DTYPES
 from numdiff.errors import DamagedError
+from numdiff.formats.containers.spans import Span
 from numdiff.formats.contents import Contents, Damaged, FileTensor, NotUnderstoodError, dotted
-from numdiff.formats.spans import Span
 from numdiff.formats.torch_pickle.numpy_arrays import compound_array
 from numdiff.formats.torch_pickle.tensors import (
     BYTES,

@@ -12,15 +12,15 @@ from numdiff.judge.measure import arrays_behind
 from numdiff.judge.pairs import runs_behind
 from numdiff.judge.results import Comparison, Finding
 from numdiff.judge.verdicts import VERDICTS
-from numdiff.report.repro_call import ScriptCall, literal
-from numdiff.report.repro_check import check_of
+from numdiff.report.repro.call import ScriptCall, literal
+from numdiff.report.repro.check import check_of
 from numdiff.snapshot.ids import OUTPUT, case_identity, case_key, role, seed_of
 from numdiff.snapshot.manifest import RECORDING, Case, Run, timeout_of
 from numdiff.snapshot.reader import Snapshot, stored_options
 from numdiff.snapshot.storage.safetensors_io import write_tensors
 
-_TEMPLATE = Path(__file__).parent / "templates" / "repro.py.txt"
-_BUILT_IN = Path(__file__).parents[1] / "kernels"
+_TEMPLATE = Path(__file__).parents[1] / "templates" / "repro.py.txt"
+_BUILT_IN = Path(__file__).parents[2] / "kernels"
 _HELPERS = ("placed", "weights", "objects", "nested", "layouts", "bits")
 # A snapshot may come from anyone: only settings of precision are taken from it, never paths or options.
 _VARIABLES = re.compile(

@@ -4,8 +4,8 @@ import cmath
 from dataclasses import dataclass, replace
 
 from numdiff.arrays import Array
+from numdiff.capture.case.forward_backward import BackendCall, PassResult, run_forward_backward
 from numdiff.capture.poison import count_unwritten, may_be_poison, zero_byte
-from numdiff.capture.worker.forward_backward import BackendCall, PassResult, run_forward_backward
 from numdiff.judge.tolerance.assessment import ArrayPair
 from numdiff.judge.tolerance.values import assess
 from numdiff.measure.bitwise import same_bytes

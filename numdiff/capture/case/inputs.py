@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from numdiff.arrays import Array, MemorySource
+from numdiff.capture.case.process_state import restored_state
 from numdiff.capture.leaves import Leaves, flatten, has_special_types, type_name
 from numdiff.capture.modules import module_of, state_of
 from numdiff.capture.plan.cases import CaseTask, with_layout
@@ -18,7 +19,6 @@ from numdiff.capture.plan.sweep import accepted_arguments
 from numdiff.capture.poison import fill_new_memory, poison_byte
 from numdiff.capture.rng import Rng
 from numdiff.capture.tensors import UnstorableError, describe_tensor, on_host, to_array
-from numdiff.capture.worker.process_state import restored_state
 from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError
 from numdiff.measure.bitwise import same_bytes

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from numdiff.capture import devices
+from numdiff.capture.case.forward_backward import BackendCall, PassResult, run_forward_backward
 from numdiff.capture.hooks.triton_launches import TritonActivity, watch_triton
 from numdiff.capture.materialize import dense_values
 from numdiff.capture.noise.measuring import Around, Measured, Wanted, allowed_tf32, measure_noise, plainly
@@ -16,7 +17,6 @@ from numdiff.capture.noise.random_draws import RandomDraws
 from numdiff.capture.noise.random_rounding import CannotMeasure
 from numdiff.capture.noise.spread import as_held_in
 from numdiff.capture.tensors import to_array
-from numdiff.capture.worker.forward_backward import BackendCall, PassResult, run_forward_backward
 from numdiff.dtypes import DTYPES
 from numdiff.errors import DamagedError
 from numdiff.snapshot.ids import EAGER, GRAD_BROADCAST, role

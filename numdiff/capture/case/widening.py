@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numdiff.capture.worker.forward_backward import BackendCall
+from numdiff.capture.case.forward_backward import BackendCall
 from numdiff.compat.torch_private import UntracedDispatchMode
 from numdiff.snapshot.manifest import Stage
 

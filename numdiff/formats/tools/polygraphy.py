@@ -12,10 +12,10 @@ import numpy as np
 
 from numdiff.arrays import Bytes
 from numdiff.errors import DamagedError
+from numdiff.formats.containers.spans import Span, file_span
 from numdiff.formats.contents import Contents, Damaged
 from numdiff.formats.numpyfiles import npy_contents
 from numdiff.formats.sequences import saved_contents
-from numdiff.formats.spans import Span, file_span
 from numdiff.formats.unread import blocks, digest_of
 from numdiff.snapshot.ids import join_id
 from numdiff.snapshot.manifest import Unread

@@ -8,8 +8,8 @@ from importlib import import_module
 
 from numdiff.arrays import Bytes, Source
 from numdiff.errors import DamagedError
-from numdiff.formats.archives import MAX_RATIO, STEP, inflated
-from numdiff.formats.spans import Cursor, Span, file_span
+from numdiff.formats.containers.archives import MAX_RATIO, STEP, inflated
+from numdiff.formats.containers.spans import Cursor, Span, file_span
 from numdiff.snapshot.storage.folder import Folder
 from numdiff.snapshot.storage.safetensors_io import refuse_lfs_pointer
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from numdiff.arrays import Bytes
 from numdiff.errors import DamagedError
-from numdiff.formats.spans import Cursor, Span, memory_span
+from numdiff.formats.containers.spans import Cursor, Span, memory_span
 
 MAX_RATIO = 1032  # Deflate can do no better.
 STEP = 1 << 20

@@ -10,6 +10,13 @@ import torch
 
 from numdiff.arrays import Array, device_bytes
 from numdiff.capture import devices
+from numdiff.capture.case.files import CaseFiles
+from numdiff.capture.case.forward_backward import BackendCall, PassResult, Upstream, run_forward_backward
+from numdiff.capture.case.inputs import FILE, CaseInputs, key_of, prepare_inputs, shape_key
+from numdiff.capture.case.noise import with_draws_of, with_noise
+from numdiff.capture.case.repeats import run_repeatedly
+from numdiff.capture.case.verify import forget_findings, verify_on_device
+from numdiff.capture.case.widening import widened
 from numdiff.capture.failures import at_large_size, from_exception, text_of
 from numdiff.capture.hooks.inductor import check_hook
 from numdiff.capture.hooks.launch_log import LaunchLog
@@ -20,13 +27,6 @@ from numdiff.capture.materialize import extent
 from numdiff.capture.plan.cases import CaseTask, describe_kernel, options_for
 from numdiff.capture.poison import poison_byte
 from numdiff.capture.tensors import flat_bytes, to_array
-from numdiff.capture.worker.case_files import CaseFiles
-from numdiff.capture.worker.forward_backward import BackendCall, PassResult, Upstream, run_forward_backward
-from numdiff.capture.worker.inputs import FILE, CaseInputs, key_of, prepare_inputs, shape_key
-from numdiff.capture.worker.noise import with_draws_of, with_noise
-from numdiff.capture.worker.repeats import run_repeatedly
-from numdiff.capture.worker.verify import forget_findings, verify_on_device
-from numdiff.capture.worker.widening import widened
 from numdiff.capture_options import CaptureOptions
 from numdiff.dtypes import DTYPES
 from numdiff.errors import IncompatibleError

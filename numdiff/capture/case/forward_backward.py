@@ -9,14 +9,14 @@ from typing import Any, Literal
 import torch
 
 from numdiff.capture import devices
+from numdiff.capture.case.inputs import CaseInputs, random_upstream, upstream_entry
+from numdiff.capture.case.mutation import MutationWatch
+from numdiff.capture.case.process_state import restored_state
 from numdiff.capture.environment import flags
 from numdiff.capture.leaves import Leaves, decode_value, flatten, leaves_to_run, rebuild
 from numdiff.capture.materialize import InputTensor, materialize
 from numdiff.capture.modules import module_of, state_of, with_weights
 from numdiff.capture.poison import fill_new_memory
-from numdiff.capture.worker.inputs import CaseInputs, random_upstream, upstream_entry
-from numdiff.capture.worker.mutation import MutationWatch
-from numdiff.capture.worker.process_state import restored_state
 from numdiff.compat import torch_private
 from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, IN_BROADCAST, OUTPUT, PARAM, UPSTREAM, is_upstream
 from numdiff.snapshot.manifest import Run, Stage

@@ -43,7 +43,7 @@ import json, os, sys
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from numdiff.capture.environment import flags
-from numdiff.capture.worker.process_state import restored_state
+from numdiff.capture.case.process_state import restored_state
 
 class Doubling(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):

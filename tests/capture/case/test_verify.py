@@ -7,11 +7,11 @@ from captures import capture, write_kernels
 from snapshots import case, in_memory
 
 import numdiff
+from numdiff.capture.case.verify import forget_findings, verified_cases, verify_folder, verify_on_device
 from numdiff.capture.driver.supervisor import OutputOptions
 from numdiff.capture.driver.supervisor import capture as run_capture
 from numdiff.capture.protocol import WorkerOptions
 from numdiff.capture.tensors import flat_bytes, to_array
-from numdiff.capture.worker.verify import forget_findings, verified_cases, verify_folder, verify_on_device
 from numdiff.capture_options import CaptureOptions
 from numdiff.formats.opening import open_snapshot
 from numdiff.judge.modes.verify import verify_snapshot

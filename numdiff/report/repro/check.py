@@ -9,7 +9,7 @@ from numdiff.judge.pairs import RunPair
 from numdiff.judge.results import Finding
 from numdiff.judge.tolerance.assessment import ArrayPair
 from numdiff.judge.tolerance.assumed_noise import step
-from numdiff.report.repro_call import ScriptCall, literal
+from numdiff.report.repro.call import ScriptCall, literal
 from numdiff.rule import stated
 from numdiff.snapshot.ids import MUTATED, role
 from numdiff.snapshot.manifest import NOISE, Entry
@@ -130,7 +130,7 @@ def _of_numbers(
 def _judge_arguments(
     finding: Finding, sides: RunPair, call: ScriptCall, entry: Entry | None, arrays: ArrayPair | None
 ) -> Iterator[str]:
-    """Yield the arguments of ``repro_rule.judge``: all that the finding was judged by, except new's values."""
+    """Yield the arguments of ``rule.judge``: all that the finding was judged by, except new's values."""
     name, old = finding.name or "", sides.old
     # A Python float is held in float64, and may have been judged as the float32 that it came from.
     got = ".float()" if entry is None and arrays and arrays.new.dtype.name == "float32" else ""

@@ -1,0 +1,1 @@
+"""Reaching the bytes inside a file, a zip archive or a compressed file."""

@@ -1,0 +1,1 @@
+"""The standalone script that ``explain --repro`` writes."""
