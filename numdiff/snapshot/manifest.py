@@ -23,6 +23,9 @@ RESERVED_NAMES = (MANIFEST, JOURNAL)  # At the root; no kernel gets one for its 
 
 RECORDING = "recording"  # The manifest's kind.
 NOISE = "noise"  # The part of a reference that holds each element's spread, in bfloat16.
+# The part of a call's share of a gradient that holds ``.grad`` as the recorded block left it.
+TOTAL = "total"
+
 
 SHARE_CAP = 1.5  # An error of so many spreads is no ordinary rounding.
 
@@ -115,6 +118,25 @@ class Noise:
 
 
 @dataclass(frozen=True, slots=True)
+class MeshAxis:
+    """How a ``DTensor`` is spread along one axis of its device mesh."""
+
+    # "replicate", "shard", or for partial values "sum", "avg", "max" or "min". Any other kind cannot be joined.
+    kind: str
+    index: int = 0  # This rank's coordinate.
+    dim: int = 0  # The dimension that is sharded.
+    strided: bool = False  # It shards what the later axes have sharded, as FSDP does to tensor parallelism.
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Says which part of a ``DTensor`` one rank holds."""
+
+    mesh: int  # The lowest rank in the device mesh, which tells it from the other meshes of its kind.
+    axes: list[MeshAxis]
+
+
+@dataclass(frozen=True, slots=True)
 class Entry:
     """One stored tensor. Its bytes are its values in row-major order, whatever its strides were."""
 
@@ -137,6 +159,7 @@ class Entry:
     layout: str = "strided"  # Or "jagged", "sparse_coo", "sparse_csr", ...: then this is only the values.
     full_shape: list[int] | None = None  # Of a sparse or jagged tensor; -1 is the ragged axis.
     blocksize: list[int] | None = None  # Of a block-sparse tensor.
+    placement: Placement | None = None  # Of a ``DTensor`` in a recording: then this is only one rank's part.
     # "indices"; or "offsets" and maybe "lengths"; and for a reference ``NOISE``.
     parts: dict[str, "Entry"] = field(default_factory=dict)
     unwritten: int = 0  # Elements that are, or were computed from, memory that the kernel never wrote.
