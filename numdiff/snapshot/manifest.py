@@ -18,6 +18,7 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 JOURNAL = "journal.jsonl"
 CODE = "code"  # The folder of texts that cases share, each named by its digest.
+SHARED = "shared"  # The folder of inputs that collected cases share, each named by its content.
 TRACE = "trace.json"  # In a case's folder.
 RESERVED_NAMES = (MANIFEST, JOURNAL)  # At the root; no kernel gets one for its folder.
 
@@ -264,6 +265,28 @@ NO_RUN = Run()  # Stands for a run that a snapshot does not have. It is never fi
 
 
 @dataclass(frozen=True, slots=True)
+class ProgramCall:
+    """How and where a program made the call that ``numdiff run`` stored as a case. Its arguments are the inputs."""
+
+    positional: int = 0  # So many of the arguments were given by position.
+    count: int = 1  # How often the program made it.
+    sites: list[str] = field(
+        default_factory=list
+    )  # Of the first time: the user's own line, then a library's.
+    test: str | None = None  # The pytest test that was running.
+    grad: bool = True  # Autograd was on.
+    autocast: str | None = None  # The dtype, if autocast was on.
+    flags: dict[str, Any] = field(default_factory=dict)  # The precision flags that the program had changed.
+    on_host: list[str] = field(
+        default_factory=list
+    )  # Arguments that were on the CPU, beside others on a GPU.
+    written: list[str] = field(
+        default_factory=list
+    )  # Arguments that it changes, and that a replay copies first.
+    result_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Case:
     """One kernel at one point of its sweep, with its inputs, its reference and the run of each backend."""
 
@@ -278,6 +301,7 @@ class Case:
     node: str | None = None  # In a Ray cluster: "10.0.0.7 3f9c21ab GPU 5".
     # What its worker had loaded. A writer moves these into the manifest's ``sources``, so none is stored here.
     sources: dict[str, str] = field(default_factory=dict)
+    call: ProgramCall | None = None  # If it was collected from a program.
 
     @property
     def id(self) -> str:
@@ -300,6 +324,7 @@ class KernelInfo:
     reference: str | None = None  # The backend that ran in float64; "reference" for the kernel's own.
     rules: list[dict[str, Any]] = field(default_factory=list)
     target: str | None = None  # The built-in, file or module as it was named. Never imported from here.
+    calls: int | None = None  # How often the program called it, the calls that were left out included.
 
 
 @dataclass(frozen=True, slots=True)
