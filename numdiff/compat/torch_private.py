@@ -183,6 +183,12 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return _get(module, "_buffers")
 
 
+def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
+    """Return the dicts in which a module keeps the hooks around its calls, by the names of their attributes."""
+    names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return {name: _get(module, name) for name in names}
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Return whether the module came from ``torch.compile``, or was compiled in place."""
     return COMPILED_CHILD in dict(module.named_children()) or _get(module, _CALL_SLOT) is not None

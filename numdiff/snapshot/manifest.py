@@ -138,6 +138,25 @@ class Placement:
 
 
 @dataclass(frozen=True, slots=True)
+class Deviation:
+    """How far a tensor is from a recorded one. Each error is a share of the recorded value, or of a typical one."""
+
+    mean: float = 0.0
+    tile: float = 0.0  # The largest mean among 256 consecutive values.
+    local: float = 0.0  # The largest error.
+    bias: float = 0.0  # The size of the mean change in magnitude.
+
+
+@dataclass(frozen=True, slots=True)
+class ModelNoise:
+    """How far a recorded tensor moved when the whole model ran again under random rounding."""
+
+    typical: float  # The error of a value that is smaller than this counts as a share of this.
+    total: Deviation  # With the rounding of everything before it.
+    own: Deviation | None = None  # With the rounding of only the module that made it.
+
+
+@dataclass(frozen=True, slots=True)
 class Entry:
     """One stored tensor. Its bytes are its values in row-major order, whatever its strides were."""
 
@@ -167,6 +186,8 @@ class Entry:
     repeats: list["Entry"] = field(default_factory=list)  # The later runs that were furthest from this one.
     noise: Noise | None = None  # Of a reference, if its rounding noise was measured.
     no_noise: str | None = None  # Of a reference: why that could not be done.
+    model_noise: ModelNoise | None = None  # In a recording, if the rounding noise was measured.
+    stepped: bool = False  # In a recording: a weight or state as a recorded step of the optimizer left it.
 
     @property
     def nbytes(self) -> int:
