@@ -57,7 +57,7 @@ def test_a_summary_from_the_device_is_not_taken_again(tmp_path, monkeypatch):
     x = np.linspace(-1, 1, 64, dtype="float32")
     snapshot = in_memory(case({"eager": {"output": x}}, reference={"output": x.astype("float64")}))
     summarised = []
-    for module in ("capture.worker.verify", "judge.measure", "snapshot.integrity"):
+    for module in ("capture.case.verify", "judge.measure", "snapshot.integrity"):
         monkeypatch.setattr(
             f"numdiff.{module}.summarise", lambda array: summarised.append(array) or summarise(array)
         )
