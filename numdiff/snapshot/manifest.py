@@ -26,7 +26,8 @@ RECORDING = "recording"  # The manifest's kind.
 NOISE = "noise"  # The part of a reference that holds each element's spread, in bfloat16.
 # The part of a call's share of a gradient that holds ``.grad`` as the recorded block left it.
 TOTAL = "total"
-
+# The part of a result that holds what the same backend gave for the same values without the case's variation.
+CONTROL = "control"
 
 SHARE_CAP = 1.5  # An error of so many spreads is no ordinary rounding.
 
@@ -157,6 +158,15 @@ class ModelNoise:
 
 
 @dataclass(frozen=True, slots=True)
+class Slope:
+    """One element of a gradient, as finite differences of the float64 forward pass give it."""
+
+    index: list[int]
+    value: float
+    error: float  # A bound on the error of ``value``.
+
+
+@dataclass(frozen=True, slots=True)
 class Entry:
     """One stored tensor. Its bytes are its values in row-major order, whatever its strides were."""
 
@@ -180,7 +190,7 @@ class Entry:
     full_shape: list[int] | None = None  # Of a sparse or jagged tensor; -1 is the ragged axis.
     blocksize: list[int] | None = None  # Of a block-sparse tensor.
     placement: Placement | None = None  # Of a ``DTensor`` in a recording: then this is only one rank's part.
-    # "indices"; or "offsets" and maybe "lengths"; and for a reference ``NOISE``.
+    # "indices"; or "offsets" and maybe "lengths"; for a reference ``NOISE``; and for a result ``CONTROL``.
     parts: dict[str, "Entry"] = field(default_factory=dict)
     unwritten: int = 0  # Elements that are, or were computed from, memory that the kernel never wrote.
     repeats: list["Entry"] = field(default_factory=list)  # The later runs that were furthest from this one.
@@ -188,6 +198,7 @@ class Entry:
     no_noise: str | None = None  # Of a reference: why that could not be done.
     model_noise: ModelNoise | None = None  # In a recording, if the rounding noise was measured.
     stepped: bool = False  # In a recording: a weight or state as a recorded step of the optimizer left it.
+    slope: Slope | None = None  # Of a reference's gradient: an element that finite differences contradict.
 
     @property
     def nbytes(self) -> int:
@@ -235,6 +246,28 @@ class LaunchedCode:
 
 
 @dataclass(frozen=True, slots=True)
+class EarlierCall:
+    """A call that precedes a case's own. It has the case's inputs, apart from what is given here."""
+
+    scale: float  # Each dense floating-point argument is rolled by one element, and multiplied by this.
+    shapes: dict[str, list[int]] = field(default_factory=dict)  # These tensors are cut to these shapes.
+    values: dict[str, Any] = field(default_factory=dict)  # These plain values replace the case's.
+
+
+@dataclass(frozen=True, slots=True)
+class Variation:
+    """How ``--thorough`` made a case's inputs from those of another case."""
+
+    axis: str  # The parameter that holds ``name``. Without it, the key is that of the other case.
+    name: str
+    kind: str  # "values", "layout", "overlap", "size", "history" or "gradients".
+    backward: bool = True  # False: only the forward pass runs.
+    torch_only: bool = False  # Only PyTorch's own operators, eager or compiled, must get it right.
+    signed: list[str] = field(default_factory=list)  # The outputs in which the sign of a zero counts.
+    earlier: list[EarlierCall] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
 class Run:
     """The named tensors and plain values that are a case's inputs, or that one backend made from them.
 
@@ -262,6 +295,10 @@ class Run:
     flags: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     code: LaunchedCode | None = None
+    variation: Variation | None = None  # Of inputs.
+    inapplicable: bool = False  # It was skipped since the variation means nothing here, and gets no finding.
+    # Under ``--thorough``: for each output that shares memory with an input or an earlier output, that one's name.
+    aliases: dict[str, str] | None = None
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors or name in self.values or name in self.unread
@@ -333,7 +370,11 @@ class Case:
         return TensorId(self.kernel, self.key, backend)
 
     def run(self, label: str) -> Run | None:
-        """Return a backend's run, or the case's "inputs" or "reference"."""
+        """Return a backend's run, the "inputs" or the "reference", or a backend's controls as "eager/control"."""
+        backend, _, part = label.partition("/")
+        if part == CONTROL and backend in self.backends:
+            entries = self.backends[backend].tensors.items()
+            return Run({name: entry.parts[CONTROL] for name, entry in entries if CONTROL in entry.parts})
         return self.backends.get(label) or {"inputs": self.inputs, "reference": self.reference}.get(label)
 
 
