@@ -35,6 +35,7 @@ _OWN_SHARE = _RANDOM_SHARE = 0.7
 _MOST_OWN_RMS, _MOST_OWN_PEAK = 16, 32
 _TF32_ROUNDING = 2.0**-9  # Tensor cores truncate to 10 bits.
 
+_SEQUENCES = (tuple, list)
 _EXPONENT_BITS, _MULTIPLIER = 0x7FF << 52, 0x2545F4914F6CDD1D
 _UNIFORM = math.sqrt(12)  # The width of a uniform distribution whose standard deviation is 1.
 
@@ -83,14 +84,15 @@ class _Call(NamedTuple):
     kwargs: Any
 
     def arguments(self) -> list[Any]:
-        return _leaves((self.args, self.kwargs))
+        return _leaves([*self.args, *self.kwargs.values()])
 
     def tensors(self) -> list[Any]:
         """Make the call, and return the leaves of its results and then of its arguments."""
         return _leaves(self.operator(*self.args, **self.kwargs)) + self.arguments()
 
     def map(self, change: Callable[[Any], Any]) -> "_Call":
-        return _Call(self.operator, *_mapped(change, (self.args, self.kwargs)))
+        kwargs = {name: _mapped(change, each) for name, each in self.kwargs.items()}
+        return _Call(self.operator, _mapped(change, self.args), kwargs)
 
 
 def rounding_unit(dtype: torch.dtype) -> float:
@@ -207,16 +209,17 @@ def _in_float64(wide: _Call) -> list[Any]:
 
 
 def _leaves(value: Any) -> list[Any]:
-    """Return the leaves of an operator's arguments or results, which nest in tuples, lists and dicts."""
-    if not isinstance(value, tuple | list | dict):
+    """Return the leaves of an operator's arguments or results, which nest in tuples and lists."""
+    if not isinstance(value, _SEQUENCES):
         return [value]
-    return [leaf for each in (value.values() if isinstance(value, dict) else value) for leaf in _leaves(each)]
+    leaves = []
+    for each in value:
+        leaves += _leaves(each) if isinstance(each, _SEQUENCES) else [each]
+    return leaves
 
 
 def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _mapped(change, each) for name, each in value.items()}
-    return [_mapped(change, each) for each in value] if isinstance(value, tuple | list) else change(value)
+    return [_mapped(change, each) for each in value] if isinstance(value, _SEQUENCES) else change(value)
 
 
 def _computes(call: _Call) -> bool:
@@ -224,7 +227,7 @@ def _computes(call: _Call) -> bool:
     operator, name = call.operator, call.operator.name()
     if operator.is_view or torch.Tag.inplace_view in operator.tags or "empty" in name:
         return False
-    if not any(map(_is_rounded, _leaves((call.args, call.kwargs)))) and not _casts(call):
+    if not any(map(_is_rounded, call.arguments())) and not _casts(call):
         return False
     if operator.namespace not in ("aten", "prims"):
         raise CannotMeasure(f"it calls {name}, which is not one of PyTorch's own operators")
