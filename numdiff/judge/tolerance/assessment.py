@@ -2,7 +2,7 @@
 
 import math
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numdiff.arrays import Array
@@ -10,6 +10,7 @@ from numdiff.judge.verdicts import Gap, Verdict
 from numdiff.measure.stats import ErrorStats, SideStats
 from numdiff.rule import Rule
 from numdiff.snapshot.tensors import MeasuredNoise
+from numdiff.text import counted
 
 Number = int | float | complex
 
@@ -131,6 +132,12 @@ class RuleResult:
     too_noisy: bool = False  # They pass only by a run of old that differs by more than rounding explains.
     warnings: tuple[str, ...] = ()
     measured: bool = False  # The limits came from measured noise.
+
+    def became_finite(self, count: int) -> "RuleResult":
+        """Return this pass as an improvement, since ``count`` values that were not finite in old now are."""
+        note = f"{counted(count, 'value')} became finite, as in the reference"
+        stats = self.stats._replace(nonfinite=0)
+        return replace(self, stats=stats, improved=True, referenced=True, notes=(note, *self.notes))
 
 
 def build_assessment(pair: ArrayPair, result: RuleResult, first: ErrorStats) -> Assessment:

@@ -19,7 +19,6 @@ from numdiff.judge.tolerance.assessment import ArrayPair, RuleResult
 from numdiff.judge.tolerance.explicit_rule import outliers_note
 from numdiff.measure.stats import LOCATION_FIELDS, ROUGH, Z_CAP, ErrorStats, SideStats, StatsRequest
 from numdiff.measure.tiles import tiling
-from numdiff.text import counted
 
 # float32 and float64 accumulate in their own precision, so a correct result is many roundings off: up to 10
 # in measured long sums, more where terms cancel. TF32 and a stay in float16 cost 1,500 and more. 128 is the
@@ -193,11 +192,8 @@ class AssumedRule:
     def apply(self, request: StatsRequest, first: ErrorStats) -> RuleResult:
         """Judge from ``first``, the statistics of ``request``. Further passes are made only where needed."""
         result = self._judge_finite(request, first)
-        if not first.nonfinite or not self._became_finite(request, first, result):
-            return result
-        note = f"{counted(first.nonfinite, 'value')} became finite, as in the reference"
-        stats = result.stats._replace(nonfinite=0)
-        return replace(result, stats=stats, improved=True, referenced=True, notes=(note, *result.notes))
+        mended = first.nonfinite and self._became_finite(request, first, result)
+        return result.became_finite(first.nonfinite) if mended else result
 
     def _became_finite(self, request: StatsRequest, first: ErrorStats, result: RuleResult) -> bool:
         """Return whether new has the reference's finite value wherever old and new disagree on NaN or infinity."""

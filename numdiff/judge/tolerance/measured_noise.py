@@ -18,7 +18,6 @@ from numdiff.judge.tolerance.assessment import ArrayPair, RuleResult
 from numdiff.judge.tolerance.explicit_rule import outliers_note
 from numdiff.measure.stats import LOCATION_FIELDS, Z_CAP, ErrorStats, SideStats, StatsRequest
 from numdiff.snapshot.manifest import SHARE_CAP, Noise
-from numdiff.text import counted
 
 # Past ``SHARE_CAP``, an element may have jumped at a kink: so many times as far and as often as in the runs, and a
 # few more.
@@ -139,8 +138,7 @@ class MeasuredRule:
         if result.reason:
             return result
         if first.nonfinite and self._became_finite(request, first, peers):
-            note = f"{counted(first.nonfinite, 'value')} became finite, as in the reference"
-            return replace(result, stats=result.stats._replace(nonfinite=0), improved=True, notes=(note,))
+            return result.became_finite(first.nonfinite)
         return _with_accuracy(result, first, request, self.pair.old_label) if self.pair.reference else result
 
     def _limits(self, stats: ErrorStats, peers: Sequence[Shares]) -> Shares:
