@@ -1,0 +1,110 @@
+"""The operators whose results cannot simply be compared element by element, by their names in `op_db`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SKIPPED = {
+    **dict.fromkeys(("resize_", "resize_as_"), "it returns uninitialised memory"),
+    "as_strided.partial_views": "it reads memory outside its input, which a snapshot does not store",
+}
+NO_REFERENCE = dict.fromkeys(("hash_tensor", "nextafter"), "its result depends on the dtype's own bits")
+
+# Their inputs are sorted, positive definite or factorised, which random values of another length would not be.
+STRUCTURED = {
+    *("bucketize", "searchsorted", "histogram", "histogramdd", "nn.functional.ctc_loss"),
+    *("cholesky", "cholesky_inverse", "cholesky_solve", "linalg.cholesky", "linalg.cholesky_ex"),
+    *("linalg.eigh", "linalg.eigvalsh", "linalg.pinv.hermitian", "linalg.matrix_rank.hermitian"),
+    *("linalg.pinv.singular", "linalg.householder_product", "ormqr", "matrix_exp"),
+    *(
+        "lu_solve",
+        "lu_unpack",
+        "linalg.lu_solve",
+        "linalg.ldl_solve",
+        "linalg.ldl_factor",
+        "linalg.ldl_factor_ex",
+    ),
+    *("triangular_solve", "linalg.solve_triangular"),
+}
+
+
+def _singular_values(u: Tensor, s: Tensor, vh: Tensor) -> dict[str, Tensor]:
+    """Singular vectors have no fixed sign, but the product of the factors does."""
+    rank = s.shape[-1]
+    return {"s": s, "product": (u[..., :rank] * s.unsqueeze(-2)) @ vh[..., :rank, :]}
+
+
+def _eigenvalues(values: Tensor, *_: Any, **__: Any) -> dict[str, Tensor]:
+    """The eigenvalues of a general matrix come in no fixed order."""
+    return {"real": values.real.sort().values, "imag": values.imag.sort().values}
+
+
+def _eig(result: Any, *_: Any, **__: Any) -> dict[str, Tensor]:
+    values, vectors = result
+    product = torch.linalg.solve(vectors, vectors * values.unsqueeze(-2), left=False)
+    return {**_eigenvalues(values), "product": product}
+
+
+def _eigh(result: Any, *_: Any, **__: Any) -> dict[str, Tensor]:
+    values, vectors = result
+    return {"values": values, "product": (vectors * values.unsqueeze(-2)) @ vectors.mH}
+
+
+def _qr(result: Any, *_: Any, **__: Any) -> dict[str, Tensor]:
+    """Each row of R has no fixed sign. In the mode "r" there is no Q."""
+    q, r = result
+    return {"gram": r.mH @ r} | ({"product": q @ r} if q.dim() > 1 else {})
+
+
+def _selected(input: Tensor, indices: Tensor, dim: int) -> Tensor:
+    """Any of several equal elements may be chosen, so an index is replaced by the element that it points to."""
+    if not input.dim():
+        return indices
+    return input.detach().gather(dim, indices if indices.dim() == input.dim() else indices.unsqueeze(dim))
+
+
+def _selection(place: int) -> Callable[..., Any]:
+    """Return the form for an operator that gives values and indices, and takes `dim` at this place after its input."""
+
+    def form(result: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(result, Tensor):
+            return result
+        dim = args[place] if len(args) > place else kwargs.get("dim", -1)
+        return {"values": result[0], "selected": _selected(input, result[1], dim)}
+
+    return form
+
+
+def _topk(
+    result: Any, input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    found = _selection(0)(result, input, dim)
+    return found if sorted else {name: each.sort(dim).values for name, each in found.items()}
+
+
+def _argsort(
+    result: Tensor, input: Tensor, dim: int = -1, *_: Any, stable: bool = False, **__: Any
+) -> Tensor:
+    return result if stable else _selected(input, result, dim)
+
+
+def _sort(result: Any, input: Tensor, dim: int = -1, *_: Any, stable: bool = False, **__: Any) -> Any:
+    return result if stable else _selection(0)(result, input, dim)
+
+
+# Each gets the result and then the call's arguments, and returns what every correct implementation agrees on.
+WELL_DEFINED: dict[str, Callable[..., Any]] = {
+    "svd": lambda result, *_, **__: _singular_values(result[0], result[1], result[2].mH),
+    "linalg.svd": lambda result, *_, **__: _singular_values(*result),
+    "linalg.eig": _eig,
+    "linalg.eigvals": _eigenvalues,
+    "linalg.eigh": _eigh,
+    **dict.fromkeys(("qr", "linalg.qr"), _qr),
+    **dict.fromkeys(("median", "nanmedian", "mode"), _selection(0)),
+    "kthvalue": _selection(1),
+    "topk": _topk,
+    "sort": _sort,
+    "argsort": _argsort,
+}
