@@ -1,0 +1,1 @@
+"""Finding the smallest case that still fails, for ``numdiff shrink``."""
