@@ -20,7 +20,16 @@ T = TypeVar("T")
 
 Outcome = Literal["pass", "fail", "baseline nondeterministic", "cannot verify"]
 # The reasons that later steps act on. ``Finding.reason`` says the same in words, for people only.
-Cause = Literal["unwritten_memory", "accumulated_rounding", "narrow_sum", "cancellation", "not_replayed"]
+Cause = Literal[
+    "aliasing",
+    "zero_sign",
+    "finite_differences",
+    "unwritten_memory",
+    "accumulated_rounding",
+    "narrow_sum",
+    "cancellation",
+    "not_replayed",
+]
 NoteKind = Literal["all_zero", "varies"]
 
 
