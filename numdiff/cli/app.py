@@ -17,6 +17,7 @@ from numdiff.cli.explain import explain
 from numdiff.cli.judging import compare, release, verify
 from numdiff.cli.output import say, silence
 from numdiff.cli.report_files import report_usage_error
+from numdiff.cli.shrink import shrink
 from numdiff.cli.snapshots import merge, show
 from numdiff.errors import NumdiffError
 from numdiff.text import printable
@@ -30,6 +31,7 @@ COMMANDS: dict[str, Callable[..., Any]] = {
     "compare": compare,
     "verify": verify,
     "explain": explain,
+    "shrink": shrink,
     "check": check,
     "accept": accept,
     "release": release,

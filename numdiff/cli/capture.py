@@ -137,7 +137,7 @@ def list_cases(
     """
     from numdiff.capture.driver.supervisor import plan_capture
     from numdiff.capture.plan import replay
-    from numdiff.capture.plan.catalogue import built_in_names, plugins
+    from numdiff.capture.plan.catalogue import GENERATED, built_in_names, plugins
     from numdiff.capture.plan.sharding import parse_shard
     from numdiff.capture.protocol import WorkerOptions
     from numdiff.cli.capture_output import listing_lines, print_lines
@@ -151,7 +151,7 @@ def list_cases(
     others = (
         []
         if request.targets
-        else [name for name in (*built_in_names(), *plugins()) if name not in plan.kernels]
+        else [name for name in (*built_in_names(), *GENERATED, *plugins()) if name not in plan.kernels]
     )
     uncounted = [
         "note: --configs adds backends that are found only when the kernels run, and are not counted"

@@ -4,6 +4,7 @@ import itertools
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -73,6 +74,7 @@ def shrink(
       numdiff shrink snapshots/new ID --old-python ../old/bin/python --python ../new/bin/python
     """
     from numdiff.api.snapshots import policy_of
+    from numdiff.capture.driver.executor import fork_server
     from numdiff.capture.protocol import WorkerOptions
     from numdiff.gate.checking import open_baseline
     from numdiff.judge.policy.rules import flags_rule
@@ -93,16 +95,16 @@ def shrink(
     case, wanted = shrinking.case_to_shrink(stored, id)
     devices = options.comma_separated([device or _device_type(case.device)])
     folder = cache(lambda: Path(output).expanduser() if output else _fresh_folder())
-    with tempfile.TemporaryDirectory(prefix="numdiff-", ignore_cleanup_errors=True) as scratch:
-        # Each side keeps its compiled code from trial to trial.
-        workers = WorkerOptions(
-            python, devices, options.checked_timeout(timeout), f"{scratch}/new", verbose, jobs=jobs
+    workers = WorkerOptions(python, devices, options.checked_timeout(timeout), verbose=verbose, jobs=jobs)
+    with ExitStack() as stack:
+        scratch = stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="numdiff-", ignore_cleanup_errors=True)
         )
-        old_workers = replace(workers, python=old_python or python, compile_cache=f"{scratch}/old")
-        old = TrialSide(old_target or targets or [], old_workers) if compares else None
-        trials = Trials(
-            stored, case, TrialSide(targets or [], workers), old, rules, against, max_rel_error, tf32
-        )
+        new, old = TrialSide(targets or [], stack.enter_context(fork_server(workers))), None
+        if compares:
+            server = stack.enter_context(fork_server(replace(workers, python=old_python or python)))
+            old = TrialSide(old_target or new.targets, server)
+        trials = Trials(stored, case, new, old, rules, against, max_rel_error, tf32)
         shrunk = shrinking.shrink(
             trials,
             wanted,

@@ -15,8 +15,8 @@ from numdiff.snapshot.ids import case_key, selects
 from numdiff.snapshot.manifest import Case, ids_below
 from numdiff.snapshot.reader import Snapshot
 
-# Each capture takes seconds to start, so many cases share one. Fewer do where each has to be compiled.
-_WIDTH, _COMPILED_WIDTH = 32, 8
+# Each capture imports the kernels anew, so many cases share one. Fewer do where each has to be compiled.
+_WIDTH, _COMPILED_WIDTH = 16, 8
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from numdiff.capture.driver import supervisor
+from numdiff.capture.driver.executor import executor_on
+from numdiff.capture.driver.process import ForkServer
 from numdiff.capture.plan.catalogue import is_built_in
 from numdiff.capture.plan.replay import case_slot
-from numdiff.capture.protocol import WorkerOptions
 from numdiff.capture_options import CaptureOptions
 from numdiff.formats.opening import open_snapshot
 from numdiff.gate.checking import check_options
@@ -27,7 +28,7 @@ class TrialSide:
     """The code that one side runs, and where."""
 
     targets: Sequence[str]
-    workers: WorkerOptions
+    server: ForkServer  # It is kept from trial to trial, with its compilers' caches.
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,13 @@ class Trials:
     ) -> Snapshot:
         request = replace(self._request(side.targets, cases), inputs_from=old.manifest.id if old else None)
         destination = supervisor.OutputOptions(path, check_space=False)
-        supervisor.capture(request, side.workers, destination, inputs_from=old)
+        supervisor.capture(
+            request,
+            side.server.options,
+            destination,
+            inputs_from=old,
+            make_executor=lambda *_: executor_on(side.server, request, keep=True),
+        )
         return open_snapshot(path)
 
     def _request(self, targets: Sequence[str], cases: list[Params]) -> CaptureOptions:

@@ -79,24 +79,38 @@ class Executor(Protocol):
 
 @contextlib.contextmanager
 def local_executor(request: CaptureOptions, worker_options: WorkerOptions) -> Iterator[Executor]:
-    """Yield an executor for this machine. Compilers get an empty cache, since an old one would hide what changed."""
+    """Yield an executor for this machine."""
+    with fork_server(worker_options) as server, executor_on(server, request, keep=False) as executor:
+        yield executor
+
+
+@contextlib.contextmanager
+def fork_server(worker_options: WorkerOptions) -> Iterator[ForkServer]:
+    """Yield a server for ``executor_on``. Compilers get an empty cache, since an old one would hide what changed."""
     with tempfile.TemporaryDirectory(prefix="numdiff-", ignore_cleanup_errors=True) as scratch:
         worker_options = replace(
             worker_options,
             compile_cache=os.path.abspath(worker_options.compile_cache or scratch),
             scratch=scratch,
         )
-        with contextlib.closing(ForkServer(request, worker_options)) as server:
-            first = WorkerProcess(server, worker_options.devices[0] if worker_options.devices else None)
-            try:
-                yield _LocalExecutor(server, first, Path(scratch, "inputs"))
-            finally:
-                first.stop()
+        with contextlib.closing(ForkServer(CaptureOptions(), worker_options)) as server:
+            yield server
+
+
+@contextlib.contextmanager
+def executor_on(server: ForkServer, request: CaptureOptions, *, keep: bool) -> Iterator[Executor]:
+    """Yield an executor whose workers this server forks. With ``keep``, the server can then serve another capture."""
+    server.request, devices = request, server.options.devices
+    first = WorkerProcess(server, devices[0] if devices else None)
+    try:
+        yield _LocalExecutor(server, first, Path(server.options.scratch or "", "inputs"), keep)
+    finally:
+        first.stop()
 
 
 class _LocalExecutor:
-    def __init__(self, server: ForkServer, first: WorkerProcess, fetched: Path) -> None:
-        self._server, self._first, self._fetched = server, first, fetched
+    def __init__(self, server: ForkServer, first: WorkerProcess, fetched: Path, keep_server: bool) -> None:
+        self._server, self._first, self._fetched, self._keep_server = server, first, fetched, keep_server
         self._devices = server.options.devices
         self._estimates: dict[int, SizeEstimate] | None = None
         self._plan: CapturePlan
@@ -203,7 +217,8 @@ class _LocalExecutor:
                 schedule.close()
                 for worker in workers:
                     worker.stop()
-                self._server.close()
+                if not self._keep_server:
+                    self._server.close()
         if errors:
             raise errors[0]
 

@@ -20,7 +20,7 @@ import torch
 from numdiff.capture.devices import seed_generators
 from numdiff.capture.failures import summary_of, user_frames
 from numdiff.capture.kernel import Kernel
-from numdiff.capture.plan.catalogue import EVERYTHING, built_in_names, is_built_in, plugins
+from numdiff.capture.plan.catalogue import EVERYTHING, GENERATED, built_in_names, is_built_in, plugins
 from numdiff.errors import NumdiffError, unknown
 
 _PACKAGE = str(Path(__file__).parents[2])
@@ -97,6 +97,9 @@ def _load(target: str) -> list[Kernel]:
     variables = vars(found).items() if isinstance(found, ModuleType) else ()
     groups = {name: held for name, value in variables if (held := list(_collect([value])))}
     groups |= {kernel.name: [kernel] for kernel in kernels}  # A kernel's name goes before a variable's.
+    family = [kernel for kernel in kernels if kernel.name.startswith(f"{chosen}.")]  # As ``opinfo.linalg``.
+    if chosen not in groups and family:
+        return family
     if chosen not in groups:
         raise unknown("kernel", chosen, groups)
     return groups[chosen]
@@ -149,7 +152,9 @@ def _import(source: str) -> Any:
     except ModuleNotFoundError as error:
         if not f"{source}.".startswith(f"{error.name}."):
             raise
-        raise unknown("kernel or module", source, [*built_in_names(), *plugins(), EVERYTHING]) from None
+        raise unknown(
+            "kernel or module", source, [*built_in_names(), *GENERATED, *plugins(), EVERYTHING]
+        ) from None
 
 
 def _run_file(path: Path) -> ModuleType:

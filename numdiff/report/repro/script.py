@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from numdiff.capture.plan.catalogue import EVERYTHING, built_in_names, is_built_in
 from numdiff.errors import NumdiffError
 from numdiff.judge.measure import arrays_behind
 from numdiff.judge.pairs import runs_behind
@@ -20,7 +21,7 @@ from numdiff.snapshot.reader import Snapshot, stored_options
 from numdiff.snapshot.storage.safetensors_io import write_tensors
 
 _TEMPLATE = Path(__file__).parents[1] / "templates" / "repro.py.txt"
-_BUILT_IN = Path(__file__).parents[2] / "kernels"
+_PACKAGE = Path(__file__).parents[2]
 _HELPERS = ("placed", "weights", "objects", "nested", "layouts", "bits")
 # A snapshot may come from anyone: only settings of precision are taken from it, never paths or options.
 _VARIABLES = re.compile(
@@ -53,10 +54,10 @@ def write_repro(comparison: Comparison, finding: Finding, path: str, *, force: b
         raise NumdiffError(f"--repro needs a file name that ends in .py, not {path!r}")
     case, run, target = _reproducible(finding, comparison.new)
     data, folder = script.with_suffix(".safetensors"), script.with_name(f"{script.stem}_code")
-    sources = {folder / "kernels" / name: text for name, text in _built_in_sources(target).items()}
+    sources = {folder / name: text for name, text in _built_in_sources(target).items()}
     kernel_file = Path(target.partition(".py:")[0].removesuffix(".py") + ".py")
     _check_free([script, data, *sources], kernel_file, force)
-    settings = _settings(finding, case, run, comparison.new) | _code(target, script, built_in=bool(sources))
+    settings = _settings(finding, case, run, comparison.new) | _code(target, script)
     call = ScriptCall(comparison.new, case, settings["device"])
     settings |= _body(comparison, finding, case, run, call)
     text = _rendered(settings | {"data": data.name, "copied": folder.name * bool(sources)})
@@ -147,24 +148,33 @@ def _check_free(paths: list[Path], kernel_file: Path, force: bool) -> None:
             raise NumdiffError(f"{path} exists: choose another name for --repro, or give --force")
 
 
+def _built_in_modules(target: str) -> list[str]:
+    """Return the modules of the catalogue that a target names, or [] unless it is built in."""
+    names = built_in_names() if target == EVERYTHING else [target.partition(".")[0]]
+    return [f"numdiff.kernels.{name}" for name in names if is_built_in(target)]
+
+
 def _built_in_sources(target: str) -> dict[str, str]:
-    """The files of the catalogue that the target needs; none unless it is a built-in kernel."""
-    known = {path.stem: path for path in _BUILT_IN.glob("*.py")}
-    pending = list(known) if target == "all" else ["torch_ops" if target.startswith("torch_ops.") else target]
+    """Return the files that a built-in target imports, by their paths in the package."""
+    pending = _built_in_modules(target)
     sources: dict[str, str] = {}
-    while pending and not target.endswith(".py"):
-        name = pending.pop()
-        if name in known and f"{name}.py" not in sources:
-            text = sources[f"{name}.py"] = known[name].read_text(encoding="utf-8")
-            pending += ["__init__", *re.findall(r"^from numdiff\.kernels\.(\w+) import", text, re.MULTILINE)]
+    while pending:
+        module = pending.pop()
+        path = module.removeprefix("numdiff.").replace(".", "/")
+        name = f"{path}/__init__.py" if (_PACKAGE / path).is_dir() else f"{path}.py"
+        if module != "numdiff" and name not in sources:
+            text = sources[name] = (_PACKAGE / name).read_text(encoding="utf-8")
+            pending += [
+                module.rpartition(".")[0],
+                *re.findall(r"^from (numdiff\S+) import", text, re.MULTILINE),
+            ]
     return sources
 
 
-def _code(target: str, script: Path, *, built_in: bool) -> dict[str, Any]:
+def _code(target: str, script: Path) -> dict[str, Any]:
     """Where the script looks for the kernel: modules; or a file, where it is now or else beside the script."""
-    if built_in:
-        names = sorted(_built_in_sources(target)) if target == "all" else [target]
-        return {"modules": [f"numdiff.kernels.{name.partition('.')[0]}" for name in names if name[0] != "_"]}
+    if modules := _built_in_modules(target):
+        return {"modules": modules}
     source = re.sub(r"::?[^/\\:]*\Z", "", target)
     if not source.endswith(".py"):
         return {"modules": [source]}
