@@ -39,7 +39,7 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 @contextmanager
 def _expecttest() -> Iterator[None]:
     """Stand in for expecttest where it is not installed. It is only the base class of torch's ``TestCase``."""
-    if "expecttest" in sys.modules or importlib.util.find_spec("expecttest"):
+    if importlib.util.find_spec("expecttest"):
         yield
         return
     module = sys.modules["expecttest"] = ModuleType("expecttest")

@@ -4,6 +4,7 @@ A case's key never depends on how many samples a version of torch has, and its i
 another version replays it without looking at its own samples.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -13,37 +14,69 @@ import torch
 import numdiff
 from numdiff.compat.op_database import is_untraceable, operator_entries
 from numdiff.kernels.opinfo.arguments import decoded, leaves_of, mapped
-from numdiff.kernels.opinfo.exceptions import NO_REFERENCE, SKIPPED, STRUCTURED, WELL_DEFINED
+from numdiff.kernels.opinfo.exceptions import (
+    LAYOUT_DEPENDENT,
+    NO_REFERENCE,
+    SKIPPED,
+    STRUCTURED,
+    WELL_DEFINED,
+)
 from numdiff.kernels.opinfo.samples import sample_inputs
 
-QUICK_SAMPLES, FULL_SAMPLES = 2, 12
+QUICK_SAMPLES, FULL_SAMPLES = (2, 1), (12, 3)  # As they are, and lengthened.
 LONG = 67  # Two 512-bit vectors of a 16-bit dtype, and a remainder.
 # The quick size takes the first of these that an operator supports.
 DTYPES = (torch.float32, torch.int64, torch.complex64, torch.bfloat16, torch.float16, torch.float8_e4m3fn)
 FULL_DTYPES = (torch.float32, torch.int64, torch.bfloat16, torch.float16)
+MEMORY_VARIATIONS = (
+    "transposed",
+    "out_sliced",
+    "out_transposed",
+    "same_as_first",
+    "same_as_last",
+    "overlapping",
+)
 
 
-def sweep(entry: Any, samples: int, dtypes: list[torch.dtype]) -> Iterator[dict[str, Any]]:
+def sweep(entry: Any, samples: tuple[int, int], dtypes: list[torch.dtype]) -> Iterator[dict[str, Any]]:
+    """Yield so many samples as they are, and then so many that are lengthened, in each variant."""
     length = {} if entry.full_name in STRUCTURED else {"n": LONG}
     variants = ["plain"] * bool(length) + ["out"] * bool(entry.supports_out)
     variants += ["inplace"] * (entry.inplace_variant is not None)
     for dtype in dtypes:
-        yield from ({"sample": sample, "variant": "plain", "dtype": dtype} for sample in range(samples))
-        yield from ({"sample": 0, **length, "variant": variant, "dtype": dtype} for variant in variants)
+        for sample in range(samples[0]):
+            yield {"sample": sample, "variant": "plain", "dtype": dtype}
+        for sample, variant in itertools.product(range(samples[1]), variants):
+            yield {"sample": sample, **length, "variant": variant, "dtype": dtype}
 
 
-def caller(entry: Any) -> Callable[..., Any]:
+def is_excluded(name: str, variant: str, n: int | None = None, variation: str | None = None) -> bool:
+    """Leave `--thorough` the lengthened samples, and of their other variants only what concerns memory."""
+    if variation is None:
+        return False
+    if name in LAYOUT_DEPENDENT or (n is None and name not in STRUCTURED):
+        return True
+    return variant != "plain" and variation not in MEMORY_VARIATIONS
+
+
+def caller(
+    name: str, function: Callable[..., Any], in_place: Callable[..., Any] | None
+) -> Callable[..., Any]:
     """Return the function that makes a case's call, and gives its result in a form with one right answer."""
-    function, in_place = entry.op, entry.inplace_variant
-    well_defined = WELL_DEFINED.get(entry.full_name)
+    well_defined = WELL_DEFINED.get(name)
 
     def call(variant: str, input: Any, args: Any, kwargs: dict[str, Any], out: Any = None) -> Any:
-        if variant == "inplace":
-            result = in_place(input, *args, **kwargs)
-        else:
-            result = function(input, *args, **kwargs, **({} if out is None else {"out": out}))
+        before = input.clone() if well_defined and out is not None else input
+        chosen = in_place if in_place and variant == "inplace" else function
+        result = chosen(input, *args, **kwargs, **({} if out is None else {"out": out}))
         result = tuple(result) if isinstance(result, tuple) else result
-        return well_defined(result, input, *args, **kwargs) if well_defined else result
+        if not well_defined:
+            return result
+        result = well_defined(result, before, *args, **kwargs)
+        if out is not None:  # What is left in it would be judged too, and has no fixed sign or order.
+            result = mapped(torch.clone, result)
+            mapped(lambda each: each.fill_(1), out)
+        return result
 
     return call
 
@@ -62,35 +95,29 @@ def compiled(call: Callable[..., Any], /, **inputs: Any) -> Any:
         raise numdiff.Skip(f"torch.compile does not trace it as one graph: {reason}") from error
 
 
-def reference(entry: Any, call: Callable[..., Any], /, **inputs: Any) -> Any:
+def reference(entry: Any, /, **inputs: Any) -> Any:
     """Make the plain call in float64, so that no fault of `out=` or of the in-place form is shared with it."""
     if entry.full_name in NO_REFERENCE:
         raise numdiff.Skip(NO_REFERENCE[entry.full_name])
     inputs = decoded(inputs)
-    variant, out = inputs.pop("variant"), inputs.pop("out", None)
+    dtypes = (getattr(each, "dtype", None) for each in leaves_of(inputs))
     if is_inexact(dtype := inputs["kwargs"].get("dtype")):
         inputs["kwargs"]["dtype"] = torch.promote_types(dtype, torch.float64)
-    elif variant == "plain" and not any(
-        is_inexact(getattr(each, "dtype", None)) for each in leaves_of(inputs)
-    ):
+    elif inputs["variant"] == "plain" and not any(map(is_inexact, dtypes)):
         raise numdiff.Skip("without floating-point inputs it would be the same computation")
-    if variant == "plain":
-        return call(variant, **inputs)
-    copies = mapped(lambda each: each.clone() if isinstance(each, torch.Tensor) else each, inputs)
-    results = entry.op(copies["input"], *copies["args"], **copies["kwargs"])
-    for target, result in zip(
-        leaves_of(inputs["input"] if out is None else out), leaves_of(results), strict=True
-    ):
-        if target.shape != result.shape:  # As `unsqueeze_` changes it.
-            target.set_(result.to(target.dtype))
-        else:
-            target.copy_(result)
-    well_defined = WELL_DEFINED.get(entry.full_name)
-    return (
-        well_defined(results, copies["input"], *copies["args"], **copies["kwargs"])
-        if well_defined
-        else results
-    )
+
+    def apart(*args: Any, out: Any = None, **kwargs: Any) -> Any:
+        if out is None:
+            return entry.op(*args, **kwargs)
+        args, kwargs = mapped(lambda each: each.clone() if torch.is_tensor(each) else each, (args, kwargs))
+        for target, result in zip(leaves_of(out), leaves_of(entry.op(*args, **kwargs)), strict=True):
+            target.resize_(result.shape).copy_(result)  # `unsqueeze_` changes the shape.
+        return out
+
+    def in_place(input: Any, *args: Any, **kwargs: Any) -> Any:
+        return apart(input, *args, out=input, **kwargs)
+
+    return caller(entry.full_name, apart, in_place)(**inputs)
 
 
 def is_inexact(dtype: Any) -> bool:
@@ -106,22 +133,21 @@ def kernel_of(entry: Any) -> numdiff.Kernel:
         device: torch.device,
         n: int | None = None,
     ) -> dict[str, Any]:
-        if entry.full_name in SKIPPED or entry.has_nondeterministic_output:
-            raise numdiff.Skip(
-                SKIPPED.get(entry.full_name, "torch declares that its output is not repeatable")
-            )
+        if entry.full_name in SKIPPED:
+            raise numdiff.Skip(SKIPPED[entry.full_name])
         return sample_inputs(entry, sample, n, variant, dtype, rng, device)
 
     supported = {*entry.supported_dtypes("cpu"), *entry.supported_dtypes("cuda")}
     usual = [dtype for dtype in DTYPES if dtype in supported][:1] or [DTYPES[0]]
-    call = caller(entry)
+    call = caller(entry.full_name, entry.op, entry.inplace_variant)
     return numdiff.Kernel(
         f"opinfo.{entry.full_name}",
         inputs=inputs,
         backends={"eager": partial(eager, call), "compile": partial(compiled, numdiff.compiled(call))},
         sweep=list(sweep(entry, QUICK_SAMPLES, usual)),
         full=list(sweep(entry, FULL_SAMPLES, [each for each in FULL_DTYPES if each in supported] or usual)),
-        reference=partial(reference, entry, call),
+        exclude=partial(is_excluded, entry.full_name),
+        reference=partial(reference, entry),
         slow_backends=["compile"],
     )
 

@@ -6,11 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_UNINITIALISED = (
+    *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
+    *("resize_", "resize_as_"),
+    *("torch.ops.aten._flash_attention_forward", "torch.ops.aten._efficient_attention_forward"),
+)
 SKIPPED = {
-    **dict.fromkeys(("resize_", "resize_as_"), "it returns uninitialised memory"),
+    **dict.fromkeys(_UNINITIALISED, "it returns uninitialised memory"),
     "as_strided.partial_views": "it reads memory outside its input, which a snapshot does not store",
 }
 NO_REFERENCE = dict.fromkeys(("hash_tensor", "nextafter"), "its result depends on the dtype's own bits")
+# They address memory by their own strides, so `--thorough` would change what they read.
+LAYOUT_DEPENDENT = {"as_strided", "as_strided_copy", "as_strided_scatter"}
 
 # Their inputs are sorted, positive definite or factorised, which random values of another length would not be.
 STRUCTURED = {

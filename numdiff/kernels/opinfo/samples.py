@@ -3,7 +3,7 @@
 import math
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 
 import numdiff
 from numdiff.kernels.opinfo.arguments import encoded, is_storable, leaves_of, mapped
+
+Shape = tuple[int, ...]
 
 VARIANTS = ("plain", "out", "inplace")
 MOST_ROWS = 1024  # A lengthened tensor has at most so many times `n` elements.
@@ -56,8 +58,14 @@ def sample_inputs(
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         samples = _samples(entry, dtype, device, differentiable=differentiable)
+        samples = samples if n is None else sorted(samples, key=_richness, reverse=True)
         samples = [samples[(number + place) % len(samples)] for place in range(len(samples))]
-        guesses = (each for sample in samples if n is not None for each in _lengthened(sample, n, dtype, rng))
+        guesses = (
+            each
+            for sample in samples
+            if n is not None
+            for each in _lengthened(sample, n, dtype, rng, square=variant != "plain")
+        )
         for are_guesses, candidates in ((True, guesses), (False, samples)):
             for sample in candidates:
                 try:
@@ -116,43 +124,66 @@ def _fits_in_place(sample: Sample, result: Any) -> bool:
     return result.shape == input.shape or (len(sample.tensors()) == 1 and result.numel() == input.numel())
 
 
-def _lengthened(sample: Sample, n: int, dtype: torch.dtype, rng: numdiff.Rng) -> Iterator[Sample]:
+def _richness(sample: Sample) -> tuple[int, bool, bool]:
+    """Return a key that is larger for samples on which more variations of ``--thorough`` can act."""
+    shapes = [each.shape for each in sample.tensors() if each.numel() > 1]
+    return min(len(shapes), 3), bool(shapes) and len(shapes[0]) > 1, len(set(shapes)) == 1
+
+
+def _lengthened(
+    sample: Sample, n: int, dtype: torch.dtype, rng: numdiff.Rng, *, square: bool
+) -> Iterator[Sample]:
     """Yield guesses at the sample with its first tensor's last axis ``n`` long. The operator tells which is right.
 
     The same size may recur as the last axis of other tensors, as any of their axes, or in a shape that is an
-    argument. Indices are left as they are, so they stay valid.
+    argument. Indices are left as they are, so they stay valid. With ``square``, the first guess makes every matrix
+    square, so that the result of a product has the shape of its operands.
     """
     tensors = sample.tensors()
     if (
         not tensors
-        or any(each.layout != torch.strided for each in tensors)
-        or tensors[0].shape[-1:] in ((), (0,))
+        or any(each.layout != torch.strided or not each.numel() for each in tensors)
+        or not tensors[0].dim()
     ):
         return
     size = tensors[0].shape[-1]
 
-    def longer(value: Any, every_axis: bool, in_shapes: bool) -> Any:
-        if isinstance(value, Tensor) and value.dtype in (dtype, torch.bool) and value.numel():
-            first = 0 if every_axis else value.dim() - 1
-            shape = [n if each == size and axis >= first else each for axis, each in enumerate(value.shape)]
+    def in_last_axis(shape: Shape) -> Shape:
+        return (*shape[:-1], n) if shape[-1:] == (size,) else shape
+
+    def in_every_axis(shape: Shape) -> Shape:
+        return tuple(n if each == size else each for each in shape)
+
+    def as_square(shape: Shape) -> Shape:
+        return (*shape[:-2], *[n] * len(shape[-2:]))
+
+    def changed(value: Any, change: Callable[[Shape], Shape], in_shapes: bool) -> Any:
+        if isinstance(value, Tensor) and value.dtype in (dtype, torch.bool):
+            shape = change(tuple(value.shape))
             return _resized(value, shape, rng) if math.prod(shape) <= MOST_ROWS * n else value
         if isinstance(value, dict):
-            return {name: longer(each, every_axis, in_shapes) for name, each in value.items()}
+            return {name: changed(each, change, in_shapes) for name, each in value.items()}
         if not isinstance(value, tuple | list):
             return value
         if in_shapes and all(type(each) is int for each in value):
-            return tuple(n if each == size else each for each in value)
-        items = [longer(each, every_axis, in_shapes) for each in value]
+            return change(tuple(value))
+        items = [changed(each, change, in_shapes) for each in value]
         return items if isinstance(value, list) else tuple(items)
 
-    for every_axis, in_shapes in ((False, False), (True, False), (False, True), (True, True)):
-        input, kwargs = (longer(each, every_axis, in_shapes) for each in (sample.input, sample.kwargs))
-        yield Sample(input, tuple(longer(each, every_axis, in_shapes) for each in sample.args), kwargs)
+    guesses = [(change, in_shapes) for in_shapes in (False, True) for change in (in_last_axis, in_every_axis)]
+    is_product = (
+        square and sum(each.dim() > 1 for each in tensors) > 1 and len({each.shape for each in tensors}) > 1
+    )
+    for guess in [(as_square, False)] * is_product + guesses:
+        args = tuple(changed(each, *guess) for each in sample.args)
+        longer = Sample(changed(sample.input, *guess), args, changed(sample.kwargs, *guess))
+        if longer.tensors()[0].shape[-1] == n:
+            yield longer
 
 
-def _resized(tensor: Tensor, shape: list[int], rng: numdiff.Rng) -> Tensor:
+def _resized(tensor: Tensor, shape: Shape, rng: numdiff.Rng) -> Tensor:
     """Return a tensor of this shape whose values lie in the range of the given one's, and so in the same domain."""
-    if shape == list(tensor.shape):
+    if shape == tensor.shape:
         return tensor
     values = tensor.detach().cpu().flatten()
     finite = values[values.isfinite()] if values.is_floating_point() and values.itemsize > 1 else values[:0]

@@ -1,0 +1,80 @@
+"""The operators of ``op_db``. Importing it changes a process, so these tests look only at what a capture stores."""
+
+import pytest
+import torch
+from captures import Captured, write_kernels
+from command import numdiff as command
+
+import numdiff
+
+OPERATORS = ("fmod", "linalg.svd", "randn", "__getitem__", "matmul")
+# Another version of torch, without expecttest: fewer samples, other values, and singular vectors of the other sign.
+OTHER_VERSION = """
+sys.modules["expecttest"] = None
+from numdiff.compat.op_database import operator_entries
+
+def negated(*args, **kwargs):
+    u, s, vh = torch.linalg.svd(*args, **kwargs)
+    return u.neg_() if "out" in kwargs else -u, s, vh.neg_() if "out" in kwargs else -vh
+
+for entry in operator_entries():
+    if entry.full_name == "fmod":
+        entry.sample_inputs_func = lambda *args, made=entry.sample_inputs_func: list(made(*args))[-1:]
+    if entry.full_name == "linalg.svd":
+        entry.op = negated
+    if entry.full_name == "matmul":
+        entry.op = lambda a, b, out=None: a @ b if out is None else out.copy_(2 * a @ b)
+torch.backends.cudnn.benchmark = False  # Importing the database must not forbid this.
+other = Kernel("other", inputs=vector, backends={"eager": lambda x: x})
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("opinfo")
+    targets = [f"opinfo.{name}" for name in OPERATORS]
+    options = ["--device", "cpu", "--jobs", "1", "--no-space-check"]
+    command("capture", *targets, "-o", "old", *options, cwd=folder, status=0)
+    other = write_kernels(folder, OTHER_VERSION)
+    command("capture", other, *targets, "--inputs-from", "old", "-o", "new", *options, cwd=folder, status=0)
+    return folder
+
+
+def test_each_variant_is_captured_and_passes(folder):
+    result = numdiff.verify(folder / "old")
+    assert result.passed
+    long = "opinfo.fmod/sample=0,n=67,variant={},dtype=float32/eager/{}"
+    wanted = [("plain", "grad.input"), ("out", "mutated.out"), ("inplace", "mutated.input")]
+    assert {long.format(*each) for each in wanted} <= {each.id for each in result.findings if each.passed}
+
+
+def test_a_lengthened_sample_is_a_real_call_of_the_operator(folder):
+    old = Captured(folder / "old")
+    inputs = old.tensors("opinfo.fmod", "inputs", 2)
+    assert inputs["input"].shape[-1] == 67
+    assert torch.equal(
+        old.tensors("opinfo.fmod", "eager", 2)["output"], inputs["input"].fmod(inputs["args.0"])
+    )
+
+
+def test_a_random_operator_is_skipped_with_the_reason(folder):
+    findings = numdiff.verify(folder / "old", only="opinfo.randn").findings
+    assert {each.gap for each in findings} == {"skipped"}
+    assert all("random numbers" in each.reason for each in findings)
+
+
+def test_a_replay_ignores_other_samples_and_signs_but_not_a_fault(folder):
+    result = numdiff.compare(folder / "old", folder / "new", only="opinfo.*")
+    assert {each.case for each in result.failures} == {
+        "opinfo.matmul/sample=0,n=67,variant=out,dtype=float32"
+    }
+    assert not result.unsettled
+    assert {each.kernel for each in result.findings if each.is_evidence} >= {
+        "opinfo.fmod",
+        "opinfo.linalg.svd",
+    }
+
+
+def test_the_reference_does_not_share_a_fault_of_the_out_variant(folder):
+    failures = numdiff.verify(folder / "new").failures
+    assert {each.case for each in failures} == {"opinfo.matmul/sample=0,n=67,variant=out,dtype=float32"}

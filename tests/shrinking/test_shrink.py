@@ -1,0 +1,73 @@
+"""``numdiff shrink`` on kernels with planted faults."""
+
+import shlex
+import sys
+
+import pytest
+from captures import capture, write_kernels
+from command import numdiff
+from typer.testing import CliRunner
+
+from numdiff.cli.app import app
+
+KERNELS = """
+def blocked(x):
+    if x.shape[0] == 3:
+        os.abort()
+    if x.shape[0] == 2:
+        return x.sum().double()
+    return x[:BLOCK].sum()
+
+BLOCK = 8 if "OLD_SIDE" not in os.environ else 100
+total = Kernel(
+    "total",
+    inputs=lambda n, rng: {"x": rng.uniform(n, 1, 2)},
+    backends={"eager": lambda x: x.sum(), "blocked": blocked},
+    sweep={"n": [6, 12]},
+)
+plain = Kernel("plain", inputs=vector, backends={"eager": lambda x: x})
+"""
+FINDING = "total/n=12/blocked/output"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shrink")
+    capture(write_kernels(folder, KERNELS), folder / "new", "--jobs", "1")
+    return folder
+
+
+def test_a_finding_of_verify_is_shrunk_past_a_crash_and_another_fault(folder):
+    lines = numdiff("shrink", "new", FINDING, "kernels.py", "-j1", cwd=folder, status=0).stdout.splitlines()
+    assert lines[:2] == ["smallest failing case: n=9", "  values  total/n=9/blocked/output"]
+    assert "nearest passing case: n=8" in lines
+    assert "wrote repro.py" in numdiff(*shlex.split(lines[-1])[1:], cwd=folder, status=1).stdout
+
+
+def test_a_finding_of_compare_is_shrunk_with_both_interpreters(folder):
+    old = folder / "old-python"
+    old.write_text(f'#!/bin/sh\nOLD_SIDE=1 exec {shlex.quote(sys.executable)} "$@"\n')
+    old.chmod(0o755)
+    words = ["shrink", "new", FINDING, "kernels.py", "--old-python", old, "-o", "pair", "-j1"]
+    lines = numdiff(*words, cwd=folder, status=0).stdout.splitlines()
+    assert lines[0] == "smallest failing case: n=9"
+    assert "nearest passing case: n=8" in lines
+    assert lines[-1] == "  numdiff explain pair/old pair/new total/n=9/blocked/output --repro repro.py"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["total/n=6/blocked/output", "kernels.py"], "does not fail in verify"),
+        ([FINDING], "a snapshot never chooses code to import"),
+        (["plain/x=8/eager/output"], "has no integer axis"),
+        (["total/*"], "lies in 2 cases"),
+        ([FINDING, "kernels.py", "-o", "new"], "does not exist yet"),
+        ([FINDING, "kernels.py", "--exact"], "--exact is for a finding of compare"),
+    ],
+)
+def test_what_cannot_be_shrunk_is_refused_with_the_reason(folder, monkeypatch, words, message):
+    monkeypatch.chdir(folder)
+    result = CliRunner().invoke(app, ["shrink", "new", *words])
+    assert result.exit_code == 2
+    assert message in result.output
