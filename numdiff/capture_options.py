@@ -83,6 +83,9 @@ class CaptureOptions:
         None, "local", "--tf32/--no-tf32", "Switch TF32 on or off in cuBLAS and cuDNN. Default: leave it."
     )
     inputs_from: str | None = _option(None, "internal", "--inputs-from")  # The id of the replayed snapshot.
+    # The cases are a program's calls, and ``targets`` name the functions and modules that they need.
+    collected: bool = _option(False, "internal", "whether the cases are a program's calls")
+    left_out: list[str] = _option(list, "internal", "the calls that were left out")  # As sentences.
     # The format fixes the names of the last two.
     # For ``check``: the only cases to run, each with its options of the scope "passes", by ``case_slot``.
     held: dict[str, "CaptureOptions"] = _option(dict, "internal", "the baseline's cases")

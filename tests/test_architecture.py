@@ -29,6 +29,7 @@ def test_no_two_modules_define_a_type_of_one_name():
 
 def test_only_the_compat_package_uses_private_names_of_other_libraries():
     own = {"_replace", "_make", "_fields", "_exit"}  # Those of named tuples and of ``os`` are public.
+    own.add("_current_frames")  # Python documents this function of ``sys``.
     for tree in SOURCES.values():
         own |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
         own |= {

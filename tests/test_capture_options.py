@@ -28,6 +28,7 @@ OTHER_VALUES = {
     "mode": "fwd",
     "repeat": 5,
     "inputs_from": "an id",
+    "left_out": ["random operators"],
     "held": {"op/n=1": CaptureOptions(backends=["a"])},
     "choices": [CaptureOptions(size="full")],
 }

@@ -149,6 +149,8 @@ def encode_value(value: Any) -> Any:
         return {"bytes": value.hex()}
     if type_name(value) == "torch.dtype":
         return {"dtype": str(value).removeprefix("torch.")}
+    if type_name(value) in ("torch.memory_format", "torch.layout"):
+        return {"constant": str(value).removeprefix("torch.")}
     if type_name(value) == "torch.device":  # Which one is no part of a case.
         return {"device": None}
     return NotImplemented
@@ -166,10 +168,17 @@ def decode_value(encoded: Any, device: str) -> Any:
         "complex": complex,
         "bytes": bytes.fromhex,
         "dtype": lambda name: getattr(torch, DTYPES[name].name),
+        "constant": lambda name: _constants(torch)[name],
         "device": lambda _: torch.device(device),
     }
     ((kind, text),) = encoded.items()
     return decoders[kind](text)
+
+
+def _constants(torch: Any) -> dict[str, Any]:
+    return {
+        name: each for name, each in vars(torch).items() if type(each) in (torch.memory_format, torch.layout)
+    }
 
 
 def rebuild(node: Any, leaf: Callable[[str], Any], like: Any = None) -> Any:

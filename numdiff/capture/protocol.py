@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from numdiff.snapshot.manifest import Failure, KernelInfo, Run
+from numdiff.snapshot.manifest import Failure, KernelInfo, ProgramCall, Run
 
 QUICK_SET = ("softmax", "matmul", "layer_norm", "flash_attention")
 
@@ -21,6 +21,7 @@ class WorkerOptions:
     verifying: str | None = None  # The folder in which workers leave the findings of ``--verify``.
     scratch: str | None = None  # A temporary folder, which the workers delete if their supervisor is killed.
     jobs: int | None = None  # The most workers at a time. By default, as the cores and the memory allow.
+    import_path: list[str] = field(default_factory=list)  # That of a program whose calls are captured.
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class CaseJob:
     stored_root: str | None = None
     failures: dict[str, Failure] = field(default_factory=dict)  # Steps that ended a worker: not run again.
     neighbours: int = 0  # How many other workers may be using the device while it runs.
+    call: ProgramCall | None = None  # A collected call is in no worker's plan, so its job says all.
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from numdiff.cli.explain import explain
 from numdiff.cli.judging import compare, release, verify
 from numdiff.cli.output import say, silence
 from numdiff.cli.report_files import report_usage_error
+from numdiff.cli.run import run
 from numdiff.cli.shrink import shrink
 from numdiff.cli.snapshots import merge, show
 from numdiff.errors import NumdiffError
@@ -27,6 +28,7 @@ UNTESTABLE = 125  # 'git bisect run' skips the commit.
 INTERRUPTED = 130
 
 COMMANDS: dict[str, Callable[..., Any]] = {
+    "run": run,
     "capture": capture,
     "compare": compare,
     "verify": verify,
@@ -79,7 +81,7 @@ def _root(
 
     \b
     Example:
-      numdiff capture -o snapshots/old
+      numdiff run -o snapshots/old -- train.py --steps 2
       numdiff capture -o snapshots/new --inputs-from snapshots/old
       numdiff compare snapshots/old snapshots/new
     """
@@ -89,7 +91,7 @@ def _guarded(command: Callable[..., Any]) -> Callable[..., Any]:
     """Python and Typer exit 1 on what they do not expect, and 1 must only ever mean that a finding fails."""
 
     @functools.wraps(command)
-    def run(**arguments: Any) -> Any:
+    def guarded(**arguments: Any) -> Any:
         could_not = UNTESTABLE if arguments.get("bisect") else COULD_NOT
         try:
             return command(**arguments)
@@ -104,7 +106,7 @@ def _guarded(command: Callable[..., Any]) -> Callable[..., Any]:
             _complain(error)
             raise typer.Exit(could_not) from None
 
-    return run
+    return guarded
 
 
 def _complain(error: Exception) -> None:
@@ -137,7 +139,10 @@ class _JudgingCommand(TyperCommand):
 
 for _name, _command in COMMANDS.items():
     _judges = _command in (compare, verify, check, release)
-    app.command(_name, cls=_JudgingCommand if _judges else None)(_guarded(_command))
+    _settings = {"allow_interspersed_args": _command is not run}  # What follows a script is its own.
+    app.command(_name, cls=_JudgingCommand if _judges else None, context_settings=_settings)(
+        _guarded(_command)
+    )
 
 
 def _unwind_on_termination() -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from numdiff.cli import capture_options as options
-from numdiff.cli.capture import DEFAULT_TIMEOUT
+from numdiff.cli.capture import DEFAULT_TIMEOUT, Functions
 from numdiff.cli.output import progress_bar, say
 from numdiff.cli.reports import AllowInconclusive, Atol, Exact, Only, PolicyFile, Rtol, Strict, judging
 from numdiff.errors import NumdiffError
@@ -36,6 +36,7 @@ def check(
             "--output", "-o", metavar="DIR", help="Keep the new capture here. Default: in .numdiff/."
         ),
     ] = None,
+    function: Functions = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a snapshot at -o.")] = False,
     bisect: Annotated[
         bool, typer.Option("--bisect", help="Exit 125, not 2, where this commit cannot be tested.")
@@ -66,6 +67,7 @@ def check(
     from numdiff.api import gating
     from numdiff.api.snapshots import policy_of
     from numdiff.capture.driver import supervisor
+    from numdiff.capture.plan.calls import with_functions
     from numdiff.capture.protocol import WorkerOptions
     from numdiff.cli.capture_progress import shown_progress
     from numdiff.gate import checking
@@ -79,10 +81,10 @@ def check(
         strict=strict,
         allow_inconclusive=allow_inconclusive,
     )
-    named = targets or list(settings.check.kernels)
+    named = targets or ([] if function else list(settings.check.kernels))
     location = _present(settings.check.baseline if baseline is None else baseline, named)
     old = checking.open_baseline(location)
-    request = checking.check_options(old, named, only=settings.only, tf32=tf32)
+    request = checking.check_options(old, with_functions(named, function, old), only=settings.only, tf32=tf32)
     folder = parse_location(output) if output else checking.kept_folder(old.location)
     checking.require_apart(folder, location)
     devices = options.comma_separated([device] if device else None)

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,7 +12,20 @@ from numdiff.cli import capture_options as options
 from numdiff.cli.reports import AllowInconclusive, Strict
 from numdiff.errors import NumdiffError
 
+if TYPE_CHECKING:
+    from numdiff.snapshot.reader import Snapshot
+
 DEFAULT_TIMEOUT = 600.0
+
+Functions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--function",
+        metavar="MODULE:NAME",
+        help="A function or autograd Function whose calls are cases; globs work. "
+        "Add =MODULE:NAME for its plain PyTorch twin. Repeatable.",
+    ),
+]
 
 
 @options.takes_capture_options
@@ -28,6 +41,7 @@ def capture(
         ),
     ] = None,
     inputs_from: options.InputsFrom = None,
+    function: Functions = None,
     device: options.Device = None,
     jobs: options.Jobs = None,
     python: options.Python = None,
@@ -62,7 +76,6 @@ def capture(
     """
     from numdiff.capture.driver import supervisor
     from numdiff.capture.driver.executor import local_executor
-    from numdiff.capture.plan import replay
     from numdiff.capture.plan.sharding import parse_shard
     from numdiff.capture.protocol import WorkerOptions
     from numdiff.cli.capture_output import closing_lines, failed_runs, next_steps, print_lines
@@ -78,8 +91,7 @@ def capture(
         )
     if resume and output is None:
         raise NumdiffError("--resume needs the snapshot to finish: give it with -o")
-    old = None if inputs_from is None else replay.open_inputs(inputs_from)
-    request = CaptureOptions(**given) if old is None else replay.replay_options(given, old)
+    request, old = _request(given, inputs_from, function)
     devices = options.comma_separated([device] if device else None)
     worker_options = WorkerOptions(
         python, devices, options.checked_timeout(timeout), compile_cache, verbose, jobs=jobs
@@ -121,10 +133,24 @@ def capture(
     raise typer.Exit(status)
 
 
+def _request(
+    given: dict[str, Any], inputs_from: str | None, functions: list[str] | None
+) -> tuple[CaptureOptions, "Snapshot | None"]:
+    """Return the capture's options, and the snapshot that it replays."""
+    from numdiff.capture.plan import replay
+    from numdiff.capture.plan.calls import with_functions
+
+    old = None if inputs_from is None else replay.open_inputs(inputs_from)
+    if functions:
+        given = given | {"targets": with_functions(given.get("targets", []), functions, old)}
+    return CaptureOptions(**given) if old is None else replay.replay_options(given, old), old
+
+
 @options.takes_capture_options
 def list_cases(
     given: dict[str, Any],
     inputs_from: options.InputsFrom = None,
+    function: Functions = None,
     device: options.Device = None,
     python: options.Python = None,
     shard: options.ShardOption = None,
@@ -136,21 +162,19 @@ def list_cases(
       numdiff list jagged_sum --set B=1024 --set sparsity=0.3
     """
     from numdiff.capture.driver.supervisor import plan_capture
-    from numdiff.capture.plan import replay
     from numdiff.capture.plan.catalogue import GENERATED, built_in_names, plugins
     from numdiff.capture.plan.sharding import parse_shard
     from numdiff.capture.protocol import WorkerOptions
     from numdiff.cli.capture_output import listing_lines, print_lines
 
-    old = None if inputs_from is None else replay.open_inputs(inputs_from)
-    request = CaptureOptions(**given) if old is None else replay.replay_options(given, old)
+    request, old = _request(given, inputs_from, function)
     worker_options = WorkerOptions(python, options.comma_separated([device] if device else None))
     plan, estimates = plan_capture(
-        request, worker_options, shard=None if shard is None else parse_shard(shard)
+        request, worker_options, inputs_from=old, shard=None if shard is None else parse_shard(shard)
     )
     others = (
         []
-        if request.targets
+        if request.targets or request.collected
         else [name for name in (*built_in_names(), *GENERATED, *plugins()) if name not in plan.kernels]
     )
     uncounted = [

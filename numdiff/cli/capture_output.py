@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from numdiff.capture.driver.output_folder import latest_sibling
+from numdiff.capture.plan.calls import target_words
 from numdiff.capture.protocol import CapturePlan, SizeEstimate
 from numdiff.capture_options import CaptureOptions, replay_flags
 from numdiff.cli.output import say
@@ -62,7 +63,7 @@ def closing_lines(location: str, manifest: Manifest) -> list[str]:
     lines += [f"skipped {counted(count, 'run')}: {reason}" for reason, count in skips.most_common(_LISTED)]
     lines += _warnings(manifest, runs) + _code_notes(manifest, runs) + _idle_notes(manifest, runs)
     entries = [entry for case in manifest.cases for entry in entries_of(case)]
-    nbytes = sum(entry.nbytes for entry in entries)
+    nbytes = sum({(entry.file, entry.key): entry.nbytes for entry in entries}.values())
     stored = (
         f"{counted(len(entries), 'tensor')} of {counted(len(manifest.cases), 'case')} ({size_text(nbytes)})"
     )
@@ -130,7 +131,8 @@ def _code_notes(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
 
 
 def next_steps(path: Path | Url, request: CaptureOptions, inputs_from: str | None) -> list[str]:
-    old = inputs_from or (latest_sibling(path, request.targets) if isinstance(path, Path) else None)
+    is_comparable = isinstance(path, Path) and not request.collected  # Another run had other inputs.
+    old = inputs_from or (latest_sibling(Path(str(path)), request.targets) if is_comparable else None)
     if old is not None and Path(old).resolve() != Path(str(path)).resolve():
         return [f"next: {shell_line(['numdiff', 'compare', str(old), str(path)])}"]
     new = (
@@ -141,7 +143,7 @@ def next_steps(path: Path | Url, request: CaptureOptions, inputs_from: str | Non
     again = [
         "numdiff",
         "capture",
-        *request.targets,
+        *target_words(request),
         *replay_flags(request),
         "--inputs-from",
         str(path),

@@ -104,6 +104,10 @@ def _check_sides(old: Snapshot, new: Snapshot, reason: str | None) -> None:
             )
         if side.incomplete:
             raise NumdiffError(side.incomplete)
+    if stored_options(old)[0].collected != stored_options(new)[0].collected:
+        raise NumdiffError(
+            f"only one of {old.location} and {new.location} holds a program's calls: keep a baseline for each"
+        )
 
 
 def _same_choice(old: Snapshot, new: Snapshot) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
+from numdiff.capture.plan.calls import require_functions
 from numdiff.capture.plan.catalogue import is_built_in
 from numdiff.capture.plan.replay import case_slot
 from numdiff.capture.protocol import CapturePlan
@@ -76,6 +77,8 @@ def check_options(
         broadcast=any(each.broadcast for each in held.values()),
         tf32=tf32,
         inputs_from=baseline.manifest.id,
+        collected=before.collected,
+        left_out=before.left_out,
         held=held,
         choices=list({repr(each): each for each in sweeps}.values()),
     )
@@ -137,6 +140,9 @@ def _passes_of(baseline: Snapshot, case: Case, only: Sequence[str], before: Capt
 
 
 def _targets(baseline: Snapshot, cases: list[Case], named: Sequence[str]) -> list[str]:
+    if stored_options(baseline)[0].collected:
+        require_functions(baseline, cases, list(named))
+        return list(named)
     infos: dict[str, Any] = {case.kernel: baseline.manifest.kernels.get(case.kernel) for case in cases}
     origins = {kernel: (info and info.target) or "" for kernel, info in infos.items()}
     files = {kernel: kernel.partition(".")[0] for kernel, target in origins.items() if is_built_in(target)}

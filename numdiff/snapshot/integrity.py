@@ -25,6 +25,7 @@ from numdiff.snapshot.manifest import (
 )
 from numdiff.snapshot.reader import RunRef, SafetensorsStore, Snapshot
 from numdiff.snapshot.serde import dumps
+from numdiff.snapshot.storage.borrowed_hash import borrowed_xxh3
 from numdiff.snapshot.storage.code_texts import read_text
 from numdiff.snapshot.storage.folder import Folder
 from numdiff.snapshot.summary import summarise
@@ -37,9 +38,12 @@ _DIGEST = re.compile("xxh3-128:[0-9a-f]{32}")
 
 def digest(array: Array) -> str:
     """Return a tensor's digest. It covers the dtype and shape too, since editing a header leaves the bytes alone."""
-    import xxhash
-
-    state = xxhash.xxh3_128(f"{array.dtype.name}[{','.join(map(str, array.shape))}]".encode())
+    header = f"{array.dtype.name}[{','.join(map(str, array.shape))}]".encode()
+    try:
+        import xxhash
+    except ImportError:
+        return f"xxh3-128:{borrowed_xxh3(chain([header], (block.data for block in array.blocks())))}"
+    state = xxhash.xxh3_128(header)
     for block in array.blocks():
         state.update(block.data)
     return f"xxh3-128:{state.hexdigest()}"

@@ -17,6 +17,7 @@ from numdiff.capture.driver.capacity import Capacity
 from numdiff.capture.driver.device_worker import DeviceWorker
 from numdiff.capture.driver.process import ForkServer, WorkerProcess
 from numdiff.capture.driver.schedule import Schedule
+from numdiff.capture.plan.calls import call_estimates
 from numdiff.capture.plan.replay import input_files
 from numdiff.capture.protocol import CapturePlan, CaseJob, SizeEstimate, WorkerOptions
 from numdiff.capture_options import CaptureOptions
@@ -149,7 +150,7 @@ class _LocalExecutor:
         capacity = Capacity.of_this_machine(self._plan, len(self._devices))
         asked = self._server.options.jobs
         workers = min(asked or capacity.default_workers(), len(jobs))
-        estimates = self.estimates() if workers > len(self._devices) else {}
+        estimates = self.estimates() | call_estimates(jobs) if workers > len(self._devices) else {}
         limits = {index: capacity.workers_beside(estimate) for index, estimate in estimates.items()}
         # Among those that run side by side the largest come first, so that none is left running alone at the end.
         jobs = sorted(

@@ -21,6 +21,8 @@ from numdiff.capture_options import CaptureOptions
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.serde import dumps, from_json
 
+PACKAGE_VARIABLE = "NUMDIFF_RUN_PACKAGE"  # With it, a process under ``numdiff run`` collects its calls.
+
 _LOG_BYTES = 4000
 # These would make another interpreter import this one's packages.
 _PYTHON_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "__PYVENV_LAUNCHER__")
@@ -40,7 +42,7 @@ class ForkServer:
         self._start()
 
     def _start(self) -> None:
-        python = _interpreter(self.options.python)
+        python = interpreter(self.options.python)
         self._requests, theirs = socket.socketpair()
         try:
             self._process = subprocess.Popen(
@@ -217,7 +219,8 @@ def _kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _interpreter(given: str | None) -> str:
+def interpreter(given: str | None) -> str:
+    """Return the path of the interpreter that ``--python`` names, or of this one."""
     if given is None:
         return sys.executable
     given = os.path.expanduser(given)
@@ -228,7 +231,7 @@ def _interpreter(given: str | None) -> str:
 
 
 def _environment(worker_options: WorkerOptions, python: str) -> dict[str, str]:
-    environment = dict(os.environ)
+    environment = {name: value for name, value in os.environ.items() if name != PACKAGE_VARIABLE}
     if worker_options.python is not None:
         for name in _PYTHON_VARIABLES:
             environment.pop(name, None)

@@ -10,6 +10,7 @@ from pathlib import Path
 from numdiff.capture.driver.device_worker import WriteError
 from numdiff.capture.driver.executor import CaptureObserver, Executor, Workload, local_executor
 from numdiff.capture.driver.output_folder import HOME, check_space, fresh_folder
+from numdiff.capture.plan.calls import call_estimates, with_calls
 from numdiff.capture.plan.replay import case_slot, code_change, finished_cases, with_stored_inputs
 from numdiff.capture.plan.sharding import Shard, take_shard
 from numdiff.capture.protocol import CapturePlan, CaseJob, SizeEstimate, WorkerOptions
@@ -38,12 +39,16 @@ class OutputOptions:
 
 
 def plan_capture(
-    request: CaptureOptions, worker_options: WorkerOptions, *, shard: Shard | None = None
+    request: CaptureOptions,
+    worker_options: WorkerOptions,
+    *,
+    inputs_from: Snapshot | None = None,
+    shard: Shard | None = None,
 ) -> tuple[CapturePlan, dict[int, SizeEstimate]]:
     """Return what a capture would run, and each job's size by its index, where that can be estimated."""
     with local_executor(request, worker_options) as executor:
-        plan, _ = _restrict_plan(executor.plan(), request, None, shard)
-        estimates = executor.estimates()
+        plan, _ = _restrict_plan(executor.plan(), request, inputs_from if request.collected else None, shard)
+        estimates = executor.estimates() | call_estimates(plan.jobs)
     return plan, {job.index: estimates[job.index] for job in plan.jobs if job.index in estimates}
 
 
@@ -61,12 +66,15 @@ def capture(
     raised.
     """
     path, force, resume = destination.path, destination.force, destination.resume
+    if request.collected and inputs_from and inputs_from.settings.get("device.type") == "cpu":
+        # Some operators exist for the CPU alone, so a program's calls stay on it unless a device is named.
+        worker_options = replace(worker_options, devices=worker_options.devices or ["cpu"])
     try:
         if path is not None:  # Before the seconds that torch takes to import.
             check_destination(path, force=force, resume=resume)
         with make_executor(request, worker_options) as executor:
             plan, manifest = _restrict_plan(executor.plan(), request, inputs_from, shard)
-            estimates = executor.estimates() if destination.check_space else {}
+            estimates = executor.estimates() | call_estimates(plan.jobs) if destination.check_space else {}
             if not resume:
                 _check_space(path or HOME, plan.jobs, plan, estimates)
             path = path or fresh_folder(plan.environment, shard=manifest.shard)
@@ -91,6 +99,8 @@ def _restrict_plan(
     plan: CapturePlan, request: CaptureOptions, inputs_from: Snapshot | None, shard: Shard | None
 ) -> tuple[CapturePlan, Manifest]:
     """Return the plan with only the jobs to run here, and the manifest that the snapshot begins with."""
+    if request.collected and inputs_from is not None:
+        plan = with_calls(plan, request, inputs_from)
     jobs = plan.jobs if inputs_from is None else with_stored_inputs(plan.jobs, inputs_from)
     manifest = new_manifest(
         environment=plan.environment,

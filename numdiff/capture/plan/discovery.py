@@ -83,6 +83,16 @@ def seed_everything(seed: int, device: torch.device | None = None) -> None:
         seed_generators(seed, device)
 
 
+def import_source(source: str) -> ModuleType:
+    """Import one of the user's own files or modules, and stay in the present working directory."""
+    home = os.getcwd()
+    try:
+        with _guard_import(source):
+            return _run_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    finally:
+        os.chdir(home)
+
+
 def _load(target: str) -> list[Kernel]:
     if target == EVERYTHING:
         return [kernel for name in built_in_names() for kernel in _load(name)]

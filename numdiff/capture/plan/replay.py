@@ -3,6 +3,7 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+from numdiff.capture.plan.calls import collected_options
 from numdiff.capture.plan.catalogue import is_built_in
 from numdiff.capture.protocol import CapturePlan, CaseJob
 from numdiff.capture_options import CaptureOptions, option_label, sweep_of
@@ -34,6 +35,8 @@ def open_inputs(location: str) -> Snapshot:
 def replay_options(given: dict[str, Any], old: Snapshot) -> CaptureOptions:
     """Return the options that the user gave, by name, with old's choice of cases wherever they make none."""
     before = stored_options(old)[0]
+    if before.collected:
+        return collected_options(given, old)
     if not given.get("targets") and not all(map(is_built_in, before.targets)):
         theirs = ", ".join(target for target in before.targets if not is_built_in(target))
         raise NumdiffError(

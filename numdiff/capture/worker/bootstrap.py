@@ -19,6 +19,7 @@ import sys
 import traceback
 
 UNFIT_STATUS = 78  # This interpreter cannot run a worker, and its last line of output says why.
+CHECK_ONLY = "--check"  # As the only argument: find out whether it can, and do no more.
 
 _NEEDED = ("torch", "numpy", "safetensors")
 # On macOS the system's libraries do not work after a fork, so there each worker runs this script anew.
@@ -29,6 +30,8 @@ def _main() -> None:
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
     _require_packages()
+    if sys.argv[1:] == [CHECK_ONLY]:
+        return
     _import_numdiff(os.path.dirname(os.path.dirname(here)))
     if len(sys.argv) == 1:  # A worker that was started anew.
         pipes = _make_pipes_private()

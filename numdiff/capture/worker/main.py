@@ -42,6 +42,7 @@ from numdiff.capture.plan.sweep import reading_notes
 from numdiff.capture.protocol import QUICK_SET, CapturePlan, CaseJob, WorkerOptions
 from numdiff.capture.source_log import source_log
 from numdiff.capture.worker.background_writer import BackgroundWriter
+from numdiff.capture.worker.calls import CallRunner
 from numdiff.capture.worker.estimate import estimate_all
 from numdiff.capture_options import CaptureOptions
 from numdiff.errors import NumdiffError
@@ -116,7 +117,8 @@ def serve(commands: IO[str], pipe: IO[str]) -> None:
                 job = from_json(CaseJob, command["job"])
                 _run(
                     replace(job, stored_root=str(home / (job.stored_root or ""))),
-                    tasks,
+                    loaded,
+                    home / command["root"],
                     context,
                     saver,
                     events,
@@ -152,6 +154,7 @@ class _Loaded:
     kernels: dict[Kernel, str]
     tasks: list[CaseTask]
     folder: str  # The working directory, as the kernels' files left it.
+    calls: CallRunner | None  # For a program's calls, which the supervisor plans.
 
 
 def _load(
@@ -166,13 +169,16 @@ def _load(
     prepare_device_sharing()
     home = os.getcwd()
     with DEVICE_LOCK.shared():
-        kernels = load_kernels(request.targets or list(QUICK_SET))
+        calls = CallRunner(request.targets, options.import_path) if request.collected else None
+        kernels = {} if calls else load_kernels(request.targets or list(QUICK_SET))
     folder = os.getcwd()
     os.chdir(home)  # While the targets' paths are in use.
     if request.tf32 is not None:
         set_tf32(request.tf32)
-    tasks = plan_tasks(list(kernels), request, on_cpu=device.type == "cpu")
-    return _Loaded(WorkerContext(request, device, flags(), events, options.verifying), kernels, tasks, folder)
+    tasks = [] if calls else plan_tasks(list(kernels), request, on_cpu=device.type == "cpu")
+    return _Loaded(
+        WorkerContext(request, device, flags(), events, options.verifying), kernels, tasks, folder, calls
+    )
 
 
 def _plan(loaded: _Loaded, device_name: str | None) -> CapturePlan:
@@ -208,12 +214,15 @@ def _plan(loaded: _Loaded, device_name: str | None) -> CapturePlan:
 
 
 def _run(
-    job: CaseJob, tasks: list[CaseTask], context: WorkerContext, saver: BackgroundWriter, events: _Events
+    job: CaseJob,
+    loaded: _Loaded,
+    root: Path,
+    context: WorkerContext,
+    saver: BackgroundWriter,
+    events: _Events,
 ) -> None:
-    if job.index >= len(tasks) or (tasks[job.index].job.kernel, tasks[job.index].job.key) != (
-        job.kernel,
-        job.key,
-    ):
+    planned = [(task.job.kernel, task.job.key) for task in loaded.tasks[job.index : job.index + 1]]
+    if not loaded.calls and planned != [(job.kernel, job.key)]:
         raise NumdiffError(f"the sweep of {job.kernel} changes from one import to the next: it must be fixed")
     if context.fresh:
         start_threads()
@@ -224,10 +233,11 @@ def _run(
     try:
         with DEVICE_LOCK.exclusive() if library_tunes_itself(context.device) else DEVICE_LOCK.shared():
             forget_tuning()
-            case, store = run_case(
-                replace(tasks[job.index], job=job),
-                replace(context, fresh=context.fresh and not job.neighbours),
-            )
+            context = replace(context, fresh=context.fresh and not job.neighbours)
+            if loaded.calls:
+                case, store = loaded.calls.run(job, context, root)
+            else:
+                case, store = run_case(replace(loaded.tasks[job.index], job=job), context)
     except WorkerLost as lost:
         events.end()
         saver.drain()

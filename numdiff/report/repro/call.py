@@ -79,6 +79,7 @@ class ScriptCall:
             "complex": "complex({})",
             "bytes": "bytes.fromhex({})",
             "dtype": "getattr(torch, {})",
+            "constant": "getattr(torch, {})",
             "device": f"torch.device({literal(self._device)})",
         }
         kind = next((kind for kind in forms if kind in value), None)

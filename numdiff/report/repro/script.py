@@ -15,9 +15,11 @@ from numdiff.judge.results import Comparison, Finding
 from numdiff.judge.verdicts import VERDICTS
 from numdiff.report.repro.call import ScriptCall, literal
 from numdiff.report.repro.check import check_of
+from numdiff.report.repro.collected import collected_code
 from numdiff.snapshot.ids import OUTPUT, case_identity, case_key, role, seed_of
 from numdiff.snapshot.manifest import RECORDING, Case, Run, timeout_of
 from numdiff.snapshot.reader import Snapshot, stored_options
+from numdiff.snapshot.settings import flatten_settings
 from numdiff.snapshot.storage.safetensors_io import write_tensors
 
 _TEMPLATE = Path(__file__).parents[1] / "templates" / "repro.py.txt"
@@ -32,6 +34,7 @@ _VARIABLES = re.compile(
 _FLAG_DEFAULTS = {
     "float32_matmul_precision": "highest",
     "deterministic_algorithms": False,
+    "default_dtype": "float32",
     "cuda.matmul.allow_tf32": False,
     "cuda.matmul.allow_fp16_accumulation": False,
     "cuda.matmul.allow_fp16_reduced_precision_reduction": True,
@@ -54,10 +57,11 @@ def write_repro(comparison: Comparison, finding: Finding, path: str, *, force: b
         raise NumdiffError(f"--repro needs a file name that ends in .py, not {path!r}")
     case, run, target = _reproducible(finding, comparison.new)
     data, folder = script.with_suffix(".safetensors"), script.with_name(f"{script.stem}_code")
-    sources = {folder / name: text for name, text in _built_in_sources(target).items()}
+    sources = {folder / name: text for name, text in _built_in_sources("" if case.call else target).items()}
     kernel_file = Path(target.partition(".py:")[0].removesuffix(".py") + ".py")
     _check_free([script, data, *sources], kernel_file, force)
-    settings = _settings(finding, case, run, comparison.new) | _code(target, script)
+    settings = _settings(finding, case, run, comparison.new)
+    settings |= collected_code(case, target, script) if case.call else _code(target, script)
     call = ScriptCall(comparison.new, case, settings["device"])
     settings |= _body(comparison, finding, case, run, call)
     text = _rendered(settings | {"data": data.name, "copied": folder.name * bool(sources)})
@@ -125,18 +129,19 @@ def _reproducible(finding: Finding, snapshot: Snapshot) -> tuple[Case, Run, str]
     manifest, case = snapshot.manifest, snapshot.case(finding.origin)
     run = case.run(finding.backend or "") if case else None
     info = manifest.kernels.get(finding.kernel)
+    target = (info and info.target) or ("" if case and case.call else None)  # ATen needs no import.
     if manifest.kind == RECORDING:
         why = "a recording holds no code to run; declare the module as a numdiff.Kernel, and capture that"
-    elif manifest.kind != "capture" or (run is not None and not (info and info.target)):
+    elif manifest.kind != "capture" or (run is not None and target is None):
         why = f"{snapshot.location} holds no kernel's inputs; only 'numdiff capture' stores them"
     elif finding.passed is not False:
         why = f"the finding does not fail: it is {finding.verdict}"
-    elif case is None or run is None or not isinstance(case.inputs.tree, dict) or not (info and info.target):
+    elif case is None or run is None or not isinstance(case.inputs.tree, dict) or target is None:
         why = f"{snapshot.location} holds no run of one backend, with its inputs, under this id"
     elif not VERDICTS[finding.verdict].about_kernel:
         why = f"the verdict {finding.verdict!r} is about the snapshots, not the kernel"
     else:
-        return case, run, info.target
+        return case, run, target
     raise NumdiffError(f"there is nothing to reproduce: {why}")
 
 
@@ -184,6 +189,8 @@ def _code(target: str, script: Path) -> dict[str, Any]:
 
 def _settings(finding: Finding, case: Case, run: Run, snapshot: Snapshot) -> dict[str, Any]:
     settings, device = snapshot.settings, re.sub(r"\W.*", "", case.device or "cpu", flags=re.DOTALL)
+    if case.call:  # The program's own flags were in force.
+        settings = settings | flatten_settings(run.flags, "flags.")
     named = ((path.removeprefix("variables."), str(value)) for path, value in settings.items())
     variables = {name: value for name, value in named if _VARIABLES.fullmatch(name) and value.isalnum()}
     interpreted = device not in ("cuda", "xpu") or settings.get("triton.interpreter") is True
@@ -201,6 +208,7 @@ def _settings(finding: Finding, case: Case, run: Run, snapshot: Snapshot) -> dic
             ("With:  ", ", ".join(versions)),
         ],
         "kernel": case.kernel,
+        "collected": None,
         "backend": snapshot.manifest.declared_backend(case.kernel, finding.backend or ""),
         "params": case.params,
         "device": device,
@@ -223,6 +231,8 @@ def _flag_lines(settings: dict[str, Any]) -> Iterator[str]:
             yield f"torch.set_float32_matmul_precision({literal(value)})"
         elif name == "deterministic_algorithms":
             yield f"torch.use_deterministic_algorithms({literal(value)})"
+        elif name == "default_dtype":
+            yield f"torch.set_default_dtype(getattr(torch, {literal(value)}))"
         elif name.endswith("_sdp_enabled"):
             yield f"torch.backends.cuda.enable_{name[len('cuda.') : -len('_enabled')]}({literal(value)})"
         else:

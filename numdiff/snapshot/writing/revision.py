@@ -32,7 +32,7 @@ from numdiff.snapshot.storage.folder import Folder, LocalFolder, copy_files
 from numdiff.snapshot.storage.remote import RemoteFolder
 from numdiff.snapshot.storage.safetensors_io import write_tensors
 from numdiff.snapshot.writing.local import open_folder_writer, tidy_folder, write_manifest
-from numdiff.snapshot.writing.own_files import is_named_like_ours
+from numdiff.snapshot.writing.own_files import is_named_like_ours, is_shared
 from numdiff.snapshot.writing.staging import link_or_copy
 
 
@@ -87,6 +87,8 @@ class _CaseRewriter:
         names = FileNames()
 
         def relocate(entry: Entry) -> Entry:
+            if is_shared(entry.file) and id(entry) in self._old_entries:
+                return entry
             file = f"{folder}/{names[entry.file.rpartition('/')[2]]}"
             while entry.key in files[file]:  # Two captures gave two backends the same file.
                 file = file.removesuffix(".safetensors") + "~.safetensors"
@@ -101,7 +103,9 @@ class _CaseRewriter:
 
 
 def _folder(case: Case) -> str | None:
-    return next((entry.file.rpartition("/")[0] for entry in entries_of(case)), None)
+    return next(
+        (entry.file.rpartition("/")[0] for entry in entries_of(case) if not is_shared(entry.file)), None
+    )
 
 
 def _with_version(folder: str, mark: str) -> str:

@@ -20,7 +20,7 @@ from numdiff.snapshot.storage.folder import LocalFolder, map_in_threads
 from numdiff.snapshot.storage.remote import RemoteFolder
 from numdiff.snapshot.storage.urls import Url
 from numdiff.snapshot.writing.local import write_manifest
-from numdiff.snapshot.writing.own_files import is_named_like_ours
+from numdiff.snapshot.writing.own_files import is_named_like_ours, is_shared
 from numdiff.snapshot.writing.unfinished import (
     CASES,
     OWNER,
@@ -50,7 +50,9 @@ class CaseUploader:
     def __init__(self, token: UploadToken, root: Path) -> None:
         self.token, self._root = token, root
         self._store = Connection(token.url)
-        self._texts: set[str] = set()  # Cases share them, so they stay on the disk and go once.
+        self._shared: set[str] = (
+            set()
+        )  # Texts and inputs that cases share, so they stay on the disk and go once.
 
     def is_owner(self) -> bool:
         return self._store.read_small(OWNER) == self.token.owner.encode()
@@ -61,12 +63,12 @@ class CaseUploader:
 
     def upload(self, case: Case) -> None:
         self.require_owner()
-        map_in_threads(self._upload, files_of(case) - self._texts)
+        map_in_threads(self._upload, files_of(case) - self._shared)
 
     def _upload(self, path: str) -> None:
         self._store.upload(self.token.prefix + path, self._root / path)
-        if path.rpartition("/")[0] == CODE:
-            self._texts.add(path)
+        if path.rpartition("/")[0] == CODE or is_shared(path):
+            self._shared.add(path)
         else:
             (self._root / path).unlink()
 

@@ -1,0 +1,46 @@
+"""Finding the functions that a target names in a module. Collecting and replaying go by this one rule."""
+
+import inspect
+from operator import attrgetter
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from numdiff.capture.calls.targets import CodeTarget, is_glob
+
+
+def functions_in(module: ModuleType, module_name: str, target: CodeTarget) -> dict[str, Any]:
+    """Return the module's Python functions and autograd Functions that the target picks, by ``MODULE:NAME``.
+
+    A glob leaves out what the module imported from another package, so it never reaches ``os.system`` or torch.
+    """
+    if target.name is None:
+        return {}
+    if is_glob(target.name):
+        package = module.__name__.partition(".")[0]
+        found = {
+            name: value
+            for name, value in vars(module).items()
+            if _is_collectable(value) and str(value.__module__).partition(".")[0] == package
+        }
+    else:
+        try:
+            found = {target.name: attrgetter(target.name)(module)}
+        except AttributeError:
+            return {}
+    named = {f"{module_name}:{name}": value for name, value in found.items() if _is_collectable(value)}
+    return {name: value for name, value in named.items() if target.picks(name)}
+
+
+def _is_collectable(value: Any) -> bool:
+    """Return whether a value is an autograd Function, or a function that does its work when it is called."""
+    later = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    return is_autograd_function(value) or (
+        inspect.isfunction(value) and not any(each(value) for each in later)
+    )
+
+
+def is_autograd_function(value: Any) -> bool:
+    """Return whether a value is a subclass of ``torch.autograd.Function``."""
+    return isinstance(value, type) and issubclass(value, torch.autograd.Function)

@@ -1,0 +1,163 @@
+"""Running a collected call as a case, in the worker.
+
+A snapshot gives only names. An operator is called if it computes, and a function if the command line names it.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from operator import attrgetter
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from numdiff.capture.calls.calling import make_call
+from numdiff.capture.calls.functions import functions_in, is_autograd_function
+from numdiff.capture.calls.operators import track_definitions, why_not_replayed
+from numdiff.capture.calls.precision import TF32_FLAGS, set_flags
+from numdiff.capture.calls.targets import CodeTarget, is_function, is_glob, parse_target
+from numdiff.capture.case.process_state import restored_state
+from numdiff.capture.case.running import WorkerContext, run_case
+from numdiff.capture.kernel import Kernel, Skip
+from numdiff.capture.leaves import flatten
+from numdiff.capture.plan.cases import CaseTask
+from numdiff.capture.plan.discovery import import_source
+from numdiff.capture.plan.sweep import SweepPoint
+from numdiff.capture.protocol import CaseJob
+from numdiff.compat import torch_dispatcher
+from numdiff.errors import NumdiffError
+from numdiff.snapshot.manifest import NO_RUN, Case
+from numdiff.snapshot.storage.folder import LocalFolder, copy_files
+from numdiff.snapshot.tensors import MemoryStore
+from numdiff.snapshot.writing.own_files import is_shared
+
+
+class CallRunner:
+    """Holds the code that the command line names, and runs collected calls."""
+
+    def __init__(self, targets: list[str], import_path: list[str]) -> None:
+        """Import the targets, apart from globs over modules. Those are imported as the calls need them."""
+        track_definitions()
+        sys.path[:0] = import_path
+        self._targets = list(map(parse_target, targets))
+        named = (each for target in self._targets for each in (target, target.twin) if each)
+        self._modules = {
+            each.source: import_source(each.source) for each in named if not is_glob(each.source)
+        }
+        self._copied: set[str] = set()
+        for target in self._targets:
+            if target.twin and not is_glob(target.twin.name or ""):
+                self._twin(target, "")
+
+    def run(self, job: CaseJob, context: WorkerContext, root: Path) -> tuple[Case, MemoryStore]:
+        """Run the call under the program's precision flags. The inputs that it shares are copied to ``root``."""
+        assert job.call is not None
+        overridden = TF32_FLAGS if context.request.tf32 is not None else ()
+        task = CaseTask(job, self._kernel(job), SweepPoint({}, job.params), None)
+        with restored_state():
+            set_flags({name: value for name, value in job.call.flags.items() if name not in overridden})
+            case, store = run_case(task, context)
+        return self._with_shared_inputs(replace(case, call=job.call), store, job, root), store
+
+    def _kernel(self, job: CaseJob) -> Kernel:
+        twin = None
+        if is_function(job.kernel):
+            targets = [each for each in self._targets if each.picks(job.kernel)]
+            function = _as_called(job, lambda: self._function(job.kernel, targets))
+            if twinned := next((each for each in targets if each.twin), None):
+                twin = _as_called(job, lambda: self._twin(twinned, job.kernel.partition(":")[2]))
+        else:
+            function = _as_called(job, lambda: _operator(job.kernel))
+        return Kernel(
+            job.kernel, inputs=_no_inputs, backends=dict.fromkeys(job.backends, function), reference=twin
+        )
+
+    def _function(self, kernel: str, targets: list[CodeTarget]) -> Any:
+        module_name = kernel.partition(":")[0]
+        for target in targets:
+            module = self._modules.get(target.source) or _import_if_present(module_name)
+            if module and (found := functions_in(module, module_name, target).get(kernel)):
+                return found
+        raise Skip(f"there is no function {kernel}")
+
+    def _twin(self, target: CodeTarget, own_name: str) -> Any:
+        assert target.twin is not None and target.twin.name is not None
+        name = target.twin.name.replace("*", own_name)
+        try:
+            return attrgetter(name)(self._modules[target.twin.source])
+        except AttributeError:
+            # Under a glob, some functions may well have no twin.
+            raise (Skip if own_name else NumdiffError)(f"{target.twin.source} has no twin {name!r}") from None
+
+    def _with_shared_inputs(self, case: Case, store: MemoryStore, job: CaseJob, root: Path) -> Case:
+        """Return the case with its shared inputs in their own files again, and take them out of ``store``."""
+        stored = (job.stored_inputs or NO_RUN).tensors
+        tensors = dict(case.inputs.tensors)
+        for name, entry in case.inputs.tensors.items():
+            if name in stored and is_shared(file := stored[name].file):
+                if file not in self._copied or not (root / file).exists():
+                    copy_files(LocalFolder(job.stored_root or "."), [file], root)
+                    self._copied.add(file)
+                store.files[entry.file].pop(entry.key, None)
+                tensors[name] = replace(entry, file=file)
+        store.files = {file: arrays for file, arrays in store.files.items() if arrays}
+        return replace(case, inputs=replace(case.inputs, tensors=tensors))
+
+
+def _no_inputs(**_: Any) -> dict[str, Any]:
+    raise NumdiffError("the inputs of a collected call cannot be made again")
+
+
+def _import_if_present(module: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        return None
+
+
+def _operator(kernel: str) -> Any:
+    """Return the operator that a kernel such as ``aten.add.Tensor`` names, if it exists and computes."""
+    namespace, _, name = kernel.partition(".")
+    # ``torch.ops`` is not asked, since it also has TorchScript's operators, such as ``aten::save``.
+    if not torch_dispatcher.is_registered(f"{namespace}::{name}"):
+        advice = "" if namespace == "aten" else ": name the module that defines it on the command line"
+        raise Skip(f"torch {torch.__version__} has no operator {kernel}{advice}")
+    operator = attrgetter(kernel if "." in name else f"{kernel}.default")(torch.ops)
+    if kind := why_not_replayed(operator):
+        raise Skip(f"{kernel} is not called, as a replay leaves out {kind}")
+    return operator
+
+
+def _as_called(job: CaseJob, find: Callable[[], Any]) -> Callable[..., Any]:
+    """Return a backend that makes the job's call. It looks the function up itself, so a lacking one skips the run."""
+    call = job.call
+    assert call is not None
+    is_narrow = all(entry.dtype != "float64" for entry in (job.stored_inputs or NO_RUN).tensors.values())
+
+    def backend(**arguments: Any) -> Any:
+        function = find()
+        if is_narrow and any(each.dtype == torch.float64 for each in flatten(arguments).tensors.values()):
+            arguments = {name: _for_reference(name, value) for name, value in arguments.items()}
+        return make_call(
+            function.apply if is_autograd_function(function) else function,
+            arguments,
+            call.positional,
+            grad=call.grad,
+            autocast=call.autocast,
+            on_host=call.on_host,
+            written=call.written,
+        )
+
+    return backend
+
+
+def _for_reference(name: str, value: Any) -> Any:
+    """Return a plain argument as the float64 run needs it, which is without any request for a narrower type."""
+    if isinstance(value, torch.dtype) and value in (torch.float32, torch.float16, torch.bfloat16):
+        return torch.float64
+    return False if name == "half_to_float" else value

@@ -1,0 +1,175 @@
+"""``numdiff run``. The standard output is the program's, so all of numdiff's own text goes to standard error."""
+
+import os
+import re
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from numdiff.capture_options import CaptureOptions
+from numdiff.cli import capture_options as options
+from numdiff.cli.capture import DEFAULT_TIMEOUT, Functions
+from numdiff.errors import NumdiffError
+
+if TYPE_CHECKING:
+    from numdiff.capture.driver.supervisor import OutputOptions
+    from numdiff.capture.protocol import WorkerOptions
+    from numdiff.collecting.selection import Collection
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_YOUR_DATA = (
+    "note: it holds the program's own activations and weights, so share it only as you would share those"
+)
+
+
+def run(
+    program: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="-- SCRIPT.py|-m MODULE [ARG]...", help="The program.", show_default=False),
+    ] = None,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="DIR",
+            help="The snapshot, or its URL. Default: a fresh folder in snapshots/.",
+        ),
+    ] = None,
+    function: Functions = None,
+    ops: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Collect only these operators, such as 'aten.*mm'. Repeatable."),
+    ] = None,
+    no_ops: Annotated[bool, typer.Option("--no-ops", help="Collect no operators.")] = False,
+    max_size: Annotated[str, typer.Option(metavar="SIZE", help="The budget for the snapshot.")] = "1GB",
+    max_cases: Annotated[int, typer.Option(metavar="N", min=1, help="The most cases to keep.")] = 1000,
+    noise: Annotated[bool, typer.Option(help="Measure the rounding noise beside the reference.")] = True,
+    code: Annotated[bool, typer.Option(help="Store the kernels' source and the calling lines.")] = True,
+    python: Annotated[
+        str | None,
+        typer.Option(metavar="EXE", help="Run the program in this interpreter; it need not have numdiff."),
+    ] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            "--device",
+            metavar="DEVICE",
+            help="Capture the calls on this device. Default: the program's GPU, else the CPU.",
+        ),
+    ] = None,
+    jobs: options.Jobs = None,
+    timeout: options.Timeout = DEFAULT_TIMEOUT,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace a snapshot, once the new one is whole.")
+    ] = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Run a program unchanged, and capture the calls that it makes as cases.
+
+    Exits with the program's status, or with 2 if that is 0 and no snapshot could be made.
+
+    \b
+    Examples:
+      numdiff run -o old -- train.py --steps 2
+      numdiff run -o old --function 'mylib.ops:*' --no-ops -- -m pytest tests/
+    """
+    from numdiff.capture.calls.targets import checked_functions
+    from numdiff.capture.driver.supervisor import OutputOptions
+    from numdiff.capture.protocol import WorkerOptions
+    from numdiff.cli.capture_output import print_lines
+    from numdiff.collecting.program import check_interpreter, run_program, script_of, with_main_named
+    from numdiff.collecting.selection import select_calls
+    from numdiff.collecting.spool import CollectRequest
+    from numdiff.snapshot.storage.urls import parse_location
+    from numdiff.snapshot.writing.writer import check_destination
+
+    command = program or []
+    functions = checked_functions(with_main_named(function or [], command))
+    if no_ops and ops:
+        raise NumdiffError("--ops and --no-ops contradict each other")
+    globs = [] if no_ops else options.comma_separated(ops) or ["*"]
+    if output and not (functions or globs):
+        raise NumdiffError("--no-ops without --function collects nothing: name a function, or leave out -o")
+    request = CollectRequest(functions, globs, _bytes_of(max_size), max_cases, code)
+    devices = options.comma_separated([device] if device else None)
+    workers = WorkerOptions(python, devices, options.checked_timeout(timeout), verbose=verbose, jobs=jobs)
+    destination = OutputOptions(parse_location(output) if output else None, force)
+    if destination.path is not None:  # Before a program that may run for hours.
+        check_destination(destination.path, force=force, resume=False)
+    check_interpreter(python)
+    with tempfile.TemporaryDirectory(prefix="numdiff-run-", ignore_cleanup_errors=True) as spool:
+        status = run_program(command, python, request, Path(spool))
+        if not (functions or globs):
+            raise typer.Exit(status)
+        with redirect_stdout(sys.stderr):
+            try:
+                collection = select_calls(
+                    Path(spool), request, devices[0].partition(":")[0] if devices else None
+                )
+                asked = CaptureOptions(noise=noise, code=code)
+                _capture(collection, status, asked, workers, destination, script_of(command))
+            except NumdiffError as error:
+                if not status:
+                    raise
+                print_lines([f"error: {error}"])
+    raise typer.Exit(status)
+
+
+def _bytes_of(text: str) -> int:
+    found = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*([kmgt]?)(i?)b?\s*", text, re.IGNORECASE)
+    size = float(found[1]) * _UNITS[found[2].lower()] if found else 0
+    if found and found[3]:
+        size *= 1.024 ** list(_UNITS).index(found[2].lower())
+    if size < 1:
+        raise NumdiffError(f"--max-size takes a size such as 500MB or 4GB, not {text!r}")
+    return round(size)
+
+
+def _capture(
+    collection: "Collection",
+    status: int,
+    asked: CaptureOptions,
+    workers: "WorkerOptions",
+    destination: "OutputOptions",
+    script: Path | None,
+) -> None:
+    from dataclasses import replace
+
+    from numdiff.capture.driver import supervisor
+    from numdiff.cli.capture_output import closing_lines, next_steps, print_lines
+    from numdiff.cli.capture_progress import shown_progress
+    from numdiff.text import counted
+
+    collected = collection.snapshot.manifest
+    left_out = [*[f"whatever would have followed the program's exit with status {status}"] * bool(status)]
+    left_out += collection.left_out
+    calls = sum(info.calls or 0 for info in collected.kernels.values())
+    print_lines(
+        [
+            f"numdiff: collected {counted(len(collected.cases), 'case')} from {counted(calls, 'call')}",
+            "left out: views, copies and new tensors, and calls that raised an exception",
+            *(f"left out: {each}" for each in left_out),
+            *(f"WARNING {each} matches nothing that the program called" for each in collection.unmatched),
+        ]
+    )
+    if not collected.cases:
+        raise NumdiffError(
+            "no snapshot was written, as no call was collected. A child process is seen only if it keeps PYTHONPATH"
+        )
+    request = replace(asked, targets=collection.targets, collected=True, left_out=left_out)
+    workers = replace(
+        workers, devices=workers.devices or [collection.device], import_path=collection.import_path
+    )
+    with shown_progress() as observer:
+        path, manifest = supervisor.capture(
+            request, workers, destination, inputs_from=collection.snapshot, observer=observer
+        )
+    lines = [*closing_lines(str(path), manifest), _YOUR_DATA, *next_steps(path, request, None)]
+    if request.targets and script and not script.parent.samefile(os.curdir):
+        lines.append(f"  (with {script.parent} on PYTHONPATH, for the modules beside the script)")
+    print_lines(lines)

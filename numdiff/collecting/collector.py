@@ -1,0 +1,248 @@
+"""Counting the calls of one process, and storing the first of each distinct kind in the spool.
+
+This runs inside the user's program. It only reads the arguments, and no error of its own may reach the program.
+"""
+
+import contextlib
+import hashlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Hashable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from numdiff.arrays import Array
+from numdiff.capture.calls.precision import changed_flags, read_flags
+from numdiff.capture.calls.targets import is_function
+from numdiff.capture.failures import summary_of
+from numdiff.capture.leaves import flatten
+from numdiff.collecting.arguments import CallSignature, NotCollectable, case_params, copy_inputs
+from numdiff.collecting.sampling import Sampler
+from numdiff.collecting.sites import calling_frames, site_text
+from numdiff.collecting.spool import (
+    CASE_SHARE,
+    JOURNAL_SUFFIX,
+    OVER_BUDGET,
+    TALLY_SUFFIX,
+    TOO_LARGE,
+    CollectRequest,
+    Tally,
+)
+from numdiff.compat import torch_dispatcher, torch_private
+from numdiff.snapshot.ids import case_key
+from numdiff.snapshot.manifest import Case, ProgramCall
+from numdiff.snapshot.serde import dumps
+from numdiff.snapshot.storage.folder import atomic_file
+from numdiff.snapshot.storage.safetensors_io import write_tensors
+
+Finish = Callable[[Any], None]  # It is given the call's result. A call that raises is never finished.
+
+_SAMPLED = "repeats with growing shapes or other numbers, of which a sample is kept"
+_SPARE = 4  # The spool takes so many times the budget, so that late calls can compete with early ones.
+_MOST_REMEMBERED = 100_000  # Distinct calls that were left out.
+_TALLY_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class SeenCall:
+    """A call that the program is about to make."""
+
+    kernel: str
+    arguments: dict[str, Any]
+    positional: int
+    written: Collection[str] = ()  # The arguments that an operator declares that it changes.
+    unread: Collection[str] = ()  # Those of them that it only writes. They are stored as zeros.
+
+
+class Collector:
+    """Collects the calls of all of a process's threads."""
+
+    def __init__(self, spool: Path, request: CollectRequest) -> None:
+        self._spool, self._request = spool, request
+        self._start_flags = read_flags()
+        self._sampler = Sampler()
+        self._outcomes: dict[Hashable, Callable[[], None]] = {}  # How to count each distinct call.
+        self._spooled_bytes = self._spooled_cases = 0
+        self.begin_process()
+
+    def begin_process(self) -> None:
+        """Start this process's own files. A forked child calls this too, and stores nothing that its parent has."""
+        rank = os.environ.get("RANK", "")
+        self._stem = self._spool / f"{int(rank) if rank.isdecimal() else 0:06}-{time.time_ns()}-{os.getpid()}"
+        self._lock = threading.RLock()
+        self._saved_at = time.monotonic()
+        self.tally = Tally()
+
+    def observe(self, call: SeenCall) -> Finish | None:
+        """Count a call. If it is to be stored, copy its inputs now and return what stores them."""
+        if torch_dispatcher.is_tracing():
+            return None
+        with self._guarded(call.kernel):
+            if time.monotonic() - self._saved_at > _TALLY_SECONDS:
+                self.save_tally()
+            self.tally.calls[call.kernel] = self.tally.calls.get(call.kernel, 0) + 1
+            return self._observe(call)
+        return None
+
+    def leave_out(self, reason: str, kernel: str) -> None:
+        """Count a call that is not stored."""
+        kernels = self.tally.left_out.setdefault(reason, {})
+        kernels[kernel] = kernels.get(kernel, 0) + 1
+
+    def save_tally(self) -> None:
+        """Write what has been counted so far."""
+        with self._lock, contextlib.suppress(OSError, RuntimeError):  # Another thread may be counting.
+            self._saved_at = time.monotonic()
+            self.tally.import_path = [os.path.abspath(each) for each in sys.path if isinstance(each, str)]
+            self.tally.compiled_graphs = torch_dispatcher.compiled_graph_count()
+            if self._spool.exists():  # A child may outlive the program.
+                with atomic_file(self._stem.with_suffix(TALLY_SUFFIX)) as file:
+                    file.write(dumps(self.tally).encode())
+
+    @contextlib.contextmanager
+    def _guarded(self, kernel: str) -> Iterator[None]:
+        """Hide the block's operators from the program's modes and from the collector, and keep its errors in."""
+        with self._lock, torch_dispatcher.unwatched(), torch_private.without_function_modes():
+            try:
+                with torch_private.without_dispatch_modes():
+                    yield
+            except NotCollectable as reason:
+                self.leave_out(str(reason), kernel)
+            except Exception as error:
+                self.leave_out(
+                    f"calls that could not be stored ({summary_of(error).splitlines()[0]})", kernel
+                )
+
+    def _observe(self, call: SeenCall) -> Finish | None:
+        signature = CallSignature()
+        signature.add(call.arguments)
+        if not any(tensor.numel() for tensor in signature.tensors):
+            raise NotCollectable("calls without a tensor to compute from")
+        device = next((each.device.type for each in signature.tensors if not each.is_cpu), "cpu")
+        # Each test gives a function values of its own, but most of a suite's operators only prepare and check those.
+        test = _running_test() if is_function(call.kernel) else None
+        grad = torch.is_grad_enabled() and (
+            is_function(call.kernel) or any(each.requires_grad for each in signature.tensors)
+        )
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        flags = changed_flags(self._start_flags, read_flags())
+        form = (call.kernel, *signature.form, test, grad, autocast, *flags.items())
+        identity = (form, tuple(signature.sizes), *signature.details)
+        if count := self._outcomes.get(identity):
+            return count()
+        if (frames := calling_frames()) is None:
+            self.tally.calls[call.kernel] -= 1
+            return None
+        if any(map(torch_private.is_inside_transform, signature.tensors)):
+            raise NotCollectable("calls inside a torch.func transform")
+        if device == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise NotCollectable("calls inside a CUDA graph")
+        family = (form, [(frame.f_code, frame.f_lineno) for frame in frames][-1:].pop() if frames else None)
+        if reason := self._why_not_stored(family, signature):
+            if len(self._outcomes) < _MOST_REMEMBERED:
+                self._outcomes[identity] = partial(self.leave_out, reason, call.kernel)
+            raise NotCollectable(reason)
+        record = ProgramCall(
+            call.positional,
+            sites=[site_text(frame, quoting=self._request.code) for frame in frames],
+            test=_running_test(),
+            grad=grad,
+            autocast=None if autocast is None else str(autocast).removeprefix("torch."),
+            flags=flags,
+        )
+        return self._copy(call, record, device, identity)
+
+    def _why_not_stored(self, family: Hashable, signature: CallSignature) -> str | None:
+        size, request = sum(each.nbytes for each in signature.tensors), self._request
+        if size > request.max_bytes // CASE_SHARE:
+            return TOO_LARGE
+        if not self._sampler.keeps(family, tuple(signature.sizes)):
+            return _SAMPLED
+        is_full = (
+            self._spooled_bytes + size > _SPARE * request.max_bytes
+            or self._spooled_cases >= _SPARE * request.max_cases
+        )
+        return OVER_BUDGET if is_full else None
+
+    def _copy(self, call: SeenCall, record: ProgramCall, device: str, identity: Hashable) -> Finish:
+        tensors = {
+            name: list(flatten({name: each}).tensors.values()) for name, each in call.arguments.items()
+        }
+        inputs, arrays = copy_inputs(call.arguments)
+        others = {id(each) for name in tensors.keys() - set(call.unread) for each in tensors[name]}
+        for name, tensor in flatten({name: call.arguments[name] for name in call.unread}).tensors.items():
+            if id(tensor) not in others:
+                arrays[name].raw(0, arrays[name].size).fill(0)
+        params = case_params(call.arguments, identity)
+        on_host = [name for name, each in tensors.items() if device != "cpu" and each and each[0].is_cpu]
+        case = Case(call.kernel, case_key(params), params, device, inputs)
+        versions = _versions(tensors) if record.grad else {}
+
+        def finish(result: Any) -> None:
+            with self._guarded(call.kernel):
+                now = _versions(tensors) if record.grad else {}
+                written = [
+                    name for name in tensors if name in call.written or now.get(name) != versions.get(name)
+                ]
+                results = flatten({"output": [result, *(tensors[name] for name in written)]}).tensors.values()
+                size = sum({id(each): each.numel() * each.element_size() for each in results}.values())
+                differentiable = record.grad and any(each.requires_grad for each in results)
+                made = replace(
+                    case, call=replace(record, on_host=on_host, written=written, result_bytes=size)
+                )
+                self._outcomes[identity] = partial(self.leave_out, TOO_LARGE, call.kernel)
+                if 4 * size > self._request.max_bytes // CASE_SHARE:
+                    raise NotCollectable(TOO_LARGE)
+                self._outcomes[identity] = partial(self.leave_out, OVER_BUDGET, call.kernel)
+                self._store(made, arrays, differentiable=differentiable)
+                self._outcomes[identity] = partial(self._count, made.id)
+                self._count(made.id)
+
+        return finish
+
+    def _count(self, id: str) -> None:
+        self.tally.counts[id] = self.tally.counts.get(id, 0) + 1
+
+    def _store(self, case: Case, arrays: dict[str, Array], *, differentiable: bool) -> None:
+        for name, entry in case.inputs.tensors.items():
+            key = self._store_tensor(arrays[name])
+            case.inputs.tensors[name] = replace(
+                entry,
+                file=f"{key}.safetensors",
+                key=key,
+                requires_grad=entry.requires_grad and differentiable,
+            )
+        with open(self._stem.with_suffix(JOURNAL_SUFFIX), "a", encoding="ascii") as journal:
+            journal.write(f"{dumps(case)}\n")
+        self._spooled_cases += 1
+
+    def _store_tensor(self, array: Array) -> str:
+        """Write a tensor unless some process has, and return the name that its content gives it."""
+        content = hashlib.sha256(f"{array.dtype.name}{array.shape}".encode())
+        content.update(array.raw(0, array.size).data)
+        key = content.hexdigest()[:32]
+        if not (path := self._spool / f"{key}.safetensors").exists() and self._spool.exists():
+            write_tensors(self._stem, {key: array})
+            os.replace(self._stem, path)
+            self._spooled_bytes += array.nbytes
+        return key
+
+
+def _versions(tensors: dict[str, list[torch.Tensor]]) -> dict[str, list[int]]:
+    """Return how often each argument's tensors that require grad have been changed in place."""
+    return {
+        name: [torch_private.version_counter(each) for each in held if each.requires_grad]
+        for name, held in tensors.items()
+        if any(each.requires_grad for each in held)
+    }
+
+
+def _running_test() -> str | None:
+    """Return the id of the pytest test that is running. The variable ends in the phase, such as ``(call)``."""
+    return os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0] or None

@@ -1,0 +1,189 @@
+"""Joining what a program's processes collected, fitting it into the budget, and making it a snapshot of inputs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from numdiff.capture.calls.targets import is_function, parse_target, picks_operator
+from numdiff.capture.plan.calls import result_bytes
+from numdiff.collecting.spool import CASE_SHARE, OVER_BUDGET, TOO_LARGE, CollectRequest, Tally, read_spool
+from numdiff.snapshot.manifest import SHARED, Case, Entry, KernelInfo
+from numdiff.snapshot.reader import SafetensorsStore, Snapshot
+from numdiff.snapshot.storage.folder import LocalFolder
+from numdiff.snapshot.storage.safetensors_io import write_tensors
+from numdiff.snapshot.writing.local import new_manifest
+from numdiff.text import counted, listed
+
+_SHARED_FROM = 1 << 16  # Bytes. A smaller input stays in the file of each case that has it.
+_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Collection:
+    """The calls that are to be captured."""
+
+    snapshot: Snapshot  # Its cases have only their inputs.
+    device: str  # The kind.
+    targets: list[str]  # The functions and modules that the cases need.
+    import_path: list[str]  # The program's.
+    left_out: list[str]  # As sentences.
+    unmatched: list[str]  # The options that picked nothing that the program called.
+
+
+def select_calls(spool: Path, request: CollectRequest, device: str | None) -> Collection:
+    """Return the calls on one kind of device that fit the budget. By default it is any accelerator that was used."""
+    spooled, tallies = read_spool(spool)
+    total = _joined(tallies)
+    distinct = {case.id: case for case in reversed(spooled)}  # The lowest rank's inputs are kept.
+    cases = [_counted(distinct[each], total) for each in dict.fromkeys(case.id for case in spooled)]
+    kind = device or next((str(case.device) for case in cases if case.device != "cpu"), "cpu")
+    here = [case for case in cases if case.device == kind] or cases  # Or they all move to that device.
+    fitting = {case.id: fitted for case in here if (fitted := _within(case, request.max_bytes // CASE_SHARE))}
+    chosen = _choose(list(fitting.values()), request)
+    present = set(map(id, here))
+    elsewhere = f"calls on another device than {kind}, which --device chooses"
+    for case in cases:
+        if case.id not in chosen and case.call:
+            reason = OVER_BUDGET if case.id in fitting else TOO_LARGE if id(case) in present else elsewhere
+            kernels = total.left_out.setdefault(reason, {})
+            kernels[case.kernel] = kernels.get(case.kernel, 0) + case.call.count
+    reduced = Counter(case.kernel for case in here if case.id in chosen and fitting[case.id] is not case)
+    kept = sorted((case for case in fitting.values() if case.id in chosen), key=lambda case: case.kernel)
+    kernels_kept = dict.fromkeys(case.kernel for case in kept)
+    infos = {
+        name: KernelInfo([], target=total.definers.get(name), calls=total.calls.get(name))
+        for name in kernels_kept
+    }
+    folder = LocalFolder(str(spool))
+    manifest = replace(new_manifest(kernels=infos, cases=list(_laid_out(kept, spool))), complete=True)
+    functions = [each for each in request.functions if any(map(parse_target(each).picks, kernels_kept))]
+    modules = [info.target for info in infos.values() if info.target]
+    return Collection(
+        Snapshot("the collected calls", manifest, SafetensorsStore(folder), folder),
+        kind,
+        list(dict.fromkeys([*modules, *functions])),
+        total.import_path,
+        list(_left_out(total, reduced)),
+        list(_unmatched(request, total)),
+    )
+
+
+def _joined(tallies: list[Tally]) -> Tally:
+    counts, calls = Counter[str](), Counter[str]()
+    left_out: dict[str, Counter[str]] = defaultdict(Counter)
+    for tally in tallies:
+        counts.update(tally.counts)
+        calls.update(tally.calls)
+        for reason, kernels in tally.left_out.items():
+            left_out[reason].update(kernels)
+    return Tally(
+        counts,
+        calls,
+        dict(left_out),
+        {kernel: module for tally in tallies for kernel, module in tally.definers.items()},
+        list(dict.fromkeys(entry for tally in tallies if tally.calls for entry in tally.import_path)),
+        sum(tally.compiled_graphs for tally in tallies),
+    )
+
+
+def _counted(case: Case, total: Tally) -> Case:
+    return replace(case, call=case.call and replace(case.call, count=total.counts.get(case.id, 1)))
+
+
+def _bytes_beside(case: Case, stored: set[str]) -> int:
+    """Return about how many bytes a case adds to a snapshot that has the inputs with these keys."""
+    assert case.call is not None
+    sizes = {entry.key: entry.nbytes for entry in case.inputs.tensors.values()}
+    new = sum(size for key, size in sizes.items() if key not in stored or size < _SHARED_FROM)
+    return new + result_bytes(case.inputs, case.call)
+
+
+def _within(case: Case, limit: int) -> Case | None:
+    """Return the case, without the gradients of its largest inputs if it is over the limit, or None if it stays so."""
+    while _bytes_beside(case, set()) > limit:
+        tensors = case.inputs.tensors
+        largest = max((entry.nbytes for entry in tensors.values() if entry.requires_grad), default=None)
+        if largest is None:
+            return None
+        fixed = {
+            name: replace(each, requires_grad=False)
+            for name, each in tensors.items()
+            if each.nbytes >= largest
+        }
+        case = replace(case, inputs=replace(case.inputs, tensors=tensors | fixed))
+    return case
+
+
+def _choose(cases: list[Case], request: CollectRequest) -> set[str]:
+    """Return the ids of the cases that fit the budget.
+
+    Functions come before operators. Each kernel first gets one case. The rest go by their cost for each call that they
+    stand for, which counts for more the more cases their kernel has.
+    """
+    least = request.max_bytes / request.max_cases  # A small case still uses up its share of --max-cases.
+    costs = {
+        case.id: max(_bytes_beside(case, set()), least) / (case.call.count if case.call else 1)
+        for case in cases
+    }
+    turns, taken = {}, Counter[str]()
+    for case in sorted(cases, key=lambda case: costs[case.id]):
+        taken[case.kernel] += 1
+        turns[case.id] = (
+            not is_function(case.kernel),
+            taken[case.kernel] > 1,
+            costs[case.id] * taken[case.kernel],
+        )
+    chosen: set[str] = set()
+    stored: set[str] = set()
+    room = request.max_bytes
+    for case in sorted(cases, key=lambda case: turns[case.id]):
+        if len(chosen) < request.max_cases and (size := _bytes_beside(case, stored)) <= room:
+            room -= size
+            chosen.add(case.id)
+            stored.update(entry.key for entry in case.inputs.tensors.values())
+    return chosen
+
+
+def _laid_out(cases: list[Case], spool: Path) -> Iterator[Case]:
+    """Yield the cases with their inputs in one file each, apart from large ones that several have."""
+    store = SafetensorsStore(LocalFolder(str(spool)))
+    users = Counter(key for case in cases for key in {entry.key for entry in case.inputs.tensors.values()})
+    (spool / SHARED).mkdir()
+    for number, case in enumerate(cases):
+        tensors: dict[str, Entry] = {}
+        own, file = {}, f"inputs-{number}.safetensors"
+        for name, entry in case.inputs.tensors.items():
+            if users[entry.key] > 1 and entry.nbytes >= _SHARED_FROM:
+                tensors[name] = replace(entry, file=f"{SHARED}/{entry.file}")
+                if (spool / entry.file).exists():
+                    (spool / entry.file).rename(spool / tensors[name].file)
+            else:
+                tensors[name], own[name] = replace(entry, file=file, key=name), store.array(entry)
+        write_tensors(spool / file, own)
+        yield replace(case, inputs=replace(case.inputs, tensors=tensors))
+
+
+def _left_out(total: Tally, reduced: Counter[str]) -> Iterator[str]:
+    def most_frequent(kernels: dict[str, int]) -> str:
+        return listed([kernel for kernel, _ in Counter(kernels).most_common()], _NAMED)
+
+    if total.compiled_graphs:
+        yield f"the kernels that torch.compile generated for {counted(total.compiled_graphs, 'graph')}"
+    for reason, kernels in sorted(
+        total.left_out.items(), key=lambda item: item[0] not in (TOO_LARGE, OVER_BUDGET)
+    ):
+        yield f"{reason}: {counted(sum(kernels.values()), 'call')} of {most_frequent(kernels)}"
+    if reduced:
+        cases = counted(reduced.total(), "case")
+        yield f"gradients that are too large for --max-size: in {cases} of {most_frequent(reduced)}"
+
+
+def _unmatched(request: CollectRequest, total: Tally) -> Iterator[str]:
+    called = [*total.calls, *(kernel for kernels in total.left_out.values() for kernel in kernels)]
+    for text in request.functions:
+        if not any(map(parse_target(text).picks, called)):
+            yield f"--function {text}"
+    for glob in request.operators:
+        if glob != "*" and not any(picks_operator(glob, each) for each in called if not is_function(each)):
+            yield f"--ops {glob}"

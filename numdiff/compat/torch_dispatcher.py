@@ -1,0 +1,95 @@
+"""The private names of torch's dispatcher through which ``numdiff run`` sees a program's operators.
+
+A ``TorchDispatchMode`` would disturb the program: under one, operators such as ``svdvals`` and the gradient of ``prod``
+take other algorithms, and ``torch.compile`` does not compile. A fallback at a dispatch key that torch leaves unused
+changes neither. The key lies above autocast and autograd, and autograd hands it on to its own threads.
+"""
+
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+
+from numdiff.compat.torch_private import _get
+
+_KEY_NAME = "TESTING_ONLY_GenericMode"
+_KEY = _get(torch, "_C._dispatch_key_parse")(_KEY_NAME)
+_libraries: list[torch.library.Library] = []  # A library's kernels are removed when it is collected.
+
+# Returns a context in which this thread's operators do not reach the handler.
+unwatched = partial(_get(torch, "_C._ExcludeDispatchKeyGuard"), _get(torch, "_C.DispatchKeySet")(_KEY))
+
+
+def watch_operators(handler: Callable[..., Any], passed_over: Iterable[str]) -> None:
+    """Send each operator to ``handler(operator, *args, **kwargs)``, on the threads that call ``watch_this_thread``.
+
+    The ATen operators in ``passed_over`` run as they would, and the handler sees the operators that they call.
+    """
+    everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    for name in passed_over:
+        aten.impl(name, torch.library.fallthrough_kernel, _KEY_NAME)
+    everything.fallback(handler, _KEY_NAME)
+    _libraries.extend([everything, aten])
+
+
+def watch_this_thread() -> None:
+    """Send this thread's operators to the handler of ``watch_operators``."""
+    _get(torch, "_C._dispatch_tls_set_dispatch_key_included")(_KEY, True)
+
+
+def operator_names() -> list[str]:
+    """Return the name of every registered operator, such as ``aten::add.Tensor``."""
+    return _get(torch, "_C._dispatch_get_all_op_names")()
+
+
+def schema_named(name: str) -> Any:
+    """Return the schema of a registered operator, without making the operator's Python object."""
+    base, _, overload = name.partition(".")
+    return _get(torch, "_C._dispatch_find_schema_or_throw")(base, overload).schema()
+
+
+def is_registered(name: str) -> bool:
+    """Return whether the dispatcher has an operator of this name."""
+    try:
+        schema_named(name)
+    except RuntimeError:
+        return False
+    return True
+
+
+def schema_of(operator: Any) -> Any:
+    """Return an operator's schema."""
+    return _get(operator, "_schema")
+
+
+def is_composite(name: str) -> bool:
+    """Return whether an operator only calls other operators, on every device."""
+    has_kernel = _get(torch, "_C._dispatch_has_kernel_for_dispatch_key")
+    own = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return has_kernel(name, "CompositeImplicitAutograd") and not any(has_kernel(name, key) for key in own)
+
+
+def takes_numbers_as_tensors(schema: Any) -> bool:
+    """Return whether Python may give this operator a number where its schema has a tensor."""
+    namespace, _, name = schema.name.partition("::")
+    return namespace == "prims" or (
+        namespace == "aten" and _get(torch, "_C._should_allow_numbers_as_tensors")(name)
+    )
+
+
+def compiled_graph_count() -> int:
+    """Return how many graphs ``torch.compile`` has made in this process."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return _get(utils, "counters")["stats"]["unique_graphs"] if utils else 0
+
+
+def is_tracing() -> bool:
+    """Return whether operators are being traced into a graph now, by ``torch.compile`` or by ``torch.jit``."""
+    guards = sys.modules.get("torch._guards")
+    return bool(
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or (guards and _get(guards, "CompileContext.try_get")())
+    )
