@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from numdiff.api.snapshots import Location, ProgressReport, policy_of
+from numdiff.api.snapshots import Location, Maps, ProgressReport, policy_of
 from numdiff.formats.opening import open_pair, open_snapshot
 from numdiff.judge.modes.compare import compare_snapshots
-from numdiff.judge.policy.rules import Policy, flags_rule
+from numdiff.judge.policy.rules import Policy, flags_rule, with_pairing
 from numdiff.judge.results import Comparison
 from numdiff.rule import Rule
 from numdiff.snapshot.reader import Snapshot
@@ -23,6 +23,8 @@ def release(
     policy: Location | Sequence[Rule] | None = None,
     strict: bool = False,
     allow_inconclusive: bool = False,
+    map: Maps = (),
+    allow_dtype_change: bool = False,
     progress: ProgressReport | None = None,
 ) -> Comparison:
     """As ``compare``, with the release checklist. The result passes only if every required item is ticked.
@@ -40,6 +42,7 @@ def release(
         strict=strict,
         allow_inconclusive=allow_inconclusive,
     )
+    settings = with_pairing(settings, map, allow_dtype_change=allow_dtype_change)
     comparison = compare_snapshots(*open_pair(old, new), settings, progress=progress)
     checklist = fill_checklist(comparison, settings)
     return replace(comparison, command="release", checklist=checklist)

@@ -1,7 +1,7 @@
 """Judging stored snapshots from Python."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,11 +9,12 @@ from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_pair, open_snapshot
 from numdiff.judge.modes.compare import compare_snapshots
 from numdiff.judge.policy.config import load_policy
-from numdiff.judge.policy.rules import Policy, flags_rule, strictness_of
+from numdiff.judge.policy.rules import Policy, flags_rule, strictness_of, with_pairing
 from numdiff.judge.results import Comparison
 from numdiff.rule import Rule
 
 Location = str | os.PathLike[str]
+Maps = str | Iterable[str] | Mapping[str, str]
 ProgressReport = Callable[[int, int], None]
 
 
@@ -29,6 +30,8 @@ def compare(
     policy: Location | Sequence[Rule] | None = None,
     strict: bool = False,
     allow_inconclusive: bool = False,
+    map: Maps = (),
+    allow_dtype_change: bool = False,
     trust_digests: bool = False,
     ray: str | None = None,
     progress: ProgressReport | None = None,
@@ -48,6 +51,8 @@ def compare(
         policy: A policy file, or rules. By default the nearest file from the working directory upward.
         strict: Pass only if every uncovered finding is one that a rule ignores.
         allow_inconclusive: Let inconclusive findings pass. Either switch overrides the policy file.
+        map: Names that differ, as ``{"old": "new"}`` or ``"old=new"``. A ``*`` is the same text on both sides.
+        allow_dtype_change: Judge floats whose dtypes differ at the coarser one.
         trust_digests: Take tensors whose recorded digests agree as identical, without reading them.
         ray: The address of a Ray cluster to spread the cases over; ``"local"`` starts one.
         progress: Is called with the bytes read so far, and an estimate of their total.
@@ -69,7 +74,7 @@ def compare(
     return compare_snapshots(
         first,
         second,
-        settings,
+        with_pairing(settings, map, allow_dtype_change=allow_dtype_change),
         reference=true,
         progress=progress,
         trust_digests=trust_digests,

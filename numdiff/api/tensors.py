@@ -3,10 +3,11 @@
 import warnings
 from typing import Any
 
+from numdiff.api.snapshots import Maps
 from numdiff.capture.leaves import flatten, leaves_to_run
 from numdiff.errors import NumdiffError
 from numdiff.judge.modes.compare import compare_snapshots
-from numdiff.judge.policy.rules import Policy, flags_rule, strictness_of
+from numdiff.judge.policy.rules import Policy, flags_rule, strictness_of, with_pairing
 from numdiff.judge.results import Comparison
 from numdiff.report import overview, terminal
 from numdiff.rule import Rule, has_limits
@@ -30,6 +31,8 @@ def assert_close(
     rule: Rule | None = None,
     strict: bool | None = None,
     allow_inconclusive: bool = False,
+    map: Maps = (),
+    allow_dtype_change: bool = False,
 ) -> None:
     """Raise ``AssertionError`` unless ``new`` passes against ``old``, as ``compare`` would judge it.
 
@@ -45,11 +48,14 @@ def assert_close(
         rule: Any other limits, such as ``numdiff.Rule(min_sqnr=30)``.
         strict: By default, every leaf that cannot be judged raises. With False, only an inconclusive one does.
         allow_inconclusive: Accept every leaf that cannot be judged, with a warning for each inconclusive one.
+        map: Names that differ, as ``{"old": "new"}`` or ``"old=new"``. A ``*`` is the same text on both sides.
+        allow_dtype_change: Judge floats whose dtypes differ at the coarser one.
     """
     __tracebackhide__ = True
     policy = own_policy(
         rule, rtol=rtol, atol=atol, exact=exact, strict=strict, allow_inconclusive=allow_inconclusive
     )
+    policy = with_pairing(policy, map, allow_dtype_change=allow_dtype_change)
     true = None if reference is None else in_memory(reference, "reference")
     if message := complaint(in_memory(old, "old"), in_memory(new, "new"), policy, reference=true):
         raise AssertionError(message)

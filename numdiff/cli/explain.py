@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from numdiff.cli.output import progress_bar, say, wants_colour
-from numdiff.cli.reports import AllowInconclusive, Atol, Exact, PolicyFile, Rtol, Strict
+from numdiff.cli.reports import (
+    AllowDtypeChange,
+    AllowInconclusive,
+    Atol,
+    Exact,
+    Maps,
+    PolicyFile,
+    Rtol,
+    Strict,
+)
 from numdiff.errors import NumdiffError
 
 if TYPE_CHECKING:
@@ -36,6 +45,8 @@ def explain(
     policy: PolicyFile = None,
     strict: Strict = False,
     allow_inconclusive: AllowInconclusive = False,
+    maps: Maps = None,
+    allow_dtype_change: AllowDtypeChange = False,
 ) -> None:
     """One finding in depth: its worst elements, an error map, and the code that changed.
 
@@ -62,8 +73,9 @@ def explain(
             "--against and --max-rel-error are for a finding of verify: 'numdiff explain DIR ID'"
         )
     if id is not None:
+        limits |= {"map": maps or (), "allow_dtype_change": allow_dtype_change}
         comparison, wanted = _compared(old, new, id, reference=reference, exact=exact, **limits)
-    elif os.path.exists(new) or "://" in new or exact or reference:
+    elif os.path.exists(new) or "://" in new or exact or reference or maps or allow_dtype_change:
         raise NumdiffError("give the id of a finding after OLD and NEW: 'numdiff compare OLD NEW' lists them")
     else:
         comparison, wanted = _verified(old, new, against=against, max_rel_error=max_rel_error, **limits)
@@ -90,10 +102,16 @@ def _compared(old: str, new: str, id: str, **options: Any) -> tuple["Comparison"
     from numdiff.api import snapshots
     from numdiff.diagnosis.lookup import resolve_id
     from numdiff.formats.opening import open_pair
+    from numdiff.snapshot.manifest import RECORDING
 
-    wanted, only = resolve_id(id, list(open_pair(old, new)))
+    stored = list(open_pair(old, new))
+    # A recording is judged whole, and joining its ranks makes ids that neither side stores.
+    wanted, only = (None, ()) if stored[0].manifest.kind == RECORDING else resolve_id(id, stored)
     with progress_bar("comparing") as progress:
-        return snapshots.compare(old, new, only=only, progress=progress, **options), wanted
+        comparison = snapshots.compare(old, new, only=only, progress=progress, **options)
+    judged = (each.id for each in comparison.findings if id in (each.id, str(each.origin)))
+    known = [*comparison.sides.values(), *stored]
+    return comparison, wanted or next(judged, None) or resolve_id(id, known)[0]
 
 
 def _verified(snapshot: str, id: str, **options: Any) -> tuple["Comparison", str]:

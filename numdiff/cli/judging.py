@@ -6,7 +6,18 @@ import typer
 
 from numdiff.cli.capture_options import Ray
 from numdiff.cli.output import progress_bar
-from numdiff.cli.reports import AllowInconclusive, Atol, Exact, Only, PolicyFile, Rtol, Strict, judging
+from numdiff.cli.reports import (
+    AllowDtypeChange,
+    AllowInconclusive,
+    Atol,
+    Exact,
+    Maps,
+    Only,
+    PolicyFile,
+    Rtol,
+    Strict,
+    judging,
+)
 
 if TYPE_CHECKING:
     from numdiff.judge.results import Comparison
@@ -27,6 +38,8 @@ def compare(
     policy: PolicyFile = None,
     strict: Strict = False,
     allow_inconclusive: AllowInconclusive = False,
+    maps: Maps = None,
+    allow_dtype_change: AllowDtypeChange = False,
     trust_digests: Annotated[
         bool, typer.Option("--trust-digests", help="Do not read tensors whose recorded digests agree.")
     ] = False,
@@ -54,6 +67,8 @@ def compare(
             policy=policy,
             strict=strict,
             allow_inconclusive=allow_inconclusive,
+            map=maps or (),
+            allow_dtype_change=allow_dtype_change,
             trust_digests=trust_digests,
             ray=ray,
             progress=progress,
@@ -116,6 +131,8 @@ def release(
     policy: PolicyFile = None,
     strict: Strict = False,
     allow_inconclusive: AllowInconclusive = False,
+    maps: Maps = None,
+    allow_dtype_change: AllowDtypeChange = False,
 ) -> "Comparison":
     """Compare, and tick the release checklist from the evidence.
 
@@ -138,5 +155,7 @@ def release(
             policy=policy,
             strict=strict,
             allow_inconclusive=allow_inconclusive,
+            map=maps or (),
+            allow_dtype_change=allow_dtype_change,
             progress=progress,
         )

@@ -33,6 +33,17 @@ Strict = Annotated[
 AllowInconclusive = Annotated[
     bool, typer.Option("--allow-inconclusive", help="Accept differences that could not be judged.")
 ]
+Maps = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--map",
+        metavar="OLD=NEW",
+        help="Pair modules or tensors whose names differ; * is any text. Can be repeated.",
+    ),
+]
+AllowDtypeChange = Annotated[
+    bool, typer.Option("--allow-dtype-change", help="Judge floats whose dtypes differ at the coarser one.")
+]
 PolicyFile = Annotated[
     str | None,
     typer.Option(

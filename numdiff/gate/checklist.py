@@ -60,9 +60,8 @@ def fill_checklist(comparison: Comparison, policy: Policy) -> Checklist:
         upgrade_item(old, new, requirements.upgrades),
         environment_item(comparison, old, requirements),
     )
-    return Checklist(
-        items, {name: manifest_digest(side) for name, side in comparison.sides.items()}, policy.path
-    )
+    sides = comparison.stored or comparison.sides
+    return Checklist(items, {name: manifest_digest(side) for name, side in sides.items()}, policy.path)
 
 
 def _unjudged(comparison: Comparison, old: Snapshot, policy: Policy) -> list[_Unmatched]:
@@ -98,7 +97,7 @@ def _complete(comparison: Comparison) -> ChecklistItem:
 
 def _intact(comparison: Comparison) -> ChecklistItem:
     title = "Both snapshots are intact"
-    sides = comparison.sides.values()
+    sides = (comparison.stored or comparison.sides).values()
     if plain := [side for side in sides if side.manifest.id is None]:
         return ChecklistItem(
             "intact", title, "unproven", tuple(f"{side.location} has no digests" for side in plain)

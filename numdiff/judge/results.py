@@ -231,6 +231,8 @@ class Comparison:
     policy_file: str | None = None  # The one that the user named.
     reference: Snapshot | None = None  # True values that the user gave in place of old's own reference.
     strictness: Strictness = "default"
+    pairing_flags: tuple[str, ...] = ()  # ``--map`` and ``--allow-dtype-change``, as the user gave them.
+    stored: dict[str, Snapshot] = field(default_factory=dict)  # The sides on disk, if views were judged.
     _derived: dict[object, Any] = field(default_factory=dict, init=False)
 
     def derived(self, build: Callable[["Comparison"], T]) -> T:

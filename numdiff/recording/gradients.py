@@ -15,6 +15,7 @@ from torch import Tensor
 
 from numdiff.compat import torch_private
 from numdiff.recording.graph import Convert, Edges, GradientSum, NodeRange, SideEntries, same
+from numdiff.recording.ranks import is_dtensor, locally
 
 Keep = Callable[[str, Tensor], None]
 
@@ -79,7 +80,8 @@ class Boundary:
             copies = casts[id(parameter)]
             direct = [(node, slot) for node, slot in edges[id(parameter)] if (node, 0) not in copies]
             slots = _claim(direct + [slot for place in copies for slot in edges[place]])
-            self._span.along(slots, total, partial(Tensor.to, dtype=parameter.dtype, device=parameter.device))
+            cast = partial(Tensor.to, dtype=parameter.dtype, device=parameter.device)
+            self._span.along(slots, total, partial(locally, cast))
             for node in reentrant if name in own else ():
                 self._while_running(node, parameter, total)
 
@@ -127,7 +129,7 @@ def _place(tensor: Tensor) -> Hashable:
 def _base(view: Tensor) -> tuple[Hashable, Convert] | None:
     """Where the gradient of a view's base goes, and how to cut the view's part from it."""
     base = torch_private.view_base(view)
-    if base is None or view.is_nested or base.is_nested or view.dtype != base.dtype:
+    if base is None or is_dtensor(view) or view.is_nested or base.is_nested or view.dtype != base.dtype:
         return None
     if view.layout != torch.strided or base.layout != torch.strided:
         return None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from numdiff.compat import torch_private
+from numdiff.recording.ranks import add_locally, is_dtensor, locally, locally_without
 
 Convert = Callable[[Tensor], Tensor]
 Edges = dict[Hashable, list[tuple[Any, int]]]  # For each place that gradients go to, the nodes' slots.
@@ -26,7 +27,11 @@ class GradientSum:
 
     def add(self, piece: Tensor | None) -> None:
         if piece is not None:
-            self.total = piece.detach().clone() if self.total is None else self.total + piece.detach()
+            self.total = (
+                locally(Tensor.clone, piece.detach())
+                if self.total is None
+                else add_locally(self.total, piece.detach())
+            )
         self.arrived += 1
         if self.keep and self.arrived >= self.expected:
             self.flush()
@@ -130,5 +135,7 @@ def _without(total: Tensor | None, part: Tensor | None) -> Tensor | None:
     """None if the part is all of it."""
     if total is None or part is None:
         return total
+    if is_dtensor(total):  # Its own operators would communicate.
+        return locally_without(total, part)
     equal = (total == part) | (total.isnan() & part.isnan())
     return None if bool(equal.all()) else (total - part).masked_fill(equal, 0)

@@ -30,6 +30,7 @@ from numdiff.recording.call import ModuleCall, Returned
 from numdiff.recording.choosing import ModuleSelection
 from numdiff.recording.feedback import Feedback
 from numdiff.recording.gradients import Boundary
+from numdiff.recording.ranks import while_gathered
 from numdiff.recording.replay import ModuleReplay, Rerun, replay
 from numdiff.recording.state import Generators, SavedState
 from numdiff.recording.tensor_store import TensorStore, fingerprint
@@ -39,6 +40,8 @@ from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.recordings import DUMP, Timing, timing_of
 
 Function = Callable[..., Any]
+# A call's own parameters, and those that it may borrow.
+_Weights = tuple[dict[str, Tensor], dict[str, Tensor]]
 
 
 class _Thread(threading.local):
@@ -147,7 +150,8 @@ class Recorder:
         self._store_inputs(call, opened_arguments(leaves), self._choice.buffers(call.module))
         watch = WriteWatch(call.module, args, kwargs)
         boundary = Boundary(inputs, self._handles) if torch.is_grad_enabled() else None
-        result = function(*args, **kwargs)
+        with while_gathered(call.module, partial(self._weights, call)) as weights:
+            result = function(*args, **kwargs)
         outputs = flatten({OUTPUT: result})
         self._tensor_store.put(call.case, call.results, outputs)
         self._store_changes(call, inputs | self._choice.buffers(call.module), outputs)
@@ -156,7 +160,7 @@ class Recorder:
         if boundary is None:
             self._graphless[call.module].append(call)
         else:
-            self._close(call, boundary, outputs)
+            self._close(call, boundary, outputs, weights())
         return result
 
     def _replayed(
@@ -247,15 +251,18 @@ class Recorder:
         waiting.remove(call := next(alike, waiting[-1]))
         boundary = Boundary(inputs, self._handles)
         result = function(*args, **kwargs)
-        self._close(call, boundary, flatten({OUTPUT: result}))
+        self._close(call, boundary, flatten({OUTPUT: result}), self._weights(call))
         return result
 
-    def _close(self, call: ModuleCall, boundary: Boundary, outputs: Leaves) -> None:
+    def _weights(self, call: ModuleCall) -> _Weights:
         assert call.module is not None
+        own = distinct(self._choice.parameters(call.module, call.below))
+        return own, self._choice.borrowed(call.module, call.below)
+
+    def _close(self, call: ModuleCall, boundary: Boundary, outputs: Leaves, weights: _Weights) -> None:
         boundary.close(
             distinct(torch_tensors(outputs)),
-            distinct(self._choice.parameters(call.module, call.below)),
-            self._choice.borrowed(call.module, call.below),
+            *weights,
             partial(self._keep_gradient, call, call.case.inputs, UPSTREAM),
             partial(self._keep_gradient, call, call.results, GRAD),
             partial(_note_bypass, call.results),

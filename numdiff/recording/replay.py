@@ -7,7 +7,7 @@ that code hands to a child is a result too, and is stored among the child's inpu
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeGuard
 
@@ -31,6 +31,7 @@ from numdiff.recording.arguments import (
 )
 from numdiff.recording.call import ModuleCall, Returned
 from numdiff.recording.noise import Replayed, add_noise, result_key
+from numdiff.recording.ranks import CommunicationError, without_communication
 from numdiff.recording.state import SavedState, as_reference, back_at, without_checkpoints
 from numdiff.recording.tensor_store import TensorStore, fingerprint, load
 from numdiff.snapshot.ids import GRAD, MUTATED, OUTPUT, PARAM, UPSTREAM, role
@@ -73,8 +74,18 @@ def replay(rerun: Rerun, announce: Callable[["ModuleReplay | None"], None]) -> N
             rerun.call.results.notes.append(f"it has no float64 reference: {fault}")
         elif any(each.changed for each in first.results) if rerun.noise is None else rerun.noise:
             add_noise(first.results, partial(_noise_run, rerun, announce), rerun.tensor_store)
+    except CommunicationError as error:
+        _skip(rerun.call, str(error))
     finally:
         announce(None)
+
+
+def _skip(call: ModuleCall, reason: str) -> None:
+    """Leave out all that a call's own code makes: its results, its dumps and what it hands to its children."""
+    for each in (call, *(child for child in call.children if child.module is None)):
+        each.case.backends[""] = Run(skipped=reason)
+    for child in call.children:
+        child.case = replace(child.case, inputs=replace(child.case.inputs, skipped=reason))
 
 
 def _noise_run(rerun: Rerun, announce: Callable[["ModuleReplay"], None], around: Around) -> dict[str, Tensor]:
@@ -88,7 +99,7 @@ def _attempt(side: "ModuleReplay", announce: Callable[["ModuleReplay"], None]) -
     announce(side)
     try:
         side.run()
-    except NumdiffError:
+    except (NumdiffError, CommunicationError):
         raise
     except Exception as error:
         return f"{type(error).__name__}: {error}"
@@ -134,6 +145,7 @@ class ModuleReplay:
         olds = [each.old for each in (self._call, *self._waiting) if each.old]
         backward = any(name.startswith(GRAD) for old in olds for name in old.backends[""].tensors)
         with ExitStack() as stack:
+            stack.enter_context(without_communication())
             stack.enter_context(back_at(self._rerun.moment, self._module))
             stack.enter_context(torch.set_grad_enabled(backward or torch.is_grad_enabled()))
             stack.enter_context(without_checkpoints())

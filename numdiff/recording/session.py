@@ -13,9 +13,11 @@ from numdiff.capture.environment import describe_environment
 from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_snapshot
 from numdiff.recording.choosing import ModuleSelection, choose
+from numdiff.recording.ranks import require_replayable
 from numdiff.recording.recorder import Recorder
 from numdiff.recording.target import RecordingTarget, open_target
 from numdiff.recording.tensor_store import TensorStore, writing_to
+from numdiff.recording.totals import store_totals, with_gradients
 from numdiff.snapshot.manifest import RECORDING, Manifest
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.recordings import replayed_from
@@ -41,6 +43,9 @@ def recording(
     if isinstance(model, torch.nn.Module) and not _busy.isdisjoint(model.modules()):
         raise NumdiffError("this model is already being recorded: use one 'with numdiff.record' at a time")
     choice = choose(model, **filters)
+    if old:
+        require_replayable(model, old)
+    accumulating = with_gradients(choice)
     request = filters | {"inputs_from": old.manifest.id if old else None, "argument_writes": True}
     manifest = new_manifest(kind=RECORDING, request=request)
     with open_target(path, manifest, force=force) as destination:
@@ -51,6 +56,8 @@ def recording(
             with recorder.watching():
                 yield recorder
             _require_calls(recorder, old)
+            if not old:
+                store_totals(recorder.calls, choice, tensor_store, accumulating)
         except BaseException:
             with contextlib.suppress(NumdiffError):  # The block's own exception says more.
                 _close(destination, tensor_store, _filled(manifest, recorder, choice), whole=False)

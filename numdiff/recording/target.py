@@ -12,6 +12,7 @@ import torch.distributed as distributed
 
 from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError
+from numdiff.recording.ranks import world_size
 from numdiff.recording.tensor_store import writing_to
 from numdiff.snapshot.manifest import Manifest
 from numdiff.snapshot.reader import Snapshot
@@ -36,11 +37,7 @@ def open_target(path: Path, manifest: Manifest, *, force: bool) -> Iterator[Reco
     """Begin a recording at ``path``, alone or as one rank of the running job."""
     with contextlib.ExitStack() as stack:
         with writing_to(path):
-            if (
-                distributed.is_available()
-                and distributed.is_initialized()
-                and distributed.get_world_size() > 1
-            ):
+            if world_size() > 1:
                 destination = _join(path, manifest, force=force)
             else:
                 _refuse(check_folder(path, force=True, resume=False), force=force)
@@ -69,7 +66,7 @@ def _alone(writer: FolderWriter, manifest: Manifest) -> RecordingTarget:
 def _join(path: Path, manifest: Manifest, *, force: bool) -> RecordingTarget:
     """Return the destination of one rank of a distributed job, whose ranks all write one snapshot."""
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
-    request = manifest.request | {"ranks": ranks, "missing_ranks": list(range(ranks))}
+    request = manifest.request | {"ranks": ranks, "missing_ranks": list(range(ranks)), "placements": True}
     shared = replace(manifest, id=_shared_id(path.resolve().name), request=request)
     writer = SharedFolderWriter(path, shared, require_free=partial(_refuse, force=force))
 

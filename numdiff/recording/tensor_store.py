@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,9 +16,10 @@ from numdiff.capture.noise.measuring import Measured
 from numdiff.capture.tensors import on_host, to_array
 from numdiff.compat import torch_private
 from numdiff.errors import NumdiffError
+from numdiff.recording.ranks import add_locally, is_dtensor, placed_like, placement_of
 from numdiff.snapshot.ids import FileNames
 from numdiff.snapshot.integrity import digest
-from numdiff.snapshot.manifest import NOISE, RESERVED_NAMES, Case, Entry, Run, files_of
+from numdiff.snapshot.manifest import NOISE, RESERVED_NAMES, TOTAL, Case, Entry, Run, files_of
 from numdiff.snapshot.reader import SafetensorsStore
 from numdiff.snapshot.storage.folder import LocalFolder
 from numdiff.snapshot.storage.safetensors_io import write_tensors
@@ -42,6 +44,7 @@ class TensorStore:
         self._store = SafetensorsStore(LocalFolder(str(root)))
         self._folders = FileNames(RESERVED_NAMES)
         self._written: dict[str, Entry] = {}  # By digest.
+        self._placed: dict[tuple[str, str], Any] = {}  # The placements of gradients, by case and name.
         self._lock = threading.RLock()  # A backward pass runs on a thread for each device.
 
     def put(self, case: Case, run: Run, leaves: Leaves) -> None:
@@ -56,15 +59,29 @@ class TensorStore:
             staged, memory = _staged(name, tensor)
             _add_unread(run, staged)
             if staged.tensors:
+                entry = replace(staged.tensors[name], placement=placement_of(tensor))
                 with self._lock, writing_to(self._root):
-                    run.tensors[name] = self._write(case, staged.tensors[name], memory)
+                    run.tensors[name] = self._write(case, entry, memory)
 
-    def add(self, case: Case, run: Run, name: str, gradient: torch.Tensor) -> None:
+    def add(self, case: Case, run: Run, name: str, gradient: Any) -> None:
         """Store a gradient. One that is there from an earlier backward pass is added to, as ``.grad`` is."""
         with self._lock:
             if name in run.tensors:
-                gradient = gradient + load(run.tensors[name], self._store, gradient.device)
+                earlier = load(run.tensors[name], self._store, gradient.device)
+                if (case.id, name) in self._placed:
+                    earlier = placed_like(earlier, gradient, self._placed[case.id, name])
+                gradient = add_locally(gradient, earlier)
+            if is_dtensor(gradient):
+                self._placed[case.id, name] = gradient.placements
             self.put(case, run, Leaves(tensors={name: gradient}))
+
+    def put_total(self, case: Case, run: Run, share: str, gradient: torch.Tensor) -> None:
+        """Store a parameter's whole gradient as a part of one call's share, if both are dense."""
+        entry, stored = run.tensors[share], Run()
+        if entry.layout == "strided" and gradient.layout == torch.strided:
+            self.put(case, stored, Leaves(tensors={TOTAL: gradient}))
+        if TOTAL in stored.tensors:
+            run.tensors[share] = replace(entry, parts=entry.parts | {TOTAL: stored.tensors[TOTAL]})
 
     def put_with_noise(self, case: Case, entry: Entry, measured: Measured) -> Entry:
         """Store a reference again, with its noise, and return its new entry."""
@@ -125,4 +142,7 @@ def fingerprint(tensor: torch.Tensor) -> str | None:
 
 def load(entry: Entry, store: Store, device: torch.device) -> torch.Tensor:
     """Return a stored tensor with its strides, in memory of its own."""
-    return materialize({"": replace(entry, requires_grad=False)}, store, device, wide=False)[""].tensor
+    alone = replace(
+        entry, requires_grad=False, parts={k: part for k, part in entry.parts.items() if k != TOTAL}
+    )
+    return materialize({"": alone}, store, device, wide=False)[""].tensor

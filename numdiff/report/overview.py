@@ -221,7 +221,7 @@ def explain_command(comparison: Comparison, finding: Finding) -> tuple[str, ...]
         "reference": comparison.reference and comparison.reference.location,
     }
     flags = [f"--{name}={location}" for name, location in files.items() if location]
-    return ("numdiff", "explain", *flags, *_limit_flags(finding), *guard, *words)
+    return ("numdiff", "explain", *flags, *comparison.pairing_flags, *_limit_flags(finding), *guard, *words)
 
 
 def _limit_flags(finding: Finding) -> Iterator[str]:

@@ -17,6 +17,7 @@ from numdiff.report import overview
 from numdiff.report.cards import cards
 from numdiff.report.checklist import page_content
 from numdiff.report.details import dtypes_text, followers_text
+from numdiff.report.layer_plot import layer_plot
 from numdiff.report.terminal import remarks
 from numdiff.snapshot.tensors import shape_text
 from numdiff.text import printable
@@ -77,6 +78,7 @@ def _content(comparison: Comparison) -> dict[str, Any]:
         "notes": list(overview.general_notes(comparison)),
         "remarks": list(remarks(comparison, limit=_REMARKS, gate=False)),
         "gate": page_content(comparison),
+        "layers": layer_plot(comparison),
         "groups": groups,
         "followers": list(followers_text(found.followers)),
         "left_out": len(comparison.failures) - len(anchors) - len(found.followers),

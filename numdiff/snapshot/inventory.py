@@ -7,7 +7,15 @@ from dataclasses import dataclass
 from numdiff.errors import DamagedError, NumdiffError
 from numdiff.snapshot.ids import id_matches, join_id, no_match, role
 from numdiff.snapshot.integrity import matches_digest
-from numdiff.snapshot.manifest import RECORDING, Entry, Summary, leaf_names, runs_of, with_parts_and_repeats
+from numdiff.snapshot.manifest import (
+    RECORDING,
+    Entry,
+    Placement,
+    Summary,
+    leaf_names,
+    runs_of,
+    with_parts_and_repeats,
+)
 from numdiff.snapshot.reader import RunRef, Snapshot
 from numdiff.snapshot.recordings import SETTING, never_called
 from numdiff.snapshot.summary import summarise
@@ -92,6 +100,7 @@ def _item(id: str, ref: RunRef, name: str | None, *, check: bool) -> InventoryIt
         )
     notes = (
         ref.unwritten_text(name),
+        _placement_text(entry.placement) if entry.placement else None,
         "varies from run to run" if entry.repeats else None,
         "with measured noise" if entry.noise else entry.no_noise and f"no measured noise: {entry.no_noise}",
     )
@@ -102,6 +111,15 @@ def _item(id: str, ref: RunRef, name: str | None, *, check: bool) -> InventoryIt
     except DamagedError as error:
         return InventoryItem(id, entry, entry.summary, fault=str(error))
     return InventoryItem(id, entry, summary, tuple(filter(None, notes)), fault)
+
+
+def _placement_text(placement: Placement) -> str:
+    words = {"replicate": "a replica", "shard": "shard {index} of dimension {dim}"}
+    parts = (
+        words.get(axis.kind, "a partial {kind}").format(index=axis.index, dim=axis.dim, kind=axis.kind)
+        for axis in placement.axes
+    )
+    return f"part of a DTensor: {', '.join(parts)}"
 
 
 def _edit(snapshot: Snapshot, entry: Entry) -> str | None:

@@ -1,58 +1,21 @@
-"""Two processes record one distributed model."""
+"""Two ranks record a distributed model, which is compared with one process and with other kinds of parallelism."""
 
+import json
+import shutil
 import subprocess
 import sys
+from fnmatch import fnmatch
 
 import pytest
-from command import environment
+import safetensors.numpy
+from command import ROOT, environment
+from command import numdiff as command
 
 import numdiff
+from numdiff.formats.opening import open_snapshot
+from numdiff.snapshot.integrity import manifest_digest
 
-SCRIPT = """
-import sys
-from pathlib import Path
-import torch
-import torch.distributed as distributed
-import numdiff
-
-rank, folder = int(sys.argv[1]), Path(sys.argv[2])
-distributed.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
-torch.manual_seed(0)
-inner = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
-model, x = torch.nn.parallel.DistributedDataParallel(inner), torch.randn(2, 4, 8)[rank]
-
-def record(name, **options):
-    with numdiff.record(model, folder / name, **options):
-        model(x).square().sum().backward()
-    distributed.barrier()
-
-for name in ("old", "same", "kept"):
-    record(name)
-record("same", force=True)
-record("replay", inputs_from=folder / "old")
-try:
-    record("old")
-    sys.exit("it was not refused")
-except numdiff.NumdiffError:
-    pass
-if rank == 0:
-    for name in ("kept", "alone"):
-        with numdiff.record(model, folder / name, force=True):
-            inner(x)
-distributed.barrier()
-if rank == 1:
-    inner[1].register_forward_hook(lambda module, args, output: output * 1.01)
-record("faulty")
-
-from torch.distributed import _functional_collectives as collectives
-for name in ("sum", "max"):
-    model = torch.nn.Identity()
-    model.forward = lambda x: collectives.all_reduce(x, name, distributed.group.WORLD)
-    with numdiff.record(model, folder / name):
-        model(x)
-    distributed.barrier()
-distributed.destroy_process_group()
-"""
+KINDS = ["tp", "sp", "hand", "fsdp", "ddp"]
 
 
 @pytest.fixture(scope="module")
@@ -61,42 +24,154 @@ def folder(tmp_path_factory):
     settings = environment(
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", OMP_NUM_THREADS="1"
     )
-    ranks = [subprocess.Popen([sys.executable, "-c", SCRIPT, rank, folder], env=settings) for rank in "01"]
-    try:
-        assert [each.wait(timeout=200) for each in ranks] == [0, 0]
-    finally:
-        for each in ranks:
-            each.kill()
+    script = ROOT / "tests" / "support" / "ranked_models.py"
+    subprocess.run([sys.executable, script, folder], env=settings, timeout=300, check=True)
     return folder
 
 
-@pytest.mark.parametrize("new", ["same", "replay"])
-def test_each_rank_has_its_part(folder, new):
-    result = numdiff.compare(folder / "old", folder / new)
+@pytest.fixture
+def compare(folder):
+    return lambda old, new, **options: numdiff.compare(folder / old, folder / new, **options)
+
+
+def facts(folder, rank):
+    return json.loads((folder / f"facts-{rank}.json").read_text())
+
+
+def causes(result):
+    return [each.id for each in result.failures if not each.follows]
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "ddp-same-data"])
+def test_ranks_pass_against_one_process(compare, kind):
+    result = compare("single", kind, strict=True)
+    assert result.passed, numdiff.render(result)
+    judged = {each.id for each in result.findings if each.is_evidence}
+    for name in (
+        "mlp.act/call=1/output",
+        "mlp.up/call=1/grad.param.weight",
+        "head/call=1/grad.param.bias.total",
+    ):
+        assert name in judged
+    assert not any(each.warnings for each in result.findings)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_first_divergence_names_the_module_and_the_rank(compare, kind):
+    result = compare("single", f"{kind}-fault")
+    assert causes(result) == [result.first_divergence] == ["mlp.act/rank=1,call=1/output"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("tp", "fsdp"), ("ddp", "fsdp"), ("hand", "sp"), ("fsdp", "single")]
+)
+def test_kinds_of_parallelism_are_compared_with_each_other(compare, old, new):
+    assert compare(old, new, strict=True).passed
+    assert compare(f"{old}-fault", new).first_divergence.startswith("mlp.act/rank=")
+
+
+def test_several_backward_passes_add_up_on_dtensors(compare):
+    assert compare("single-twice", "sp-twice", strict=True).passed
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("rank", [0, 1])
+def test_recording_adds_no_collective_and_changes_no_gradient(folder, kind, rank):
+    plain, recorded = facts(folder, rank)[kind]
+    assert plain[0] > 0
+    assert recorded == plain
+
+
+@pytest.mark.parametrize(
+    ("new", "first"),
+    [
+        ("tp-replica", "head/rank=1,call=1/output"),
+        ("sp-drifted", "norm/rank=1,call=1/inputs/param.weight"),
+        ("hand-unreduced", "mlp/rank=?,call=1/output"),
+        ("hand-unreduced-gradient", "mlp/rank=?,call=1/grad.input.0"),
+        ("unreduced", "head/rank=?,call=1/grad.param.*.total"),
+    ],
+)
+def test_replicas_that_disagree_fail(compare, new, first):
+    result = compare("single", new)
+    assert fnmatch(result.first_divergence, first)
+    assert "replicas disagree" in result.failures[0].reason
+    assert not compare(new, "single").passed
+
+
+def test_replicas_of_a_weight_fail_even_if_old_has_the_same_fault(compare):
+    assert causes(compare("sp-drifted", "sp-drifted")) == ["norm/rank=1,call=1/inputs/param.weight"]
+
+
+def test_replicas_of_an_average_are_not_taken_for_terms_of_the_sum(compare):
+    assert compare("single", "hand-averaged").first_divergence == "mlp/rank=0,call=1/output"
+
+
+def test_a_summed_loss_fails_only_where_the_gradients_are_averaged(compare):
+    failures = compare("single-summed", "ddp-summed").failures
+    assert len(failures) == 7
+    assert all(each.name.endswith(".total") for each in failures)
+
+
+def test_an_edited_replica_is_judged_and_a_lost_one_is_corrupt(folder, tmp_path):
+    copy = shutil.copytree(folder / "tp", tmp_path / "tp")
+    (file,) = (copy / "head" / "rank=1,call=1").glob("*-output.safetensors")
+    safetensors.numpy.save_file({"output": 2 * safetensors.numpy.load_file(file)["output"]}, file)
+    assert numdiff.compare(folder / "single", copy).first_divergence == "head/rank=1,call=1/output"
+    file.unlink()
+    assert numdiff.compare(folder / "single", copy).failures[0].verdict == "corrupt"
+
+
+def test_explain_show_and_release_work_on_joined_ranks(folder, compare):
+    sides = folder / "single", folder / "tp-fault"
+    assert "rank 1" in command("explain", *sides, compare(*sides).first_divergence, status=1).stdout
+    assert "shard 1 of dimension 0" in command("show", sides[1], "mlp.up/*", "--check", status=0).stdout
+    checklist = numdiff.release(folder / "single", folder / "tp").checklist
+    assert checklist.digests["new"] == manifest_digest(open_snapshot(folder / "tp"))
+    assert {"complete", "intact", "inputs", "tolerance"}.isdisjoint(item.key for item in checklist.open_items)
+
+
+@pytest.mark.parametrize("new", ["ddp", "ddp-replay"])
+def test_ranks_that_are_split_alike_are_compared_one_by_one(compare, new):
+    result = compare("ddp", new)
     assert result.passed
-    assert {f"0/rank={rank},call=1/grad.param.weight" for rank in "01"} <= {
+    assert {f"head/rank={rank},call=1/grad.param.weight" for rank in "01"} <= {
         each.id for each in result.findings
     }
 
 
-def test_the_rank_at_fault_is_named(folder):
-    assert numdiff.compare(folder / "old", folder / "faulty").first_divergence == "1/rank=1,call=1/output"
+def test_the_rank_at_fault_is_named(compare):
+    result = compare("ddp", "ddp-fault")
+    assert result.first_divergence == "mlp.act/rank=1,call=1/output"
+    assert not any("copies" in note for note in result.notes)
 
 
-def test_the_result_of_a_collective_is_awaited_and_compared(folder):
-    failures = numdiff.compare(folder / "sum", folder / "max").failures
-    assert [(each.name, each.verdict) for each in failures] == [("output", "values")] * 2
+def test_a_replay_leaves_out_a_module_that_communicates(compare):
+    result = compare("hand", "hand-replay")
+    assert [each.id for each in result.unsettled] == [f"mlp/rank={rank},call=1" for rank in "01"]
+    assert {each.case for each in result.failures} == {"mlp.act/rank=1,call=1"}
 
 
-def test_two_recordings_of_one_job_are_not_copies(folder):
-    assert not any("copies" in note for note in numdiff.compare(folder / "old", folder / "faulty").notes)
+@pytest.mark.parametrize("rank", [0, 1])
+def test_what_cannot_work_is_refused_before_the_block_on_every_rank(folder, rank):
+    words = ["cannot be replayed", "cannot be replayed", "needs the same ranks", "already holds"]
+    for word, said in zip(words, facts(folder, rank)["refusals"], strict=True):
+        assert word in said
+    assert not (folder / "never").exists()
 
 
-def test_a_missing_rank_never_passes(folder):
-    assert numdiff.compare(folder / "alone", folder / "alone").status == 2
-    assert not numdiff.compare(folder / "old", folder / "alone").passed
+def test_the_result_of_a_collective_is_awaited_and_compared(compare):
+    assert [(each.name, each.verdict) for each in compare("sum", "max").failures] == [
+        ("output", "values")
+    ] * 2
 
 
-def test_a_snapshot_is_replaced_only_once_every_rank_has_finished(folder):
-    assert numdiff.compare(folder / "old", folder / "kept").passed
+def test_a_missing_rank_never_passes(compare):
+    assert compare("alone", "alone").status == 2
+    assert not compare("kept", "alone").passed
+    assert not compare("single", "alone").passed
+
+
+def test_a_snapshot_is_replaced_only_once_every_rank_has_finished(folder, compare):
+    assert compare("single", "kept").passed
     assert [each.name for each in folder.glob(".*")] == [".kept.numdiff-new"]

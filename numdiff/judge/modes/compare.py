@@ -23,6 +23,7 @@ from numdiff.judge.pipeline import Checked, byte_counter, judge
 from numdiff.judge.policy.rules import Policy, changed_kernel_rules, unused_kernel_rules, unused_rules
 from numdiff.judge.results import Comparison, Finding, make_finding, make_uncovered, with_notes, with_warnings
 from numdiff.judge.tolerance.values import Progress
+from numdiff.judge.views.pairing import make_views
 from numdiff.judge.waivers import with_waivers
 from numdiff.snapshot.ids import MUTATED, TensorId, follows_upstream, role, selects
 from numdiff.snapshot.integrity import trusting_digests
@@ -59,15 +60,19 @@ def compare_snapshots(
     on_cluster: CaseJudge | None = None,
 ) -> Comparison:
     """Judge ``new`` against ``old`` under the policy, waivers included."""
+    views = make_views(old, new, policy)
+    stored = {} if views.old is old and views.new is new else {"old": old, "new": new}
+    old, new = views.old, views.new
     require_matches(policy.only, [old, new])
     warnings = [
+        *views.warnings,
         *unused_rules(policy, [old, new], "compare"),
         *unused_kernel_rules(old),
         *changed_kernel_rules(old, new),
     ]
     warnings += _check_given_reference(old, reference) if reference else []
     cases, counter = case_pairs(old, new, policy, reference), byte_counter(progress, old, new)
-    notes = []
+    notes = list(views.notes)
     if old.manifest.id is not None and old.manifest.id == new.manifest.id:
         notes.append("old and new are copies of one capture")
     comparison = Comparison(
@@ -83,6 +88,8 @@ def compare_snapshots(
         policy_file=policy.named,
         reference=reference,
         strictness=policy.strictness,
+        pairing_flags=policy.pairing_flags,
+        stored=stored,
     )
     kinds = {old.manifest.kind, new.manifest.kind}
     if RECORDING in kinds:
@@ -90,7 +97,11 @@ def compare_snapshots(
             notes.append(
                 "--ray and --trust-digests do not apply to recordings: all was read, on this machine"
             )
-        return with_waivers(judge_recordings(replace(comparison, notes=tuple(notes)), cases, counter), policy)
+        comparison = judge_recordings(replace(comparison, notes=tuple(notes)), cases, counter)
+        return with_waivers(views.finish(comparison), policy)
+    if on_cluster and stored:
+        notes.append("--ray does not apply to renamed or rounded tensors: all was compared on this machine")
+        on_cluster = None
     if on_cluster and not all(
         isinstance(side.store, SafetensorsStore) for side in (old, new, reference or old)
     ):
@@ -107,6 +118,7 @@ def compare_snapshots(
         notes=tuple(notes),
         same_inputs=sum(result.same_inputs for result in results),
     )
+    comparison = views.finish(comparison)
     return with_waivers(mark_first_kernel(comparison) if kinds == {"inductor"} else comparison, policy)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from numdiff.errors import DamagedError
 from numdiff.judge.results import Finding, make_finding, make_uncovered, with_warnings
+from numdiff.judge.views.derived import as_stored
 from numdiff.snapshot.integrity import is_edited
 from numdiff.snapshot.manifest import Case, runs_of
 from numdiff.snapshot.reader import RunRef, SafetensorsStore, Snapshot
@@ -15,7 +16,7 @@ def unlisted_tensors(sides: Iterable[tuple[Snapshot, Case | None]], labels: Coll
     No kernel made such a tensor, and nothing says what it should be, so it is inconclusive.
     """
     found: dict[tuple[str, str], list[str]] = {}
-    cases = [(snapshot, case) for snapshot, case in sides if case]
+    cases = [(as_stored(snapshot), case) for snapshot, case in sides if case]
     for snapshot, case in cases:
         for label, run in runs_of(case):
             for name, said in snapshot.unlisted(case, run) if label in labels else ():
@@ -39,7 +40,8 @@ def damaged_references(case: Case, references: Iterable[RunRef | None]) -> list[
     """
     found: dict[str, Finding] = {}
     for reference in {id(each.run): each for each in references if each}.values():
-        reads_all = isinstance(reference.snapshot.store, SafetensorsStore)  # Not so under --trust-digests.
+        # Not so under --trust-digests.
+        reads_all = isinstance(as_stored(reference.snapshot).store, SafetensorsStore)
         for name in reference.run.tensors:
             origin = case.run_id("reference").leaf(name)
             try:

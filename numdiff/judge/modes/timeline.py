@@ -132,7 +132,8 @@ def _whole_call(cases: CasePair) -> Finding | None:
     if runs.old.is_absent:
         return make_finding(id, "added")
     was, now = runs.old.run.failure, runs.new.run.failure
-    if not (runs.new.is_absent or was or now):
+    skipped = runs.old.run.skipped or runs.new.run.skipped
+    if not (runs.new.is_absent or was or now or skipped):
         return None
     if (tolerance := cases.rules.tolerance(id.leaf(OUTPUT), None)).ignores:
         return make_uncovered(id, "ignored", tolerance.ignored_text(), tolerance=tolerance)
@@ -140,6 +141,9 @@ def _whole_call(cases: CasePair) -> Finding | None:
         return make_uncovered(id, "failed" if now else "inconclusive", was.describe("old"))
     if now:
         return make_finding(id, "error", now.describe("new"))
+    if skipped and not runs.new.is_absent:
+        advice = "record new without inputs_from, and compare the two recordings"
+        return make_uncovered(id, "inconclusive", f"it was not replayed: {skipped}", advice)
     return make_finding(id, "missing", "it ran in old, but not in new")
 
 
@@ -157,7 +161,7 @@ def _is_compared(inputs: RunPair, name: str, *, outermost: bool, replay: bool) -
     """Return whether to judge an input. Libraries rename and reorder what they pass between their modules."""
     if name in inputs.old and name in inputs.new:
         return True
-    if name in inputs.old.run.values or name in inputs.new.run.values:
+    if any(name in side.run.values or side.run.skipped for side in (inputs.old, inputs.new)):
         return False
     if role(name) == INPUT:
         return outermost and not replay

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from numdiff.dtypes import parse_dtype
 from numdiff.errors import NumdiffError, unknown
+from numdiff.judge.policy.name_map import NameMap, read_maps
 from numdiff.judge.policy.rules import (
     RULE_KEYS,
     CheckDefaults,
@@ -37,8 +38,9 @@ COVERAGE_KEYS = tuple(field.name for field in fields(Coverage))
 RELEASE_KEYS = (*COVERAGE_KEYS, "require", "device", "upgrade", "may_change")
 
 
-_TABLES = ("rule", "waiver", "release", "check")
+_TABLES = ("rule", "waiver", "release", "check", "map")
 _GAP_SWITCHES = ("strict", "allow_inconclusive")
+_TOP_SWITCHES = (*_GAP_SWITCHES, "allow_dtype_change")
 _HOMES = {"[[rule]]": RULE_KEYS, "[[waiver]]": WAIVER_KEYS, "[release]": RELEASE_KEYS}
 # The marks of UTF-32 come first: one begins with one of UTF-16's.
 _MARKS = (
@@ -60,7 +62,7 @@ def _policy(where: str, settings: dict[str, Any]) -> Policy:
         for table, keys in _HOMES.items():
             if _key_name(key) in keys:
                 raise NumdiffError(f"the key {key!r} belongs in a {table} table")
-    tables = _normalise(settings, (*_TABLES, *_GAP_SWITCHES))
+    tables = _normalise(settings, (*_TABLES, *_TOP_SWITCHES))
     switches = {key: _switch(key, tables.get(key, False)) for key in _GAP_SWITCHES}
     return Policy(
         rules=_each_table(
@@ -71,7 +73,16 @@ def _policy(where: str, settings: dict[str, Any]) -> Policy:
         requirements=_within("release", _read_requirements, tables.get("release", {})),
         check=_within("check", partial(_read_check, os.path.dirname(where)), tables.get("check", {})),
         strictness=strictness_of(**switches) or "default",
+        maps=_within("map", _read_map_table, tables.get("map", {})),
+        allow_dtype_change=_switch("allow_dtype_change", tables.get("allow_dtype_change", False)),
     )
+
+
+def _read_map_table(table: Any) -> tuple[NameMap, ...]:
+    for key, value in table.items() if isinstance(table, dict) else ():
+        if _key_name(key) in _TOP_SWITCHES and isinstance(_convert(_key_name(key), value), bool):
+            raise NumdiffError(f"the key {key!r} belongs at the top of the policy, above every table")
+    return read_maps(table)
 
 
 def _named(path: Path) -> tuple[str, dict[str, Any]]:
@@ -79,7 +90,7 @@ def _named(path: Path) -> tuple[str, dict[str, Any]]:
     section = _section(document, path)
     if section is None and path.name == "pyproject.toml":
         raise NumdiffError(f"{path} has no [tool.numdiff] table")
-    for name in (*_TABLES, *_GAP_SWITCHES):
+    for name in (*_TABLES, *_TOP_SWITCHES):
         if section is not None and name in document:
             table = (
                 f"[[{name}]]"
@@ -263,7 +274,7 @@ _NUMBERS = (
     *("max_abs_error", "max_rel_error", "max_ulp_error"),
 )
 _COUNTS = ("outliers", "max_nonfinite")
-_SWITCHES = ("exact", "unordered", "ignore", "unmeasured", "backward", *_GAP_SWITCHES)
+_SWITCHES = ("exact", "unordered", "ignore", "unmeasured", "backward", *_TOP_SWITCHES)
 _WORDS = {"true": True, "yes": True, "false": False, "no": False}
 _YEAR_FIRST = re.compile(r"(\d{4})([-/.])(\d{1,2})\2(\d{1,2})([T ]\d\d?:\d\d.*)?")
 _MONTH_BY_NAME = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
@@ -282,7 +293,7 @@ def _normalise(table: Any, known: Iterable[str]) -> dict[str, Any]:
     result = {}
     for key, value in table.items():
         name = _key_name(key)
-        if name not in known and name in _GAP_SWITCHES:
+        if name not in known and name in (*_TOP_SWITCHES, "map"):
             raise NumdiffError(f"the key {key!r} belongs at the top of the policy, above every table")
         if name not in known:
             raise unknown("key", key, known)

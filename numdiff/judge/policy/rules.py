@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from numdiff.errors import NumdiffError, unknown
+from numdiff.judge.policy.name_map import NameMap, read_maps
 from numdiff.judge.policy.waiver import Waiver
 from numdiff.judge.verdicts import Strictness
 from numdiff.rule import Rule, has_limits
@@ -105,6 +106,9 @@ class Policy:
     requirements: ReleaseRequirements = field(default_factory=ReleaseRequirements)
     check: CheckDefaults = field(default_factory=CheckDefaults)
     strictness: Strictness = "default"
+    maps: tuple[NameMap, ...] = ()
+    allow_dtype_change: bool = False
+    pairing_flags: tuple[str, ...] = ()  # What the last two got from the caller, as a command line gives it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +140,20 @@ def strictness_of(*, strict: bool, allow_inconclusive: bool) -> Strictness | Non
             "strict refuses every gap, and allow-inconclusive accepts every gap: give only one of them"
         )
     return "strict" if strict else "lenient" if allow_inconclusive else None
+
+
+def with_pairing(policy: Policy, maps: Any, *, allow_dtype_change: bool) -> Policy:
+    """Return the policy with what ``--map`` and ``--allow-dtype-change`` add to it."""
+    given = read_maps(() if maps is None else maps)
+    return replace(
+        policy,
+        maps=(*policy.maps, *given),
+        allow_dtype_change=policy.allow_dtype_change or allow_dtype_change,
+        pairing_flags=(
+            *(f"--map={each}" for each in given),
+            *["--allow-dtype-change"] * bool(allow_dtype_change),
+        ),
+    )
 
 
 def flags_rule(*, rtol: float | None, atol: float | None, exact: bool) -> Rule | None:

@@ -1,0 +1,112 @@
+"""Making the views that a comparison judges, and putting what they did into its result.
+
+The steps are renaming, joining ranks and rounding to one dtype, in that order. Each leaves a snapshot that needs
+nothing as it is.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from numdiff.judge.policy.rules import Policy
+from numdiff.judge.results import Comparison
+from numdiff.judge.views.blame import check_replicas, name_ranks
+from numdiff.judge.views.precision import Rounder
+from numdiff.judge.views.proposal import propose_maps
+from numdiff.judge.views.ranks import Joiner, RankedCalls, are_split_alike, with_totals
+from numdiff.judge.views.renaming import Renamer
+from numdiff.snapshot.ids import GRAD, PARAM
+from numdiff.snapshot.manifest import RECORDING
+from numdiff.snapshot.reader import Snapshot
+from numdiff.text import counted, shell_line, shorten
+
+_NO_TOTALS = (
+    "the parameters' .grad after the reduction over ranks was not compared: "
+    "it is stored only if it is None when the block begins and set when it ends"
+)
+
+
+@dataclass
+class Views:
+    """Two snapshots as they are judged, with what a report must say of that."""
+
+    old: Snapshot
+    new: Snapshot
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    joiner: Joiner | None = None
+    by_rank: RankedCalls | None = None  # New's calls, if each rank is held to the same rank of old.
+    rounder: Rounder | None = None
+
+    def finish(self, comparison: Comparison) -> Comparison:
+        """Return the comparison of the views in terms of what is stored: its dtypes, its ranks and its names."""
+        if self.rounder:
+            comparison = replace(comparison, findings=list(map(self.rounder.as_stored, comparison.findings)))
+        if self.joiner:
+            comparison = name_ranks(comparison, self.joiner)
+        if self.by_rank:
+            comparison = check_replicas(comparison, self.by_rank)
+        # In a recording, renamed modules may pass for fused ones, and then nothing is added.
+        may_be_renamed = self.old.manifest.kind == RECORDING or "added" in comparison.counts
+        if may_be_renamed and (maps := propose_maps(self.old, self.new)):
+            flags = shell_line(word for each in maps for word in ("--map", str(each)))
+            note = f"names differ where order and shapes agree: if they are the same, add {flags}"
+            return replace(comparison, notes=(*comparison.notes, note))
+        return comparison
+
+
+def make_views(old: Snapshot, new: Snapshot, policy: Policy) -> Views:
+    """Return views of the snapshots in which the tensors that belong together have one name, shape and dtype."""
+    views = Views(old, new)
+    if policy.maps:
+        _rename(views, policy)
+    if old.manifest.kind == new.manifest.kind == RECORDING and any(
+        "ranks" in side.manifest.request for side in (old, new)
+    ):
+        _join(views)
+    if policy.allow_dtype_change:
+        _round(views)
+    return views
+
+
+def _rename(views: Views, policy: Policy) -> None:
+    renamer = Renamer(views.old, views.new, policy.maps)
+    views.new = renamer.view()
+    if renamer.renamed:
+        views.notes.append(f"the maps gave {counted(renamer.renamed, 'name')} in new the one that old has")
+    views.warnings += [
+        f"the map {str(each)!r} pairs nothing: it needs a name in old, then '=' and a name in new"
+        for each in policy.maps
+        if each not in renamer.used
+    ]
+
+
+def _join(views: Views) -> None:
+    views.old, views.new, totals = with_totals(views.old, views.new)
+    old, new = RankedCalls(views.old), RankedCalls(views.new)
+    if are_split_alike(old, new):
+        views.by_rank = new
+        return
+    views.joiner = Joiner(old, new)
+    views.old, views.new = views.joiner.views()
+    sides = (
+        f"{name}'s {len(side.ranks)} ranks" for name, side in (("old", old), ("new", new)) if side.ranks[1:]
+    )
+    views.notes.append(f"{' and '.join(sides) or 'the ranks'} were joined into whole tensors")
+    for name, side in (("old", old), ("new", new)):
+        if len(set(map(repr, side.job.data.values()))) > 1:
+            loss = "mean" if views.joiner.is_loss_averaged else "sum"
+            views.notes.append(
+                f"{name}'s ranks have different data: the batch is theirs in rank order, "
+                f"and the loss is the {loss} of theirs"
+            )
+    has_shares = any((id.name or "").startswith(f"{GRAD}.{PARAM}.") for id in views.joiner.matches)
+    views.notes += [_NO_TOTALS] * (has_shares and not totals)
+
+
+def _round(views: Views) -> None:
+    views.rounder = Rounder(views.old, views.new)
+    views.old, views.new = views.rounder.views()
+    changes = dict.fromkeys(
+        f"{was} against {now}" for was, now in views.rounder.stored.values() if was != now
+    )
+    if changes:
+        views.notes.append(f"judged at the coarser dtype: {', '.join(shorten(list(changes), 3))}")

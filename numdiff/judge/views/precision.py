@@ -1,0 +1,147 @@
+"""Viewing two snapshots in different dtypes at the coarser one, for ``--allow-dtype-change``."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from numdiff.arrays import Array
+from numdiff.dtypes import DTYPES, DType
+from numdiff.errors import DamagedError
+from numdiff.judge.results import Finding
+from numdiff.judge.views.derived import DerivedStore, Values, can_encode, computed
+from numdiff.snapshot.ids import TensorId
+from numdiff.snapshot.manifest import RECORDING, Case, Entry, Run
+from numdiff.snapshot.reader import Snapshot, paired_cases
+from numdiff.snapshot.summary import summarise
+
+_INPUTS = "inputs"
+
+
+@dataclass(eq=False)
+class Rounder:
+    """Rounds the finer side of each pair of floats to the other's dtype, and remembers the stored dtypes."""
+
+    old: Snapshot
+    new: Snapshot
+    stored: dict[TensorId, tuple[str, str]] = field(default_factory=dict)  # Of the pairs that were rounded.
+
+    def views(self) -> tuple[Snapshot, Snapshot]:
+        """Return both snapshots, in which the floats of a pair have one dtype."""
+        sides = self.old, self.new
+        stores = [DerivedStore(side.store) for side in sides]
+        pairs = [(was, now) for was, now in paired_cases(*sides) if was and now]
+        is_new_coarser = self.old.manifest.kind == RECORDING and any(
+            _coarser(old, new) is _dtype(new) is not _dtype(old)
+            for pair in pairs
+            for _, old, new in _entry_pairs(*pair)
+        )
+        changed: list[dict[TensorId, Entry]] = [{}, {}]
+        for was, now in pairs:
+            for id, old, new, dtype in self._targets(was, now):
+                both = _rounded(old, dtype, stores[0]), _rounded(new, dtype, stores[1])
+                if both[0] is None or both[1] is None:
+                    continue
+                if {old.dtype, new.dtype} != {dtype.name}:
+                    self.stored[id] = old.dtype, new.dtype
+                # Rounding noise is that of the coarser run, also in the float32 results of a bfloat16 model.
+                noise = (new if is_new_coarser and _coarser(old, new) is _dtype(new) else old).model_noise
+                changed[0][id] = replace(both[0], model_noise=noise)
+                changed[1][id._replace(key=now.key)] = both[1]
+        if not self.stored:
+            return sides
+        return _with_entries(self.old, changed[0], stores[0]), _with_entries(self.new, changed[1], stores[1])
+
+    def _targets(self, old: Case, new: Case) -> Iterator[tuple[TensorId, Entry, Entry, DType]]:
+        """Yield each pair of floats, with the dtype to judge it in. A kernel's results are no finer than its inputs."""
+        pairs = [
+            (id, was, now, dtype) for id, was, now in _entry_pairs(old, new) if (dtype := _coarser(was, now))
+        ]
+        inputs = [dtype for id, was, now, dtype in pairs if id.backend == _INPUTS and was.dtype != now.dtype]
+        for id, was, now, dtype in pairs:
+            if id.backend != _INPUTS and self.old.manifest.kind != RECORDING:
+                dtype = min((dtype, *(each for each in inputs if each.kind == dtype.kind)), key=_precision)
+            yield id, was, now, dtype
+
+    def as_stored(self, finding: Finding) -> Finding:
+        """Return the finding with the dtypes that are stored. What is equal only after rounding is ``close``."""
+        dtypes = self.stored.get(finding.origin)
+        if dtypes is None or finding.old is None or finding.new is None:
+            return finding
+        return replace(
+            finding,
+            verdict="close" if finding.verdict == "identical" else finding.verdict,
+            old=replace(finding.old, dtype=dtypes[0]),
+            new=replace(finding.new, dtype=dtypes[1]),
+        )
+
+
+def _entry_pairs(old: Case, new: Case) -> Iterator[tuple[TensorId, Entry, Entry]]:
+    for label in (_INPUTS, *old.backends):
+        was, now = old.run(label), new.run(label)
+        for name in was.tensors if was and now else ():
+            if was and now and name in now.tensors:
+                yield old.run_id(label).leaf(name), was.tensors[name], now.tensors[name]
+
+
+def _dtype(entry: Entry) -> DType | None:
+    return DTYPES.get(entry.dtype)
+
+
+def _precision(dtype: DType) -> tuple[int, float]:
+    return dtype.mantissa, dtype.max
+
+
+def _coarser(old: Entry, new: Entry) -> DType | None:
+    """Return the coarser dtype of two real or two complex floats, or None for any other pair."""
+    was, now = _dtype(old), _dtype(new)
+    if was is None or now is None or was.kind != now.kind or not was.inexact:
+        return None
+    return min(was, now, key=_precision) if can_encode(was) and can_encode(now) else None
+
+
+def _rounded(entry: Entry, dtype: DType, store: DerivedStore) -> Entry | None:
+    """Return the entry in a dtype, or None if that cannot hold its values. Damage is left for judging to report."""
+    if entry.dtype == dtype.name:
+        return entry
+    try:
+        array = store.array(entry)
+        largest = (entry.summary or summarise(array)).max_abs if dtype.max < array.dtype.max else 0.0
+        if array.dtype.kind != dtype.kind or dtype.max < largest < array.dtype.max / 2:
+            return None
+        repeats = [_rounded(each, dtype, store) or each for each in entry.repeats]
+        return replace(store.add(_in_dtype(array, dtype), {"stored": entry}, dtype.name), repeats=repeats)
+    except DamagedError:
+        return None
+
+
+def _in_dtype(array: Array, dtype: DType) -> Array:
+    """Return the array in a coarser dtype. A mask made of ``finfo.min`` becomes that dtype's own."""
+
+    def compute(start: int, stop: int) -> Values:
+        values = array.values(start, stop)
+        if dtype.max >= array.dtype.max or dtype.kind == "complex":
+            return values
+        return np.where(
+            np.isfinite(values) & (abs(values) > array.dtype.max / 2), np.sign(values) * dtype.max, values
+        )
+
+    return computed(dtype, array.shape, compute)
+
+
+def _with_entries(snapshot: Snapshot, entries: dict[TensorId, Entry], store: DerivedStore) -> Snapshot:
+    def changed(case: Case, label: str, run: Run) -> Run:
+        id = case.run_id(label)
+        return replace(
+            run, tensors={name: entries.get(id.leaf(name), each) for name, each in run.tensors.items()}
+        )
+
+    cases = [
+        replace(
+            case,
+            inputs=changed(case, _INPUTS, case.inputs),
+            backends={label: changed(case, label, run) for label, run in case.backends.items()},
+        )
+        for case in snapshot.manifest.cases
+    ]
+    return replace(snapshot, manifest=replace(snapshot.manifest, cases=cases), store=store)

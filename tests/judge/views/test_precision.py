@@ -1,0 +1,106 @@
+"""``--allow-dtype-change`` judges two precisions at the coarser one."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from snapshots import bfloat16, case, normal, write
+from torch import nn
+
+import numdiff
+from numdiff.report import page
+from numdiff.report.layer_plot import layer_errors, layer_plot
+
+X = torch.from_numpy(normal(64, 64))
+
+
+class Model(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        torch.manual_seed(0)
+        blocks = (nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64), nn.GELU()) for _ in range(3))
+        self.blocks = nn.Sequential(*blocks)
+        self.blocks[1][2].forward = lambda x: nn.functional.gelu(x) * factor
+
+    def forward(self, x):
+        y = self.blocks(x)
+        return y, y.float().square().mean()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("precisions")
+    for name, dtype, factor in [
+        ("wide", torch.float32, 1),
+        ("narrow", torch.bfloat16, 1),
+        ("wrong", torch.bfloat16, 1.1),
+    ]:
+        with numdiff.record(model := Model(factor).to(dtype), folder / name):
+            model(X.to(dtype))[1].backward()
+    return folder
+
+
+@pytest.mark.parametrize("sides", [("wide", "narrow"), ("narrow", "wide")])
+def test_a_model_passes_in_bfloat16_only_with_the_flag(folder, sides):
+    sides = [folder / each for each in sides]
+    assert numdiff.compare(*sides).failures
+    result = numdiff.compare(*sides, allow_dtype_change=True, strict=True)
+    assert not result.failures, numdiff.render(result)
+    assert {result.findings[0].old.dtype, result.findings[0].new.dtype} == {"float32", "bfloat16"}
+
+
+def test_a_fault_in_the_coarser_model_fails_at_its_module(folder):
+    result = numdiff.compare(folder / "wide", folder / "wrong", allow_dtype_change=True)
+    assert result.first_divergence == "blocks.1.2/call=1/output"
+
+
+def test_the_page_plots_the_relative_error_in_execution_order(folder):
+    result = numdiff.compare(folder / "wide", folder / "narrow", allow_dtype_change=True)
+    layers = layer_errors(result)
+    forward = [each.finding.kernel for each in layers if each.direction == "forward"]
+    assert forward[:4] == ["blocks.0.0", "blocks.0.1", "blocks.0.2", "blocks.0"] and forward[-1] == "(model)"
+    assert [each.direction for each in layers] == sorted((each.direction for each in layers), reverse=True)
+    wide, narrow = (
+        Model(1).to(dtype).blocks[0](X.to(dtype)).bfloat16().double() for dtype in (X.dtype, torch.bfloat16)
+    )
+    assert layers[3].error == pytest.approx(((narrow - wide).norm() / wide.norm()).item(), rel=1e-3)
+    points = sorted(layer_plot(result).points, key=lambda each: each.layer.error)
+    assert points[0].y > points[-1].y
+    assert len(re.findall("<circle", page.render(result))) == len(layers)
+    assert layer_plot(numdiff.compare(folder / "wide", folder / "wide")) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn])
+def test_tensors_are_judged_at_the_coarser_dtype(dtype):
+    mask = torch.tensor([0, torch.finfo(X.dtype).min]), torch.tensor([0, torch.finfo(dtype).min]).to(dtype)
+    numdiff.assert_close([X.to(dtype), mask[1]], [X, mask[0]], allow_dtype_change=True, exact=True)
+    with pytest.raises(AssertionError, match="values"):
+        numdiff.assert_close((X * 1.5).to(dtype), X, allow_dtype_change=True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (X * 1e5, (X * 1e5).half()),
+        (X * 1e5, (X * 1e5).clamp(-65504, 65504).half()),
+        (X.long(), X.int()),
+        (X.round(), X.round().int()),
+    ],
+    ids=["overflow", "saturation", "integers", "float to integer"],
+)
+def test_other_changes_still_fail(old, new):
+    with pytest.raises(AssertionError):
+        numdiff.assert_close(new, old, allow_dtype_change=True)
+
+
+def test_a_kernels_inputs_must_be_equal_once_rounded(tmp_path):
+    x = normal(32, 32)
+    rounded = bfloat16(x).values().reshape(x.shape)
+    old = write(tmp_path / "old", case({"eager": {"output": np.exp(x)}}, inputs={"x": x}))
+    (policy := tmp_path / "policy.toml").write_text("allow_dtype_change = true")
+    for name, given, counts in [("same", x, {"close": 1}), ("other", x * 1.01, {"inputs": 1})]:
+        new = write(
+            tmp_path / name, case({"eager": {"output": np.exp(rounded)}}, inputs={"x": bfloat16(given)})
+        )
+        assert numdiff.compare(old, new, policy=policy).counts == counts
