@@ -87,6 +87,14 @@ def percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.005 or share == 0 else "<1%"
 
 
+def times(share: float) -> str:
+    """Format a multiple of a limit to three digits, or to as many more as it takes to tell it from 1."""
+    if 1000 <= share < 1e6:
+        return f"{float(f'{share:.3g}'):,.0f}"
+    texts = (f"{share:.{digits}g}" for digits in range(3, 18))
+    return next(text for text in texts if text != "1" or share == 1)
+
+
 def counted(count: int, noun: str) -> str:
     """Return a count and its noun, in the plural where needed."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -52,7 +52,9 @@ def test_from_no_baseline_to_a_failure_under_xdist(pytester, run, monkeypatch):
     monkeypatch.setenv("CHANGED", "1")
     changed = run("-n", "2")
     changed.assert_outcomes(passed=7, failed=1)
-    changed.stdout.fnmatch_lines(["*'second' fails its baseline*", "*FAIL values  value.0", "*max error*"])
+    changed.stdout.fnmatch_lines(
+        ["*'second' fails its baseline*", "*FAIL values  value.0 *times the limit*", "*worst at*"]
+    )
     assert contents(pytester.path / "baselines") == before
 
     run("--numdiff-update").stdout.fnmatch_lines(["numdiff: wrote 2 baselines"])

@@ -1,26 +1,32 @@
 """Making an error map, a histogram and a list of the worst elements, in one pass and bounded memory."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from numdiff.arrays import Floats
+from numdiff.arrays import Array, Floats
+from numdiff.diagnosis.patterns import has_plain_positions
 from numdiff.diagnosis.sample import coarser, errors, matrix, widened
 from numdiff.dtypes import DType
+from numdiff.errors import DamagedError
 from numdiff.judge.measure import arrays_behind
 from numdiff.judge.results import Comparison, Finding
-from numdiff.judge.tolerance.assessment import ArrayPair, Element
+from numdiff.judge.tolerance.assessment import ArrayPair, Element, Number
 from numdiff.judge.tolerance.values import sorted_if_unordered
 from numdiff.measure.numpy_engine import integer_distance, ulp_distance
+from numdiff.snapshot.ids import GRAD, is_upstream, role
 
 LEVELS = 4  # Of finite error in a map, each a tenth of the one above. 0 is no error.
 NONFINITE = LEVELS + 1
 
 _BLOCK = 1 << 16
 _WORST = 8
+_MOST_INPUTS = 6
 _EDGES = np.array([1, 2, 3, 5, 17, 257, 4097, 65537, 2**24 + 1], np.uint64)
 _BINS = ("0", "1", "2", "3-4", "5-16", "17-256", "257-4K", "4K-64K", "64K-16M", ">16M", "NaN/Inf")
 
@@ -50,6 +56,30 @@ def arrays_to_map(comparison: Comparison, finding: Finding) -> ArrayPair | None:
     """Return a finding's arrays as they were judged, or None if they have no elements or cannot be read."""
     pair = arrays_behind(comparison, finding)
     return sorted_if_unordered(pair) if pair and pair.old.size else None
+
+
+def inputs_at(comparison: Comparison, finding: Finding, elements: list[Element]) -> dict[str, list[Number]]:
+    """Return the values at some elements of each dense input that broadcasts to the finding's shape."""
+    if finding.operands is None or not has_plain_positions(finding):
+        return {}
+    shape, inputs = finding.operands.shape, comparison.new.run(finding.origin._replace(backend="inputs"))
+    found = {}
+    for name, entry in inputs.run.tensors.items():
+        sizes = list(zip(reversed(entry.shape), reversed(shape), strict=False))
+        fits = len(entry.shape) <= len(shape) and all(own in (1, size) for own, size in sizes)
+        if not fits or entry.layout != "strided" or (is_upstream(name) and role(finding.name or "") != GRAD):
+            continue
+        with suppress(DamagedError):
+            array = comparison.new.store.array(entry)
+            found[name] = [_value_at(array, each.index) for each in elements]
+    return dict(islice(found.items(), _MOST_INPUTS))
+
+
+def _value_at(array: Array, index: tuple[int, ...]) -> Number:
+    """Return the element that broadcasting puts at an index."""
+    at = int(np.ravel_multi_index(index[len(index) - len(array.shape) :], array.shape, mode="clip"))
+    value: Number = array.values(at, at + 1).item()
+    return value
 
 
 def error_map(pair: ArrayPair, *, height: int, width: int) -> ErrorMap:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from numdiff.diagnosis.patterns import Inspection, inspect_failure, launch_constants
 from numdiff.diagnosis.sample import ELEMENTS
-from numdiff.judge.results import Comparison, Finding
+from numdiff.diagnosis.spatial import TAIL_CAUSE
+from numdiff.judge.results import Comparison, Finding, severity
 from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, OUTPUT, params_of, role
 from numdiff.snapshot.manifest import RECORDING
 
@@ -37,7 +38,7 @@ class Traits(NamedTuple):
 
 @dataclass(frozen=True)
 class FailureGroup:
-    """Failures with the same verdict and pattern. Those without a pattern are grouped by kernel."""
+    """Failures of one kernel with the same verdict and pattern, the worst first. Lost precision may span kernels."""
 
     findings: list[Finding]
     pattern: str | None  # Its kind.
@@ -49,7 +50,7 @@ class Diagnosis:
     """The groups of a comparison's failures, and what was seen in each failure's values."""
 
     looks: dict[str, Inspection]  # By id.
-    # The first divergence's, then one of each verdict and kernel, then the others.
+    # The first divergence's, and then the worst first.
     groups: list[FailureGroup]
     unexamined: list[Finding]  # Past the budget, and in no group.
     followers: list[Finding]  # Downstream of another finding, and in no group.
@@ -65,7 +66,7 @@ def diagnose(comparison: Comparison, limit: int | None = GLANCE) -> Diagnosis:
         return earlier
     first = comparison.first_divergence
     followers = [each for each in comparison.failures if each.follows]
-    leaders = _interleave([each for each in comparison.failures if not each.follows])
+    leaders = _interleave(sorted((each for each in comparison.failures if not each.follows), key=severity))
     leaders.sort(key=lambda each: each.id != first)
     looks = dict(earlier.looks) if earlier else {}
     measured = [each for each in (*leaders, *followers) if each.assessment]
@@ -75,6 +76,7 @@ def diagnose(comparison: Comparison, limit: int | None = GLANCE) -> Diagnosis:
             looks[finding.id] = inspect_failure(comparison, finding, elements=elements)
     unexamined = [each for each in leaders if each.assessment and each.id not in looks]
     examined = [each for each in leaders if not each.assessment or each.id in looks]
+    examined.sort(key=lambda each: (each.id != first, severity(each)))
     groups = _group_failures(examined, looks, _Peers(comparison, unexamined), first)
     made.append(Diagnosis(looks, groups, unexamined, followers))
     return made[-1]
@@ -126,9 +128,7 @@ class _Peers:
         if kernel not in self._unsure and len(own) > 1 and not traits.by_axis:
             traits = shared_traits(own, passing, launch_constants(self._new.run(members[0].origin).run))
         masked = traits.ragged and members[0].assessment and pattern not in _OWN_CAUSE
-        return ", ".join(traits.said) + (
-            f"; likely a missing or wrong tail mask along {traits.ragged}" * bool(masked)
-        )
+        return ", ".join(traits.said) + (f"; likely {TAIL_CAUSE}, along {traits.ragged}" * bool(masked))
 
     def _of_kernel(self, kernel: str) -> tuple[list[Facts], Traits]:
         """Return the facts of a kernel's passing findings, and the traits of all its failures."""
@@ -154,7 +154,9 @@ def _group_failures(
         # Failures that were not measured are alike only if they say the same.
         reason = None if finding.assessment else (finding.reason or "")[:200]
         alone = finding.id if finding.id == first else None
-        alike[kind, finding.verdict, None if kind else peers.kernel(finding), reason, alone].append(finding)
+        # A setting such as TF32 reaches every kernel. Any other pattern in two kernels has two causes.
+        source = patterns[0].cause if kind == "precision" else peers.kernel(finding)
+        alike[kind, finding.verdict, source, reason, alone].append(finding)
     return [FailureGroup(members, key[0], _traits(members, key[0], peers)) for key, members in alike.items()]
 
 

@@ -43,6 +43,7 @@ class CodeChange:
     kinds: tuple[str, ...]  # Of "source", "launch", "generated" and "library"; empty if none changed.
     sentence: str
     launch: list[Difference]  # Paths are "softmax_fwd.BLOCK".
+    recorded: bool  # Some launch, or some failure to record one, is known. If not, there is nothing to tell.
     _texts: list["_TextChange"] = field(repr=False)
     _sides: tuple[Snapshot | None, Snapshot | None] = field(repr=False)  # None: it stores no texts.
 
@@ -86,7 +87,8 @@ def _change_finder(comparison: Comparison) -> Callable[[TensorId], CodeChange | 
         if not was or not now:
             return None
         found, sides = _changes_between(was, now), (old if was.stored else None, new if now.stored else None)
-        return CodeChange(found.kinds, _sentence(found, was, now), found.launch, found.texts, sides)
+        recorded = any(code.kernels or code.gaps for code in (was, now))
+        return CodeChange(found.kinds, _sentence(found, was, now), found.launch, recorded, found.texts, sides)
 
     return find
 

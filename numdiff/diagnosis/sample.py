@@ -25,11 +25,11 @@ _ROW_READ = 1 << 14
 
 @dataclass(frozen=True)
 class Pattern:
-    """Something seen in the data, and what usually causes it."""
+    """Something seen in the data. It has a cause only if the data speaks for that one over the others."""
 
     kind: str
     observation: str
-    cause: str
+    cause: str = ""
 
 
 @dataclass(frozen=True)

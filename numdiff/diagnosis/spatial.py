@@ -15,7 +15,7 @@ _LONGEST_TAIL, _TALLEST_TAIL = 2048, 256  # Along the last axis, and along any o
 _PERIODS = (2, 3, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512)
 _LISTED = 4
 _OVERFLOWS = (2**15, 2**16, 2**24, 2**31, 2**32)  # Where an index of some type stops counting.
-_STOPPED = "an offset that overflows, or a grid or loop that stops early"
+TAIL_CAUSE = "the code for a partial tile, such as its tail mask"
 
 
 def place_pattern(sample: Sample, region: Region | None) -> Pattern | None:
@@ -46,7 +46,7 @@ def _left_by(tiles: list[int]) -> str:
 
 
 def _tail(where: str) -> Pattern:
-    return Pattern("tail", f"only the last partial tile is wrong: {where}", "a missing or wrong tail mask")
+    return Pattern("tail", f"only the last partial tile is wrong: {where}", TAIL_CAUSE)
 
 
 def _tails(sample: Sample, box: Region) -> Iterator[Pattern]:
@@ -96,8 +96,7 @@ def _one_element(sample: Sample) -> Pattern | None:
     if sample.error[sample.bad][0] <= LONE_CONTRAST * sample.error[~sample.bad].max():
         return None
     index = ", ".join(str(start) for start, _ in sample.box(sample.bad) or ())
-    cause = "an off-by-one index, a stray write or a special input value"
-    return Pattern("one_element", f"one element is wrong, at [{index}]", cause)
+    return Pattern("one_element", f"one element is wrong, at [{index}]")
 
 
 def _onward_along(sample: Sample, box: Region | None) -> Pattern | None:
@@ -109,7 +108,7 @@ def _onward_along(sample: Sample, box: Region | None) -> Pattern | None:
             and 0 < low < high - 1 == sample.shape[axis] - 1
             and _filled(sample, sample.along(axis) >= low)
         ):
-            return Pattern("offset", f"wrong from offset {low:,} onward along axis {axis}", _STOPPED)
+            return _from_offset(sample, f"wrong from offset {low:,} onward along axis {axis}", low)
     return None
 
 
@@ -127,13 +126,21 @@ def _onward(sample: Sample, box: Region | None) -> Pattern | None:
     if (height * width - first == width and height > 1) or not _filled(sample, places >= first):
         return None
     if exact and first == width:
-        cause = "a wrong row stride, or something of the first row's that is used for all"
-        return Pattern("rows", "every row but the first is wrong", cause)
+        return Pattern("rows", "every row but the first is wrong")
     tiles = _tile_sizes([height * width], 0, first)
     if exact and tiles and first not in _OVERFLOWS and first % width:
         return _tail(f"flat offsets {first}:{height * width}, {_left_by(tiles)}")
     said = f"wrong from {'' if exact else 'about '}flat offset {first:,} onward, at [{', '.join(map(str, index))}]"
-    return Pattern("offset", said, _STOPPED)
+    return _from_offset(sample, said, first)
+
+
+def _from_offset(sample: Sample, observation: str, first: int) -> Pattern:
+    """Return the pattern of errors from an offset onward. A copy onto itself, among much else, gives one too."""
+    in_bytes = first * sample.pair.new.dtype.bits // 8
+    if first in _OVERFLOWS or in_bytes in _OVERFLOWS[-2:]:
+        return Pattern("offset", observation, "an index that overflows there")
+    left_as_zeros = not sample.new[sample.bad].any()
+    return Pattern("offset", observation, "a grid or loop that stops early" * left_as_zeros)
 
 
 def _filled(sample: Sample, place: Mask) -> bool:
@@ -147,8 +154,7 @@ def _whole_rows(sample: Sample) -> Pattern | None:
     hit = np.asarray(sample.bad.any(axis=1))
     if len(sample.columns) < 4 or hit.all() or not _filled(sample, hit[:, None]):
         return None
-    cause = "a wrong row index, stride or per-row statistic"
-    return Pattern("rows", f"whole rows are wrong and the others right: {rows_text(sample, hit)}", cause)
+    return Pattern("rows", f"whole rows are wrong and the others right: {rows_text(sample, hit)}")
 
 
 def rows_text(sample: Sample, hit: Mask) -> str:
@@ -175,7 +181,7 @@ def _periodic(sample: Sample) -> Pattern | None:
         if stands_out(sample, covered[None, :], fewest=4):
             listed = ", ".join(shorten(list(map(str, phases)), _LISTED, "..."))
             said = f"periodic columns are wrong, with period {period}: column % {period} is {listed}"
-            return Pattern("periodic", said + _seen(sample), "a wrong lane, vector width, stride or layout")
+            return Pattern("periodic", said + _seen(sample))
     return None
 
 

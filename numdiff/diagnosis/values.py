@@ -65,11 +65,12 @@ def _nan_rows(sample: Sample) -> Pattern | None:
     nan = np.isnan(sample.new)
     fresh = nan & ~np.isnan(sample.old)
     if count == sample.pair.old.size and fresh.all():
-        return Pattern("nan", "every value became NaN", "an overflow, or a NaN that a reduction spread")
+        return Pattern("nan", "every value became NaN")
     hit = nan.all(axis=1) & fresh.any(axis=1)
     if min(matrix(sample.shape)) < 2 or not hit.any() or fresh[~hit].any():
         return None
-    cause = "0/0 or inf - inf in a row's statistic, as in a fully masked row"
+    # A softmax or its gradient makes a fully masked row all zeros, where it does not make it NaN.
+    cause = "0/0 or inf - inf in a fully masked row" * (not np.nan_to_num(sample.old[hit]).any())
     return Pattern("nan_rows", f"whole rows became NaN: {rows_text(sample, hit)}", cause)
 
 
@@ -80,9 +81,9 @@ def _zeros(sample: Sample) -> Pattern | None:
         return None
     if not sample.new.any():
         said = f"every {'' if sample.whole else 'sampled '}value became zero"
-        return Pattern("zeros", f"new zeros: {said}", "a result that is dropped, or never computed")
+        return Pattern("zeros", f"new zeros: {said}")
     tiny = sample.size[sample.bad].max() < 2.0 ** (sample.pair.new.dtype.min_exponent)
-    cause = "subnormal values flushed to zero" if tiny else "a masked load, a skipped store or an underflow"
+    cause = "subnormal values flushed to zero" * bool(tiny)
     said = (
         f"{'all' if zeros == wrong else 'nearly all'} the wrong values {'' if sample.whole else 'sampled '}"
     )

@@ -109,6 +109,12 @@ class Finding:
         return self.assessment is not None and bool(self.assessment.problems)
 
 
+def severity(finding: Finding) -> tuple[bool, bool, bool, float]:
+    """Return a key that sorts failures with the worst first: crashes, NaN, wrong values by their size, the rest."""
+    verdict, used = VERDICTS[finding.verdict], finding.assessment and finding.assessment.limit_used
+    return not verdict.broken, "nonfinite" not in finding.problems, not verdict.numeric, -(used or 0)
+
+
 def make_finding(
     origin: TensorId,
     verdict: Verdict,

@@ -1,12 +1,13 @@
 """One finding in depth, for ``numdiff explain``."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
-from numdiff.diagnosis.error_map import LEVELS, ErrorMap, arrays_to_map, error_map
+from numdiff.diagnosis.error_map import LEVELS, ErrorMap, arrays_to_map, error_map, inputs_at
 from numdiff.diagnosis.kernel_diff import code_change
 from numdiff.diagnosis.patterns import has_plain_positions, inspect_failure
 from numdiff.judge.results import Comparison, Finding
+from numdiff.judge.tolerance.assessment import Number
 from numdiff.report import terminal
 from numdiff.report.details import context_of, dtypes_text, labels
 from numdiff.report.overview import setting_text
@@ -39,21 +40,29 @@ def _values(comparison: Comparison, finding: Finding, shades: str) -> Iterator[l
         yield [f"all {counted(pair.old.size, 'value')} of {dtypes_text(finding)} are equal"]
         return
     stored = "" if has_plain_positions(finding) else " (positions among the stored values)"
+    inputs = inputs_at(comparison, finding, found.worst)
+    rows = worst_rows(found, finding, inputs)
     yield [
-        f"worst elements{stored}",
-        *(f"  {line}" for line in table(worst_rows(found, finding), right=range(1, 5))),
+        f"worst elements{stored}{', and the inputs at the same index' * bool(inputs)}",
+        *(f"  {line}" for line in table(rows, right=range(1, len(rows[0])))),
     ]
     yield [f"distance in {found.unit}", *(f"  {line}" for line in _histogram(found, shades[LEVELS]))]
     yield [f"error map of {map_caption(found)}{stored}", *_map(found, shades)]
 
 
-def worst_rows(found: ErrorMap, finding: Finding) -> list[tuple[str, ...]]:
-    """A row of titles, then one for each element."""
-    referenced = any(each.reference is not None for each in found.worst)
-    rows = [("index", *labels(finding), *["reference"] * referenced, "error")]
-    for each in found.worst:
+def worst_rows(
+    found: ErrorMap, finding: Finding, inputs: Mapping[str, Sequence[Number]] | None = None
+) -> list[tuple[str, ...]]:
+    """Return a row of titles, and then one for each element. ``inputs`` are further columns, from ``inputs_at``."""
+    referenced, inputs = any(each.reference is not None for each in found.worst), inputs or {}
+    rows = [("index", *labels(finding), *["reference"] * referenced, "error", *inputs)]
+    for place, each in enumerate(found.worst):
         values = distinct_figures(each.old, each.new, *[each.reference] * referenced)
-        rows.append((index_text(each.index), *values, figure(abs(each.new - each.old))))
+        given = (
+            f"{column[place]:.9g}" if isinstance(column[place], float) else figure(column[place])
+            for column in inputs.values()
+        )
+        rows.append((index_text(each.index), *values, figure(abs(each.new - each.old)), *given))
     return rows
 
 

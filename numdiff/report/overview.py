@@ -1,5 +1,6 @@
 """A comparison as a whole in words: its two sides, its remarks, its kernels and its verdict."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -7,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from numdiff.diagnosis.kernel_diff import changed_runs
-from numdiff.judge.results import Comparison, Finding
+from numdiff.judge.results import Comparison, Finding, severity
 from numdiff.judge.verdicts import FAILING
 from numdiff.rule import stated
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.settings import Difference, flatten_settings, value_text
-from numdiff.text import counted, figure, first_of, percent, truncate
+from numdiff.text import counted, figure, first_of, listed, times, truncate
 
 # The settings that head a report, and the word before each one's value.
 _HEADLINE = {
@@ -24,7 +25,18 @@ _HEADLINE = {
 _INTERPRETED = "Triton kernels ran in the interpreter{}, which says nothing of code compiled for a GPU"
 _SETTLE_A_GAP = "remove the cause, or give it a rule with ignore if it does not matter"
 
-KERNEL_COLUMNS = ("kernel", "tensors", "identical", "close", "failed", "other", "max error", "nearest pass")
+_RARE = ("calls", "waived", "added")  # The table of kernels has these columns only where they hold something.
+
+KERNEL_COLUMNS = (
+    "kernel",
+    "tensors",
+    "identical",
+    "close",
+    "failed",
+    "not judged",
+    "max error",
+    "times limit",
+)
 
 
 def headline(snapshot: Snapshot) -> dict[str, str]:
@@ -125,25 +137,64 @@ def accepted_gap_texts(comparison: Comparison) -> list[str]:
     return [f"inconclusive, and accepted: {group}" for group in groups]
 
 
-def kernel_rows(comparison: Comparison) -> list[tuple[str, ...]]:
-    """Under ``KERNEL_COLUMNS``, those with failures first."""
+def kernel_table(comparison: Comparison) -> list[tuple[str, ...]]:
+    """Return a row of titles, and a row for each kernel. A column that is empty throughout is left out.
+
+    Kernels that fail come first, and then those that changed. Among them, a program's most frequent calls lead,
+    and otherwise the worst.
+    """
     kernels = defaultdict(list)
     for finding in comparison.findings:
         kernels[finding.kernel].append(finding)
-    ordered = sorted(kernels.items(), key=lambda item: not any(each.passed is False for each in item[1]))
-    return [_kernel_row(kernel or "(file)", findings) for kernel, findings in ordered]
+    calls = {
+        name: info.calls or 0 for name, info in (comparison.old or comparison.new).manifest.kernels.items()
+    }
+    blocked = {each.kernel for each in comparison.unsettled}
+    recompiled = {run.kernel for run in changed_runs(comparison)}
+
+    def rank(kernel: str) -> tuple[object, ...]:
+        findings = kernels[kernel]
+        fails, changed = any(each.passed is False for each in findings), any(map(_has_changed, findings))
+        reasons = [fails, kernel in blocked, changed, kernel in recompiled, True]
+        return reasons.index(True), -calls.get(kernel, 0), min(map(severity, findings))
+
+    rows = [
+        {"kernel": name or "(file)", "calls": calls.get(name, 0), **_kernel_figures(kernels[name])}
+        for name in sorted(kernels, key=rank)
+    ]
+    titles = [title for row in rows[:1] for title in row if title not in _RARE or any(r[title] for r in rows)]
+    cells = ([row[title] for title in titles] for row in rows)
+    return [
+        tuple(titles),
+        *(tuple(each if isinstance(each, str) else f"{each:,}" for each in row) for row in cells),
+    ]
 
 
-def _kernel_row(kernel: str, findings: list[Finding]) -> tuple[str, ...]:
+def kernel_rows(comparison: Comparison) -> list[tuple[str, ...]]:
+    return kernel_table(comparison)[1:]
+
+
+def _has_changed(finding: Finding) -> bool:
+    return finding.verdict not in ("identical", "uncovered")
+
+
+def _kernel_figures(findings: list[Finding]) -> dict[str, int | str]:
     counts = Counter(finding.verdict for finding in findings)
-    main = [counts["identical"], counts["close"] + counts["improved"], sum(counts[each] for each in FAILING)]
-    measured = [(each.passed, each.assessment) for each in findings if each.assessment]
-    largest = max(
-        (each.max_abs_error for _, each in measured if each.max_abs_error is not None), default=None
-    )
-    nearest = max((each.limit_used or 0 for passed, each in measured if passed), default=0)
-    numbers = (f"{count:,}" for count in (len(findings), *main, len(findings) - sum(main)))
-    return (kernel, *numbers, figure(largest), f"{percent(nearest)} of its limit" if nearest else "-")
+    measured = [each.assessment for each in findings if each.assessment and each.passed is not None]
+    largest = max((each.max_abs_error for each in measured if each.max_abs_error is not None), default=None)
+    used = max((each.limit_used or 0 for each in measured), default=0)
+    nonfinite = any(each.nonfinite for each in measured)
+    return {
+        "tensors": len(findings),
+        "identical": counts["identical"],
+        "close": counts["close"] + counts["improved"],
+        "failed": sum(counts[each] for each in FAILING),
+        "waived": counts["waived"],
+        "added": counts["added"],
+        "not judged": counts["uncovered"],
+        "max error": "NaN or inf" if nonfinite else figure(largest),
+        "times limit": times(used) if 0 < used < math.inf and not nonfinite else "-",
+    }
 
 
 def verdict(comparison: Comparison) -> tuple[str, str]:
@@ -164,36 +215,52 @@ def verdict(comparison: Comparison) -> tuple[str, str]:
 def _of_findings(comparison: Comparison) -> tuple[str, str]:
     counts, findings = comparison.counts, comparison.findings
     total = counted(len(findings), "tensor" if all(each.name is not None for each in findings) else "finding")
-    rest = ", ".join(_tally(comparison))
+    rest, gaps = ", ".join(_tally(comparison)), _gaps_text(comparison) * ("uncovered" in counts)
+    incomplete = "a snapshot is incomplete" * bool(comparison.incomplete)
     if comparison.failures:
         kinds = ", ".join(f"{counts[each]:,} {each}" for each in FAILING if each in counts)
-        tail = [rest, "a snapshot is incomplete" * bool(comparison.incomplete)]
-        return "FAILED", "; ".join(
-            filter(None, [f"{len(comparison.failures):,} of {total} ({kinds})", *tail])
-        )
+        said = f"{len(comparison.failures):,} of {total} ({kinds})"
+        return "FAILED", _clauses(said, rest, gaps, incomplete)
     proven = any(finding.is_evidence for finding in findings)
     if any(proven or each.gap == "inconclusive" for each in comparison.unsettled):
         said = f"{len(comparison.unsettled):,} of {total} could not be judged"
-        return "INCONCLUSIVE", "; ".join(
-            filter(None, [said, rest, "a snapshot is incomplete" * bool(comparison.incomplete)])
-        )
+        others = counts["uncovered"] > len(comparison.unsettled)
+        return "INCONCLUSIVE", _clauses(said, rest, f"in all {gaps}" * others, incomplete)
     if comparison.incomplete:
-        return "INCOMPLETE", "; ".join(filter(None, ["part of a capture cannot pass", rest]))
+        return "INCOMPLETE", _clauses("part of a capture cannot pass", rest, gaps)
     if not proven:
         word = "NOTHING COMPARED" if comparison.old else "CANNOT VERIFY"
-        return word, "; ".join(filter(None, ["no numbers were judged", rest]))
-    return "PASSED", f"{total}: {rest}"
+        return word, _clauses("no numbers were judged", rest, gaps)
+    return "PASSED", _clauses(f"{total}: {rest}", _changed_text(comparison), _gaps_text(comparison))
+
+
+def _clauses(*texts: str) -> str:
+    return "; ".join(filter(None, texts))
+
+
+def _changed_text(comparison: Comparison) -> str:
+    """Return which kernels' results changed. ``verify`` has no earlier results, and a plain file no kernels."""
+    changed = list(dict.fromkeys(each.kernel for each in comparison.findings if _has_changed(each)))
+    if comparison.old is None or not any(changed):
+        return ""
+    return f"changed: {listed([truncate(kernel, 60) for kernel in changed], 3)}"
+
+
+def _gaps_text(comparison: Comparison) -> str:
+    """Return how much was not judged, and why."""
+    gaps = Counter(each.gap for each in comparison.findings if each.gap)
+    words = {"failed": "failed on both sides" if comparison.old else "failed"}
+    words["inconclusive"] = "inconclusive" + " and accepted by --allow-inconclusive" * bool(
+        comparison.accepted_gaps
+    )
+    why = ", ".join(f"{count:,} {words.get(gap, gap)}" for gap, count in gaps.items())
+    return f"{gaps.total():,} not judged" + f" ({why})" * bool(why)
 
 
 def _tally(comparison: Comparison) -> Iterator[str]:
     for name, count in comparison.counts.items():
-        if name == "uncovered" and comparison.old is None:
-            outcomes = Counter(each.outcome for each in comparison.findings if each.verdict == "uncovered")
-            yield f"{count:,} uncovered ({', '.join(f'{n:,} {outcome}' for outcome, n in outcomes.items())})"
-        elif name not in FAILING:
+        if name not in (*FAILING, "uncovered"):
             yield f"{count:,} {name}"
-    if accepted := comparison.accepted_gaps:
-        yield f"{len(accepted):,} of the uncovered inconclusive and accepted by --allow-inconclusive"
     warned = sum(bool(finding.warnings) for finding in comparison.findings)
     if warned:
         yield f"{warned:,} with a warning"
@@ -251,4 +318,6 @@ def next_command(comparison: Comparison) -> tuple[str, ...]:
     if not useful:
         return ()
     first = comparison.first_divergence
-    return explain_command(comparison, min(useful, key=lambda each: (each.id != first, not each.values_fail)))
+    return explain_command(
+        comparison, min(useful, key=lambda each: (each.id != first, not each.values_fail, severity(each)))
+    )

@@ -15,10 +15,14 @@ from numdiff.report.details import (
     details,
     dtypes_text,
     followers_text,
+    headline,
+    multiple_text,
     position_text,
+    range_text,
+    summary,
     tolerance_text,
 )
-from numdiff.text import cut, figure, listed, percent, printable, shell_line, table, truncate
+from numdiff.text import cut, figure, listed, printable, shell_line, table, times, truncate
 
 SCREEN_LINES = 40
 
@@ -38,7 +42,7 @@ _COLOURS = {
 }
 _REMARKS: dict[str, Callable[[Finding], Iterable[str]]] = {
     "WARNING": lambda each: each.warnings,
-    "uncovered": lambda each: (
+    "unjudged": lambda each: (
         [each.reason or ""] * (each.passed is None and each.reason not in (None, *each.warnings))
     ),
     "added": lambda each: [""] * (each.verdict == "added"),
@@ -46,7 +50,7 @@ _REMARKS: dict[str, Callable[[Finding], Iterable[str]]] = {
 }
 _TENSOR_COLUMNS = (
     *("verdict", "id", "dtype", "max abs", "at", "max rel", "max ULP"),
-    *("beyond", "of limit", "vs reference", "tolerance"),
+    *("beyond", "times limit", "vs reference", "limit"),
 )
 
 
@@ -107,13 +111,17 @@ def header(comparison: Comparison, *, everything: bool, narrowing: bool = True) 
 def block(
     finding: Finding, look: Inspection | None = None, context: Iterable[Line] = (), *, whole: bool = False
 ) -> list[str]:
-    """All that is known of one finding."""
+    """Return a finding's lines: the few that a failure needs, or with ``whole`` all that is known of it."""
     word = {False: "FAIL", True: "pass", None: "-"}[finding.passed]
-    lines = [f"{word} {finding.verdict:<7} {finding.id}".rstrip()]
-    for label, text in details(finding, look, context):
+    lines = [f"{word} {finding.verdict:<7} {finding.id}{_in_brackets(multiple_text(finding))}".rstrip()]
+    for label, text in (details if whole else summary)(finding, look, context):
         parts = text.splitlines() if whole else [text if label == COMMAND_LABEL else truncate(text, _WIDTH)]
         lines += [f"  {'' if number else label:<10} {part}" for number, part in enumerate(parts)]
     return lines
+
+
+def _in_brackets(text: str) -> str:
+    return f"  ({text})" * bool(text)
 
 
 def failure_sections(comparison: Comparison, room: int) -> list[list[str]]:
@@ -154,15 +162,9 @@ def _groups(comparison: Comparison, room: int) -> list[list[str]]:
 
 
 def _summary(group: FailureGroup, look: Inspection | None) -> str:
-    seen = (
-        [f"{each.observation.partition(':')[0]}, likely {each.cause}" for each in look.patterns]
-        if look
-        else []
-    )
-    said = "; ".join([*seen, *filter(None, [look.hint if look else None]), *group.traits])
-    return listed([each.id for each in group.findings], 1) + (
-        f": {truncate(said, _WIDTH * 3 // 4)}" if said else ""
-    )
+    said = "; ".join([truncate(headline(group.findings[0], look), _WIDTH // 2), *group.traits])
+    ids = listed([each.id for each in group.findings], 1)
+    return f"{ids}{_in_brackets(range_text(group.findings))}: {truncate(said, _WIDTH)}"
 
 
 def _every_failure(comparison: Comparison) -> Iterator[list[str]]:
@@ -225,10 +227,10 @@ def unsettled_lines(comparison: Comparison, limit: int | None) -> list[str]:
 
 
 def _kernels(comparison: Comparison, everything: bool) -> list[str]:
-    rows = overview.kernel_rows(comparison)
-    if not rows:
+    rows = overview.kernel_table(comparison)
+    if not rows[1:]:
         return []
-    titles, *lines = table([overview.KERNEL_COLUMNS, *rows], right=range(1, 7))
+    titles, *lines = table(rows, right=range(1, len(rows[0])))
     limit = _SHOWN["kernels"] // 2 if comparison.failures else _SHOWN["kernels"] * 2
     return [titles, *cut(lines, None if everything else limit, "")]
 
@@ -249,11 +251,7 @@ def _tensor_row(finding: Finding) -> tuple[str, ...]:
         figure(measured.max_rel_error),
         figure(measured.max_ulp_error),
         figure(measured.exceeding),
-        "-"
-        if measured.limit_used is None
-        else percent(measured.limit_used)
-        if measured.limit_used < 10
-        else ">10x",
+        "-" if measured.limit_used is None or measured.nonfinite else times(measured.limit_used),
         " -> ".join(figure(side.rel_rms_error) for side in sides if side) or "-",
         tolerance_text(finding),
     )

@@ -26,7 +26,7 @@ def test_another_correct_softmax_passes_and_a_lost_column_fails(dtype, with_refe
 def test_nested_values_name_the_leaf_that_fails():
     old = {"out": (X, X.numpy()), "loss": 0.25, "mode": "sum", "none": None}
     numdiff.assert_close(old | {"out": [X.t().contiguous().t(), X]}, old)
-    with pytest.raises(AssertionError, match=r"FAIL values  value\.out\.1\n"):
+    with pytest.raises(AssertionError, match=r"FAIL values  value\.out\.1  "):
         numdiff.assert_close(old | {"out": (X, -X)}, old)
 
 

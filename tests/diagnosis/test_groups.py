@@ -32,10 +32,11 @@ def test_a_tail_on_a_reduced_axis_shows_in_what_its_cases_share(tmp_path):
     for result in (numdiff.compare(old, new), numdiff.verify(new)):
         text, record, html = reports(result)
         trait = "only triton, only where cols is not a multiple of 128"
-        trait += "; likely a missing or wrong tail mask along cols"
+        trait += "; likely the code for a partial tile, such as its tail mask, along cols"
         assert f"  fails      {trait}\n" in text and trait in html and "5 more like it" in text
+        worst_first = sorted(result.failures, key=lambda each: -each.assessment.limit_used)
         assert record["groups"] == [
-            {"pattern": None, "traits": [trait], "ids": [each.id for each in result.failures]}
+            {"pattern": None, "traits": [trait], "ids": [each.id for each in worst_first]}
         ]
 
 
@@ -97,7 +98,7 @@ def test_the_settings_tell_tf32_from_noise_of_its_size(tmp_path):
     for allowed in (False, True):
         environment = ENVIRONMENT | {"flags": {"cuda.matmul.allow_tf32": allowed}}
         new = write(tmp_path / str(allowed), case({"a": noisy}), environment=environment)
-        assert ("likely TF32" in numdiff.render(numdiff.compare(old, new))) is allowed
+        assert ("  likely     TF32" in numdiff.render(numdiff.compare(old, new))) is allowed
 
 
 def test_noise_of_tf32s_size_is_a_hint_in_every_report_and_no_pattern(tmp_path):
@@ -124,7 +125,7 @@ def test_the_first_divergence_leads_and_its_followers_are_folded(tmp_path):
     first = result.findings[2].id
     findings = [each if each.id == first else replace(each, follows=first) for each in result.findings]
     text, record, html = reports(replace(result, findings=findings, first_divergence=first))
-    assert [line for line in text.splitlines() if line.startswith("FAIL ")] == [
+    assert [line.split("  (")[0] for line in text.splitlines() if line.startswith("FAIL ")] == [
         f"FAIL values  {first}",
         f"FAIL 2 more failures downstream of {first} (--all)",
     ]

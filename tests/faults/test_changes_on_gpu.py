@@ -41,7 +41,7 @@ def failures(report, kernel):
 def test_the_screen_names_each_change(report, capsys):
     with capsys.disabled():
         print(f"\n{report[0]}")
-    causes = ("the last partial tile", "tail mask along cols", "likely TF32", "bfloat16 that truncates")
+    causes = ("the last partial tile", "tail mask, along cols", "TF32", "bfloat16 that truncates")
     assert [each for each in (*causes, "BLOCK 128 -> 256") if each not in report[0]] == []
 
 

@@ -7,7 +7,7 @@ from snapshots import ENVIRONMENT, case, changed, crashed, normal, nudged, pair,
 
 import numdiff
 from numdiff.report.terminal import SCREEN_LINES
-from numdiff.text import shell_line
+from numdiff.text import shell_line, times
 
 X = normal(64, 129)
 OUT = {"output": X}
@@ -21,11 +21,13 @@ def test_a_failure_gives_its_place_its_figures_and_the_next_command(tmp_path):
     old, new = pair(tmp_path, OUT, {"output": changed(X, (slice(None), 128), 0)}, reference=OUT)
     lines = report(old, new).splitlines()
     row = abs(X[:, 128]).argmax()
-    assert "FAIL values  op/n=1/triton/output" in lines
-    assert "  where      64 of 8,256 elements, all in [:, 128]" in lines
+    used = numdiff.compare(old, new).failures[0].assessment.limit_used
+    assert f"FAIL values  op/n=1/triton/output  ({times(used)} times the limit)" in lines
     assert any(
-        f"{abs(X[row, 128]):.2e} at [{row}, 128] (old {X[row, 128]:.2e}, new 0" in line for line in lines
+        line.startswith("  where      64 of 8,256 elements, all in [:, 128]; worst at") for line in lines
     )
+    largest = f"{abs(X[row, 128]):.2e} at [{row}, 128] (old {X[row, 128]:.2e}, new 0"
+    assert largest in report(old, new, everything=True) and "max ULP" not in "".join(lines)
     assert shlex.split(lines[-2]) == [
         "next:",
         "numdiff",
@@ -39,7 +41,9 @@ def test_a_failure_gives_its_place_its_figures_and_the_next_command(tmp_path):
 
 def test_the_tolerances_that_it_offers_do_pass(tmp_path):
     sides = pair(tmp_path, OUT, {"output": X * 1.012345})
-    words = next(line for line in report(*sides).splitlines() if "would pass" in line).split()
+    words = next(
+        line for line in report(*sides, everything=True).splitlines() if "would pass" in line
+    ).split()
     for name in ("rtol", "atol"):
         offered = float(words[words.index(f"--{name}") + 1])
         assert numdiff.compare(*sides, **{name: offered}).passed
@@ -84,7 +88,10 @@ def test_it_fits_one_screen_however_much_fails_and_all_lists_everything(tmp_path
 def test_uncovered_findings_are_counted_on_the_last_line(tmp_path):
     old = write(tmp_path / "old", case({"a": OUT, "b": crashed()}))
     new = write(tmp_path / "new", case({"a": {"output": nudged(X)}, "b": crashed()}))
-    assert report(old, new).splitlines()[-1] == "PASSED  2 findings: 1 close, 1 uncovered"
+    assert (
+        report(old, new).splitlines()[-1]
+        == "PASSED  2 findings: 1 close; changed: op; 1 not judged (1 failed on both sides)"
+    )
 
 
 @pytest.mark.parametrize("everything", [False, True])

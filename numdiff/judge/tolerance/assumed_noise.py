@@ -19,6 +19,7 @@ from numdiff.judge.tolerance.assessment import ArrayPair, RuleResult
 from numdiff.judge.tolerance.explicit_rule import outliers_note
 from numdiff.measure.stats import LOCATION_FIELDS, ROUGH, Z_CAP, ErrorStats, SideStats, StatsRequest
 from numdiff.measure.tiles import tiling
+from numdiff.text import distinct_figures, figure
 
 # float32 and float64 accumulate in their own precision, so a correct result is many roundings off: up to 10
 # in measured long sums, more where terms cancel. TF32 and a stay in float16 cost 1,500 and more. 128 is the
@@ -62,14 +63,14 @@ _MOST_INACCURATE = (1 / 4, 1 / 2)
 _MOST_VARIATION = (1 / 24, 1 / 6)
 
 _REASONS = {
-    "local": "an element is {value:.3g} steps from {base}, allowed {limit:.3g}",
-    "tile": "part of a row is {value:.3g} steps from {base} on average, allowed {limit:.3g}",
-    "overall": "overall error {value:.3g} steps from {base}, allowed {limit:.3g}",
-    "mean": "mean error {value:.3g} steps from {base}, allowed {limit:.3g}",
-    "bias": "bias {value:.3g} steps towards zero against {base}, allowed {limit:.3g}",
-    "outward_bias": "bias {value:.3g} steps away from zero against {base}, allowed {limit:.3g}",
-    "drift": "values moved {direction} zero by {value:.2%} on average against {base}, allowed {limit:.2%}",
-    "zeroed": "{value:,.0f} values that are above zero in {base} became zero or less, allowed {limit:,.0f}",
+    "local": "an element has a relative error of {value} against {base}",
+    "tile": "part of a row has a mean relative error of {value} against {base}",
+    "overall": "the overall relative error is {value} against {base}",
+    "mean": "the mean relative error is {value} against {base}",
+    "bias": "the values are biased towards zero, by a relative {value} against {base}",
+    "outward_bias": "the values are biased away from zero, by a relative {value} against {base}",
+    "drift": "the values moved {direction} zero, on average by a relative {value} against {base}",
+    "zeroed": "{value} values that are above zero in {base} became zero or less",
 }
 
 
@@ -192,8 +193,8 @@ class AssumedRule:
     def apply(self, request: StatsRequest, first: ErrorStats) -> RuleResult:
         """Judge from ``first``, the statistics of ``request``. Further passes are made only where needed."""
         result = self._judge_finite(request, first)
-        mended = first.nonfinite and self._became_finite(request, first, result)
-        return result.became_finite(first.nonfinite) if mended else result
+        fixed = first.nonfinite and self._became_finite(request, first, result)
+        return result.became_finite(first.nonfinite) if fixed else result
 
     def _became_finite(self, request: StatsRequest, first: ErrorStats, result: RuleResult) -> bool:
         """Return whether new has the reference's finite value wherever old and new disagree on NaN or infinity."""
@@ -207,15 +208,15 @@ class AssumedRule:
         return _passes(_errors(stats.new, request, stats), peers, request, stats)
 
     def _judge_finite(self, request: StatsRequest, first: ErrorStats) -> RuleResult:
-        """Choose the base. A reference that old does not match is put aside, unless new mends old's fault."""
+        """Choose the base. A reference that old does not match is put aside, unless new is rid of old's fault."""
         if first.old is None:
             return self._against_base(request, first, [])
         old, new = _errors(first.old, request, first), _errors(first.new, request, first)
-        doubt = _reference_doubt(first.old, request, first)
+        doubt = _reference_doubt(first.old, request, first, self.pair.old_label)
         if doubt is None:
             result = self._against_base(request, first, [old])
             passed = not (result.reason or result.too_noisy)
-            return _with_accuracy(result, old, new, request, first) if passed else result
+            return _with_accuracy(result, old, new, request, first, self.pair.old_label) if passed else result
         if not first.bad_reference and _passes(new, [], request, first):
             return replace(self._against_peers(request, first, []), improved=True)
         request = replace(request, reference=None)
@@ -256,12 +257,14 @@ class AssumedRule:
         used, referenced, reason = max(shares), request.reference is not None, None
         if used > 1:
             worst = shares.index(used)
-            reason = _REASONS[Errors._fields[worst]].format(
-                value=errors[worst],
-                limit=limits[worst],
-                base="the reference" if referenced else self.pair.old_label,
-                direction="away from" if side.drift > 0 else "towards",
-            )
+            name = Errors._fields[worst]
+            unit = 1 if name in ("drift", "zeroed") else request.step
+            figures = errors[worst] * unit, limits[worst] * unit
+            value, limit = map(figure, map(int, figures)) if name == "zeroed" else distinct_figures(*figures)
+            base = "the reference" if referenced else self.pair.old_label
+            direction = "away from" if side.drift > 0 else "towards"
+            said = _REASONS[name].format(value=value, base=base, direction=direction)
+            reason = f"{said}, and the limit is {limit}"
         applied = dict(zip(("step", *Errors._fields), (request.step, *limits), strict=True))
         if math.inf in limits:
             applied = {name: limit for name, limit in applied.items() if limit < math.inf}
@@ -289,7 +292,7 @@ class AssumedRule:
 
 
 def _with_accuracy(
-    result: RuleResult, old: Errors, new: Errors, request: StatsRequest, stats: ErrorStats
+    result: RuleResult, old: Errors, new: Errors, request: StatsRequest, stats: ErrorStats, label: str
 ) -> RuleResult:
     """Mark a pass as an improvement, or note lost accuracy. It is improved if the change back would not pass clean."""
     assert stats.old is not None
@@ -298,10 +301,11 @@ def _with_accuracy(
         old.overall > notably * max(new.overall, _ROUNDING) or not _passes(old, [new], request, stats)
     ):
         return replace(result, improved=True)
+    was, now = (figure(side.overall * request.step) for side in (old, new))
     if new.overall > notably * max(old.overall, _ROUNDING):
-        note = f"less accurate, within the limit: {new.overall:.2g} steps from the reference, old {old.overall:.2g}"
+        note = f"less accurate, within the limit: a relative error of {now}, where {label} has {was}"
     elif _is_inaccurate(old, stats):
-        note = f"old is itself {old.overall:.3g} steps from the reference, which loosens the limits"
+        note = f"{label} has itself a relative error of {was} against the reference, which loosens the limits"
     else:
         return result
     return replace(result, notes=(*result.notes, note))
@@ -312,23 +316,23 @@ def _is_inaccurate(old: Errors, stats: ErrorStats) -> bool:
     return old.overall > _WORSE * _MEAN * _few(stats)
 
 
-def _reference_doubt(side: SideStats, request: StatsRequest, stats: ErrorStats) -> str | None:
+def _reference_doubt(side: SideStats, request: StatsRequest, stats: ErrorStats, label: str) -> str | None:
     """Return why old's distance from the reference is not rounding, or None if it may be.
 
     A reference that computes something other than old would excuse any error in new.
     """
     if stats.bad_reference:
-        return "it is not finite where old and new are"
+        return "it is not finite where both results are"
     mean, local = _distance(side, request, stats)
     most_mean, most_local = _most_rounding(request, stats, _MOST_INACCURATE)
     if mean > most_mean:
-        return "old is further from it than rounding explains"
+        return f"{label} is further from it than rounding explains"
     if local > most_local:
-        return "some of old's elements are further from it than rounding explains"
+        return f"some of {label}'s elements are further from it than rounding explains"
     # Of random signs, three quarters agree only among few values.
     steady = abs(side.weighted) > side.abs_weighted * max(0.75, 4 / math.sqrt(max(stats.weight, 1)))
     if steady and _is_inaccurate(_errors(side, request, stats), stats):
-        return "old differs from it by a steady factor"
+        return f"{label} differs from it by a steady factor"
     return None
 
 

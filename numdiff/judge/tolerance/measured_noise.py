@@ -18,6 +18,7 @@ from numdiff.judge.tolerance.assessment import ArrayPair, RuleResult
 from numdiff.judge.tolerance.explicit_rule import outliers_note
 from numdiff.measure.stats import LOCATION_FIELDS, Z_CAP, ErrorStats, SideStats, StatsRequest
 from numdiff.snapshot.manifest import SHARE_CAP, Noise
+from numdiff.text import times
 
 # Past ``SHARE_CAP``, an element may have jumped at a kink: so many times as far and as often as in the runs, and a
 # few more.
@@ -130,10 +131,10 @@ class MeasuredRule:
         peers = [_shares(first.old, first), *(_shares(stats.new, stats) for stats in runs)]
         alone = self._limits(first, [])
         if any(_worst(peer, alone)[0] > _MOST_IN_A_PEER for peer in peers):
-            mended = self._against(request, first, [])
-            if mended.reason or first.nonfinite:
+            fixed = self._against(request, first, [])
+            if fixed.reason or first.nonfinite:
                 raise NoiseDoesNotFit
-            return replace(mended, improved=True)
+            return replace(fixed, improved=True)
         result = self._against(request, first, peers)
         if result.reason:
             return result
@@ -165,7 +166,7 @@ class MeasuredRule:
             stats,
             {f"noise_{name}": limit for name, limit in zip(Shares._fields, limits, strict=True)},
             used,
-            f"{what} {used:.3g} times what rounding explains" if used > 1 else None,
+            f"{what} {times(used)} times what rounding explains" if used > 1 else None,
             referenced=True,
             notes=(outliers_note(excused, self.outliers),) if excused else (),
             outliers=excused,
@@ -203,8 +204,8 @@ def _with_accuracy(result: RuleResult, stats: ErrorStats, request: StatsRequest,
     ):
         said = f"its errors are nearly all towards zero, as those of truncation are, and {label}'s are not"
     elif new.mean > notably * old.mean:
-        times = f"with {new.mean / old.mean:.2g} times its error" if old.mean else "which is exact"
-        said = f"it is less accurate than {label}, {times}"
+        much = f"with {new.mean / old.mean:.2g} times its error" if old.mean else "which is exact"
+        said = f"it is less accurate than {label}, {much}"
     else:
         return result
     return replace(result, warnings=(f"within the rounding noise of the plain code, but {said}",))

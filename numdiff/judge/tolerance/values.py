@@ -238,7 +238,9 @@ def _check_limits(
             continue
         between = replace(_request(pair), new=run, reference=None)
         if not (request.dtype.inexact and varies_wildly(between, again(between))):
-            return replace(other, stats=first, notes=("within the limits of another of old's runs",))
+            return replace(
+                other, stats=first, notes=(f"within the limits of another of {pair.old_label}'s runs",)
+            )
         too_noisy = True
     return replace(result, reason=None, too_noisy=True) if too_noisy else result
 

@@ -62,7 +62,7 @@ def test_a_bad_yardstick_gets_a_prominent_warning(tmp_path):
         "UNJUDGED  op/n=1/eager/output: the yardstick, eager, is itself past the limit for its dtype"
         in report
     )
-    assert "1 uncovered (1 cannot verify)" in report.splitlines()[-1]
+    assert "1 of 2 tensors could not be judged" in report.splitlines()[-1]
 
 
 def test_equal_bits_are_still_measured_against_the_reference(tmp_path):
@@ -174,7 +174,7 @@ def test_eager_against_the_very_same_computation_is_no_evidence(tmp_path, given,
 
 def test_a_reason_names_the_yardstick(tmp_path):
     (finding,) = verified(tmp_path, {"eager": GOOD, "mine": off_by(0.1)}, reference=None).failures
-    assert "steps from eager" in finding.reason
+    assert "against eager" in finding.reason
 
 
 def test_another_yardstick_than_the_one_asked_for_is_named(tmp_path):
@@ -191,4 +191,4 @@ def test_a_reason_calls_the_other_backend_by_its_name(tmp_path, anchor):
         tmp_path / "one", case({anchor: {"output": GOOD}, "mine": {"output": GOOD * np.float32(1.01)}})
     )
     (failure,) = numdiff.verify(root).failures
-    assert f" {anchor}, allowed" in failure.reason and " old, " not in failure.reason
+    assert f" against {anchor}, and the limit" in failure.reason and " old, " not in failure.reason

@@ -216,7 +216,7 @@ def test_the_reference_tells_different_from_worse(dtype, roundings):
     assert judged(old, other).verdict == judged(old, worse, x).verdict == "values"
     found = judged(old, other, x)
     assert (found.verdict, found.reference_used) == ("close", True)
-    assert "old is itself" in found.notes[0]
+    assert "old has itself a relative error" in found.notes[0]
     assert judged(old, x.to(dtype), x).verdict == "improved"
 
 
@@ -338,7 +338,7 @@ def test_a_row_fails_although_each_of_its_elements_is_within_the_limit(reference
     new[70] *= 1 + 4.5 * 2**-10
     found = judged(x.half(), new.half(), x if referenced else None)
     assert (found.verdict, found.exceeding) == ("values", 0)
-    assert found.reason.startswith("part of a row is")
+    assert found.reason.startswith("part of a row has")
 
 
 def _scattered(rows, index, values):
