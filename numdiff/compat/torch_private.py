@@ -6,6 +6,7 @@ The catalogue's ``torch._int_mm`` and ``torch._scaled_mm`` are not here, since t
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -290,12 +291,23 @@ def compiler_settings() -> Iterator[tuple[str, Any, Any]]:
     for prefix, name in _CONFIG_MODULES.items():
         if (module := sys.modules.get(name)) is not None:
             unset = _get(torch, "utils._config_module._UNSET_SENTINEL")
-            for key, value in _get(module, "_get_dict")(skip_default=True).items():
-                entry = _get(module, "_config")[key]
-                starts = (_get(entry, field) for field in ("env_value_force", "env_value_default", "default"))
-                yield f"{prefix}.{key}", value, next(each for each in starts if each is not unset)
+            entries = _get(module, "_config")
+            for key, value in _overrides(entries, unset).items():
+                fields = ("env_value_force", "env_value_default", "default")
+                forced, *starts = (_get(entries[key], field) for field in fields)
+                if forced is unset:
+                    yield f"{prefix}.{key}", value, next(each for each in starts if each is not unset)
     if (frames := sys.modules.get("torch._dynamo.eval_frame")) is not None:
         yield "dynamo.stance", _get(frames, "_stance.stance"), "default"
+
+
+def _overrides(entries: dict[str, Any], unset: object) -> dict[str, Any]:
+    """Return the settings that were assigned to. This runs around every call, and torch's own way is far slower."""
+    if isinstance(_get(next(iter(entries.values())), "user_override"), ContextVar):
+        return {
+            key: value for key, each in entries.items() if (value := each.user_override.get()) is not unset
+        }
+    return {key: each.user_override for key, each in entries.items() if each.user_override is not unset}
 
 
 def set_compiler_setting(name: str, value: Any) -> None:
