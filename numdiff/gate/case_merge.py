@@ -102,7 +102,7 @@ def _refuse_crash(id: TensorId, was: Run | None, now: Run | None, names: list[st
     if now is not None and now.failure is not None and lost:
         raise NumdiffError(
             f"{id}: {now.failure.describe('new').splitlines()[0]}. "
-            "A crash cannot be accepted: mend it, waive it, or leave it out with --only"
+            "A crash cannot be accepted: fix it, waive it, or leave it out with --only"
         )
 
 

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+from numdiff.gate.items import NOTHING_COMPARED, Objection, failed, not_required, ticked, unproven
 from numdiff.gate.requirements import coverage_item, device_item, environment_item, upgrade_item
 from numdiff.judge.pairs import case_pairs
 from numdiff.judge.policy.rules import Policy
+from numdiff.judge.policy.waiver import WaiverUse
 from numdiff.judge.results import Checklist, ChecklistItem, Comparison, Finding
 from numdiff.judge.verdicts import VERDICTS
 from numdiff.rule import Rule, limits_text
@@ -16,9 +18,19 @@ from numdiff.snapshot.integrity import integrity_faults, manifest_digest
 from numdiff.snapshot.manifest import RECORDING, Case, Entry
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.recordings import timing_of
-from numdiff.text import counted
+from numdiff.text import counted, first_of, times
 
-_NOTHING = "no numbers were compared"
+# For each item that failing findings keep open: the sentence that says why, and the noun for one such finding.
+_FAILURES = {
+    "inputs": ("Old and new were given different inputs in {}, so they could not be compared there.", "case"),
+    "missing": ("New lacks {} that old has.", "result"),
+    "types": ("The dtype or the shape changed in {}.", "result"),
+    "nonfinite": ("One side has a NaN or an infinity that the other lacks, in {}.", "result"),
+    "crashes": ("New crashed or raised an exception in {}.", "run"),
+    "mutation": ("One side writes to an input that the other leaves alone, in {}.", "result"),
+    "determinism": ("New varies from run to run by more than the limit in {}.", "result"),
+    "tolerance": ("New differs from old by more than the limit in {}.", "result"),
+}
 
 
 @dataclass(frozen=True)
@@ -46,12 +58,14 @@ def fill_checklist(comparison: Comparison, policy: Policy) -> Checklist:
     old, new, requirements = comparison.old, comparison.new, policy.requirements
     assert old is not None
     measured = [
-        finding for finding in comparison.findings if finding.assessment and finding.passed is not None
+        finding
+        for finding in comparison.findings
+        if finding.is_evidence or (finding.assessment and finding.problems)
     ]
     items = (
         _complete(comparison),
         _intact(comparison),
-        _separate(old, new),
+        _separate(comparison, old),
         _inputs(comparison, old),
         coverage_item(comparison, measured, requirements.coverage),
         device_item(new, measured, requirements.device),
@@ -88,39 +102,58 @@ def _unjudged(comparison: Comparison, old: Snapshot, policy: Policy) -> list[_Un
 
 
 def _complete(comparison: Comparison) -> ChecklistItem:
-    title = "Both snapshots are complete"
     if comparison.incomplete:
-        return ChecklistItem("complete", title, "unproven", tuple(comparison.incomplete))
-    counts = (f"{len(side.manifest.cases):,} in {name}" for name, side in comparison.sides.items())
-    return ChecklistItem("complete", title, "ticked", (f"cases: {', '.join(counts)}",))
+        why = "A snapshot holds only part of what was to be captured."
+        advice = "Complete that snapshot, and run the release again."
+        return unproven("complete", Objection(why, advice, tuple(comparison.incomplete)))
+    counts = (
+        f"{counted(len(side.manifest.cases), 'case')} in {name}" for name, side in comparison.sides.items()
+    )
+    return ticked("complete", [f"both are whole, with {' and '.join(counts)}"])
 
 
 def _intact(comparison: Comparison) -> ChecklistItem:
-    title = "Both snapshots are intact"
     sides = (comparison.stored or comparison.sides).values()
-    if plain := [side for side in sides if side.manifest.id is None]:
-        return ChecklistItem(
-            "intact", title, "unproven", tuple(f"{side.location} has no digests" for side in plain)
-        )
+    if plain := _plain_files(comparison, "digests that would reveal a later change"):
+        return unproven("intact", plain)
     damage = [fault for side in sides for fault in integrity_faults(side, side.manifest.cases)]
     damage += [each.reason or each.id for each in comparison.findings if "corrupt" in each.problems]
     if damage:
-        return ChecklistItem("intact", title, "failed", tuple(dict.fromkeys(damage)))
-    return ChecklistItem("intact", title, "ticked", ("every stored tensor matches its digest",))
+        why = "A snapshot was damaged or edited after it was captured."
+        advice = "Restore it from a good copy, or capture it again."
+        return failed("intact", Objection(why, advice, tuple(dict.fromkeys(damage))))
+    return ticked("intact", ["every stored tensor matches its digest"])
 
 
-def _separate(old: Snapshot, new: Snapshot) -> ChecklistItem:
-    title = "They are two separate captures"
-    if old.manifest.id is None or new.manifest.id is None:
-        return ChecklistItem("separate", title, "unproven", ("plain files do not say where they came from",))
-    if old.manifest.id == new.manifest.id:
-        return ChecklistItem("separate", title, "failed", ("they are copies of one capture",))
-    if not _origins(old).isdisjoint(_origins(new)):
-        said = "results in both come from one capture, through 'numdiff accept': capture again"
-        return ChecklistItem("separate", title, "failed", (said,))
-    return ChecklistItem(
-        "separate", title, "ticked", (f"made {old.manifest.created} and {new.manifest.created}",)
+def _separate(comparison: Comparison, old: Snapshot) -> ChecklistItem:
+    new = comparison.new
+    if plain := _plain_files(comparison, "record of which run made them"):
+        return unproven("separate", plain)
+    if _origins(old).isdisjoint(_origins(new)):
+        return ticked(
+            "separate", [f"old was made at {old.manifest.created}, and new at {new.manifest.created}"]
+        )
+    why = "Old and new hold results of one and the same capture, so their agreement proves nothing."
+    fact = (
+        "they are copies of one capture"
+        if old.manifest.id == new.manifest.id
+        else "results in both come from one capture, through 'numdiff accept'"
     )
+    return failed("separate", Objection(why, "Capture new again.", (fact,)))
+
+
+def _plain_files(comparison: Comparison, lacking: str) -> Objection | None:
+    """Return an objection if a side is only tensor files, which hold none of what ``lacking`` names."""
+    facts = tuple(
+        f"{side.location} was not made by numdiff"
+        for side in comparison.sides.values()
+        if side.manifest.id is None or side.manifest.kind not in ("capture", RECORDING)
+    )
+    advice = (
+        "Make both sides with 'numdiff capture', 'numdiff run' or numdiff.record. "
+        "To judge only the values in these files, use 'numdiff compare'."
+    )
+    return Objection(f"Plain tensor files hold no {lacking}.", advice, facts) if facts else None
 
 
 def _origins(snapshot: Snapshot) -> set[str | None]:
@@ -132,16 +165,16 @@ def _origins(snapshot: Snapshot) -> set[str | None]:
 def _inputs(comparison: Comparison, old: Snapshot) -> ChecklistItem:
     compared = {finding.case for finding in comparison.findings if finding.assessment}
     cases = [case for case in old.manifest.cases if case.id in compared]
-    said = f"equal bit for bit in {len(cases):,} of {len(old.manifest.cases):,} cases"
+    said = f"equal bit for bit in the {counted(len(cases), 'case')} whose values were compared"
     if old.manifest.kind == RECORDING:  # The inputs of the inner calls are the model's own results.
         cases = [case for case in old.manifest.cases if cases and not timing_of(case, old).parent]
         said = f"the model had the same inputs and weights in {counted(len(cases), 'call')}"
-    unproven = [
+    unstored = tuple(
         f"{case.id}: the input {name} was not stored"
         for case in cases
         for name in case.inputs.unread
         if not _has_same_digest(case, comparison.new, name)
-    ]
+    )
     objects = {
         name: None
         for case in cases
@@ -149,8 +182,13 @@ def _inputs(comparison: Comparison, old: Snapshot) -> ChecklistItem:
         if isinstance(value, dict) and "object" in value
     }
     said += f", but for objects that cannot be stored: {', '.join(objects)}" * bool(objects)
-    unproven = _uncaptured(comparison) or (unproven if cases else [_NOTHING])
-    return _item_without(comparison, "inputs", "The inputs are the same", said, unproven)
+    doubt = _plain_files(comparison, "record of the inputs") or (None if cases else NOTHING_COMPARED)
+    if unstored and not doubt:
+        why = f"{counted(len(unstored), 'input')} could not be stored, so nothing shows that both sides had the same."
+        doubt = Objection(
+            why, "Pass tensors and plain values as inputs, and capture both sides again.", unstored
+        )
+    return _item_without(comparison, "inputs", said, doubt)
 
 
 def _has_same_digest(case: Case, new: Snapshot, name: str) -> bool:
@@ -158,55 +196,62 @@ def _has_same_digest(case: Case, new: Snapshot, name: str) -> bool:
     return digest is not None and digest == new.run(case.run_id("inputs")).run.unread_digests.get(name)
 
 
-def _uncaptured(comparison: Comparison) -> list[str]:
-    others = [side for side in comparison.sides.values() if side.manifest.kind not in ("capture", RECORDING)]
-    return [
-        f"{side.location} is neither a capture nor a recording, and only those show this" for side in others
-    ]
-
-
 def _about_results(
     comparison: Comparison, measured: list[Finding], unjudged: list[_Unmatched]
 ) -> Iterator[ChecklistItem]:
-    nothing = [] if measured else [_NOTHING]
-    unwatched = nothing or _uncaptured(comparison)
+    nothing = None if measured else NOTHING_COMPARED
     runs = _runs(comparison.new, measured)
-    once = [f"{id} ran only once: capture with --repeat 2" for id, count in runs.items() if count < 2]
-    among, in_runs = f"among {len(measured):,} compared", f"in {counted(len(runs), 'run')}"
+    among, in_runs = f"among {counted(len(measured), 'result')}", f"in {counted(len(runs), 'run')}"
     item = partial(_item_without, comparison)
     gaps = comparison.only or "uncovered" in comparison.counts
-    said = "new has every result that old has" + ", apart from what is not covered" * bool(gaps)
-    yield item("missing", "Nothing is missing", said, nothing)
-    yield item("types", "No dtype or shape changed", f"none {among}", nothing)
-    nonfinite = item("nonfinite", "No new NaN or infinity", f"none {among}", nothing)
-    yield _with_unjudged_nonfinite(nonfinite, unjudged)
-    yield item("crashes", "No new crash", f"none {in_runs}", nothing)
-    mutation = item("mutation", "No new change to an input", f"none {in_runs}", unwatched)
+    yield item("missing", "none" + ", apart from what is not covered" * bool(gaps), nothing)
+    yield item("types", f"none changed {among}", nothing)
+    yield _with_unjudged_nonfinite(item("nonfinite", f"none is new {among}", nothing), unjudged)
+    yield item("crashes", f"none is new {in_runs}", nothing)
+    unwatched = nothing or _plain_files(comparison, "record of what a kernel wrote to its inputs")
+    mutation = item("mutation", f"none is new {in_runs}", unwatched)
     yield _with_unjudged(mutation, [each for each in unjudged if each.is_input], "is a changed input")
-    said = f"none beyond the limit {in_runs}, each repeated"
-    steady = item("determinism", "No new nondeterminism", said, unwatched or once)
+    unrepeated = nothing or _plain_files(comparison, "second run to compare with the first") or _once(runs)
+    steady = item("determinism", f"no variation beyond the limit {in_runs}, each repeated", unrepeated)
     if comparison.new.manifest.kind == RECORDING and steady.state == "unproven" and measured:
-        steady = replace(steady, state="not required", evidence=("a recording runs each call only once",))
+        steady = not_required("determinism", "a recording runs each call only once")
     yield _with_unjudged(steady, [each for each in unjudged if each.entry.repeats], "differs from run to run")
-    unsettled = [f"{each.id} was not judged: {each.reason}" for each in comparison.unsettled]
-    tolerance = item(
-        "tolerance", "All values are within tolerance", _nearest(measured), [*nothing, *unsettled]
-    )
+    tolerance = item("tolerance", _nearest(measured), _unsettled(comparison) or nothing)
     yield replace(tolerance, evidence=(*_accepted(comparison), *tolerance.evidence, *_own_limits(measured)))
+
+
+def _once(runs: dict[str, int]) -> Objection | None:
+    """Return an objection if any run was not repeated."""
+    facts = tuple(f"{id} ran only once" for id, count in runs.items() if count < 2)
+    why = f"New did not repeat {counted(len(facts), 'run')}, so nothing shows that a second gives the same result."
+    return Objection(why, "Capture new again with --repeat 2.", facts) if facts else None
+
+
+def _unsettled(comparison: Comparison) -> Objection | None:
+    """Return an objection if results that must be judged were not."""
+    facts = tuple(each.id for each in comparison.unsettled)
+    why = f"{counted(len(facts), 'result')} could not be judged, and may be wrong."
+    return Objection(why, "Settle each of them, and run the release again.", facts) if facts else None
 
 
 def _accepted(comparison: Comparison) -> list[str]:
     count = len(comparison.accepted_gaps)
-    return [f"but for {count:,} inconclusive, accepted by --allow-inconclusive"] * bool(count)
+    return [f"{counted(count, 'result')} inconclusive, and accepted by --allow-inconclusive"] * bool(count)
 
 
 def _with_unjudged_nonfinite(item: ChecklistItem, unjudged: list[_Unmatched]) -> ChecklistItem:
-    found = [
+    found = tuple(
         f"{each.id}: {each.nonfinite:,} in a result that old lacks" for each in unjudged if each.nonfinite
-    ]
+    )
     if not found:
         return item
-    return replace(item, state="failed", evidence=(*item.evidence * (item.state == "failed"), *found))
+    if item.state == "failed":
+        return replace(item, evidence=(*item.evidence, *found))
+    why = f"New has a NaN or an infinity in {counted(len(found), 'result')} that old lacks."
+    advice = (
+        "Fix the cause and capture new again. If the values are intended, give the result a rule with ignore."
+    )
+    return failed(item.key, Objection(why, advice, found))
 
 
 def _with_unjudged(item: ChecklistItem, unjudged: list[_Unmatched], what: str) -> ChecklistItem:
@@ -225,7 +270,10 @@ def _runs(new: Snapshot, measured: list[Finding]) -> dict[str, int]:
 
 def _nearest(measured: list[Finding]) -> str:
     shares = (each.assessment.limit_used or 0 for each in measured if each.assessment and not each.problems)
-    return f"the nearest used {max(shares, default=0):.0%} of its limit"
+    nearest = max(shares, default=0)
+    return "all are within their limits" + f", the nearest at {times(nearest)} times its limit" * bool(
+        nearest
+    )
 
 
 def _own_limits(measured: list[Finding]) -> Iterator[str]:
@@ -236,26 +284,59 @@ def _own_limits(measured: list[Finding]) -> Iterator[str]:
         yield f"{count:,} held to {tolerance.name or 'the flags'}" + f" ({limits})" * bool(limits)
 
 
-def _item_without(
-    comparison: Comparison, key: str, title: str, said: str, unproven: list[str]
-) -> ChecklistItem:
-    """Return an item that holds if no finding has one of the verdicts that belong to its key."""
-    problems = {verdict for verdict, info in VERDICTS.items() if info.checklist_item == key}
-    having = [finding for finding in comparison.findings if not problems.isdisjoint(finding.problems)]
-    if failing := [finding.id for finding in having if finding.passed is False]:
-        return ChecklistItem(key, title, "failed", tuple(failing))
-    if unproven:
-        return ChecklistItem(key, title, "unproven", tuple(unproven))
-    return ChecklistItem(key, title, "ticked", (f"but for {len(having):,} waived" if having else said,))
+def _item_without(comparison: Comparison, key: str, said: str, doubt: Objection | None) -> ChecklistItem:
+    """Return an item that holds if no finding has one of the verdicts that belong to its key.
+
+    ``said`` is the evidence for a tick, and ``doubt`` the reason why there is none.
+    """
+    having = [
+        finding
+        for finding in comparison.findings
+        if any(VERDICTS[problem].checklist_item == key for problem in finding.problems)
+    ]
+    if failing := tuple(finding.id for finding in having if finding.passed is False):
+        why, noun = _FAILURES[key]
+        return failed(
+            key, Objection(why.format(counted(len(failing), noun)), _remedy(comparison, key), failing)
+        )
+    if doubt:
+        return unproven(key, doubt)
+    return ticked(
+        key, [f"passes only because of {counted(len(having), 'waived failure')}" if having else said]
+    )
+
+
+def _remedy(comparison: Comparison, key: str) -> str:
+    """Return what to do about the failures of an item."""
+    recorded = comparison.new.manifest.kind == RECORDING
+    if key == "inputs":
+        return (
+            "Record new again with the inputs and weights that old had."
+            if recorded
+            else "Capture new again on old's inputs, with --inputs-from."
+        )
+    can_accept = key != "crashes" and comparison.new.manifest.kind == "capture"
+    return (
+        f"Fix the cause, and {'record' if recorded else 'capture'} new again. "
+        "To release without a fix, add a waiver to the policy."
+        + " If the change is intended, run 'numdiff accept' and then capture new again."
+        * can_accept
+    )
 
 
 def _waivers(comparison: Comparison) -> ChecklistItem:
-    title = "No waiver has expired or is exceeded"
     if not comparison.waivers:
-        return ChecklistItem("waivers", title, "not required", ("there are none",))
-    if broken := [use for use in comparison.waivers if use.state in ("expired", "exceeded")]:
-        return ChecklistItem("waivers", title, "failed", tuple(f"{use.name}: {use.state}" for use in broken))
+        return not_required("waivers", "the policy has none")
+    if broken := tuple(_broken(use) for use in comparison.waivers if use.state in ("expired", "exceeded")):
+        why = f"{counted(len(broken), 'waiver')} no longer {'holds' if len(broken) == 1 else 'hold'}."
+        advice = "Fix the failure and remove the waiver, or agree on a new date or bound in the policy."
+        return failed("waivers", Objection(why, advice, broken))
     first = min(use.waiver.expires for use in comparison.waivers)
-    return ChecklistItem(
-        "waivers", title, "ticked", (f"{len(comparison.waivers):,} in force; the first ends on {first}",)
-    )
+    return ticked("waivers", [f"{len(comparison.waivers):,} in force; the first ends on {first}"])
+
+
+def _broken(use: WaiverUse) -> str:
+    """Return the fact about a waiver that is expired or exceeded."""
+    waiver = use.waiver
+    how = f"expired on {waiver.expires}" if use.state == "expired" else f"exceeded by {first_of(use.refused)}"
+    return f"{use.name}: {how} (for {waiver.match}{f', owned by {waiver.owner}' * bool(waiver.owner)})"

@@ -7,13 +7,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from numdiff.dtypes import find_dtype
+from numdiff.gate.items import NOTHING_COMPARED, Objection, failed, not_required, ticked, unproven
 from numdiff.judge.policy.rules import Coverage, ReleaseRequirements, Upgrade
 from numdiff.judge.results import ChecklistItem, Comparison, Finding
 from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, MUTATED, OUTPUT, glob_matches, join_id, role
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.settings import comparable_settings, flatten_settings, split_values, value_text
+from numdiff.text import counted, listed
 
 _PASSES = {OUTPUT: "forward", MUTATED: "forward", GRAD: "backward", GRAD_BROADCAST: "backward"}
+_NAMED = 10  # So many kernels are named in one fact.
 
 Covered = dict[str, set[tuple[str | None, str | None, str]]]  # For each kernel: backend, dtype and pass.
 
@@ -22,16 +25,17 @@ def coverage_item(
     comparison: Comparison, measured: list[Finding], required: Sequence[Coverage]
 ) -> ChecklistItem:
     """Return the item that says whether all the required kernels, backends, dtypes and passes were measured."""
-    title = "The required kernels, backends, dtypes and passes are covered"
     if not required:
-        return ChecklistItem("coverage", title, "not required", ("the policy requires none",))
+        return not_required("coverage", "the policy requires none")
     covered = _covered(comparison.new, measured)
     kernels = list(
         dict.fromkeys(case.kernel for side in comparison.sides.values() for case in side.manifest.cases)
     )
     if gaps := dict.fromkeys(gap for each in required for gap in _gaps(each, kernels, covered)):
-        return ChecklistItem("coverage", title, "failed", tuple(gaps))
-    return ChecklistItem("coverage", title, "ticked", tuple(map(_described, required)))
+        why = "Not everything that the policy requires was compared."
+        advice = "Capture what is lacking in both old and new, or require less under [release] in the policy."
+        return failed("coverage", Objection(why, advice, tuple(gaps)))
+    return ticked("coverage", map(_described, required))
 
 
 def _covered(new: Snapshot, measured: list[Finding]) -> Covered:
@@ -62,39 +66,43 @@ def _gaps(required: Coverage, kernels: list[str], covered: Covered) -> Iterator[
 
 def _described(required: Coverage) -> str:
     lists = (required.kernels or ["every kernel"], required.backends, required.dtypes)
-    return "; ".join(
-        [*map(", ".join, filter(None, lists)), "forward and backward" if required.backward else "forward"]
-    )
+    kernels, backends, dtypes = map(", ".join, lists)
+    passes = "forward and backward" if required.backward else "forward"
+    return f"{kernels}{f' on {backends}' * bool(backends)}{f' in {dtypes}' * bool(dtypes)}, {passes}"
 
 
 def device_item(new: Snapshot, measured: list[Finding], device: str | None) -> ChecklistItem:
     """Return the item that says whether new ran on the required device."""
-    title = "New ran on the required device"
     if device is None:
-        return ChecklistItem("device", title, "not required", ("the policy requires none",))
+        return not_required("device", "the policy requires none")
     settings = new.settings
     usual = (
         f"{settings['device.type']} {settings.get('device.name', '')}" if "device.type" in settings else None
     )
-    wrong: dict[str, None] = {}
+    wrong: dict[str, dict[str, None]] = defaultdict(dict)  # For each place, what ran there.
     seen: dict[str, None] = {}
     for finding in measured:
         case, backend = new.case(finding.origin), finding.backend or ""
         where = (case.device if case else None) or usual
         if case is None or where is None:
-            return ChecklistItem("device", title, "unproven", (f"{new.location} does not say where it ran",))
+            why, advice = (
+                "New does not say which device it ran on.",
+                "Make new with 'numdiff capture', which records it.",
+            )
+            return unproven("device", Objection(why, advice, (f"{new.location} records no device",)))
         kind, _, name = where.partition(" ")
         kind, run = kind.partition(":")[0], case.backends.get(backend)
         seen[name or kind] = None
         if not _is_device(device, kind, name):
-            wrong[f"{finding.kernel} ran on {name or kind}, not on {device}"] = None
+            wrong[f"on {name or kind}, not on {device}"][finding.kernel] = None
         elif run is not None and run.interpreted and kind != "cpu":
-            wrong[f"{join_id(finding.kernel, backend)} ran in Triton's interpreter, which is no GPU run"] = (
-                None
-            )
-    if not seen:
-        return ChecklistItem("device", title, "unproven", ("no numbers were compared",))
-    return ChecklistItem("device", title, "failed" if wrong else "ticked", tuple(wrong or seen))
+            wrong["in Triton's interpreter, and not on a GPU"][join_id(finding.kernel, backend)] = None
+    if wrong:
+        why = "Some or all of new did not run on the device that the policy requires."
+        advice = "Capture new on that device, or correct 'device' under [release] in the policy."
+        facts = tuple(f"{listed(list(ran), _NAMED)} ran {place}" for place, ran in wrong.items())
+        return failed("device", Objection(why, advice, facts))
+    return ticked("device", seen) if seen else unproven("device", NOTHING_COMPARED)
 
 
 def _is_device(wanted: str, kind: str, name: str) -> bool:
@@ -125,19 +133,33 @@ _IMPLIED = {
 
 def upgrade_item(old: Snapshot, new: Snapshot, upgrades: Sequence[Upgrade]) -> ChecklistItem:
     """Return the item that says whether the expected upgrade happened."""
-    title = "The expected upgrade happened"
     if not upgrades:
-        return ChecklistItem("upgrade", title, "not required", ("the policy expects none",))
-    was, now = comparable_settings(old.manifest.environment, new.manifest.environment)
-    if not was or not now:
-        return ChecklistItem("upgrade", title, "unproven", ("a side records no environment",))
+        return not_required("upgrade", "the policy expects none")
+    if unrecorded := _unrecorded(old, new):
+        return unproven("upgrade", unrecorded)
+    _, now = comparable_settings(old.manifest.environment, new.manifest.environment)
     faults: list[str] = []
     happened = []
     for each in upgrades:
         before, when = _before_upgrade(old, each, now.get(each.path))
         faults += filter(None, [_fault(each, before, now.get(each.path))])
         happened.append(_change(each.path, before, now.get(each.path)) + when)
-    return ChecklistItem("upgrade", title, "failed" if faults else "ticked", tuple(faults or happened))
+    if faults:
+        why = "The environment did not change in the way that the policy expects."
+        advice = (
+            "Capture new in the upgraded environment, or correct 'upgrade' under [release] in the policy."
+        )
+        return failed("upgrade", Objection(why, advice, tuple(faults)))
+    return ticked("upgrade", happened)
+
+
+def _unrecorded(old: Snapshot, new: Snapshot) -> Objection | None:
+    """Return an objection if a side does not record its environment."""
+    facts = tuple(f"{side.location} records no environment" for side in (old, new) if not side.settings)
+    why = "The environments cannot be compared unless both sides record theirs."
+    return (
+        Objection(why, "Make both sides with 'numdiff capture', which records it.", facts) if facts else None
+    )
 
 
 def _before_upgrade(old: Snapshot, upgrade: Upgrade, now: Any) -> tuple[Any, str]:
@@ -180,9 +202,8 @@ def environment_item(
     comparison: Comparison, old: Snapshot, requirements: ReleaseRequirements
 ) -> ChecklistItem:
     """Return the item that says whether anything else in the environment changed."""
-    title = "Nothing else in the environment changed"
-    if not old.manifest.environment or not comparison.new.manifest.environment:
-        return ChecklistItem("environment", title, "unproven", ("a side records no environment",))
+    if unrecorded := _unrecorded(old, comparison.new):
+        return unproven("environment", unrecorded)
     expected = {path for each in requirements.upgrades for path in (each.path, *_IMPLIED.get(each.path, ()))}
     allowed: list[str] = []
     others: list[str] = []
@@ -191,14 +212,13 @@ def environment_item(
             free = any(_covers(pattern, each.path) for pattern in (*_ALWAYS, *requirements.may_change))
             (allowed if free else others).append(_change(each.path, each.old, each.new))
     if others:
-        return ChecklistItem("environment", title, "failed", tuple(others))
+        why = f"Old and new differ in {counted(len(others), 'setting')} that the policy does not allow to change."
+        advice = (
+            "Undo the change and capture new again, or list it in 'may_change' under [release] in the policy."
+        )
+        return failed("environment", Objection(why, advice, tuple(others)))
     same = len(old.settings.keys() - {each.path for each in comparison.environment})
-    return ChecklistItem(
-        "environment",
-        title,
-        "ticked",
-        (f"{same:,} settings are equal", *(f"allowed: {each}" for each in allowed)),
-    )
+    return ticked("environment", (f"{same:,} settings are equal", *(f"allowed: {each}" for each in allowed)))
 
 
 def _covers(pattern: str, path: str) -> bool:

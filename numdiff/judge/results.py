@@ -188,6 +188,8 @@ class ChecklistItem:
     title: str
     state: ItemState
     evidence: tuple[str, ...]  # What was seen, a fact each.
+    why: str | None = None  # For an open item: one sentence that says why it is open.
+    advice: str | None = None  # For an open item: what to do about it.
 
 
 @dataclass(frozen=True)

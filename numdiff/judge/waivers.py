@@ -84,7 +84,8 @@ def _unused_warnings(uses: tuple[WaiverUse, ...], findings: list[Finding]) -> It
 
 def _waive(finding: Finding, name: str, waiver: Waiver) -> Finding:
     """Return the finding as waived. It keeps its problems, its reason and its figures."""
-    finding = with_notes(finding, [f"waived by {name} until {waiver.expires}: {waiver.reason}"])
+    owner = f" (owner: {waiver.owner})" if waiver.owner else ""
+    finding = with_notes(finding, [f"waived by {name} until {waiver.expires}{owner}: {waiver.reason}"])
     return replace(finding, verdict="waived", outcome=finding.outcome and "pass")
 
 

@@ -11,7 +11,6 @@ from numdiff.diagnosis.patterns import Inspection
 from numdiff.judge.results import Comparison, Finding, notes_of_kind
 from numdiff.judge.tolerance.assessment import Assessment, Element
 from numdiff.rule import limits_text
-from numdiff.snapshot.manifest import ProgramCall
 from numdiff.snapshot.tensors import TensorSpec
 from numdiff.text import counted, distinct_figures, figure, index_text, shell_line, shorten, times
 
@@ -92,9 +91,8 @@ def notes_of(finding: Finding) -> tuple[str, ...]:
 
 def context_of(comparison: Comparison, finding: Finding, group: FailureGroup | None = None) -> Iterator[Line]:
     """Yield where a program made the call, the order of execution, the code that changed, and the failures like it."""
-    case = comparison.new.case(finding.origin) or (comparison.old and comparison.old.case(finding.origin))
-    if case and case.call:
-        yield "called at", _call_text(case.call)
+    if call := call_text(comparison, finding):
+        yield "called at", call
     if finding.id == comparison.first_divergence:
         yield "first", "the first divergence in execution order"
     if finding.follows:
@@ -107,7 +105,11 @@ def context_of(comparison: Comparison, finding: Finding, group: FailureGroup | N
         yield "fails", "; ".join(group.traits)
 
 
-def _call_text(call: ProgramCall) -> str:
+def call_text(comparison: Comparison, finding: Finding) -> str:
+    """Return where a program made the finding's call, or "" unless ``numdiff run`` collected it."""
+    case = comparison.new.case(finding.origin) or (comparison.old and comparison.old.case(finding.origin))
+    if not case or not (call := case.call):
+        return ""
     place = ", through ".join(call.sites) or "an unknown line"
     return f"{place}{f', in the test {call.test}' * bool(call.test)} ({counted(call.count, 'call')})"
 

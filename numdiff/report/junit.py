@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from numdiff.diagnosis.groups import diagnose
 from numdiff.judge.results import ChecklistItem, Comparison, Finding
-from numdiff.judge.verdicts import BLOCKING_GAPS, VERDICTS, Gap
-from numdiff.report import overview
-from numdiff.report.details import details
-from numdiff.text import printable, truncate
+from numdiff.judge.verdicts import BLOCKING_GAPS, VERDICTS
+from numdiff.report import checklist, overview
+from numdiff.report.details import context_of, details, multiple_text
+from numdiff.text import printable, shell_line, truncate
 
 _MESSAGE_WIDTH = 400
 _MAX_TEXT = 100_000  # libxml2, which many readers use, refuses a text of 10 MB.
@@ -20,9 +21,10 @@ _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def render(comparison: Comparison) -> str:
+    """Return the report as XML."""
     kernels = defaultdict(list)
     for finding in comparison.findings:
-        kernels[finding.kernel or "tensors"].append(_finding(finding, BLOCKING_GAPS[comparison.strictness]))
+        kernels[finding.kernel or "tensors"].append(_finding(comparison, finding))
     return _document(comparison.command, [("numdiff", list(_overall(comparison))), *kernels.items()])
 
 
@@ -66,12 +68,22 @@ def _case(group: str, name: str, tag: str, kind: str, message: str, lines: Itera
     return case
 
 
-def _finding(finding: Finding, blocking: tuple[Gap, ...]) -> Element:
+def _finding(comparison: Comparison, finding: Finding) -> Element:
+    blocks = finding.gap in BLOCKING_GAPS[comparison.strictness]
     tag = {True: "system-out", None: "skipped", False: "failure"}[finding.passed]
-    tag = "error" if VERDICTS[finding.verdict].broken or finding.gap in blocking else tag
-    told = finding.passed is not True or finding.problems or finding.warnings
-    lines = [f"{label}: {text}" for label, text in details(finding)] if told else []
-    message = f"{finding.verdict}: {finding.reason}" if finding.reason else finding.verdict
+    tag = "error" if VERDICTS[finding.verdict].broken or blocks else tag
+    if finding.passed is False:
+        said = list(
+            details(finding, diagnose(comparison).looks.get(finding.id), context_of(comparison, finding))
+        )
+        said.append(("explain", shell_line(overview.explain_command(comparison, finding))))
+    else:
+        said = (
+            list(details(finding)) if finding.passed is None or finding.problems or finding.warnings else []
+        )
+    lines = [f"{label}: {text}" for label, text in said]
+    verdict = ", ".join(filter(None, [finding.verdict, multiple_text(finding)]))
+    message = f"{verdict}: {finding.reason}" if finding.reason else verdict
     return _case(
         finding.kernel or "tensors",
         finding.id or "tensor",
@@ -83,26 +95,26 @@ def _finding(finding: Finding, blocking: tuple[Gap, ...]) -> Element:
 
 
 def _overall(comparison: Comparison) -> Iterator[Element]:
-    """What no finding says: that too little was compared, and a release's checklist."""
+    """Yield what no finding says: that too little was compared, and a release's checklist."""
     said = "  ".join(overview.verdict(comparison))
     lines = [
         *("  ".join(row) for row in overview.side_rows(comparison)),
         *overview.general_notes(comparison),
         *comparison.incomplete,
         *comparison.warnings,
+        *(f"waiver: {checklist.waiver_text(use)}" for use in comparison.waivers),
         said,
     ]
     lacking = comparison.status == 2 or comparison.incomplete
     yield _case("numdiff", "evidence", "error" if lacking else "system-out", "no evidence", said, lines)
-    yield from map(_item, comparison.checklist.items if comparison.checklist else ())
+    if filled := comparison.checklist:
+        for each in checklist.open_items(comparison, filled):
+            item, first = each.item, each.brief[0]
+            yield _item(item, f"{item.why} {first}", [*map(str, each.evidence), f"next: {item.advice}"])
+        yield from (
+            _item(item, "; ".join(item.evidence), item.evidence) for item in checklist.closed_items(filled)
+        )
 
 
-def _item(item: ChecklistItem) -> Element:
-    return _case(
-        "numdiff.checklist",
-        item.title,
-        _ITEM_TAGS[item.state],
-        item.state,
-        "; ".join(item.evidence),
-        item.evidence,
-    )
+def _item(item: ChecklistItem, message: str, lines: Iterable[str]) -> Element:
+    return _case("numdiff.checklist", item.title, _ITEM_TAGS[item.state], item.state, message, lines)

@@ -27,17 +27,6 @@ _SETTLE_A_GAP = "remove the cause, or give it a rule with ignore if it does not 
 
 _RARE = ("calls", "waived", "added")  # The table of kernels has these columns only where they hold something.
 
-KERNEL_COLUMNS = (
-    "kernel",
-    "tensors",
-    "identical",
-    "close",
-    "failed",
-    "not judged",
-    "max error",
-    "times limit",
-)
-
 
 def headline(snapshot: Snapshot) -> dict[str, str]:
     return _main_settings(snapshot.manifest.environment)
@@ -170,10 +159,6 @@ def kernel_table(comparison: Comparison) -> list[tuple[str, ...]]:
     ]
 
 
-def kernel_rows(comparison: Comparison) -> list[tuple[str, ...]]:
-    return kernel_table(comparison)[1:]
-
-
 def _has_changed(finding: Finding) -> bool:
     return finding.verdict not in ("identical", "uncovered")
 
@@ -199,20 +184,23 @@ def _kernel_figures(findings: list[Finding]) -> dict[str, int | str]:
 
 def verdict(comparison: Comparison) -> tuple[str, str]:
     """The word for the result, and the counts behind it."""
-    word, counts = _of_findings(comparison)
+    word, counts = of_findings(comparison)
     if comparison.checklist is None:
         return word, counts
     required = [item for item in comparison.checklist.items if item.state != "not required"]
     still_open = [item.key for item in comparison.checklist.open_items]
     said = f"{len(required) - len(still_open)} of {len(required)} items ticked"
     said += f" (open: {', '.join(still_open)})" * bool(still_open)
+    if waivers := sum(bool(use.waived) for use in comparison.waivers):
+        said = f"{said}, with {counted(waivers, 'waiver')}"
     said += ", narrowed by --only" * bool(comparison.only)
     findings = f"{'failing: ' * bool(comparison.failures)}{counts}"
     lacking = "INCONCLUSIVE" if comparison.unsettled else "UNPROVEN"
     return ("PASSED", "FAILED", lacking)[comparison.status], f"{said}; {findings}"
 
 
-def _of_findings(comparison: Comparison) -> tuple[str, str]:
+def of_findings(comparison: Comparison) -> tuple[str, str]:
+    """Return the verdict and the counts of the findings alone, whatever a checklist says."""
     counts, findings = comparison.counts, comparison.findings
     total = counted(len(findings), "tensor" if all(each.name is not None for each in findings) else "finding")
     rest, gaps = ", ".join(_tally(comparison)), _gaps_text(comparison) * ("uncovered" in counts)

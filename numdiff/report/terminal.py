@@ -72,15 +72,9 @@ def render(comparison: Comparison, *, everything: bool = False, colour: bool = F
 
 def _release(comparison: Comparison, filled: Checklist, everything: bool) -> Iterator[Sequence[str]]:
     """A page to sign, and so longer than a screen."""
+    yield from checklist.terminal_sections(comparison, filled, everything=everything)
     if everything:
         yield from (*_every_failure(comparison), _tensors(comparison.findings))
-    yield from checklist.terminal_sections(comparison, filled, everything=everything)
-    yield unsettled_lines(comparison, None if everything else _SHOWN["remarks"])
-    yield cut(
-        [f"WARNING   {each}" for each in checklist.warnings(comparison)],
-        None if everything else 5,
-        "WARNING   ",
-    )
     yield ["  ".join(overview.verdict(comparison))]
 
 

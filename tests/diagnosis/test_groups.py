@@ -131,4 +131,4 @@ def test_the_first_divergence_leads_and_its_followers_are_folded(tmp_path):
     ]
     assert record["first_divergence"] == first
     assert [each["follows"] for each in record["findings"]] == [first, first, None]
-    assert html.count("<article") == 1 and "2 more failures downstream" in html
+    assert html.count("<article>") == 2 and "<b>2 failures</b> downstream of" in html

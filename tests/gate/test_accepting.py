@@ -288,7 +288,7 @@ def test_a_full_disk_a_lock_or_a_change_meanwhile_leave_the_baseline_alone(tmp_p
     assert sorted(os.listdir(tmp_path)) == ["new", "old"]
 
 
-def test_accepting_settles_an_unread_result_and_a_mended_crash(tmp_path):
+def test_accepting_settles_an_unread_result_and_a_fixed_crash(tmp_path):
     def unread(digest):
         return Run(unread={"output": "an object"}, unread_digests={"output": digest})
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from snapshots import ENVIRONMENT, case, changed, crashed, run, tensor, write, w
 import numdiff
 from numdiff.formats.opening import open_snapshot
 from numdiff.gate.accepting import accept
+from numdiff.report import json_report, junit, markdown
 
 POLICY = """
 [release]
@@ -74,6 +76,9 @@ def test_a_good_release_has_every_item_ticked(tmp_path):
 def test_each_item_fails_alone_on_a_change_to_the_snapshots(tmp_path, key, changes):
     result, unticked = released(tmp_path, *sides(tmp_path, **changes))
     assert (result.status, result.passed, unticked) == (1, False, {key: "failed"})
+    assert [bool(item.why and item.advice) for item in result.checklist.items] == [
+        item.key == key for item in result.checklist.items
+    ]
 
 
 @pytest.mark.parametrize(
@@ -163,7 +168,7 @@ def test_allowed_changes_and_waived_findings_are_ticked_and_shown(tmp_path):
     text = POLICY.replace("[release]", "[release]\nmay_change = 'cpu'").replace('"none"', '"op/n=2"')
     result, unticked = released(tmp_path, old, new, text)
     assert (result.status, unticked) == (0, {})
-    assert evidence(result, "tolerance") == "but for 1 waived"
+    assert evidence(result, "tolerance") == "passes only because of 1 waived failure"
     assert "allowed: cpu.threads: unset -> 4" in evidence(result, "environment")
 
 
@@ -184,7 +189,7 @@ def test_what_a_filter_leaves_out_is_not_covered(tmp_path):
 
 def test_a_failed_item_does_not_deny_that_numbers_were_judged(tmp_path):
     result, _ = released(tmp_path, *sides(tmp_path, environment=ENVIRONMENT))
-    assert numdiff.render(result).endswith("(open: upgrade); 4 tensors: 4 identical\n")
+    assert "(open: upgrade); 4 tensors: 4 identical" in numdiff.render(result).splitlines()[-1]
 
 
 def with_unjudged(folder, before, after, reference=None):
@@ -266,9 +271,8 @@ def test_the_command_puts_the_checklist_in_every_report(tmp_path):
         wanted = [*(item["title"] for item in checklist["items"]), *checklist["digests"].values()]
         wanted += ["numdiff explain old new op/n=2/eager/output", "all NaN on both sides", "waiver 1"]
         assert [each for each in wanted if each not in text] == []
-    assert (
-        'name="All values are within tolerance" time="0">\n   <failure' in (tmp_path / "r.junit").read_text()
-    )
+    cases = (tmp_path / "r.junit").read_text()
+    assert 'name="Values" time="0">\n   <failure type="failed" message="New differs from old by more' in cases
 
 
 @pytest.mark.parametrize(
@@ -300,3 +304,78 @@ def test_two_recordings_pass_a_release_only_on_the_same_inputs(tmp_path):
     assert numdiff.release(tmp_path / "old", tmp_path / "same").passed
     other = numdiff.release(tmp_path / "old", tmp_path / "other")
     assert "inputs" in [item.key for item in other.checklist.open_items]
+
+
+def layouts(result):
+    """Return the terminal report and the Markdown report, both in lower case."""
+    return numdiff.render(result).lower(), markdown.render(result).lower()
+
+
+def test_open_items_come_first_and_the_sign_off_last_before_the_appendix(tmp_path):
+    result, _ = released(tmp_path, *sides(tmp_path, twice(GOOD | {"output": X * 2})))
+    for text in layouts(result):
+        parts = [
+            "open items",
+            "scale factor of 2",
+            "next: fix the cause",
+            "other items",
+            "not covered",
+            "sign-off",
+        ]
+        body = text[text.index("\n### " if text.startswith("#") else "\n\n") :]
+        places = [body.index(each) for each in (*parts, "not ready to release", "appendix")]
+        assert places == sorted(places)
+    target = re.search(r"\[Evidence\]\(#(.*?)\)", markdown.render(result))[1]
+    assert f'<a name="{target}"></a>Evidence: Values\n\n- `op/n=2/eager/output' in markdown.render(result)
+
+
+def test_an_open_item_sums_up_like_failures_and_counts_the_rest(tmp_path):
+    kernels = {"a": 9, "b": 7, "c": 5, "d": 3, "e": 2}
+    old, new = (
+        write(
+            tmp_path / side,
+            *(
+                case(
+                    {"triton": twice({f"output.{n}": X * (factor if off else 1) for n in range(4)})},
+                    kernel=name,
+                )
+                for name, factor in kernels.items()
+            ),
+        )
+        for side, off in (("old", False), ("new", True))
+    )
+    text = numdiff.render(released(tmp_path, old, new, "")[0]).partition("other items")[0]
+    assert re.findall(r"(\w)/n=1/triton/output.0 \(and 3 more like it", text) == ["a", "b", "c"]
+    assert "in 20 results." in text and "... and 8 more" in text
+
+
+def test_a_waiver_and_its_owner_are_in_every_report_of_a_pass(tmp_path):
+    both = sides(tmp_path, twice(GOOD | {"output": X + np.float32(0.5)}), environment=ENVIRONMENT)
+    result, _ = released(tmp_path, *both, waiver("max_abs_error = 1\nowner = 'Compilers'"))
+    assert "ticked, with 1 waiver" in numdiff.render(result).splitlines()[-1]
+    assert markdown.render(result).startswith("## numdiff release: PASSED with 1 waiver\n")
+    for text in layouts(result):
+        assert "waives 1 failure. owner: compilers. reason: known." in text.partition("sign-off")[2]
+    assert "Owner: Compilers" in junit.render(result)
+    assert json.loads(json_report.render(result))["waivers"][0]["owner"] == "Compilers"
+
+
+@pytest.mark.parametrize("owner", ["' '", "7", "['a']"])
+def test_an_owner_must_be_text(tmp_path, owner):
+    with pytest.raises(numdiff.NumdiffError, match="owner must be text"):
+        released(tmp_path, *sides(tmp_path), waiver(f"max_abs_error = 1\nowner = {owner}"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "text", "said"),
+    [
+        ({}, "", "Nothing that was captured"),
+        ({}, "[release]\nkernels = ['attention']", "Required coverage: attention: no such kernel"),
+        ({"new": twice(GOOD, interpreted=True)}, "", "Triton kernels as compiled for a GPU"),
+        ({"second": crashed()}, "", "the values of op/n=2/eager"),
+        ({"second": run(GOOD)}, "", "Determinism, for which there is no evidence"),
+    ],
+)
+def test_not_covered_says_nothing_only_when_that_is_true(tmp_path, changes, text, said):
+    result, _ = released(tmp_path, *sides(tmp_path, **changes), text)
+    assert f"not covered\n  {said}" in numdiff.render(result)

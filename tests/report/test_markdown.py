@@ -28,7 +28,7 @@ def test_it_names_the_verdict_each_failure_and_what_was_waived(tmp_path):
     assert [each.id for each in result.failures if each.id not in text] == []
     for wanted in (
         "- `waived/n=1/triton/output: values",
-        "**unused**",
+        "Unused, valid until",
         "fails on both sides",
         "numdiff explain",
     ):
@@ -39,7 +39,9 @@ def test_it_names_the_verdict_each_failure_and_what_was_waived(tmp_path):
 def test_text_from_a_snapshot_stays_text(tmp_path, judge):
     old, new, policy = nasty(tmp_path)
     text = markdown.render(judge(old, new, policy=policy))
-    found = tokens(text)
+    found = tokens(
+        re.sub(r'\[Evidence\]\(#numdiff-evidence-\w+\)|<a name="numdiff-evidence-\w+"></a>', "", text)
+    )
     assert not {"html_block", "html_inline", "link_open", "image"} & {each.type for each in found}
     assert not re.search("img|@g|alert|amp", " ".join(each.content for each in found if each.type == "text"))
     assert not re.search("[\x00-\x09\x0b-\x1f\u202e\ud800]", text)

@@ -20,6 +20,7 @@ class Waiver:
     match: str
     reason: str
     expires: date  # The last day on which it holds, in UTC.
+    owner: str | None = None  # Who answers for the failure, and will fix it.
     problems: tuple[str, ...] = ("values",)
     max_abs_error: float | None = None
     max_rel_error: float | None = None
@@ -30,7 +31,7 @@ class Waiver:
     command: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("match", "reason"):
+        for name in ("match", "reason", *["owner"] * (self.owner is not None)):
             text = getattr(self, name)
             self._require(name, isinstance(text, str) and bool(text.strip()), "text that is not blank")
         self._require("command", self.command in (None, "compare", "verify"), "'compare' or 'verify'")
