@@ -195,7 +195,7 @@ def _already_copied(earlier: Snapshot | None, cases: list[Case], place: Path | U
 
 
 def _copy(part: Snapshot, case: Case, writer: SnapshotWriter) -> None:
-    advice = "Mend that shard with 'numdiff capture --resume', and merge again with --force"
+    advice = "Repair that shard with 'numdiff capture --resume', and merge again with --force"
     try:
         copy_files(part.folder, files_of(case), writer.root)
     except DamagedError as error:

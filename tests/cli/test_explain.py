@@ -115,3 +115,14 @@ def test_a_passing_finding_of_a_lone_shard_does_not_exit_0(tmp_path):
     whole = case({"triton": {"output": normal(4)}})
     old, new = write(tmp_path / "old", whole), write(tmp_path / "new", whole, shard=[1, 2])
     assert "only shard 1/2" in numdiff("explain", old, new, "op/n=1/triton/output", status=2).stderr
+
+
+def test_it_shows_the_inputs_at_the_worst_element(tmp_path):
+    inputs = {"x": changed(X, (31, 150), 88.75), "bias": np.arange(200.0) + 0.5, "unrelated": normal(7)}
+    for name, output in {"old": X, "new": changed(X, (31, 150), np.inf)}.items():
+        write(tmp_path / name, case({"a": {"output": output}}, inputs=inputs))
+    said = (
+        CliRunner().invoke(app, ["explain", str(tmp_path / "old"), str(tmp_path / "new"), "*output"]).output
+    )
+    titles, worst = said.partition("worst elements")[2].splitlines()[1:3]
+    assert titles.split()[-2:] == ["x", "bias"] and worst.split()[-2:] == ["88.75", "150.5"]

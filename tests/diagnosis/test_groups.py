@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from snapshots import ENVIRONMENT, case, changed, normal, pair, tensor, write, write_plain
 
 import numdiff
@@ -132,3 +133,19 @@ def test_the_first_divergence_leads_and_its_followers_are_folded(tmp_path):
     assert record["first_divergence"] == first
     assert [each["follows"] for each in record["findings"]] == [first, first, None]
     assert html.count("<article>") == 2 and "<b>2 failures</b> downstream of" in html
+
+
+@pytest.mark.parametrize(
+    ("new", "cause"),
+    [
+        (changed(X, slice(5, None), X[4]), None),  # A copy over overlapping memory.
+        (changed(X, X < 0, 0), None),  # A gradient formula that is wrong for negative values.
+        (changed(X, 3, np.nan), None),
+        (changed(X, slice(5, None), 0), "a grid or loop that stops early"),
+        (X * 2, "a wrong or missing multiplier, divisor or normaliser"),
+    ],
+)
+def test_a_cause_is_named_only_where_the_data_supports_it(tmp_path, new, cause):
+    lines = numdiff.render(numdiff.compare(*pair(tmp_path, {"output": X}, {"output": new}))).splitlines()
+    assert any(line.startswith("  pattern ") for line in lines)
+    assert [line.split(None, 1)[1] for line in lines if line.startswith("  likely ")] == [cause] * bool(cause)

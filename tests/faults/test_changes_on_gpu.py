@@ -67,10 +67,10 @@ def test_the_trace_has_the_source_on_its_kernel_events(sides):
 
 
 @pytest.mark.parametrize("kernel", ["tail", "cast", "product"])
-def test_a_script_fails_until_the_fault_is_mended(sides, report, kernel, tmp_path):
+def test_a_script_fails_until_the_fault_is_fixed(sides, report, kernel, tmp_path):
     script = tmp_path / "bug.py"
     numdiff("explain", *sides, failures(report, kernel)[0]["id"], "--repro", script, status=1)
-    for version, status, word in (("new", 1, "FAULT"), ("old", 0, "MENDED")):
+    for version, status, word in (("new", 1, "FAULT"), ("old", 0, "FIXED")):
         done = subprocess.run(
             [sys.executable, script], env=environment(VERSION=version), capture_output=True, text=True
         )

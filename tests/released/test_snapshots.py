@@ -1,7 +1,7 @@
 """A snapshot that the first release stored opens whole, and means the same, in every later release.
 
 The files in ``format1/`` and ``pinned/`` are that release's own. These tests use only the public API and the
-command, so a failure is a broken promise: mend the code, and leave the files as they are.
+command, so a failure is a broken promise: fix the code, and leave the files as they are.
 """
 
 import json

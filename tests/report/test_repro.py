@@ -1,4 +1,4 @@
-"""The scripts run on the faulty kernels and on the mended ones, mostly where importing numdiff fails."""
+"""The scripts run on the faulty kernels and on the fixed ones, mostly where importing numdiff fails."""
 
 import ast
 import json
@@ -163,7 +163,7 @@ FAULTS = {
     "objects": "output",
     "jagged": "output",
 }
-INSTALLED, STATES = ("number", "softmax", "verify"), ("broken", "mended")
+INSTALLED, STATES = ("number", "softmax", "verify"), ("broken", "fixed")
 # Far nearer to the good result than to the bad one, but too noisy for float32.
 NEARLY = """
 noisy = lambda x: x * (2 + 6e-5 * (-1) ** torch.arange(70))
@@ -212,9 +212,9 @@ def failure(result, kernel):
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("repro")
     options = ("--repeat", "2", "--set", "rows=5", "--set", "cols=127", "--dtype", "float32")
-    mended = write_kernels(root, KERNELS.format(broken=False, end="n"), "mended.py")
+    fixed = write_kernels(root, KERNELS.format(broken=False, end="n"), "fixed.py")
     broken = write_kernels(root, KERNELS.format(broken=True, end="n // BLOCK * BLOCK"), "broken.py")
-    capture(mended, root / "old", "softmax", *options)
+    capture(fixed, root / "old", "softmax", *options)
     capture(broken, root / "new", "softmax", *options, "--inputs-from", root / "old", "--tf32", status=1)
     return root
 
@@ -236,19 +236,19 @@ def statuses(folder, result):
         write_repro(result, failure(result, kernel), str(folder / "out" / f"{kernel}.py"))
         lines |= {
             (kernel, "broken"): [f"out/{kernel}.py"],
-            (kernel, "mended"): [f"out/{kernel}.py", "mended.py"],
+            (kernel, "fixed"): [f"out/{kernel}.py", "fixed.py"],
         }
     built_in = next(each for each in result.failures if each.kernel == "softmax")
     write_repro(result, built_in, str(folder / "a" / "bug.py"))
     source = shutil.copytree(folder / "a", folder / "b") / "bug_code" / "kernels" / "softmax.py"
     source.write_text(source.read_text().replace("/ total[:, None]", "* 2 / total[:, None]"))
-    lines |= {("softmax", "broken"): ["a/bug.py"], ("softmax", "mended"): ["b/bug.py"]}
+    lines |= {("softmax", "broken"): ["a/bug.py"], ("softmax", "fixed"): ["b/bug.py"]}
     script = folder / "out" / "flags.py"
     off = script.read_text().replace("torch.backends.cuda.matmul.allow_tf32 = True", "")
     script.with_name("off.py").write_text(off)
-    lines["flags", "mended"] = ["out/off.py"]
+    lines["flags", "fixed"] = ["out/off.py"]
     write_repro(verified := numdiff.verify(folder / "new"), failure(verified, "bias"), str(folder / "v.py"))
-    lines |= {("verify", "broken"): ["v.py"], ("verify", "mended"): ["v.py", "mended.py"]}
+    lines |= {("verify", "broken"): ["v.py"], ("verify", "fixed"): ["v.py", "fixed.py"]}
     lines["absent"] = ["out/nan.py", "nowhere.py"]
     for name in INSTALLED:
         lines |= {("installed", name, state): ["installed", *lines[name, state]] for state in STATES}
@@ -259,9 +259,9 @@ def statuses(folder, result):
 
 
 @pytest.mark.parametrize("kernel", [*FAULTS, "softmax", "verify"])
-def test_it_fails_while_the_fault_is_there_and_passes_once_mended(statuses, kernel):
+def test_it_fails_while_the_fault_is_there_and_passes_once_fixed(statuses, kernel):
     codes, said = statuses
-    assert (codes[kernel, "broken"], codes[kernel, "mended"]) == (1, 0), said
+    assert (codes[kernel, "broken"], codes[kernel, "fixed"]) == (1, 0), said
 
 
 @pytest.mark.parametrize("kernel", INSTALLED)

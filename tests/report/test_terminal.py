@@ -1,7 +1,9 @@
 import copy
+import re
 import shlex
 import subprocess
 
+import numpy as np
 import pytest
 from snapshots import ENVIRONMENT, case, changed, crashed, normal, nudged, pair, run, tensor, write
 
@@ -109,3 +111,39 @@ def test_a_printed_command_pastes_into_a_shell(word):
     line = shell_line(["printf", "%s", word])
     assert line.isprintable()
     assert subprocess.run(["bash", "-c", line], capture_output=True, check=True).stdout.decode() == word
+
+
+def kernels(tmp_path, results):
+    old = write(tmp_path / "old", *(case({"a": OUT}, kernel=name) for name in results))
+    new = write(tmp_path / "new", *(case({"a": {"output": x}}, kernel=name) for name, x in results.items()))
+    return old, new
+
+
+def test_a_pass_lists_the_changed_kernels_first_and_names_them_on_its_last_line(tmp_path):
+    lines = report(*kernels(tmp_path, {f"k{n}": nudged(X) if n == 19 else X for n in range(20)})).splitlines()
+    titles = next(number for number, line in enumerate(lines) if line.startswith("kernel "))
+    assert lines[titles + 1].startswith("k19 ")
+    assert lines[-1] == "PASSED  20 tensors: 19 identical, 1 close; changed: k19; 0 not judged"
+
+
+def test_the_worst_failure_leads_and_unrelated_kernels_share_no_group(tmp_path):
+    results = {"slight": X * 1.01, "gross": X * 3, "broken": changed(X, (5, 7), np.nan)}
+    text = report(*kernels(tmp_path, results))
+    heads = [line.split()[2].partition("/")[0] for line in text.splitlines() if line.startswith("FAIL ")]
+    assert heads == ["broken", "gross", "slight"] and "more like it" not in text
+    assert "worst at [5, 7]" in text.partition("\n\nFAIL values")[0]
+
+
+@pytest.mark.parametrize("new", [X * 300, X * 0, changed(X, 3, np.inf), changed(X, (1, 1), 1e30)])
+def test_no_report_gives_a_figure_or_a_word_that_helps_nobody(tmp_path, new):
+    text = report(*pair(tmp_path, OUT, {"output": new}, reference=OUT), everything=True).replace(
+        str(tmp_path), ""
+    )
+    assert not re.findall(r"max rel 0\.00e|error inf|would pass|\b(?:steps?|yardstick|mend)\b", text)
+
+
+@pytest.mark.parametrize(
+    ("share", "text"), [(1.003, "1.003"), (0.9997, "0.9997"), (1, "1"), (41.33, "41.3"), (52_345, "52,300")]
+)
+def test_a_multiple_near_its_limit_shows_which_side_it_is_on(share, text):
+    assert times(share) == text

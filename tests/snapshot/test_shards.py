@@ -114,7 +114,7 @@ def test_other_hardware_is_merged_but_never_silently(parts):
     assert notes == ["the cases ran on machines that differ in device.name: H100 and H200"]
 
 
-def test_a_flipped_bit_stops_the_merge_and_a_mended_part_resumes_it(parts):
+def test_a_flipped_bit_stops_the_merge_and_a_fixed_part_resumes_it(parts):
     file = next(parts[2].glob("op/n=1/eager*"))
     sound = file.read_bytes()
     file.write_bytes(sound[:-1] + bytes([sound[-1] ^ 1]))
