@@ -1,14 +1,13 @@
 """Recording a whole model from Python. Neither function imports torch until a recording begins."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from numdiff.errors import NumdiffError
-
-_listeners: list[Callable[[str, Any], None]] = []
+from numdiff.recording.dumps import listeners
 
 
 @contextmanager
@@ -22,6 +21,7 @@ def record(
     inputs_from: str | os.PathLike[str] | None = None,
     force: bool = False,
     noise: bool | None = None,
+    optimizer: Any = None,
 ) -> Iterator[None]:
     """Store the inputs, weights, outputs and gradients of each module that runs in the block, as a snapshot.
 
@@ -36,7 +36,9 @@ def record(
         depth: How many levels below the model to record; 0 is the model alone.
         inputs_from: An earlier recording. Each module is run on its stored inputs, and again in float64.
         force: Replace the snapshot that is at ``path``.
-        noise: Whether a replay measures each module's rounding noise. By default it does where a result is not old's.
+        noise: Whether to measure rounding noise, for which the model runs five more times when the block ends. By
+            default it does within a budget, and a replay does for each module that has a result which is not old's.
+        optimizer: An optimizer, or a list of them. Each step's settings, gradients, updates and state are stored too.
     """
     from numdiff.recording.session import recording
 
@@ -44,13 +46,9 @@ def record(
     old = None if inputs_from is None else os.fspath(inputs_from)
     with (
         _folder(path, old, force=force) as folder,
-        recording(model, folder, filters, inputs_from=old, force=force, noise=noise) as recorder,
+        recording(model, folder, filters, inputs_from=old, force=force, noise=noise, optimizer=optimizer),
     ):
-        _listeners.append(recorder.dump)
-        try:
-            yield
-        finally:
-            _listeners.remove(recorder.dump)
+        yield
 
 
 def _folder(path: str | os.PathLike[str], old: str | None, *, force: bool) -> AbstractContextManager[Path]:
@@ -79,7 +77,7 @@ def dump(name: str, tensor: Any) -> None:
     >>> scores = query @ key.mT
     >>> numdiff.dump("scores", scores)
     """
-    for listener in _listeners:
+    for listener in listeners:
         if not isinstance(name, str) or not name:
             raise NumdiffError(
                 f"dump takes a name and then a value, but got a {type(name).__name__} or no name"

@@ -146,10 +146,11 @@ def write_into(target: Any, source: Any, apart: dict[int, Any]) -> bool:
     apart = apart | {id(target): target}  # It may hold itself.
     kept = {key for key in now if key in was and write_into(was[key], now[key], apart)}
     merged = {key: was[key] if key in kept else each for key, each in now.items()}
-    return len(kept) == len(was) == len(now) or _refill(target, merged, set(was).difference(now))
+    return len(kept) == len(was) == len(now) or refill(target, merged, set(was).difference(now))
 
 
-def _refill(target: Any, items: dict[Any, Any], gone: set[Any]) -> bool:
+def refill(target: Any, items: dict[Any, Any], gone: set[Any]) -> bool:
+    """Give a container or an object these members, drop those in ``gone``, and return whether that was possible."""
     if isinstance(target, list | deque):
         target.clear()
         target.extend(items.values())

@@ -1,4 +1,4 @@
-"""One call of one module, or one dumped value, while it is being recorded."""
+"""One call of one module, one dumped value or one parameter's update, while it is being recorded."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -31,9 +31,11 @@ class Returned:
 class ModuleCall:
     case: Case  # Its runs are filled in as the call goes on.
     timing: Timing
-    module: nn.Module | None  # None for a dump.
+    module: nn.Module | None  # None for a dump, and for a parameter's part in a step.
     old: Case | None = None  # The same call in the recording that is replayed.
     children: list["ModuleCall"] = field(default_factory=list)
+    # If it is outermost, all calls and dumps within it.
+    inner: list["ModuleCall"] = field(default_factory=list)
     below: set[nn.Module] = field(default_factory=set)  # The recorded modules that ran during it.
     returned: Returned | None = None
     parent: "ModuleCall | None" = None

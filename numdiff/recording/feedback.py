@@ -18,6 +18,10 @@ class Feedback:
         self._new: set[str | None] = set()
         self._same_start: bool | None = None
 
+    def has_olds_data(self) -> bool:
+        """Return whether the user's own run began from the same data as old's."""
+        return bool(self._same_start)
+
     def add(self, tensors: Iterable[Any], apart: Collection[str | None] = ()) -> None:
         """Remember results of the user's own run, except those whose digests are in ``apart``."""
         self._new.update(each for each in map(fingerprint, tensors) if each not in apart)

@@ -122,6 +122,14 @@ def while_gathered(module: nn.Module, find: Callable[[], T]) -> Iterator[Callabl
         yield lambda: found[-1] if found else find()
 
 
+def is_sharded(model: nn.Module) -> bool:
+    """Return whether any of a model's weights is a ``DTensor``, or is managed by FSDP."""
+    return any(map(is_dtensor, model.parameters())) or any(
+        _is_fully_sharded(each) or _is_a(each, "torch.distributed.fsdp", "FullyShardedDataParallel")
+        for each in model.modules()
+    )
+
+
 def require_replayable(model: nn.Module, old: Snapshot) -> None:
     """Raise before the block begins if a replay cannot work. Every rank decides alike, so none is left waiting."""
     plainly = "record it without inputs_from, and compare the two recordings"
@@ -130,10 +138,7 @@ def require_replayable(model: nn.Module, old: Snapshot) -> None:
         raise NumdiffError(
             f"a replay needs the same ranks, but {old.location} has {ranks} and this run has {world_size()}: {plainly}"
         )
-    if any(map(is_dtensor, model.parameters())) or any(
-        _is_fully_sharded(each) or _is_a(each, "torch.distributed.fsdp", "FullyShardedDataParallel")
-        for each in model.modules()
-    ):
+    if is_sharded(model):
         raise NumdiffError(
             f"a model whose weights are sharded, or are DTensors, cannot be replayed: {plainly}"
         )

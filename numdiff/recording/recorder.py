@@ -6,16 +6,19 @@ path and so change the results, and would be copied and pickled with the model.
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextvars import ContextVar
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from numdiff.capture.leaves import Leaves, flatten, open_objects
 from numdiff.compat import torch_private
+from numdiff.judge.modes.fusion import with_weights_of
 from numdiff.recording.arguments import (
     ArgTemplate,
     WriteWatch,
@@ -30,14 +33,18 @@ from numdiff.recording.call import ModuleCall, Returned
 from numdiff.recording.choosing import ModuleSelection
 from numdiff.recording.feedback import Feedback
 from numdiff.recording.gradients import Boundary
-from numdiff.recording.ranks import while_gathered
+from numdiff.recording.noise.measuring import Repeated, measure_model_noise
+from numdiff.recording.noise.runs import NoiseRun, OuterCall
+from numdiff.recording.ranks import is_sharded, while_gathered
 from numdiff.recording.replay import ModuleReplay, Rerun, replay
 from numdiff.recording.state import Generators, SavedState
+from numdiff.recording.steps import StepRecorder
 from numdiff.recording.tensor_store import TensorStore, fingerprint
 from numdiff.snapshot.ids import GRAD, MUTATED, OUTPUT, UPSTREAM, case_key
 from numdiff.snapshot.manifest import Case, Run, StoredNote
 from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.recordings import DUMP, Timing, timing_of
+from numdiff.snapshot.recordings import DUMP, STEP, Timing, timing_of
+from numdiff.snapshot.tensors import Store
 
 Function = Callable[..., Any]
 # A call's own parameters, and those that it may borrow.
@@ -47,7 +54,11 @@ _Weights = tuple[dict[str, Tensor], dict[str, Tensor]]
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.stack: list[ModuleCall] = []
-        self.side: ModuleReplay | None = None
+        self.side: ModuleReplay | NoiseRun | None = None
+
+
+# The recorder whose noise runs are going on. Another one that is open must not take them for the user's calls.
+_measuring: ContextVar["Recorder | None"] = ContextVar("measuring", default=None)
 
 
 class Recorder:
@@ -60,11 +71,16 @@ class Recorder:
         old: Snapshot | None,
         noise: bool | None,
     ) -> None:
-        self._noise = noise
+        model = next(iter(choice.names))
+        self._noise, self._why_no_noise = noise, _why_no_noise(model, rank, noise)
         self.calls: list[ModuleCall] = []
         self.device: torch.device | None = None  # Of the first result.
         self._choice, self._tensor_store, self._rank, self._old = choice, tensor_store, rank, old
         self._olds = {case.id: case for case in old.manifest.cases} if old else {}
+        self._olds_within: dict[tuple[int, int], list[Case]] = defaultdict(list)  # By rank and parent.
+        for case in self._olds.values() if old else ():
+            timing = self._old_timing(case)
+            self._olds_within[timing.rank, timing.parent].append(case)
         self._feedback = Feedback(self._olds.values())
         self._clock = 0
         self._replaying = False  # For the threads on which a side run's backward pass runs.
@@ -73,10 +89,19 @@ class Recorder:
         self._graphless: dict[nn.Module, list[ModuleCall]] = defaultdict(list)
         self._thread = _Thread()
         self._handles: list[Any] = []
+        self._outer: list[OuterCall] = []
+        self._steps = StepRecorder(
+            model,
+            tensor_store,
+            self._enter_step,
+            old.store if old else None,
+            self._feedback.has_olds_data,
+        )
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.enter_context(self._steps.watching(optimizers))
             for module in self._choice.names:
                 stack.enter_context(torch_private.intercept_calls(module, self._on_call))
             try:
@@ -85,7 +110,36 @@ class Recorder:
                 for handle in self._handles:
                     handle.remove()
 
+    @property
+    def _wants_noise(self) -> bool:
+        return self._old is None and self._why_no_noise is None
+
+    def measure_noise(self, store: Store) -> str | None:
+        """Measure the noise of a plain recording, whose tensors are in ``store``. Return why any of it has none."""
+        if self._old:
+            return None
+        if self._why_no_noise:
+            return self._why_no_noise
+        repeated: list[Repeated] = [*self._outer, *self._steps.steps]
+        repeated.sort(key=lambda each: each.calls[0].timing.enter)
+        return measure_model_noise(repeated, self._choice, store, self._noise_run, limited=not self._noise)
+
+    def mark_stepped(self) -> None:
+        self._steps.mark_stepped(self.calls, sharded=self._rank is not None)
+
+    @contextmanager
+    def _noise_run(self, run: NoiseRun) -> Iterator[None]:
+        token = _measuring.set(self)
+        self._announce(run)
+        try:
+            yield
+        finally:
+            self._announce(None)
+            _measuring.reset(token)
+
     def dump(self, name: str, value: Any) -> None:
+        if _measuring.get() not in (None, self):
+            return
         side, backward = self._thread.side, _in_backward()
         if side is not None:
             if not backward and (child := side.next_call(name, dump=True)):
@@ -100,7 +154,7 @@ class Recorder:
                 self._tensor_store.put(call.case, call.results, flatten({DUMP: value}))
 
     def _on_call(self, module: nn.Module, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or _measuring.get() not in (None, self):
             return function(*args, **kwargs)
         side = self._thread.side
         if side is not None:
@@ -130,15 +184,34 @@ class Recorder:
         key = case_key(axes | {kind: str(self._counts[name, kind])})
         case = Case(name, key, reference=Run(), backends={"": Run()})
         call = ModuleCall(case, Timing(self._tick(), rank=self._rank or 0), module, self._olds.get(case.id))
-        if self._old and call.old:
-            call.timing.backward = timing_of(call.old, self._old).backward
+        if call.old:
+            call.timing.backward = self._old_timing(call.old).backward
         stack = self._thread.stack
         if stack:
             call.parent, call.timing.parent = stack[-1], stack[-1].timing.enter
             stack[-1].children.append(call)
         for outer in stack if module is not None else ():
             outer.below.add(module)
+        if stack:
+            stack[0].inner.append(call)
         self.calls.append(call)
+        return call
+
+    def _old_timing(self, case: Case) -> Timing:
+        assert self._old is not None
+        return timing_of(case, self._old)
+
+    def _fused_away(self, old: Case, made: set[str]) -> Iterator[Case]:
+        """Yield the calls within one of old's that new did not make."""
+        timing = self._old_timing(old)
+        for case in self._olds_within[timing.rank, timing.enter]:
+            if case.id not in made and self._old_timing(case).enter > timing.enter:
+                yield case
+                yield from self._fused_away(case, made)
+
+    def _enter_step(self, name: str) -> ModuleCall:
+        call = self._enter(name, STEP, None)
+        call.timing.exit = self._tick()
         return call
 
     def _recorded(
@@ -149,9 +222,13 @@ class Recorder:
         inputs = distinct(torch_tensors(leaves))
         self._store_inputs(call, opened_arguments(leaves), self._choice.buffers(call.module))
         watch = WriteWatch(call.module, args, kwargs)
+        outer = None
+        if self._wants_noise and not call.parent:
+            outer = OuterCall.before(call, function, ArgTemplate.of((args, kwargs), leaves))
         boundary = Boundary(inputs, self._handles) if torch.is_grad_enabled() else None
         with while_gathered(call.module, partial(self._weights, call)) as weights:
             result = function(*args, **kwargs)
+        self._outer += [outer] if outer else []
         outputs = flatten({OUTPUT: result})
         self._tensor_store.put(call.case, call.results, outputs)
         self._store_changes(call, inputs | self._choice.buffers(call.module), outputs)
@@ -194,6 +271,8 @@ class Recorder:
             written,
             holders((args, kwargs)),
         )
+        fused = self._fused_away(call.old, {each.case.id for each in call.children})
+        call.old = reduce(with_weights_of, fused, call.old)
         weights = self._store_parameters(call, outputs) | self._choice.buffers(call.module)
         for name, tensor in self._choice.borrowed(call.module, call.below).items():
             if f"{GRAD}.{name}" in call.old.backends[""].tensors:
@@ -206,7 +285,7 @@ class Recorder:
             each.returned = None
         return result
 
-    def _announce(self, side: ModuleReplay | None) -> None:
+    def _announce(self, side: ModuleReplay | NoiseRun | None) -> None:
         self._thread.side, self._replaying = side, side is not None
 
     def _store_inputs(self, call: ModuleCall, arguments: Leaves, buffers: dict[str, Tensor]) -> None:
@@ -273,6 +352,15 @@ class Recorder:
         self._returning = call.timing.exit if prefix == UPSTREAM else call.timing.enter
         call.passes.setdefault(f"{prefix}.{name}", set()).add(torch_private.current_backward_pass())
         self._tensor_store.add(call.case, run, f"{prefix}.{name}", gradient)
+
+
+def _why_no_noise(model: nn.Module, rank: int | None, noise: bool | None) -> str | None:
+    """Return why the model is not to run again under random rounding, or None if it is."""
+    if noise is False:
+        return "it was recorded with noise=False"
+    if rank is not None or is_sharded(model):
+        return "a distributed model never runs again, since that could add collectives"
+    return None
 
 
 def _note_bypass(run: Run) -> None:

@@ -30,7 +30,7 @@ from numdiff.recording.arguments import (
     written_name,
 )
 from numdiff.recording.call import ModuleCall, Returned
-from numdiff.recording.noise import Replayed, add_noise, result_key
+from numdiff.recording.noise.replayed import Replayed, add_noise, result_key
 from numdiff.recording.ranks import CommunicationError, without_communication
 from numdiff.recording.state import SavedState, as_reference, back_at, without_checkpoints
 from numdiff.recording.tensor_store import TensorStore, fingerprint, load

@@ -13,14 +13,17 @@ from numdiff.capture.environment import describe_environment
 from numdiff.errors import NumdiffError
 from numdiff.formats.opening import open_snapshot
 from numdiff.recording.choosing import ModuleSelection, choose
-from numdiff.recording.ranks import require_replayable
+from numdiff.recording.dumps import dumping_to
+from numdiff.recording.ranks import require_replayable, world_size
 from numdiff.recording.recorder import Recorder
+from numdiff.recording.steps import optimizers_of
 from numdiff.recording.target import RecordingTarget, open_target
 from numdiff.recording.tensor_store import TensorStore, writing_to
 from numdiff.recording.totals import store_totals, with_gradients
 from numdiff.snapshot.manifest import RECORDING, Manifest
-from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.recordings import replayed_from
+from numdiff.snapshot.reader import SafetensorsStore, Snapshot
+from numdiff.snapshot.recordings import NO_FILTERS, filters_of, replayed_from
+from numdiff.snapshot.storage.folder import LocalFolder
 from numdiff.snapshot.writing.local import new_manifest
 
 _busy: set[torch.nn.Module] = set()
@@ -35,36 +38,53 @@ def recording(
     inputs_from: str | None,
     force: bool,
     noise: bool | None,
-) -> Iterator[Recorder]:
+    optimizer: Any,
+) -> Iterator[None]:
     """``filters`` has ``include``, ``exclude`` and ``depth``. A replay that gives none takes old's."""
     old = None if inputs_from is None else _open_old(inputs_from, path)
-    if old and not filters["include"] and not filters["exclude"] and filters["depth"] is None:
-        filters = {name: old.manifest.request.get(name, value) for name, value in filters.items()}
+    if old and filters == NO_FILTERS:
+        filters = filters_of(old)
     if isinstance(model, torch.nn.Module) and not _busy.isdisjoint(model.modules()):
         raise NumdiffError("this model is already being recorded: use one 'with numdiff.record' at a time")
-    choice = choose(model, **filters)
+    choice, optimizers = choose(model, **filters), optimizers_of(optimizer)
     if old:
+        require_replayable(model, old)
+        _require_repeatable_steps(optimizers)
         require_replayable(model, old)
     accumulating = with_gradients(choice)
     request = filters | {"inputs_from": old.manifest.id if old else None, "argument_writes": True}
+    request |= {"optimizer": True} if optimizers else {}
     manifest = new_manifest(kind=RECORDING, request=request)
     with open_target(path, manifest, force=force) as destination:
         tensor_store = TensorStore(destination.root)
         recorder = Recorder(choice, tensor_store, rank=destination.rank, old=old, noise=noise)
         _busy.update(choice.names)
         try:
-            with recorder.watching():
-                yield recorder
-            _require_calls(recorder, old)
-            if not old:
-                store_totals(recorder.calls, choice, tensor_store, accumulating)
+            with recorder.watching(optimizers), dumping_to(recorder.dump):
+                yield
+                _require_calls(recorder, old)
+                if not old:
+                    store_totals(recorder.calls, choice, tensor_store, accumulating)
+                no_noise = recorder.measure_noise(SafetensorsStore(LocalFolder(str(destination.root))))
         except BaseException:
             with contextlib.suppress(NumdiffError):  # The block's own exception says more.
                 _close(destination, tensor_store, _filled(manifest, recorder, choice), whole=False)
             raise
         finally:
             _busy.difference_update(choice.names)
+        if no_noise:
+            manifest.request["no_noise"] = no_noise
         _close(destination, tensor_store, _filled(manifest, recorder, choice), whole=True)
+
+
+def _require_repeatable_steps(optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    if any(isinstance(each, torch.optim.LBFGS) for each in optimizers):
+        raise NumdiffError("a step of LBFGS calls the model, so it cannot be replayed: leave out optimizer")
+    if optimizers and world_size() > 1:
+        raise NumdiffError(
+            "the ranks of a job cannot replay an optimizer, whose step may communicate: "
+            "leave out inputs_from or optimizer"
+        )
 
 
 def _open_old(location: str, path: Path) -> Snapshot:
@@ -95,6 +115,7 @@ def _require_calls(recorder: Recorder, old: Snapshot | None) -> None:
 
 
 def _filled(manifest: Manifest, recorder: Recorder, choice: ModuleSelection) -> Manifest:
+    recorder.mark_stepped()
     called = {call.module for call in recorder.calls}
     idle: Sequence[str] = [name for module, name in choice.names.items() if module not in called]
     return replace(

@@ -1,9 +1,11 @@
 """How a recorded model is laid out in a snapshot. A case is one call of one module, or one dumped value."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.ids import UPSTREAM, role
+from numdiff.snapshot.ids import UPSTREAM, params_of, role
 from numdiff.snapshot.manifest import Case
 from numdiff.snapshot.reader import Snapshot
 
@@ -17,6 +19,14 @@ HELD = (
 BUFFER = "buffer"
 SETTING = "setting"  # A plain attribute, such as ``eps``.
 DUMP = "dump"  # Among the results of a dump's case.
+
+# A parameter's part in an optimizer's step is a case too, with this axis in the place of ``call``. Its inputs are
+# ``param``, its settings, and these two. Its results are the update and ``mutated.state``.
+STEP = "optimizer_step"
+GRADIENT, STATE = "gradient", "state"
+UPDATE = "update"
+
+NO_FILTERS: Mapping[str, Any] = {"include": [], "exclude": [], "depth": None}
 
 
 @dataclass(slots=True)
@@ -56,6 +66,27 @@ def passed_through(case: Case, output: str) -> str | None:
     return next(
         (name for name, each in inputs if (each.digest, each.shape) == (entry.digest, entry.shape)), None
     )
+
+
+def is_step(key: str) -> bool:
+    """Return whether the case with this key is a parameter's part in an optimizer's step."""
+    return STEP in params_of(key)
+
+
+def filters_of(snapshot: Snapshot) -> dict[str, Any]:
+    """Return the options that chose a recording's modules."""
+    return {name: snapshot.manifest.request.get(name, default) for name, default in NO_FILTERS.items()}
+
+
+def has_optimizer(snapshot: Snapshot) -> bool:
+    """Return whether a recording watched an optimizer."""
+    return bool(snapshot.manifest.request.get("optimizer"))
+
+
+def why_no_noise(snapshot: Snapshot) -> str | None:
+    """Return why a recording's noise was not measured throughout, if it says so."""
+    reason = snapshot.manifest.request.get("no_noise")
+    return reason if isinstance(reason, str) else None
 
 
 def never_called(snapshot: Snapshot) -> list[str]:

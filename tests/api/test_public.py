@@ -17,7 +17,7 @@ SIGNATURES = {
     "compare": "old new * reference rtol atol exact only policy strict allow_inconclusive trust_digests ray progress",
     "compiled": "function * options",
     "dump": "name tensor *",
-    "record": "model path * include exclude depth inputs_from force noise",
+    "record": "model path * include exclude depth inputs_from force noise optimizer",
     "release": "old new * rtol atol exact only policy strict allow_inconclusive progress",
     "render": "comparison * everything",
     "verify": "snapshot * against max_rel_error rtol atol only policy strict allow_inconclusive progress",

@@ -100,7 +100,8 @@ def test_a_wrong_factor_shows_through_half_precision_rounding(tmp_path):
     def norm(x):
         return x * x.square().mean(-1, keepdim=True).rsqrt()
 
-    result = compared(tmp_path, model(norm, 1), model(lambda x: norm(x.float()).bfloat16(), 1.05), run)
+    new = model(lambda x: norm(x.float()).bfloat16(), 1.05)
+    result = compared(tmp_path, model(norm, 1), new, run, measured=True)
     assert result.first_divergence == "3/call=1/output"
 
 
@@ -143,4 +144,4 @@ def test_a_compiled_model_is_one_call_and_its_reference_is_not_compiled(tmp_path
     compiled = torch.compile(eager, backend=backend)
     assert compared(tmp_path / "a", eager, compiled, run, replay=True, depth=0).passed
     assert set(seen) == {torch.float32}
-    assert "depth=0" in compared(tmp_path / "b", eager, compiled, run).warnings[0]
+    assert compared(tmp_path / "b", eager, compiled, run).passed  # Its modules count as fused away.

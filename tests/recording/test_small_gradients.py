@@ -1,5 +1,7 @@
 """Gradients that are tiny because they are noise, and those that are tiny and real. Each fault is planted."""
 
+from functools import partial
+
 import pytest
 import torch
 from models import compared, recorded, unfolded
@@ -94,12 +96,12 @@ def test_the_advice_about_an_update_settles_it(tmp_path):
     result = compared(tmp_path, old, new, lambda model: attend(model, 2))
     weights = [each for each in result.unsettled if each.name.startswith("param.")]
     assert result.status == 2 and weights, numdiff.render(result)
-    assert all("each step in a block of its own" in each.advice for each in weights)
-    for step in "12":
-        new.load_state_dict(old.state_dict())
-        source = recorded(old, tmp_path / step / "old", attend)
-        settled = numdiff.compare(source, recorded(new, tmp_path / step / "new", attend, inputs_from=source))
-        assert settled.passed, numdiff.render(settled)
+    assert all("optimizer=..." in each.advice for each in weights)
+    old, new = attention(SDPBackend.FLASH_ATTENTION), attention(SDPBackend.MATH)
+    twice = partial(attend, steps=2)
+    source = recorded(old, tmp_path / "a", twice, optimizer=old._optimizer, noise=True)
+    settled = numdiff.compare(source, recorded(new, tmp_path / "b", twice, optimizer=new._optimizer))
+    assert settled.passed, numdiff.render(settled)
 
 
 def test_a_functional_relu_that_rounding_flips_is_inconclusive(tmp_path):

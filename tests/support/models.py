@@ -89,13 +89,15 @@ def step(model, seed=0):
 
 
 def recorded(model, path, run=step, **options):
+    """A plain recording measures its noise only if it is asked to, since that takes five more runs."""
+    options.setdefault("noise", None if options.get("inputs_from") else False)
     with numdiff.record(model, path, **options):
         run(model)
     return path
 
 
-def compared(folder, old, new, run=step, *, replay=False, **options):
-    first = recorded(old, folder / "old", run, **options)
+def compared(folder, old, new, run=step, *, replay=False, measured=False, **options):
+    first = recorded(old, folder / "old", run, noise=measured, **options)
     second = recorded(new, folder / "new", run, inputs_from=first if replay else None, **options)
     return numdiff.compare(first, second)
 

@@ -1,15 +1,19 @@
 """Following differences through a recording, to tell the code at fault from what lies downstream of it."""
 
+import cmath
 from dataclasses import dataclass, field, replace
 
+from numdiff.dtypes import DTYPES
 from numdiff.judge.modes import propagation
+from numdiff.judge.modes.steps import judge_update
 from numdiff.judge.modes.timeline import CallScope, TimelineEvent
 from numdiff.judge.modes.updates import Update, measure_update
 from numdiff.judge.pairs import TensorPair
 from numdiff.judge.results import Cause, Finding, as_uncovered, with_notes, with_warnings
+from numdiff.judge.tolerance.assumed_noise import step
 from numdiff.snapshot.ids import GRAD, PARAM, role
 from numdiff.snapshot.manifest import StoredNote
-from numdiff.snapshot.recordings import ROOT
+from numdiff.snapshot.recordings import ROOT, UPDATE
 from numdiff.snapshot.tensors import spec_text
 
 # The causes for which a difference is left unjudged, each with the reason that a report gives.
@@ -21,6 +25,8 @@ _EXCUSES: dict[Cause, str] = {
     "not_replayed": "it is the sum of backward passes that a replay cannot repeat",
     "cancellation": "beyond its limit, but it is so small that its terms may have cancelled",
 }
+_TOO_NOISY = "it is within its rounding noise, but that has grown so large that it could hide any fault"
+_ONLY_NEWS_NOISE = "it is within the rounding noise of new, which cannot vouch for itself, and old has none"
 # What would settle such a difference, where a replay does not.
 _NO_REPLAY = (
     "compare old with a plain recording of new, which has these gradients; or, to judge them to first order, "
@@ -31,11 +37,17 @@ _WRAP = (
     "that holds the model, and record and replay that module"
 )
 _ONE_STEP = (
-    "a replay does not repeat the optimizer: load old's weights into new before each step, and record and replay "
-    "each step in a block of its own; test the optimizer by giving both sides the same gradients and passing their "
-    "updates to numdiff.assert_close"
+    "record both sides with numdiff.record(..., optimizer=...), which judges each step; "
+    "a replay then runs each step on old's gradients"
+)
+_NOISY_GRADIENT = (
+    "a replay does not repeat the code between the backward pass and the step: record old again with noise=True, "
+    "or ignore '*/inputs/gradient' if that code has not changed"
 )
 _IGNORE = "give it a rule with an absolute limit, or with ignore if it does not matter"
+
+# A schedule that is computed in float32 rounds a few times in each step.
+_SINGLE_PRECISION = step(DTYPES["float32"])
 
 _WeightKey = tuple[int, str, str | None]  # A rank, a module, and the name of one of its weights or settings.
 
@@ -51,6 +63,7 @@ class DivergenceTracer:
     replay: bool  # Each module had the same inputs on both sides, so nothing is carried to the next.
     names: dict[CallScope, str]
     bypassed: set[CallScope]  # Calls whose gradients have, on one side only, a part that no replay has.
+    absorbing: set[CallScope]  # Calls whose own code makes, in new, the roundings of modules that old called.
     replay_advice: str
     # The failure that has reached each call's code.
     _faults: dict[CallScope, str] = field(default_factory=dict)
@@ -59,9 +72,12 @@ class DivergenceTracer:
     _doubted: set[CallScope] = field(default_factory=set)
     _drift: float = 0.0  # The largest relative error so far of a result that passed.
     _gradient_drift: float = 0.0  # Likewise, of a parameter's gradient.
+    _gradient_doubt: float = 0.0  # Likewise, of one that was inconclusive, or of such an update.
     _doubt: float = 0.0  # Likewise, of a result that was inconclusive.
     _updated: dict[CallScope, float] = field(default_factory=dict)  # Likewise, of a call's own weights.
     _rounded: bool = False  # Something has differed without failing.
+    # A value has come from outside the model with a difference that the runs which measured the noise did not have.
+    _unmeasured: bool = False
     _failure: str | None = None  # The first.
     _first: dict[_WeightKey, TensorPair] = field(default_factory=dict)  # Where each was first seen.
     # Weights whose gradient is small enough to be rounding noise, each with whether it was shown to be.
@@ -79,6 +95,9 @@ class DivergenceTracer:
             self._noise[weight] = self._noise.get(weight) or propagation.is_unreliable(finding, event.pair)
         if finding.verdict == "identical":
             self._is_unchanged(event)
+        elif _is_stepped(event):
+            self._after_step(event)
+            return None
         elif event.kind == "setting":
             return self._about_setting(event)
         else:
@@ -98,6 +117,8 @@ class DivergenceTracer:
             self._add_error(event, finding)
         if propagation.is_parameter_gradient(finding):  # Only the optimizer gets it.
             return
+        if event.is_step and event.kind == "result":  # It comes back as a stepped weight or state.
+            return
         if not self.replay:
             self._drifting.add(event.user)
         if fault is not None and (not self.replay or _is_plain_input(event)):
@@ -107,8 +128,11 @@ class DivergenceTracer:
         error = min(propagation.relative_error(finding), 1.0)
         if finding.cause == "not_replayed" or (finding.cause and finding.passed):
             return
-        if propagation.is_parameter_gradient(finding):
+        if propagation.is_parameter_gradient(finding) or event.is_step:
             self._gradient_drift = max(self._gradient_drift, error if finding.passed else 0.0)
+            if not finding.passed:
+                self._gradient_doubt = max(self._gradient_doubt, error)
+                self._doubted |= {event.user} if event.is_step and event.kind == "input" else set()
         elif finding.passed:
             self._drift = max(self._drift, error)
         elif event.kind == "weight":
@@ -116,6 +140,20 @@ class DivergenceTracer:
         else:
             self._doubt = max(self._doubt, error)
             self._doubted.add(event.user)
+
+    def _after_step(self, event: TimelineEvent) -> None:
+        """Take in a weight or a state that differs as a step left it. That step was judged, so this is not."""
+        if self.replay:
+            return
+        self._drifting.add(event.own)
+        self._rounded = self._rounded or not self._failure
+        if self._failure:
+            self._faults.setdefault(event.own, self._failure)
+        elif not event.is_step:
+            self._updated[event.own] = max(
+                self._updated.get(event.own, 0.0), propagation.relative_error(event.finding)
+            )
+            self._unmeasured = self._unmeasured or bool(self._gradient_doubt)
 
     def _about_call(self, event: TimelineEvent) -> Finding:
         finding = event.finding
@@ -128,26 +166,70 @@ class DivergenceTracer:
 
     def _about_value(self, event: TimelineEvent) -> Finding:
         finding, outside = event.finding, not event.maker[1]
-        given = outside and event.kind in ("input", "upstream")
+        given = outside and event.kind in ("input", "upstream") and not event.is_step
         if given and event.kind == "input" and not self._carries_drift(event) and _differs(finding):
             return _as_inputs(finding, "the model's input differs, so what follows says nothing")
+        if event.is_step and finding.name == UPDATE and event.pair:
+            finding = judge_update(finding, event.pair, carried=self._carries_drift(event))
+        if event.pair and propagation.is_undecided(finding) and not (self.replay and not outside):
+            held = propagation.held_to_noise(event.pair, event.pair.old, carried=self._carries_drift(event))
+            if held and not held.reason and not held.too_noisy:
+                finding = propagation.with_measured_limits(finding, held)
+        if finding.passed and given and not self._unmeasured and event.pair:
+            held = propagation.held_to_noise(event.pair, event.pair.old, carried=True)
+            self._unmeasured = held is None or held.reason is not None
         if finding.passed is not False or finding.verdict == "corrupt":
             return finding
         if finding.problems == ("values",) and self._is_not_replayed(event):
             excused = _excused(finding, "not_replayed", _NO_REPLAY)
             return replace(excused, assessment=None, notes=(), typed_notes=())
-        if follows := self._faults.get(event.maker) or (self._failure if self.replay and outside else None):
+        if follows := self._faults.get(event.maker) or (
+            self._failure if outside and (self.replay or event.is_step) else None
+        ):
             return replace(finding, follows=follows)
         if event.pair and propagation.is_only_values(finding):
-            if _has_cancelled(event, event.pair):
+            finding, is_measured = self._by_noise(event, finding)
+            if finding.passed is not False:
+                return finding
+            if not is_measured and _has_cancelled(event, event.pair):
                 said = "its terms cancel, and it differs by no more than their rounding"
                 return _as_close(finding, "cancellation", said)
-            if excuse := self._excuse(event, event.pair):
+            if excuse := self._excuse(event, event.pair, is_measured=is_measured):
                 return _excused(finding, excuse, self._advice(event))
         if given and finding.verdict != "missing":
             what = "the model's input" if event.kind == "input" else "the gradient from the loss"
             return _as_inputs(finding, f"{what} differs, so what follows says nothing")
         return with_notes(finding, self._blame(event))
+
+    def _by_noise(self, event: TimelineEvent, finding: Finding) -> tuple[Finding, bool]:
+        """Hold a value that is beyond its limit to measured noise. Also return whether that is decisive."""
+        pair, carried, outside = event.pair, self._carries_drift(event), not event.maker[1]
+        assert pair is not None
+        if self.replay and not outside:  # The replay measured the noise of each module's own code.
+            return finding, event.is_step
+        trusted = event.maker not in self._doubted and not (carried and self._unmeasured)
+        if event.is_step and finding.name == UPDATE:  # Its own rule has taken old's noise into account.
+            return finding, not carried or (trusted and propagation.noise_of(pair.old, UPDATE) is not None)
+        held = propagation.held_to_noise(pair, pair.old, carried=carried)
+        is_olds = held is not None
+        held = held or propagation.held_to_noise(pair, pair.new, carried=carried)
+        if held is None or (not is_olds and not carried):
+            return finding, False
+        judged = propagation.with_measured_limits(finding, held)
+        if held.reason:
+            # The code outside the model never ran again, so its noise is only an estimate.
+            return judged, trusted and (not outside or event.is_step)
+        # A parameter's gradient is all noise if its terms cancel. Those terms have been judged.
+        may_be_noise = propagation.is_parameter_gradient(finding) or event.is_step
+        if is_olds and (not held.too_noisy or (may_be_noise and not self._is_in_doubt(event))):
+            said = ["proves little: it is mostly rounding noise"] if held.too_noisy else []
+            return with_notes(judged, said), True
+        reason = _TOO_NOISY if is_olds else _ONLY_NEWS_NOISE
+        return as_uncovered(judged, "inconclusive", reason, "accumulated_rounding", self._advice(event)), True
+
+    def _is_in_doubt(self, event: TimelineEvent) -> bool:
+        """Return whether the code that made a value was given an inconclusive one."""
+        return event.maker in self._doubted or (event.is_step and bool(self._gradient_doubt))
 
     def _is_not_replayed(self, event: TimelineEvent) -> bool:
         if event.kind not in ("gradient", "upstream") or event.pair is None:
@@ -158,21 +240,26 @@ class DivergenceTracer:
         )
         return event.maker in self.bypassed or (self.replay and any(left_out))
 
-    def _excuse(self, event: TimelineEvent, pair: TensorPair) -> Cause | None:
+    def _excuse(self, event: TimelineEvent, pair: TensorPair, *, is_measured: bool) -> Cause | None:
+        """Return why a value that is beyond its limit is inconclusive, or None if it fails."""
         finding, carried = event.finding, self._carried(event)
-        if self._rounded and _may_have_cancelled(event, pair, carried):
+        if not is_measured and self._rounded and _may_have_cancelled(event, pair, carried):
             return "cancellation"
         if not self.replay and propagation.may_be_narrow_sum(finding, pair, event.upstream):
-            return "narrow_sum"
+            return "narrow_sum"  # Random rounding takes so large an error of torch's own kernel for a fault.
         if not self._carries_drift(event):
             return None
+        if is_measured:  # A value may lie at a kink that no run moved it across.
+            return "accumulated_rounding" if propagation.may_be_flips(finding, 0.0) else None
+        if event.is_step and event.kind == "result":  # Adam turns a gradient of noise into a full step.
+            return "accumulated_rounding"
         if propagation.is_exact(finding):
             explained = propagation.may_be_flips(finding, carried) or (
                 event.maker in self._doubted and propagation.within_gain(finding, carried)
             )
         else:
-            explained = not propagation.is_scaled(finding, pair, carried) and (
-                propagation.within_gain(finding, carried) or propagation.may_be_flips(finding, carried)
+            explained = propagation.within_gain(finding, carried) or propagation.may_be_flips(
+                finding, carried
             )
         return "accumulated_rounding" if explained else None
 
@@ -180,20 +267,26 @@ class DivergenceTracer:
         """Return the largest relative error that the code which made this value may have been given."""
         if not self._carries_drift(event):
             return 0.0
+        if event.is_step:
+            return max(self._gradient_drift, self._gradient_doubt)
         if self.replay:  # The user's own run has accumulated what the replay kept apart.
             return max(min(propagation.GAIN * self._drift, 1.0), self._doubt, *self._updated.values())
         doubt = self._doubt if event.maker in self._doubted else 0.0
         return max(self._drift, doubt, self._updated.get(event.maker, 0.0))
 
     def _carries_drift(self, event: TimelineEvent) -> bool:
+        if event.is_step and event.kind == "input":  # The user's code made it from the model's gradients.
+            return self._rounded
         if self.replay:  # Only the values that the code outside the model made come from the user's own run.
             return not event.maker[1] and self._rounded
-        return event.maker in self._drifting
+        return event.maker in self._drifting or event.maker in self.absorbing
 
     def _advice(self, event: TimelineEvent) -> str:
         """Return what would settle a difference that rounding may explain."""
         if event.kind == "weight":
             return _ONE_STEP
+        if event.is_step:
+            return _NOISY_GRADIENT if self.replay else self.replay_advice
         if not event.maker[1] and (self.replay or event.maker not in self._doubted):
             return _WRAP
         return _IGNORE if self.replay else self.replay_advice
@@ -206,6 +299,8 @@ class DivergenceTracer:
             notes.append(
                 f"made by the own {way} code of {'the model' if maker == ROOT else maker}, between modules"
             )
+        if event.is_step and event.kind == "input":
+            notes.append("made from the modules' gradients by the code before the optimizer's step")
         if self._carries_drift(event):
             notes.append("its inputs differ by rounding, though far less than this: a replay would make sure")
         return notes
@@ -221,7 +316,12 @@ class DivergenceTracer:
     def _about_weight(self, event: TimelineEvent) -> Finding:
         finding, pair = event.finding, event.pair
         assert pair is not None
-        name, contents = pair.name.partition(".")[2], _contents(pair)
+        name, contents = pair.name.partition(".")[2] or finding.kernel, _contents(pair)
+        held = None if self.replay else propagation.held_to_noise(pair, pair.old, carried=True)
+        if held is None or held.reason or held.too_noisy:
+            self._unmeasured = True
+        elif propagation.is_only_values(finding):  # It is a buffer as an earlier call left it.
+            return propagation.with_measured_limits(finding, held)
         if self._is_unchanged(event):
             # A buffer, such as a table of frequencies, is computed when the model is built and may round.
             if finding.passed is False or (role(pair.name) == PARAM and _differs(finding)):
@@ -261,20 +361,37 @@ class DivergenceTracer:
             self._updates[key] = measure_update(self._first[_key(event)], pair, finding)
         return self._updates[key]
 
-    def _about_setting(self, event: TimelineEvent) -> Finding:
+    def _about_setting(self, event: TimelineEvent) -> Finding | None:
         """Fail a changed number, which is part of what the module computes. A changed switch only gets a warning."""
         finding, pair, leaf = event.finding, event.pair, event.finding.name or ""
         if pair is None or not _differs(finding):
             return finding
         old, new = pair.old.spec(leaf), pair.new.spec(leaf)
-        said = f"the module's setting {leaf.partition('.')[2]} changed: {spec_text(old)} -> {spec_text(new)}"
+        owner = "optimizer" if event.is_step else "module"
+        said = f"the {owner}'s setting {leaf.partition('.')[2]} changed: {spec_text(old)} -> {spec_text(new)}"
         is_number = pair.old.number(leaf) is not None or pair.new.number(leaf) is not None
+        if event.is_step:
+            return self._about_step_setting(event, pair, said)
         if not self._is_unchanged(event) and is_number and finding.passed is False:
             # It changes as the model runs, so it may be a statistic or a timer as well as a schedule.
             return pair.uncovered("inconclusive", said, _IGNORE, warnings=(said,))
         if not self._is_unchanged(event) or not is_number:
             return with_warnings(pair.uncovered("skipped", said), [said])
-        finding = self._once(pair.finding("values", said), (finding.kernel, said))
+        return self._as_changed_setting(
+            event, self._once(pair.finding("values", said), (finding.kernel, said))
+        )
+
+    def _about_step_setting(self, event: TimelineEvent, pair: TensorPair, said: str) -> Finding | None:
+        """Report a change once for all parameters. A rate that one side keeps in a float32 tensor has not changed."""
+        old, new = pair.old.number(pair.name), pair.new.number(pair.name)
+        if old is None and new is None:
+            is_first = self._reported.setdefault(said, event.finding.id) == event.finding.id
+            return with_warnings(pair.uncovered("skipped", said), [said]) if is_first else None
+        if old is not None and new is not None and cmath.isclose(old, new, rel_tol=_SINGLE_PRECISION):
+            return None
+        return self._as_changed_setting(event, self._once(pair.finding("values", said), pair.name))
+
+    def _as_changed_setting(self, event: TimelineEvent, finding: Finding) -> Finding:
         self._failure = self._failure or finding.id
         self._faults.setdefault(event.own, finding.follows or finding.id)
         return finding
@@ -283,6 +400,15 @@ class DivergenceTracer:
         """Report a change once. Later calls, and modules that share the weight, follow the first finding."""
         first = self._reported.setdefault(change, finding.follows or finding.id)
         return finding if first == finding.id else replace(finding, follows=first)
+
+
+def _is_stepped(event: TimelineEvent) -> bool:
+    """Return whether a weight or a state is intact, and on both sides as a recorded step left it."""
+    pair, finding = event.pair, event.finding
+    if event.kind != "weight" or pair is None or finding.verdict == "corrupt" or finding.warnings:
+        return False
+    entries = (side.run.tensors.get(pair.name) for side in (pair.old, pair.new))
+    return all(each is not None and each.stepped for each in entries)
 
 
 def _is_plain_input(event: TimelineEvent) -> bool:
@@ -341,11 +467,9 @@ def _as_inputs(finding: Finding, said: str) -> Finding:
 
 def _as_close(finding: Finding, cause: Cause, said: str) -> Finding:
     """Pass a value that was judged again at the scale that applies to it."""
-    measured = finding.assessment and replace(
-        finding.assessment, verdict="close", problems=(), reason=None, limit_used=None
-    )
-    passed = replace(finding, verdict="close", problems=(), reason=None, cause=cause, assessment=measured)
-    return with_notes(passed, [said])
+    passed = propagation.as_close(finding)
+    measured = passed.assessment and replace(passed.assessment, limit_used=None)
+    return with_notes(replace(passed, cause=cause, assessment=measured), [said])
 
 
 def _excused(finding: Finding, cause: Cause, advice: str) -> Finding:

@@ -1,16 +1,23 @@
-"""Deciding which differences in a recording may be only the rounding of earlier modules, carried forward."""
+"""Deciding which differences in a recording may be only the rounding of earlier modules, carried forward.
+
+Measured noise decides where a recording has it. The estimates here are for what it does not cover.
+"""
 
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from numdiff.arrays import Array
 from numdiff.dtypes import DTYPES
 from numdiff.judge.pairs import TensorPair
 from numdiff.judge.pipeline import judge_pair
+from numdiff.judge.policy.rules import with_noise_kind
 from numdiff.judge.results import Finding
 from numdiff.judge.tolerance.assumed_noise import step
+from numdiff.judge.tolerance.model_noise import Held, blocks, hold, score
 from numdiff.snapshot.ids import GRAD, PARAM, UPSTREAM, role
-from numdiff.snapshot.manifest import Run
+from numdiff.snapshot.manifest import ModelNoise, Run
+from numdiff.snapshot.reader import RunRef
 
 # A sharp softmax or a sum that cancels multiplies a relative error. docs/models.md has the largest factor seen.
 GAIN = 16
@@ -20,8 +27,6 @@ _FLIPS = 64
 _FLIPS_BY_CHANCE = 2
 _NO_CHANCE = 1e-3  # With fewer flips than this to expect, even one changed integer is no accident.
 _GROSS = 1 / 2  # Beyond this relative error, little is left of a tensor.
-# Rounding moves many elements each in its own direction. It scales them all alike only through a shared factor.
-_SCALE_GAIN = 4
 MANY = 16  # The tensor's energy, in units of its largest element's. A peaked softmax's gradient has about 2.
 _CANCELLED = 1 / 8  # A sum of unrelated terms is rarely this much smaller than their norm.
 _SLIGHT = 1 / 32  # An error up to this share of a gradient leaves its size and direction as they were.
@@ -33,6 +38,59 @@ class UpstreamSize(NamedTuple):
 
     norm: float = 0.0
     size: int = 0
+
+
+def noise_of(side: RunRef, name: str) -> ModelNoise | None:
+    """Return the measured noise of a recorded tensor, if it has any."""
+    entry = side.run.tensors.get(name)
+    return entry.model_noise if entry else None
+
+
+def held_to_noise(pair: TensorPair, side: RunRef, *, carried: bool) -> Held | None:
+    """Hold new to one side's noise: that of the whole model if rounding was ``carried`` here, or else its module's."""
+    noise = noise_of(side, pair.name)
+    deviation = None if noise is None else noise.total if carried else noise.own
+    arrays = dense_arrays(pair.name, pair.old, pair.new) if deviation else None
+    if noise is None or deviation is None or arrays is None:
+        return None
+    return hold(score(blocks(*arrays), noise.typical), deviation)
+
+
+def dense_arrays(name: str, *sides: RunRef) -> list[Array] | None:
+    """Return a tensor's values on each side, or None unless they are dense, equally shaped and not empty."""
+    if not all(name in side.run.tensors and side.run.tensors[name].layout == "strided" for side in sides):
+        return None
+    arrays = [side.tensor(name).array for side in sides]
+    return arrays if arrays[0].size and all(each.shape == arrays[0].shape for each in arrays) else None
+
+
+def with_measured_limits(finding: Finding, held: Held) -> Finding:
+    """Return the finding with the limits that measured noise gave it, and with their verdict."""
+    assert finding.assessment is not None and finding.tolerance is not None
+    used = held.used if math.isfinite(held.used) else None
+    measured = replace(finding.assessment, limits=held.limits, limit_used=used, noise_used=True)
+    finding = replace(
+        finding, assessment=measured, tolerance=with_noise_kind(finding.tolerance, measured=True)
+    )
+    return as_failure(finding, held.reason) if held.reason else as_close(finding)
+
+
+def as_close(finding: Finding) -> Finding:
+    """Return a finding whose values pass after all."""
+    measured = finding.assessment and replace(
+        finding.assessment, verdict="close", problems=(), reason=None, exceeding=0, worst=None, region=None
+    )
+    return replace(
+        finding, verdict="close", problems=(), reason=None, gap=None, advice=None, assessment=measured
+    )
+
+
+def as_failure(finding: Finding, reason: str) -> Finding:
+    """Return a finding whose values fail for this reason alone."""
+    measured = finding.assessment and replace(
+        finding.assessment, verdict="values", problems=("values",), reason=reason
+    )
+    return replace(finding, verdict="values", problems=("values",), reason=reason, assessment=measured)
 
 
 def relative_error(finding: Finding) -> float:
@@ -56,6 +114,12 @@ def is_only_values(finding: Finding) -> bool:
     return default and finding.problems == ("values",) and finding.assessment is not None
 
 
+def is_undecided(finding: Finding) -> bool:
+    """Return whether the default rule could not tell if a tensor's values are right."""
+    default = finding.tolerance is not None and finding.tolerance.rule is None
+    return default and finding.gap == "inconclusive" and finding.assessment is not None
+
+
 def within_gain(finding: Finding, drift: float) -> bool:
     """Return whether the error is no more than the drift so far, amplified as one module may amplify it.
 
@@ -63,19 +127,6 @@ def within_gain(finding: Finding, drift: float) -> bool:
     """
     limit = min(GAIN * drift, max(_GROSS, 2 * drift))
     return relative_error(finding) <= max(limit, _step(finding))
-
-
-def is_scaled(finding: Finding, pair: TensorPair, drift: float) -> bool:
-    """Return whether the error is mostly one wrong factor on a broad tensor, and a larger one than drift explains."""
-    measured, old = finding.assessment, pair.old.summary(finding.name or "")
-    if measured is None or old is None or not old.rms or not old.max_abs:
-        return False
-    assert finding.old is not None
-    broad = math.prod(finding.old.shape or ()) * (old.rms / old.max_abs) ** 2 >= MANY
-    new, error = pair.new.summary(finding.name or ""), relative_error(finding)
-    size = (new.rms or 0.0) / old.rms if new else 0.0
-    across = size * math.sqrt(max(1 - (measured.cosine_similarity or 0) ** 2, 0))
-    return broad and error > max(_SCALE_GAIN * drift, 2 * _step(finding), 2 * across)
 
 
 def may_be_flips(finding: Finding, drift: float) -> bool:

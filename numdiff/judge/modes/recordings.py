@@ -5,15 +5,24 @@ from dataclasses import replace
 
 from numdiff.errors import NumdiffError
 from numdiff.judge.modes.divergence import DivergenceTracer
+from numdiff.judge.modes.fusion import Fusions, with_fused_weights
+from numdiff.judge.modes.propagation import relative_error
 from numdiff.judge.modes.timeline import CallScope, TimelineEvent, align_call, annotate_call
 from numdiff.judge.pairs import CasePair
 from numdiff.judge.pipeline import judge
 from numdiff.judge.results import Comparison, Finding, with_notes
 from numdiff.judge.tolerance.values import Progress
-from numdiff.snapshot.ids import PARAM, role, selects
+from numdiff.snapshot.ids import OUTPUT, PARAM, role, selects
 from numdiff.snapshot.manifest import RECORDING, StoredNote
 from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.recordings import never_called, replayed_from, timing_of
+from numdiff.snapshot.recordings import (
+    has_optimizer,
+    is_step,
+    never_called,
+    replayed_from,
+    timing_of,
+    why_no_noise,
+)
 from numdiff.text import counted, shorten
 
 
@@ -28,20 +37,22 @@ def judge_recordings(
     old, new = comparison.old, comparison.new
     assert old is not None
     replay = _is_replay(old, new)
-    by_case = judge(cases, align_call, annotate_call, progress)
+    by_case = judge(with_fused_weights(cases), align_call, annotate_call, progress)
     events = sorted((event for found in by_case for event in found), key=lambda event: event.order)
     calls = [event for event in events if event.finding.verdict != "added"]
     names = {event.own: event.finding.kernel for event in calls}
     advice = f"replay with numdiff.record(..., inputs_from={old.location!r}), and compare old with the replay"
-    tracer = DivergenceTracer(replay, names, _bypassed(old, new), advice)
-    findings = _note_changed_settings(events, [tracer.trace(event) for event in events])
+    fusions = Fusions(events, old, new)
+    tracer = DivergenceTracer(replay, names, _bypassed(old, new), fusions.absorbing, advice)
+    traced = [None if place in fusions else tracer.trace(event) for place, event in enumerate(events)]
+    findings = _note_changed_settings(events, list(fusions.settle(traced)))
     findings = _narrow(findings, comparison.only)
     first = next((each.id for each in findings if each.passed is False), None)
     return replace(
         comparison,
         findings=findings,
         first_divergence=first,
-        notes=(*comparison.notes, *_notes(old, new, replay=replay)),
+        notes=(*comparison.notes, *_notes(old, new, replay=replay), *_noise_note(findings, replay=replay)),
         warnings=(*comparison.warnings, *_advice(findings, old, new, replay=replay)),
     )
 
@@ -98,6 +109,8 @@ def _narrow(findings: list[Finding], only: Sequence[str]) -> list[Finding]:
 def _notes(old: Snapshot, new: Snapshot, *, replay: bool) -> Iterator[str]:
     if replay:
         yield "a replay: each module ran on the same stored inputs, so each failure is its own"
+    if has_optimizer(old) and not any(is_step(case.key) for case in old.manifest.cases):
+        yield "the optimizer made no step in old, so no update was compared"
     was, now = never_called(old), never_called(new)
     for names, where in [(was, "")] if was == now else [(was, " in old"), (now, " in new")]:
         if names:
@@ -105,7 +118,20 @@ def _notes(old: Snapshot, new: Snapshot, *, replay: bool) -> Iterator[str]:
             yield f"never called{where}, so not recorded: {', '.join(shown)}"
 
 
+def _noise_note(findings: list[Finding], *, replay: bool) -> Iterator[str]:
+    """Yield how much a pass by the noise of the whole model leaves unseen."""
+    passes = (each for each in findings if each.passed and each.assessment and each.assessment.noise_used)
+    errors = [relative_error(each) for each in passes if role(each.name or "") == OUTPUT]
+    if errors and not replay:
+        yield (
+            f"rounding has accumulated to {100 * max(errors):.2g}% of a module's output, which is within its measured "
+            "noise: only a replay can see a fault that is no larger"
+        )
+
+
 def _advice(findings: list[Finding], old: Snapshot, new: Snapshot, *, replay: bool) -> Iterator[str]:
+    if any(each.verdict == "missing" and is_step(each.key) for each in findings) and not has_optimizer(new):
+        yield "only old has the optimizer's steps: record new with numdiff.record(..., optimizer=...) too"
     unseen = set(never_called(new)) if new.manifest.request.get("compiled") else set()
     if any(each.verdict == "missing" and each.kernel in unseen for each in findings):
         yield (
@@ -125,3 +151,5 @@ def _advice(findings: list[Finding], old: Snapshot, new: Snapshot, *, replay: bo
             f"{counted(count, 'tensor')} cannot be judged, as rounding has accumulated and "
             f"could hide a fault: replay with numdiff.record(..., inputs_from={old.location!r})"
         )
+        if reason := why_no_noise(old):
+            yield f"old's rounding noise was not measured: {reason}"

@@ -16,11 +16,14 @@ from numdiff.snapshot.manifest import Case
 from numdiff.snapshot.recordings import (
     BUFFER,
     DUMP,
+    GRADIENT,
     HELD,
     INPUT,
     SETTING,
+    STATE,
     Timing,
     has_argument_writes,
+    is_step,
     passed_through,
     replayed_from,
     timing_of,
@@ -34,7 +37,9 @@ _EDITED = "it does not match its digest: it changed after it was recorded"
 _KINDS: dict[str, EventKind] = {
     INPUT: "input",
     HELD: "input",
+    GRADIENT: "input",
     SETTING: "setting",
+    STATE: "weight",
     PARAM: "weight",
     BUFFER: "weight",
     UPSTREAM: "upstream",
@@ -64,6 +69,11 @@ class TimelineEvent:
         else:
             time = timing.exit if self.kind == "result" else timing.enter, 0, 0
         return *time, get_args(EventKind).index(self.kind), timing.rank
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it is about a parameter's part in an optimizer's step."""
+        return is_step(self.finding.key)
 
     @property
     def own(self) -> CallScope:
@@ -116,11 +126,22 @@ def align_call(cases: CasePair) -> AlignedCall:
             is_compared = (
                 _is_compared(runs, name, outermost=not timing.parent, replay=replay)
                 if runs is inputs
-                else not _is_write(name) or all(map(has_argument_writes, cases.snapshots))
+                else _is_compared_result(runs, name)
             )
             is_gone = name in copied and name not in runs.new
             (leaves if is_compared and not is_gone else unpaired).append(runs.pair(name))
     return AlignedCall(cases, timing, leaves=leaves, unpaired=unpaired)
+
+
+def _is_compared_result(results: RunPair, name: str) -> bool:
+    # Optimizers keep state in their own ways.
+    if name.startswith(f"{MUTATED}.{STATE}.") and is_step(results.id.key):
+        return all(name in side.run.tensors for side in (results.old, results.new)) or all(
+            name in side.run.values for side in (results.old, results.new)
+        )
+    return not _is_write(name) or all(
+        has_argument_writes(side.snapshot) for side in (results.old, results.new)
+    )
 
 
 def _is_write(name: str) -> bool:
@@ -160,7 +181,9 @@ def _no_longer_copied(old: Case, new: Case) -> Iterator[str]:
 def _is_compared(inputs: RunPair, name: str, *, outermost: bool, replay: bool) -> bool:
     """Return whether to judge an input. Libraries rename and reorder what they pass between their modules."""
     if name in inputs.old and name in inputs.new:
-        return True
+        return role(name) != STATE or (name in inputs.old.run.tensors) == (name in inputs.new.run.tensors)
+    if name == GRADIENT:  # A replay from other data stores none of a step's tensors.
+        return all(PARAM in side for side in (inputs.old, inputs.new))
     if any(name in side.run.values or side.run.skipped for side in (inputs.old, inputs.new)):
         return False
     if role(name) == INPUT:
@@ -204,7 +227,7 @@ def _about_unpaired(pair: TensorPair) -> Finding | None:
         if is_edited(has, pair.name):
             return pair.finding("corrupt", _EDITED)
         is_optional = has is pair.new or not replayed_from(has.snapshot)
-        if replayed_from(lacks.snapshot) and is_optional and not _is_write(pair.name):
+        if replayed_from(lacks.snapshot) and is_optional and role(pair.name) != MUTATED:
             return None
     if has is pair.new:
         return pair.finding("added")

@@ -1,0 +1,120 @@
+"""Judging the update of a recorded optimizer step at its own scale, which is far below that of its weight."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from numdiff.arrays import Array
+from numdiff.judge.modes import propagation
+from numdiff.judge.pairs import TensorPair
+from numdiff.judge.results import Finding
+from numdiff.judge.tolerance.assumed_noise import step
+from numdiff.judge.tolerance.model_noise import Held, Values, blocks, hold, limits_of, score
+from numdiff.snapshot.ids import PARAM
+from numdiff.snapshot.manifest import Deviation
+
+# A fused optimizer rounds a weight once, and a plain one after each operation. So they may be so many epsilons apart.
+_WEIGHT_ROUNDINGS = 2
+# The update's own arithmetic may be off by so many steps of its dtype, as the default rule allows.
+_STEPS = 4
+_BY_CHANCE = 4  # Standard deviations of a sum of unrelated roundings.
+_TURNED = 1 / 8  # Rounding alone turns no more than this share of an update around.
+
+
+@dataclass
+class _Sums:
+    """Sums over the elements that an update moves away from zero, or over those that it moves towards it."""
+
+    old: float = 0.0  # Of the magnitudes.
+    new: float = 0.0
+    squares: float = 0.0  # Of the changes in magnitude.
+    turned: float = 0.0  # Of the magnitudes that new moves the other way.
+
+    def add(self, old: Values, new: Values) -> None:
+        was, now = np.abs(old), np.abs(new)
+        self.old += float(was.sum())
+        self.new += float(now.sum())
+        self.squares += float(np.square(now - was, dtype=np.float64).sum())
+        self.turned += float(np.minimum(was, now)[(old * np.sign(new).conj()).real < 0].sum())
+
+    def growth(self, share: float) -> float:
+        """Return the change in size, as a multiple of this share of the size and of what chance explains."""
+        limit = share * max(self.old, self.new) + _BY_CHANCE * math.sqrt(self.squares)
+        return (self.new - self.old) / limit if limit else 0.0
+
+
+def judge_update(finding: Finding, pair: TensorPair, *, carried: bool) -> Finding:
+    """Judge an update that the default rule fails. ``carried`` says that the step's inputs differ by rounding.
+
+    Each element may be off by the rounding of its weight, and beyond that by the noise of the step's inputs. In half
+    precision the former can be more than the whole update, so the update's size and direction are tested too.
+    """
+    arrays = propagation.dense_arrays(pair.name, pair.old, pair.new)
+    inputs = pair.old.snapshot.run(pair.id._replace(backend="inputs"))
+    weight = propagation.dense_arrays(PARAM, inputs)
+    if (
+        not propagation.is_only_values(finding)
+        or not arrays
+        or not weight
+        or weight[0].shape != arrays[0].shape
+    ):
+        return finding
+    noise = propagation.noise_of(pair.old, pair.name) if carried else None
+    summary, dtype = pair.old.summary(pair.name), weight[0].dtype.part
+    outward, inward = _Sums(), _Sums()
+    rms = summary.rms if summary else 0.0
+    scored = score(
+        _beyond_rounding(arrays[0], arrays[1], weight[0], rms, outward, inward),
+        noise.typical if noise else rms or 1,
+    )
+    deviation = noise.total if noise else Deviation()
+    limits = limits_of(deviation, scored.elements)
+    held = hold(scored, deviation)
+    if held.reason and not noise:
+        held = held._replace(reason="it differs by more than the rounding of its weight explains")
+    # A weight decay that half precision rounds away changes the two halves in opposite ways. A wrong rate does not.
+    share = _STEPS * step(dtype) + limits.bias / (scored.size or 1)
+    low, high = sorted(each.growth(share) for each in (outward, inward))
+    old, new = outward.old + inward.old, outward.new + inward.new
+    if max(low, -high) > 1 or (not new and scored.deviation.mean):
+        size = (
+            f"{new / old:.3g} times as large as old's"
+            if old and new
+            else "absent"
+            if old
+            else "not zero, as old's is"
+        )
+        held = held._replace(reason=f"new's update is {size}", used=max(low, -high, held.used))
+    elif (
+        not held.reason
+        and outward.turned + inward.turned > (_TURNED + limits.mean / (scored.size or 1)) * old
+    ):
+        held = held._replace(reason="new's update moves the weight the other way", used=math.inf)
+    return propagation.with_measured_limits(finding, held) if noise else _with_assumed_limits(finding, held)
+
+
+def _beyond_rounding(
+    old: Array, new: Array, weight: Array, rms: float, outward: _Sums, inward: _Sums
+) -> Iterator[tuple[Values, Values]]:
+    """Yield old's values, and new's with as much of each error taken off as rounding explains. Add up the sums too."""
+    dtype = weight.dtype.part
+    for was, now, before in blocks(old, new, weight):
+        finite = np.isfinite(was) & np.isfinite(before)
+        was, now, before = (np.where(finite, each, 0) for each in (was, now, before))
+        is_outward = ((was + now) * np.sign(before).conj()).real >= 0
+        outward.add(was[is_outward], now[is_outward])
+        inward.add(was[~is_outward], now[~is_outward])
+        largest = np.maximum(np.maximum(np.abs(before), np.abs(before + was)), 2.0**dtype.min_exponent)
+        allowed = _WEIGHT_ROUNDINGS * dtype.eps * largest + _STEPS * step(dtype) * np.maximum(
+            np.abs(was), rms
+        )
+        error = now - was
+        yield was, was + error * (1 - allowed / np.maximum(np.abs(error), allowed))
+
+
+def _with_assumed_limits(finding: Finding, held: Held) -> Finding:
+    assert finding.assessment is not None
+    finding = replace(finding, assessment=replace(finding.assessment, limits={}, limit_used=None))
+    return propagation.as_failure(finding, held.reason) if held.reason else propagation.as_close(finding)
