@@ -55,6 +55,9 @@ class CaptureOptions:
     layouts: bool = _option(
         False, "sweep", "--layouts", "Also run each case on transposed, sliced and misaligned tensors."
     )
+    thorough: bool = _option(
+        False, "sweep", "--thorough", "Also run each case on the values, layouts and sizes that expose bugs."
+    )
     configs: bool = _option(
         False, "passes", "--configs", "Also run each configuration of an autotuned Triton kernel alone."
     )

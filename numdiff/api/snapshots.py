@@ -100,8 +100,8 @@ def verify(
     >>> outcomes = {finding.id: finding.outcome for finding in numdiff.verify("snapshots/new").findings}
 
     Args:
-        against: The backend whose own error is the yardstick. By default ``eager``, or else the first.
-        max_rel_error: The largest relative RMS error against the reference, in place of the yardstick.
+        against: The backend that the others are held to. By default ``eager``, or else the first.
+        max_rel_error: The largest relative RMS error against the reference, in place of the default limits.
     """
     from numdiff.judge.modes.verify import verify_snapshot
 

@@ -3,7 +3,9 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from types import FunctionType
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -16,6 +18,7 @@ Sweep = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 _RESERVED_BACKENDS = ("reference", "inputs")
 _RESERVED_AXES = ("rng", "device")
 _COMPILING_STANCES = ("default", "fail_on_recompile")  # The others run eager, at least at first.
+_UNCOMPILED: WeakKeyDictionary[Callable[..., Any], Callable[..., Any]] = WeakKeyDictionary()
 
 
 class Skip(Exception):
@@ -42,7 +45,8 @@ class Kernel:
         backends: Callables or modules by name. Each gets the inputs as keyword arguments.
         sweep: The cases: a dict of axes (their product) or a list of dicts.
         full: The cases of ``--size full``, if they are not those of ``sweep``.
-        exclude: Gets the parameters that it names, and returns true to leave a case out.
+        exclude: Gets the parameters that it names, and returns true to leave a case out. It may name
+            ``variation``, which is that of ``--thorough``, or None for a case itself.
         reference: Runs on float64 inputs. By default the first backend; ``False`` for none.
         tolerance: Rules that are stored with a snapshot, and apply when it is the old side.
         slow_backends: Backends that the quick size leaves out on a CPU, unless ``--backend`` names them.
@@ -142,7 +146,13 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
         with torch_private.dynamo_config().patch(suppress_errors=False):
             return build()(*args, **kwargs)
 
+    _UNCOMPILED[call] = function
     return functools.update_wrapper(call, function, updated=())
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function that ``compiled`` made this one from, or else this one."""
+    return _UNCOMPILED.get(function, function) if isinstance(function, FunctionType) else function
 
 
 def reset_compiler() -> None:

@@ -45,7 +45,8 @@ def opening_lines(location: str, plan: CapturePlan, done: int) -> list[str]:
 
 
 def _runs(manifest: Manifest) -> dict[str, Run]:
-    return {join_id(case.id, name): run for case in manifest.cases for name, run in case.backends.items()}
+    runs = {join_id(case.id, name): run for case in manifest.cases for name, run in case.backends.items()}
+    return {id: run for id, run in runs.items() if not run.inapplicable}
 
 
 def failed_runs(manifest: Manifest) -> dict[str, Failure]:
@@ -62,11 +63,12 @@ def closing_lines(location: str, manifest: Manifest) -> list[str]:
     skips = Counter(run.skipped for run in runs.values() if run.skipped is not None)
     lines += [f"skipped {counted(count, 'run')}: {reason}" for reason, count in skips.most_common(_LISTED)]
     lines += _warnings(manifest, runs) + _code_notes(manifest, runs) + _idle_notes(manifest, runs)
-    entries = [entry for case in manifest.cases for entry in entries_of(case)]
+    cases = manifest.applicable_cases
+    if idle := len(manifest.cases) - len(cases):
+        lines.append(f"note: --thorough left out {counted(idle, 'variation')} that the inputs do not allow")
+    entries = [entry for case in cases for entry in entries_of(case)]
     nbytes = sum({(entry.file, entry.key): entry.nbytes for entry in entries}.values())
-    stored = (
-        f"{counted(len(entries), 'tensor')} of {counted(len(manifest.cases), 'case')} ({size_text(nbytes)})"
-    )
+    stored = f"{counted(len(entries), 'tensor')} of {counted(len(cases), 'case')} ({size_text(nbytes)})"
     failed = f"; {len(failures):,} of {counted(len(runs), 'run')} FAILED" if failures else ""
     return [*lines, f"stored {stored} in {location}{failed}"]
 

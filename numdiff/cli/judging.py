@@ -80,12 +80,15 @@ def verify(
     snapshot: Annotated[str, typer.Argument(metavar="DIR", help="A snapshot.")],
     against: Annotated[
         str | None,
-        typer.Option(metavar="BACKEND", help="The yardstick. By default eager, or else the first backend."),
+        typer.Option(
+            metavar="BACKEND",
+            help="Hold the other backends to this one. By default eager, or else the first.",
+        ),
     ] = None,
     max_rel_error: Annotated[
         float | None,
         typer.Option(
-            metavar="X", help="Hold every backend to this relative RMS error, not to the yardstick."
+            metavar="X", help="Hold every backend to this relative RMS error against the reference."
         ),
     ] = None,
     rtol: Rtol = None,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from numdiff.diagnosis.patterns import Inspection, inspect_failure, launch_constants
 from numdiff.diagnosis.sample import ELEMENTS
 from numdiff.diagnosis.spatial import TAIL_CAUSE
+from numdiff.diagnosis.variations import VariedFailures
 from numdiff.judge.results import Comparison, Finding, severity
 from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, OUTPUT, params_of, role
 from numdiff.snapshot.manifest import RECORDING
@@ -38,7 +39,10 @@ class Traits(NamedTuple):
 
 @dataclass(frozen=True)
 class FailureGroup:
-    """Failures of one kernel with the same verdict and pattern, the worst first. Lost precision may span kernels."""
+    """Failures of one kernel with the same verdict and pattern, the worst first. Lost precision may span kernels.
+
+    Failures in the variations of ``--thorough`` are grouped as ``diagnosis/variations.py`` says.
+    """
 
     findings: list[Finding]
     pattern: str | None  # Its kind.
@@ -62,14 +66,17 @@ def diagnose(comparison: Comparison, limit: int | None = GLANCE) -> Diagnosis:
     """
     made = comparison.derived(_earlier_diagnoses)
     earlier = made[-1] if made else None
-    if earlier and (not earlier.unexamined or (limit is not None and len(earlier.looks) >= limit)):
+    wanted = sum(bool(each.assessment) for each in comparison.failures)
+    if earlier and len(earlier.looks) >= min(wanted, wanted if limit is None else limit):
         return earlier
     first = comparison.first_divergence
     followers = [each for each in comparison.failures if each.follows]
-    leaders = _interleave(sorted((each for each in comparison.failures if not each.follows), key=severity))
+    varied = VariedFailures(comparison)
+    own = (each for each in comparison.failures if not each.follows and not varied.variation_of(each))
+    leaders = _interleave(sorted(own, key=severity))
     leaders.sort(key=lambda each: each.id != first)
     looks = dict(earlier.looks) if earlier else {}
-    measured = [each for each in (*leaders, *followers) if each.assessment]
+    measured = [each for each in (*leaders, *_interleave(varied.in_turn()), *followers) if each.assessment]
     elements = min(max(_ALL_ELEMENTS // max(len(measured), 1), _FEWEST_ELEMENTS), ELEMENTS)
     for finding in measured[:limit]:
         if finding.id not in looks:
@@ -77,7 +84,13 @@ def diagnose(comparison: Comparison, limit: int | None = GLANCE) -> Diagnosis:
     unexamined = [each for each in leaders if each.assessment and each.id not in looks]
     examined = [each for each in leaders if not each.assessment or each.id in looks]
     examined.sort(key=lambda each: (each.id != first, severity(each)))
-    groups = _group_failures(examined, looks, _Peers(comparison, unexamined), first)
+    groups = _group_failures(examined, looks, _Peers(comparison, unexamined, varied), first)
+    groups = [
+        replace(each, findings=[*each.findings, *varied.inherited_from(each.findings)]) for each in groups
+    ]
+    unexamined += varied.inherited_from(unexamined)
+    groups += [_variation_group(members, looks, varied) for members in varied.groups]
+    groups.sort(key=lambda each: (each.findings[0].id != first, severity(each.findings[0])))
     made.append(Diagnosis(looks, groups, unexamined, followers))
     return made[-1]
 
@@ -101,13 +114,14 @@ def _interleave(failures: Sequence[Finding]) -> list[Finding]:
 class _Peers:
     """Holds each kernel's findings, to tell what its failing ones have in common."""
 
-    def __init__(self, comparison: Comparison, unexamined: list[Finding]) -> None:
+    def __init__(self, comparison: Comparison, unexamined: list[Finding], varied: VariedFailures) -> None:
         self._kind, self._new = comparison.new.manifest.kind, comparison.new
         self._unsure = {self.kernel(each) for each in unexamined}
         self._findings: dict[str, list[Finding]] = defaultdict(list)
         self._known: dict[str, tuple[list[Facts], Traits]] = {}
         for finding in comparison.findings if comparison.failures else ():
-            self._findings[self.kernel(finding)].append(finding)
+            if not varied.variation_of(finding):  # Its key need not give its sizes.
+                self._findings[self.kernel(finding)].append(finding)
 
     def kernel(self, finding: Finding) -> str:
         return finding.kernel if self._kind == "capture" else ""
@@ -158,6 +172,23 @@ def _group_failures(
         source = patterns[0].cause if kind == "precision" else peers.kernel(finding)
         alike[kind, finding.verdict, source, reason, alone].append(finding)
     return [FailureGroup(members, key[0], _traits(members, key[0], peers)) for key, members in alike.items()]
+
+
+def _variation_group(
+    members: list[Finding], looks: dict[str, Inspection], varied: VariedFailures
+) -> FailureGroup:
+    """Return the group of failures that only variations of one kind expose, with the names of those variations."""
+    variations = [each for each in map(varied.variation_of, members) if each]
+    *others, last = dict.fromkeys(each.name for each in variations)
+
+    def facts(findings: list[Finding]) -> list[Facts]:
+        found = ((facts_of(each), varied.base_axes(each)) for each in findings)
+        return list(dict.fromkeys(each._replace(axes=axes) for each, axes in found))
+
+    shared = shared_traits(facts(members), facts(varied.passing_like(members)), ()).said
+    named = f"only with the variation {', '.join(others)}{' or ' * bool(others)}{last}"
+    patterns = looks[members[0].id].patterns if members[0].id in looks else ()
+    return FailureGroup(members, patterns[0].kind if patterns else None, (", ".join([named, *shared]),))
 
 
 def _traits(members: list[Finding], pattern: str | None, peers: _Peers) -> tuple[str, ...]:

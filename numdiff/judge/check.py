@@ -6,6 +6,7 @@ from numdiff.errors import DamagedError
 from numdiff.judge.measure import Measured, MeasuredPair
 from numdiff.judge.pairs import TensorPair
 from numdiff.judge.policy.rules import Tolerance, with_noise_kind
+from numdiff.judge.properties import accept_planted_nan, check_aliasing, check_zero_signs
 from numdiff.judge.results import Finding, Operands, make_finding, with_notes, with_problem, with_warnings
 from numdiff.judge.tolerance.assessment import Assessment, Element
 from numdiff.judge.tolerance.values import assess, check_values
@@ -28,12 +29,19 @@ def check_pair(pair: TensorPair, measured: Measured) -> Finding:
     if measured is None:
         finding = _check_structure(pair)
     elif pair.old_is_exact:
-        return _check_against_truth(pair, measured)
+        return _check_special_values(pair, measured, _check_against_truth(pair, measured))
     elif pair.name in pair.new.run.tensors:
-        finding = _check_tensors(pair, measured)
+        finding = check_aliasing(pair, _check_special_values(pair, measured, _check_tensors(pair, measured)))
     else:
         finding = _check_runs(pair, measured)
     return _check_variation(pair, _check_unwritten(pair, finding))
+
+
+def _check_special_values(pair: TensorPair, measured: MeasuredPair, finding: Finding) -> Finding:
+    """Check the NaN and the zeros that a variation of ``--thorough`` planted."""
+    finding = accept_planted_nan(pair, finding)
+    first = measured.arrays[0] if measured.arrays and finding.verdict != "corrupt" else None
+    return check_zero_signs(pair, finding, first.old, first.new) if first else finding
 
 
 def _check_tensors(pair: TensorPair, measured: MeasuredPair) -> Finding:

@@ -139,7 +139,7 @@ def case_pairs(
             (reference, reference.case(case)) if reference else None,
         )
         for was, now in paired_cases(old, new)
-        if (case := was or now)
+        if (case := was or now) and not all(each.inputs.inapplicable for each in (was, now) if each)
     ]
 
 

@@ -11,6 +11,7 @@ from numdiff.diagnosis.kernel_diff import changed_runs
 from numdiff.judge.results import Comparison, Finding, severity
 from numdiff.judge.verdicts import FAILING
 from numdiff.rule import stated
+from numdiff.snapshot.manifest import CONTROL
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.settings import Difference, flatten_settings, value_text
 from numdiff.text import counted, figure, first_of, listed, times, truncate
@@ -282,7 +283,7 @@ def explain_command(comparison: Comparison, finding: Finding) -> tuple[str, ...]
 def _limit_flags(finding: Finding) -> Iterator[str]:
     """Those that it was judged with, so that the command gives the same verdict."""
     tolerance, limits = finding.tolerance, finding.assessment.limits if finding.assessment else {}
-    if finding.against not in (None, "reference", "eager"):
+    if finding.against not in (None, "reference", "eager", f"{finding.backend}/{CONTROL}"):
         yield f"--against={finding.against}"
     if tolerance is None or tolerance.source != "flags":
         return

@@ -72,7 +72,7 @@ def take_inventory(snapshot: Snapshot, pattern: str | None = None, *, check: boo
 
 
 def _leaves(snapshot: Snapshot, *, settings: bool) -> Iterator[tuple[str, RunRef, str | None]]:
-    for case in snapshot.manifest.cases:
+    for case in snapshot.manifest.applicable_cases:
         for label, run in runs_of(case):
             ref = RunRef(snapshot, run, "it")
             if run.failure or run.skipped is not None or run.notes:

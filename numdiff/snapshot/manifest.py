@@ -446,6 +446,11 @@ class Manifest:
     cases: list[Case] = field(default_factory=list)
     accepts: list[AcceptRecord] = field(default_factory=list)  # Oldest first.
 
+    @property
+    def applicable_cases(self) -> list[Case]:
+        """The cases without those variations of ``--thorough`` that mean nothing for their inputs."""
+        return [case for case in self.cases if not case.inputs.inapplicable]
+
     def declared_backend(self, kernel: str, name: str) -> str:
         """Return the backend that a run belongs to. ``--configs`` names its runs ``backend@configuration``."""
         declared = self.kernels[kernel].backends if kernel in self.kernels else []

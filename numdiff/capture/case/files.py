@@ -13,7 +13,7 @@ from numdiff.capture.hooks.profiling import TraceEvent, trace_file
 from numdiff.capture.tensors import on_host
 from numdiff.dtypes import DTYPES
 from numdiff.snapshot.ids import MUTATED, OUTPUT, FileNames, role
-from numdiff.snapshot.manifest import NOISE, TRACE, Entry, Run, with_parts_and_repeats
+from numdiff.snapshot.manifest import CONTROL, NOISE, TRACE, Entry, Run, with_parts_and_repeats
 from numdiff.snapshot.storage.safetensors_io import write_tensors
 from numdiff.snapshot.tensors import MemoryStore
 
@@ -56,6 +56,11 @@ class CaseFiles:
         }
         taken = self.take(replace(entry, parts={}), source, f"{stem}-{kind}.safetensors")
         return replace(taken, parts=parts, repeats=repeats)
+
+    def with_control(self, entry: Entry, control: Entry, source: MemoryStore) -> Entry:
+        """Return a result that was taken already, with its control in the same file."""
+        part = self.take(control, source, entry.file.removeprefix(f"{self.folder}/"))
+        return replace(entry, parts=entry.parts | {CONTROL: part})
 
     def without_unwritable(self, run: Run) -> Run:
         """Return the run with those tensors unread whose dtype the safetensors library here is too old to write."""

@@ -10,7 +10,7 @@ import torch
 
 from numdiff.capture import devices
 from numdiff.capture.case.inputs import CaseInputs, random_upstream, upstream_entry
-from numdiff.capture.case.mutation import MutationWatch
+from numdiff.capture.case.mutation import MutationWatch, find_aliases
 from numdiff.capture.case.process_state import restored_state
 from numdiff.capture.environment import flags
 from numdiff.capture.leaves import Leaves, decode_value, flatten, leaves_to_run, rebuild
@@ -39,6 +39,7 @@ class BackendCall:
     fill: Callable[[str], int] | None = None  # What new memory holds.
     # Also go backward from a broadcast gradient, through the same graph. Only plain code is sure to allow that.
     also_broadcast: bool = False
+    aliases: bool = False  # Record which outputs share their memory.
     known: Collection[str] = ()  # The leaves of the pass from the random upstream gradient.
     announce: Callable[[Stage], None] = lambda stage: None
     # Entered for the backend's own work alone, without numdiff's copies.
@@ -54,6 +55,7 @@ class PassResult:
     stage: Stage = "fwd"
     backward_ran: bool = False
     random: bool = False  # The forward pass drew from one of torch's generators.
+    aliases: dict[str, str] | None = None
 
     def keep(self, leaves: Leaves) -> None:
         staged = leaves_to_run(leaves, self.store, lambda name: _PLACEHOLDER_FILE, copy=True)
@@ -85,6 +87,7 @@ def run_forward_backward(call: BackendCall, result: PassResult) -> None:
         result.random = devices.generator_states(call.device) != seeded
         devices.synchronize(call.device)
         outputs = flatten({OUTPUT: returned})
+        result.aliases = find_aliases(outputs.tensors, used) if call.aliases else None
         if call.upstream != "broadcast":
             result.keep(outputs)
         wanted = {name: each for name, each in used.items() if each.leaf.requires_grad}

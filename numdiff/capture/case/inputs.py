@@ -13,7 +13,7 @@ from numdiff.arrays import Array, MemorySource
 from numdiff.capture.case.process_state import restored_state
 from numdiff.capture.leaves import Leaves, flatten, has_special_types, type_name
 from numdiff.capture.modules import module_of, state_of
-from numdiff.capture.plan.cases import CaseTask, with_layout
+from numdiff.capture.plan.cases import LAYOUTS, CaseTask, with_layout
 from numdiff.capture.plan.discovery import seed_everything
 from numdiff.capture.plan.sweep import accepted_arguments
 from numdiff.capture.poison import fill_new_memory, poison_byte
@@ -91,9 +91,17 @@ def key_of(inputs: CaseInputs) -> str:
 
 def prepare_inputs(task: CaseTask, device: torch.device) -> CaseInputs:
     """Make or replay the inputs of a case, and add the weights of its modules."""
-    inputs = CaseInputs(task, Run(tree={}))
+    return _prepare(task, task.job.stored_inputs, device)
+
+
+def make_inputs(task: CaseTask, device: torch.device) -> CaseInputs:
+    """Make the inputs of a case anew, even where it replays stored ones."""
+    return _prepare(task, None, device)
+
+
+def _prepare(task: CaseTask, stored: Run | None, device: torch.device) -> CaseInputs:
+    inputs = CaseInputs(task, Run(tree={}, variation=stored.variation if stored else None))
     seed_everything(inputs.seed, device)
-    stored = task.job.stored_inputs
     if stored is None or stored.unread:  # Inputs that could not be stored are made again.
         _make(inputs, _leaves(inputs, device))
     else:
@@ -225,7 +233,9 @@ def upstream_entry(inputs: CaseInputs, name: str, output: torch.Tensor) -> Entry
     key = f"{UPSTREAM}.{name}"
     if key not in inputs.run.tensors:
         inputs.add(key, random_upstream(inputs, name, output))
-        inputs.run.tensors[key] = with_layout(inputs.run.tensors[key], inputs.task.layout)
+        variation = inputs.run.variation
+        layout = variation.name if variation and variation.name in (*LAYOUTS, "channels_last") else None
+        inputs.run.tensors[key] = with_layout(inputs.run.tensors[key], inputs.task.layout or layout)
     entry = inputs.run.tensors[key]
     return entry if entry.shape == list(output.shape) else None
 

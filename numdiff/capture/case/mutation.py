@@ -1,4 +1,7 @@
-"""Finding the inputs that a kernel changed. Bytes are compared, as Triton's writes leave the version counter alone."""
+"""Finding the inputs that a kernel changed, or returned as outputs.
+
+Bytes are compared, as Triton's writes leave the version counter alone.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -53,6 +56,24 @@ class MutationWatch:
                 place = (expected.untyped_storage(), bits.storage_offset(), bits.shape, bits.stride())
                 write_bits(bits.new_empty(0).set_(*place), bits)
         return not torch.equal(expected, _storage_bytes(view))
+
+
+def find_aliases(outputs: Mapping[str, Any], inputs: Mapping[str, InputTensor]) -> dict[str, str]:
+    """Return for each output the input in whose memory it lies, or else the earlier output that begins where it does.
+
+    Outputs that are other parts of one buffer are no aliases, since writing to one leaves the others alone.
+    """
+    owners: dict[int, str] = {}
+    for name, placed in inputs.items():
+        owners.setdefault(torch_private.storage_id(placed.dense()), name)
+    found, starts = {}, dict[tuple[int, int], str]()
+    for name, output in outputs.items():
+        is_plain = type(output) in (torch.Tensor, torch.nn.Parameter)
+        if is_plain and output.layout == torch.strided and not output.is_nested and output.numel():
+            storage = torch_private.storage_id(output)
+            owner = owners.get(storage) or starts.setdefault((storage, output.data_ptr()), name)
+            found.update({name: owner} if owner != name else {})
+    return found
 
 
 def _share_storage(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -15,14 +15,27 @@ from numdiff.capture.case.forward_backward import BackendCall, PassResult, Upstr
 from numdiff.capture.case.inputs import FILE, CaseInputs, key_of, prepare_inputs, shape_key
 from numdiff.capture.case.noise import with_draws_of, with_noise
 from numdiff.capture.case.repeats import run_repeatedly
+from numdiff.capture.case.thorough.controls import control_inputs, controls_in
+from numdiff.capture.case.thorough.editing import Inapplicable
+from numdiff.capture.case.thorough.finite_differences import with_slopes
+from numdiff.capture.case.thorough.graph_reuse import GraphReuse
+from numdiff.capture.case.thorough.history import make_earlier_calls
+from numdiff.capture.case.thorough.varying import (
+    as_reference,
+    has_slopes_checked,
+    held_in_own_range,
+    is_exempt,
+    varied,
+    with_rejection_as_skip,
+)
 from numdiff.capture.case.verify import forget_findings, verify_on_device
-from numdiff.capture.case.widening import widened
+from numdiff.capture.case.widening import run_in_float64
 from numdiff.capture.failures import at_large_size, from_exception, text_of
 from numdiff.capture.hooks.inductor import check_hook
 from numdiff.capture.hooks.launch_log import LaunchLog
 from numdiff.capture.hooks.profiling import MARGINS, ProfiledRun
 from numdiff.capture.hooks.triton_launches import PinnedConfig, TritonActivity, watch_triton
-from numdiff.capture.kernel import Skip, reset_compiler
+from numdiff.capture.kernel import Skip, reset_compiler, uncompiled
 from numdiff.capture.materialize import extent
 from numdiff.capture.plan.cases import CaseTask, describe_kernel, options_for
 from numdiff.capture.poison import poison_byte
@@ -31,12 +44,13 @@ from numdiff.capture_options import CaptureOptions
 from numdiff.dtypes import DTYPES
 from numdiff.errors import IncompatibleError
 from numdiff.measure.dispatch import SMALLEST_ON_GPU
-from numdiff.snapshot.ids import EAGER, OUTPUT, FileNames, role
-from numdiff.snapshot.manifest import NO_RUN, Case, Entry, Failure, Run, Stage, StoredNote, map_runs
+from numdiff.snapshot.ids import EAGER, GRAD, OUTPUT, FileNames, role
+from numdiff.snapshot.manifest import CONTROL, NO_RUN, Case, Entry, Failure, Run, Stage, StoredNote, map_runs
 from numdiff.snapshot.tensors import MemoryStore
 
 INPUTS, REFERENCE = "inputs", "reference"
-_VERIFYING, _MEASURING_NOISE = "/verifying", "/noise"  # Steps that no backend can be named like.
+# Steps that no backend can be named like.
+_VERIFYING, _MEASURING_NOISE, _DIFFERENCING = "/verifying", "/noise", "/differences"
 _RESIDENT_SHARE = 8  # Results that wait to be verified take at most an eighth of the device's memory.
 
 
@@ -69,6 +83,8 @@ class WorkerContext:
     # The process is numdiff's own. In a user's, compiled graphs are kept and the profiler is left alone.
     own_process: bool = True
     fresh: bool = True  # No other case has run in this process, or can be running on its device.
+    reuse: GraphReuse = field(default_factory=GraphReuse)
+    keeps_graphs: bool = False  # This case may use what the one before it compiled.
 
 
 def run_case(task: CaseTask, context: WorkerContext) -> tuple[Case, MemoryStore]:
@@ -84,11 +100,15 @@ def run_case(task: CaseTask, context: WorkerContext) -> tuple[Case, MemoryStore]
         forget_findings(context.verifying, job.index)
     inputs = _make_inputs(task, context)
     if isinstance(inputs, Run):
-        key = job.key or shape_key(task, {})
+        key, stopped = job.key or shape_key(task, {}), with_rejection_as_skip(inputs, task.variation)
+        runs = dict.fromkeys(job.backends, stopped)
         return Case(
-            job.kernel, key, job.params, device, inputs, None, dict.fromkeys(job.backends, inputs)
+            job.kernel, key, job.params, device, replace(stopped, variation=task.variation), None, runs
         ), MemoryStore()
-    key = key_of(inputs)
+    key, variation = key_of(inputs), inputs.run.variation
+    context = replace(context, keeps_graphs=context.reuse.begin(inputs))
+    if variation and not variation.backward:
+        context = replace(context, request=replace(context.request, mode="fwd"))
     room = devices.memory_bytes(context.device) // _RESIDENT_SHARE if context.verifying else 0
     files = CaseFiles(
         job.folder if job.key else f"{job.folder}/{FileNames()[key]}", FileNames([INPUTS]), room
@@ -102,6 +122,8 @@ def run_case(task: CaseTask, context: WorkerContext) -> tuple[Case, MemoryStore]
         for label, pin in launches.choices.items() if context.request.configs else ():
             backends[f"{name}@{label}"] = _run_pinned(name, label, pin, inputs, context, files)
     reference = _run_reference(inputs, backends, context, files)
+    _add_controls(inputs, backends, reference, context, files)
+    context.reuse.end(inputs, backends)
     tensors = {name: files.take(entry, inputs.store, FILE) for name, entry in inputs.run.tensors.items()}
     stored = replace(inputs.run, tensors=tensors)
     case = Case(job.kernel, key, job.params, device, stored, reference, backends, files.take_trace())
@@ -133,10 +155,16 @@ def _verify(case: Case, task: CaseTask, files: CaseFiles, context: WorkerContext
 def _make_inputs(task: CaseTask, context: WorkerContext) -> CaseInputs | Run:
     """Return the inputs, or a run that says why there are none."""
     made: list[CaseInputs] = []
+    if (stored := task.job.stored_inputs) and stored.skipped is not None:
+        return replace(stored, variation=None)
     if INPUTS in task.job.failures:
         return Run(failure=task.job.failures[INPUTS])
     context.steps.begin(INPUTS, "inputs", large=False)
-    outcome = _attempt(lambda: made.append(prepare_inputs(task, context.device)), lambda: "inputs", context)
+
+    def make() -> None:
+        made.append(varied(prepare_inputs(task, context.device), context.device, context.request.mode))
+
+    outcome = _attempt(make, lambda: "inputs", context)
     context.steps.end()
     return made[0] if made else outcome
 
@@ -146,7 +174,7 @@ def _attempt(work: Callable[[], None], stage: Callable[[], Stage], context: Work
     try:
         work()
     except Skip as skip:
-        return Run(skipped=text_of(skip) or "no reason given")
+        return Run(skipped=text_of(skip) or "no reason given", inapplicable=isinstance(skip, Inapplicable))
     except IncompatibleError:
         raise
     except BaseException as error:  # A kernel may call sys.exit. Ctrl-C goes to the supervisor, not here.
@@ -186,6 +214,8 @@ def _run_backend(
 ) -> Run:
     log = LaunchLog()
     run, results = _run_passes(name, backend, inputs, context, launches, log)
+    if is_exempt(name, replace(run, code=log.code({}, stored=False)), inputs.run.variation):
+        return Run(skipped="only PyTorch's own operators are held to this variation", inapplicable=True)
     for result in results:
         for key, entry in result.run.tensors.items():
             if _is_stored(key, context):
@@ -254,19 +284,22 @@ def _run_passes(
         upstream=None if request.mode == "fwd" else "random",
         wide=wide,
         fill=poison_byte if request.poison else None,
+        aliases=request.thorough and not wide,
         announce=lambda stage: context.steps.begin(name, stage, large=large),
     )
-    call = replace(call, around=log.during) if log else call
+    unlogged, call = call, replace(call, around=log.during) if log else call
 
     def run_pass(call: BackendCall) -> None:
         if wide:
-            _run_in_float64(with_draws_of(call) if random else call, results[-1])
+            run_in_float64(with_draws_of(call) if random else as_reference(call), results[-1])
         else:
             run_repeatedly(call, results[-1], request.repeat)
 
     def work() -> None:
-        if context.own_process:
+        if context.own_process and not context.keeps_graphs:
             reset_compiler()
+        if not wide:
+            make_earlier_calls(unlogged)
         run_pass(call)
         if request.broadcast and results[0].backward_ran:
             results.append(PassResult(stage="bwd_broadcast"))
@@ -278,6 +311,7 @@ def _run_passes(
     with watch_triton(launches):
         outcome = _attempt(work, lambda: results[-1].stage, context)
     context.steps.end()
+    outcome = outcome if wide else with_rejection_as_skip(outcome, inputs.run.variation)
     if outcome.skipped is not None and results[-1].stage == "fwd":
         return outcome, []
     if outcome.failure and large:
@@ -285,14 +319,32 @@ def _run_passes(
     return _merge_passes(outcome, results, launches, context, 1 if wide else request.repeat), results
 
 
-def _run_in_float64(call: BackendCall, result: PassResult) -> None:
-    """Run the reference. If torch refuses, its function may mix dtypes, so it runs again with every operand widened."""
-    try:
-        run_forward_backward(call, result)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:
-        run_forward_backward(widened(call), result)
+def _add_controls(
+    inputs: CaseInputs, backends: dict[str, Run], reference: Run, context: WorkerContext, files: CaseFiles
+) -> None:
+    """Give a control to the results of each backend that the reference cannot speak for, since it is that backend's
+    own float64 run or there is none.
+    """
+    kernel = inputs.task.kernel
+    source = next(iter(kernel.backends)) if kernel.reference is None else None
+    for name, backend in kernel.backends.items():
+        run, step = backends.get(name, NO_RUN), f"{name}/{CONTROL}"
+        plain = control_inputs(inputs, run) if name == source or not reference.tensors else None
+        if plain is None or step in inputs.task.job.failures:
+            continue
+        upstream: Upstream | None = None if context.request.mode == "fwd" else "random"
+        fill, result = poison_byte if context.request.poison else None, PassResult()
+        call = BackendCall(backend, plain, context.device, upstream, fill=fill)
+        context.steps.begin(step, "fwd", large=False)
+        if context.own_process:
+            reset_compiler()
+        with watch_triton(TritonActivity()):
+            _attempt(partial(run_forward_backward, call, result), lambda: "fwd", context)
+        context.steps.end()
+        controls, store = controls_in(result, run)
+        run.tensors.update(
+            {key: files.with_control(run.tensors[key], each, store) for key, each in controls.items()}
+        )
 
 
 def _merge_passes(
@@ -324,6 +376,7 @@ def _merge_passes(
             if context.flags.get(name) != value
         },
         random=results[0].random,
+        aliases=results[0].aliases,
         notes=notes,
     )
 
@@ -350,6 +403,9 @@ def _run_reference(
         entries |= {name: entry for name, entry in result.run.tensors.items() if _is_stored(name, context)}
         for file, arrays in result.store.files.items():
             store.add(file, arrays)
+    if context.request.thorough and not (run.failure or run.triton or random) and has_slopes_checked(inputs):
+        call = BackendCall(uncompiled(function), inputs, context.device, None)
+        entries = _check_slopes(call, entries, store, context)
     if context.request.noise and entries and not run.failure:
         # Eager's roundings are the ones to allow for, even where a simpler function gives the true values.
         choices = [(kernel.backends.get(EAGER), backends.get(EAGER, NO_RUN)), (function, run)]
@@ -362,8 +418,22 @@ def _run_reference(
     for name, entry in entries.items():
         theirs = [each.tensors[name] for each in backends.values() if name in each.tensors]
         bits = max((DTYPES[each.dtype].part.bits for each in theirs), default=64)
+        if inputs.run.variation and theirs:
+            held_in_own_range(entry, store, theirs[0].dtype)
         run.tensors[name] = files.take_result(REFERENCE, name, _narrow_reference(entry, store, bits), store)
     return run
+
+
+def _check_slopes(
+    call: BackendCall, entries: dict[str, Entry], store: MemoryStore, context: WorkerContext
+) -> dict[str, Entry]:
+    """Return the reference's entries after finite differences, in a step of their own."""
+    checked = [entries]
+    if GRAD in map(role, entries) and _DIFFERENCING not in call.inputs.task.job.failures:
+        context.steps.begin(_DIFFERENCING, "fwd", large=False)
+        _attempt(lambda: checked.append(with_slopes(entries, store, call)), lambda: "fwd", context)
+        context.steps.end()
+    return checked[-1]
 
 
 def _measure_noise(

@@ -8,14 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numdiff.capture.case.forward_backward import BackendCall
+from numdiff.capture.case.forward_backward import BackendCall, PassResult, run_forward_backward
 from numdiff.compat.torch_private import UntracedDispatchMode
 from numdiff.snapshot.manifest import Stage
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def widened(call: BackendCall) -> BackendCall:
+def run_in_float64(call: BackendCall, result: PassResult) -> None:
+    """Run the reference. If torch refuses, its function may mix dtypes, so it runs again with every operand widened."""
+    try:
+        run_forward_backward(call, result)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        run_forward_backward(_with_widening(call), result)
+
+
+def _with_widening(call: BackendCall) -> BackendCall:
     """Return the call with mixed operands widened."""
 
     @contextmanager

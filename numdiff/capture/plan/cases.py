@@ -4,15 +4,17 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from numdiff.capture.kernel import Kernel, rules_of
-from numdiff.capture.plan.sweep import MAX_CASES, SweepPoint, grids_of, points_of, too_many
+from numdiff.capture.plan.sweep import MAX_CASES, SweepPoint, grids_of, points_of, too_many, variation_axis
+from numdiff.capture.plan.variations import variations_of
 from numdiff.capture.protocol import CaseJob
 from numdiff.capture_options import CaptureOptions, values_in
 from numdiff.errors import NumdiffError, unknown
 from numdiff.rule import stated
 from numdiff.snapshot.ids import FileNames, case_identity, case_key, join_id
-from numdiff.snapshot.manifest import RESERVED_NAMES, Entry, KernelInfo
+from numdiff.snapshot.manifest import RESERVED_NAMES, Entry, KernelInfo, Variation
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,31 @@ class CaseTask:
     job: CaseJob
     kernel: Kernel
     point: SweepPoint
-    layout: str | None
+    layout: str | None  # Of every input that is made, and of the upstream gradients.
+    variation: Variation | None = None
 
     @property
     def seed(self) -> str:
-        """The seed of the case's inputs. It depends on neither the order of cases or axes, nor the layout."""
+        """The seed of the case's inputs. It depends on neither the order of cases or axes, nor the variation."""
         return case_identity(self.kernel.name, case_key(self.point.texts))
+
+
+class _Variant(NamedTuple):
+    """A point of a sweep, or one of the cases that ``--layouts`` or ``--thorough`` adds to it."""
+
+    point: SweepPoint
+    params: dict[str, str]
+    layout: str | None = None
+    variation: Variation | None = None
+
+    def task(
+        self, index: int, kernel: Kernel, backends: list[str], folder: str, folders: FileNames
+    ) -> CaseTask:
+        key = case_key(self.params) if self.point.texts else ""
+        job = CaseJob(
+            index, kernel.name, key, self.params, backends, folder + (f"/{folders[key]}" if key else "")
+        )
+        return CaseTask(job, kernel, self.point, self.layout, self.variation)
 
 
 def plan_tasks(kernels: list[Kernel], request: CaptureOptions, *, on_cpu: bool) -> list[CaseTask]:
@@ -36,22 +57,24 @@ def plan_tasks(kernels: list[Kernel], request: CaptureOptions, *, on_cpu: bool) 
         return _baseline_tasks(kernels, request)
     grids = {kernel: grids_of(kernel, request.size) for kernel in kernels}
     _require_known("backend", request.backends, [name for kernel in kernels for name in kernel.backends])
-    _require_known(
-        "axis", list(request.axes), [axis for each in grids.values() for grid in each for axis in grid]
-    )
+    every = [grid for each in grids.values() for grid in each]
+    axes, added = [axis for grid in every for axis in grid], list(map(variation_axis, every))
+    if not request.thorough and (
+        axis := next((each for each in request.axes if each in added), None)
+    ) not in (None, *axes):
+        raise NumdiffError(
+            f"--set {axis}= chooses among the variations of --thorough, so it needs that option"
+        )
+    _require_known("axis", list(request.axes), axes + added * request.thorough)
     tasks: list[CaseTask] = []
     folders = FileNames(RESERVED_NAMES)
     for kernel in kernels:
         if backends := chosen_backends(kernel, request, on_cpu=on_cpu):
             case_folders = FileNames()
-            for point, layout, params in _variants(points_of(kernel, grids[kernel], request), request):
-                key = case_key(params) if point.texts else ""
-                folder = folders[kernel.name] + (f"/{case_folders[key]}" if key else "")
-                tasks.append(
-                    CaseTask(
-                        CaseJob(len(tasks), kernel.name, key, params, backends, folder), kernel, point, layout
-                    )
-                )
+            for variant in _variants(kernel, points_of(kernel, grids[kernel], request), request):
+                tasks.append(variant.task(len(tasks), kernel, backends, folders[kernel.name], case_folders))
+                if len(tasks) > MAX_CASES and variant.variation:
+                    break
         if len(tasks) > MAX_CASES:
             raise too_many("these kernels have at least", len(tasks))
     if not tasks:
@@ -65,19 +88,14 @@ def _baseline_tasks(kernels: list[Kernel], request: CaptureOptions) -> list[Case
     left, folders = dict(request.held), FileNames(RESERVED_NAMES)
     for kernel in kernels:
         case_folders = FileNames()
-        for point, layout, params in _baseline_points(kernel, request):
-            held = left.pop(case_identity(kernel.name, case_key(params)), None)
+        for variant in _baseline_points(kernel, request):
+            held = left.pop(case_identity(kernel.name, case_key(variant.params)), None)
             if held and (backends := [name for name in kernel.backends if name in held.backends]):
-                key = case_key(params) if point.texts else ""
-                folder = folders[kernel.name] + (f"/{case_folders[key]}" if key else "")
-                job = CaseJob(len(tasks), kernel.name, key, params, backends, folder)
-                tasks.append(CaseTask(job, kernel, point, layout))
+                tasks.append(variant.task(len(tasks), kernel, backends, folders[kernel.name], case_folders))
     return tasks
 
 
-def _baseline_points(
-    kernel: Kernel, request: CaptureOptions
-) -> Iterator[tuple[SweepPoint, str | None, dict[str, str]]]:
+def _baseline_points(kernel: Kernel, request: CaptureOptions) -> Iterator[_Variant]:
     """Yield every point that a baseline's options could choose.
 
     ``--num-inputs`` is a last resort, so that a sweep which has grown at its front does not push a case out.
@@ -91,7 +109,7 @@ def _baseline_points(
                 if not choice.axes and limit == choice.num_inputs:  # Else a --set value may be gone.
                     raise
             else:
-                yield from _variants(points, choice)
+                yield from _variants(kernel, points, choice)
                 break
 
 
@@ -102,8 +120,9 @@ def cases_not_in_baseline(kernels: list[Kernel], request: CaptureOptions) -> dic
     found = {}
     for kernel, choice in itertools.product(kernels, request.choices):
         with contextlib.suppress(NumdiffError):  # A --set value may be gone.
-            for _, _, params in _variants(points_of(kernel, grids_of(kernel, choice.size), choice), choice):
-                found[case_identity(kernel.name, case_key(params))] = join_id(kernel.name, case_key(params))
+            for each in _variants(kernel, points_of(kernel, grids_of(kernel, choice.size), choice), choice):
+                key = case_key(each.params)
+                found[case_identity(kernel.name, key)] = join_id(kernel.name, key)
     return {slot: id for slot, id in found.items() if slot not in request.held}
 
 
@@ -127,14 +146,14 @@ def chosen_backends(kernel: Kernel, request: CaptureOptions, *, on_cpu: bool) ->
     return [name for name in kernel.backends if name not in slow] or list(kernel.backends)
 
 
-def _variants(
-    points: list[SweepPoint], request: CaptureOptions
-) -> Iterator[tuple[SweepPoint, str | None, dict[str, str]]]:
+def _variants(kernel: Kernel, points: list[SweepPoint], request: CaptureOptions) -> Iterator[_Variant]:
     for point in points:
-        yield point, None, point.texts
+        yield _Variant(point, point.texts)
+        for each in variations_of(kernel, point, request):
+            yield _Variant(point, {**point.texts, each.axis: each.name}, variation=each)
         axis = "input_layout" if "layout" in point.texts else "layout"
         for layout in LAYOUTS if request.layouts else ():
-            yield point, layout, {**point.texts, axis: layout}
+            yield _Variant(point, {**point.texts, axis: layout}, layout)
 
 
 def describe_kernel(kernel: Kernel, target: str) -> KernelInfo:
@@ -150,13 +169,19 @@ LAYOUTS = ("transposed", "sliced", "misaligned")
 
 
 def with_layout(entry: Entry, layout: str | None) -> Entry:
-    """Return a dense entry with the strides and the offset of one of ``LAYOUTS``, in a storage of its own."""
+    """Return a dense entry with the strides and the offset of a layout, in a storage of its own.
+
+    That is one of ``LAYOUTS``, "channels_last" or "contiguous". A tensor that cannot have it becomes contiguous.
+    """
     if layout is None or entry.layout != "strided" or entry.dtype == "float4_e2m1fn_x2":
         return entry
     shape, offset = entry.shape, 0
     if layout == "transposed" and len(shape) > 1:  # As ``x.mT.contiguous().mT``.
         *outer, rows, cols = _contiguous_strides([*shape[:-2], shape[-1], shape[-2]])
         stride = [*outer, cols, rows]
+    elif layout == "channels_last" and len(shape) > 3:
+        batch, *places, channels = _contiguous_strides([shape[0], *shape[2:], shape[1]])
+        stride = [batch, channels, *places]
     elif (
         layout == "sliced" and shape
     ):  # As ``wider[..., :-3:2]``: gaps between elements, and more after a row.

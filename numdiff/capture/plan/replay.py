@@ -56,7 +56,12 @@ def case_slot(work: CaseJob | Case) -> str:
 
 def with_stored_inputs(jobs: list[CaseJob], old: Snapshot) -> list[CaseJob]:
     """Return the jobs with old's inputs and noise attached. A job whose inputs old lacks will make its own."""
-    usable = (case for case in old.manifest.cases if isinstance(case.inputs.tree, dict))
+    # A variation that old has no inputs for stays skipped, since there would be nothing to compare it with.
+    usable = (
+        case
+        for case in old.manifest.cases
+        if isinstance(case.inputs.tree, dict) or (case.inputs.variation and case.inputs.skipped)
+    )
     cases = {case_slot(case): case for case in usable}
     stored = {slot: case.inputs for slot, case in cases.items()}
     references = {slot: _with_noise(old, cases[slot]) for slot in map(case_slot, jobs) if slot in cases}

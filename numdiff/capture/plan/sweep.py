@@ -59,7 +59,7 @@ def points_of(kernel: Kernel, grids: list[Grid], request: CaptureOptions) -> lis
     if min(total, request.num_inputs or total) > MAX_CASES:
         raise too_many(f"{kernel.name} has", total)
     combinations = itertools.islice((case for grid in grids for case in _product(grid)), 10 * MAX_CASES)
-    kept = (case for case in combinations if not _is_excluded(kernel, case))
+    kept = (case for case in combinations if not is_excluded(kernel, case))
     return list(itertools.islice(_distinct(kept), request.num_inputs))
 
 
@@ -103,11 +103,21 @@ def _product(grid: Grid) -> Iterator[dict[str, Any]]:
         yield dict(reversed(case.items()))
 
 
-def _is_excluded(kernel: Kernel, case: dict[str, Any]) -> bool:
+def variation_axis(axes: Iterable[str]) -> str:
+    """Return the parameter that names a variation of ``--thorough``. A kernel's own axis of that name keeps it."""
+    taken, axis = set(axes), "variation"
+    while axis in taken:
+        axis = f"input_{axis}"
+    return axis
+
+
+def is_excluded(kernel: Kernel, case: dict[str, Any], variation: str | None = None) -> bool:
+    """Return whether the kernel leaves out a case, or one of its variations."""
     if kernel.exclude is None:
         return False
     try:
-        return bool(kernel.exclude(**accepted_arguments(kernel.exclude, case, rest=True)))
+        named = accepted_arguments(kernel.exclude, {variation_axis(case): variation}, rest=False)
+        return bool(kernel.exclude(**accepted_arguments(kernel.exclude, case, rest=True), **named))
     except Exception as error:
         raise NumdiffError(f"kernel {kernel.name!r}: exclude raised {summary_of(error)}") from None
 

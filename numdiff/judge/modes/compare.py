@@ -206,7 +206,8 @@ def _align_case(cases: CasePair) -> _AlignedCase:
         return _AlignedCase(cases, [_align_run(backends[0], only)])
     if old is None or new is None or old.inputs.stop_reason("") or new.inputs.stop_reason(""):
         return _AlignedCase(cases, whole=_whole_case(cases, backends))
-    return _AlignedCase(cases, [_align_run(runs, only) for runs in backends], align_inputs(cases))
+    held = [runs for runs in backends if not (runs.old.run.inapplicable or runs.new.run.inapplicable)]
+    return _AlignedCase(cases, [_align_run(runs, only) for runs in held], align_inputs(cases))
 
 
 def _align_run(runs: RunPair, only: Sequence[str]) -> _AlignedRun:

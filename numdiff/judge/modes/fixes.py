@@ -6,6 +6,7 @@ from numdiff.judge.measure import is_measurable
 from numdiff.judge.pairs import RunPair
 from numdiff.judge.pipeline import judge_pair
 from numdiff.judge.results import Finding, make_finding, with_notes
+from numdiff.snapshot.ids import EAGER
 from numdiff.snapshot.manifest import leaf_names
 from numdiff.snapshot.reader import RunRef
 
@@ -22,6 +23,10 @@ def recognise_fix(runs: RunPair, finding: Finding) -> Finding:
         if not (lost and all(_matches(runs, true, each) for each in lost)):
             return finding
         fixed = make_finding(finding.origin, "improved")
+    elif finding.cause == "aliasing":
+        if finding.problems != ("mutation",) or not _aliases_as_eager(runs, name):
+            return finding
+        fixed = replace(finding, verdict="improved", problems=(), reason=None, cause=None)
     elif finding.problems in (("mutation",), ("shape",)) and (
         _matches(runs, true, name) or (finding.verdict == "mutation" and _stopped_mutating(runs, true, name))
     ):
@@ -38,6 +43,12 @@ def _matches(runs: RunPair, true: RunRef, name: str) -> bool:
     exact = is_measurable(true, runs.new, name)
     finding = judge_pair(replace(runs.pair(name), old=true, reference=None, old_is_exact=exact))
     return finding.passed is True or finding.gap in ("ignored", "skipped")
+
+
+def _aliases_as_eager(runs: RunPair, name: str) -> bool:
+    """Return whether an output of another backend now shares the memory that eager's did in old."""
+    eager = runs.old.snapshot.run(runs.id._replace(backend=EAGER)).run.aliases
+    return eager is not None and eager.get(name) == (runs.new.run.aliases or {}).get(name)
 
 
 def _stopped_mutating(runs: RunPair, true: RunRef, name: str) -> bool:

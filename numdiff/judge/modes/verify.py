@@ -2,7 +2,7 @@
 
 One backend of each case is the *anchor*: ``--against``, or else eager, or else the first. It is held to the measured
 noise, or without that to the limit for its dtype. The others are compared with it, so they may be a few times as
-wrong as it is. Reports call the anchor the yardstick.
+wrong as it is.
 """
 
 import math
@@ -26,6 +26,7 @@ from numdiff.judge.policy.rules import (
     unused_kernel_rules,
     unused_rules,
 )
+from numdiff.judge.properties import element_at
 from numdiff.judge.results import (
     Comparison,
     Finding,
@@ -41,8 +42,8 @@ from numdiff.judge.results import (
 from numdiff.judge.verdicts import VERDICTS
 from numdiff.judge.waivers import with_waivers
 from numdiff.rule import Rule
-from numdiff.snapshot.ids import EAGER, MUTATED, TensorId, role, selects
-from numdiff.snapshot.manifest import NO_RUN, RECORDING, Case, Run, StoredNote, ids_below, leaf_names
+from numdiff.snapshot.ids import EAGER, GRAD, GRAD_BROADCAST, MUTATED, TensorId, role, selects
+from numdiff.snapshot.manifest import CONTROL, NO_RUN, RECORDING, Case, Run, StoredNote, ids_below, leaf_names
 from numdiff.snapshot.reader import RunRef, Snapshot, require_matches
 from numdiff.text import counted
 
@@ -51,6 +52,12 @@ _OTHER_RANDOM_NUMBERS = (
     "it draws random numbers, and backends draw other ones from the same seed: make the mask or noise an input, "
     'or compile with numdiff.compiled(function, options={"fallback_random": True})'
 )
+# What a result's difference from its control shows, by the kind of variation.
+_CONTROLS = {
+    "layout": "it is not what the same values give when they are contiguous",
+    "overlap": "it is not what the same values give when they share no memory",
+    "history": "it depends on the calls before it",
+}
 _WIDEST = ("float64", "complex128")
 _OUTCOMES: dict[bool | None, Outcome] = {True: "pass", False: "fail", None: "cannot verify"}
 
@@ -62,6 +69,7 @@ _CHECK_THE_REFERENCE = (
     "if not, give the kernel a reference= of its own, or a rule with ignore"
 )
 _REMOVE_THE_VARIATION = "make the backend repeatable, or give a rule that allows for its variation"
+_CORRECT_THE_REFERENCE = "give the kernel a reference= whose gradient is right"
 _ADD_A_PLAIN_BACKEND = "declare an 'eager' backend first, or give reference="
 
 
@@ -91,7 +99,7 @@ def verify_snapshot(
             policy.only,
             max_rel_error,
         )
-        for case in snapshot.manifest.cases
+        for case in snapshot.manifest.applicable_cases
         if case.id not in by_case and selects(policy.only, ids_below(case))
     ]
     results = judge(cases, _align_case, _annotate_case, byte_counter(progress, snapshot, snapshot))
@@ -139,18 +147,21 @@ def _for_verify(rules: Rulebook) -> Rulebook:
 def _choose_anchor(snapshot: Snapshot, case: Case, against: str | None) -> str:
     info = snapshot.manifest.kernels.get(case.kernel)
     choices = (against, EAGER, *(info.backends if info else ()), *case.backends)
-    return next((backend for backend in choices if backend is not None and backend in case.backends), "")
+    ran = [backend for backend, run in case.backends.items() if not run.inapplicable]
+    return next((backend for backend in choices if backend is not None and backend in ran), "")
 
 
 def _note_other_anchors(snapshot: Snapshot, against: str | None, only: tuple[str, ...]) -> Iterator[str]:
     lacking = (
-        case for case in snapshot.manifest.cases if against and case.backends and against not in case.backends
+        case
+        for case in snapshot.manifest.applicable_cases
+        if against and case.backends and against not in case.backends
     )
     counts = Counter(
         _choose_anchor(snapshot, case, against) for case in lacking if selects(only, ids_below(case))
     )
     for backend, count in counts.items():
-        yield f"{backend} is the yardstick in {counted(count, 'case')} without {against}"
+        yield f"{backend} takes the place of {against} in {counted(count, 'case')} without it"
 
 
 @dataclass(frozen=True)
@@ -176,7 +187,11 @@ class _VerifyCase:
 
     @cached_property
     def runs(self) -> dict[str, RunRef]:
-        return {backend: RunRef(self.snapshot, run, backend) for backend, run in self.case.backends.items()}
+        return {
+            backend: RunRef(self.snapshot, run, backend)
+            for backend, run in self.case.backends.items()
+            if not run.inapplicable
+        }
 
     def pair_with(self, old: RunRef, backend: str, name: str) -> TensorPair:
         """Pair a backend's result with the same result of another run, under the default rule."""
@@ -215,6 +230,15 @@ class _VerifyCase:
     def can_blame(self, backend: str) -> bool:
         """Return whether the reference is sound, and owes nothing to this backend."""
         return self.source != backend and (self.source in (None, "reference") or self.is_plain(self.source))
+
+    def is_screened(self, finding: Finding) -> bool:
+        """Return whether capture has shown that the plain code's own dtypes do not explain this failure."""
+        variation = self.case.inputs.variation
+        if variation is None or not self.is_plain(finding.backend):
+            return False
+        return variation.kind == "overlap" or (
+            variation.kind in ("values", "size") and finding.verdict == "nonfinite"
+        )
 
     def no_reference_text(self) -> str:
         why = self.reference.run.stop_reason("it")
@@ -398,12 +422,16 @@ def _verify_anchor(case: _VerifyCase, name: str, result: _AnchorResult) -> Findi
         return finding
     if result.unstable:
         finding = _with_unstable_anchor(case, finding, result.unstable)
-    elif finding.passed is False and not case.has_user_limits(anchor, name):
+    elif finding.passed is False and not (case.has_user_limits(anchor, name) or finding.cause == "zero_sign"):
         measured = finding.tolerance is not None and finding.tolerance.noise == "measured"
         limit = "beyond its measured noise" if measured else "past the limit for its dtype"
-        said = f"the yardstick, {anchor}, is itself {limit}: {finding.reason}"
+        said = f"{anchor} is itself {limit}: {finding.reason}"
         # Measured noise allows for the problem's conditioning, so a gross error beyond it has no excuse.
-        blamed = case.can_blame(anchor) or (measured and finding.problems == ("values",))
+        blamed = (
+            case.can_blame(anchor)
+            or (measured and finding.problems == ("values",))
+            or case.is_screened(finding)
+        )
         excused = (case.source == anchor or case.is_plain(anchor)) and not (blamed and _is_gross(finding))
         finding = (
             _unverified(finding, said, _how_to_settle(finding)) if excused else with_warnings(finding, [said])
@@ -422,6 +450,8 @@ def _verify_other(
     if anchor is None or relative.assessment is None or not is_measurable(pair.old, pair.new, pair.name):
         return relative
     finding = _verify_values(case, pair, relative, anchor)
+    if relative.cause == "aliasing" and finding.passed is not False:  # So does a shared memory.
+        return relative
     if "dtype" in relative.problems and "dtype" not in finding.problems:  # That fails however the values did.
         assert relative.old is not None and relative.new is not None
         return with_problem(
@@ -482,7 +512,7 @@ def _unverified(finding: Finding, reason: str, advice: str) -> Finding:
 
 
 def _with_unstable_anchor(case: _VerifyCase, finding: Finding, how: str) -> Finding:
-    reason = f"the yardstick is nondeterministic: {how}"
+    reason = how if finding.backend == case.anchor else f"it is held to {case.anchor}, and {how}"
     if finding.backend == case.anchor and not case.is_plain(case.anchor):
         finding = with_problem(finding, "nondeterministic", reason)
     else:
@@ -503,6 +533,7 @@ def _finish(case: _VerifyCase, backend: str, name: str, finding: Finding) -> Fin
     if case.source == backend and finding.verdict == "identical" and not _was_widened(case.case, finding):
         said = "proves nothing: in these dtypes the reference is the same computation"
         finding = with_notes(replace(finding, assessment=None), [said])
+    finding = _check_slope(case, backend, name, _check_control(case, backend, name, finding))
     if finding.values_fail and case.runs[backend].run.random:
         finding = with_notes(finding, [_OTHER_RANDOM_NUMBERS])
     unwritten = case.runs[backend].unwritten_text(name)
@@ -512,6 +543,46 @@ def _finish(case: _VerifyCase, backend: str, name: str, finding: Finding) -> Fin
             with_problem(finding, "nonfinite" if nonfinite else "values", unwritten), outcome=None
         )
     return finding
+
+
+def _check_control(case: _VerifyCase, backend: str, name: str, finding: Finding) -> Finding:
+    """Fail a result that is not what the same backend gave for the same values without the variation."""
+    entry, variation = case.runs[backend].run.tensors.get(name), case.case.inputs.variation
+    if finding.passed is False or variation is None or entry is None or CONTROL not in entry.parts:
+        return finding
+    label = f"{backend}/{CONTROL}"
+    control = RunRef(case.snapshot, case.case.run(label) or NO_RUN, "its control")
+    found = judge_pair(case.pair_with(control, backend, name))
+    if found.passed is not False:
+        return finding
+    reason = (
+        found.reason if found.verdict == "corrupt" else f"{_CONTROLS.get(variation.kind)}: {found.reason}"
+    )
+    return replace(found, reason=reason, against=label)
+
+
+def _check_slope(case: _VerifyCase, backend: str, name: str, finding: Finding) -> Finding:
+    """Hold a gradient to finite differences where they contradict the reference, which then proves nothing."""
+    twin = GRAD + name.removeprefix(GRAD_BROADCAST) if role(name) == GRAD_BROADCAST else name
+    entry = case.reference.run.tensors.get(twin)
+    if (
+        entry is None
+        or (slope := entry.slope) is None
+        or finding.gap == "ignored"
+        or finding.verdict == "corrupt"
+    ):
+        return finding
+    own, true = (element_at(run, twin, slope) for run in (case.runs[backend], case.reference))
+    if own is None or true is None:
+        return finding
+    said = f"finite differences of the float64 forward pass give {slope.value:.6g} for {twin}{slope.index}"
+    if abs(own - slope.value) < abs(own - true):
+        reason = f"{said}, as {backend} does, but the reference has {true:.6g}"
+        return _unverified(finding, reason, _CORRECT_THE_REFERENCE)
+    if name != twin:
+        return finding
+    failed = with_problem(finding, "values", f"{said}, but {backend} gives {own:.6g}")
+    return replace(failed, cause="finite_differences", outcome=None)
 
 
 def _was_widened(case: Case, finding: Finding) -> bool:

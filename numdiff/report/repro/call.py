@@ -3,9 +3,11 @@
 Every name and value from a snapshot goes through ``literal``, so that it stays data.
 """
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from keyword import iskeyword
 from typing import Any
 
@@ -190,6 +192,7 @@ class ScriptCall:
         if any(is_weight(name) for name in self._tensors):
             self.needs.add("weights")
             yield f'with_weights(backend, inputs, "{PARAM}", {literal(f"{PARAM}.{backend}")})'
+        yield from self._earlier_calls()
         if "objects" in self.needs:  # Making them may draw random numbers.
             yield f"arguments = dict({arguments})"
             arguments = "**arguments"
@@ -201,6 +204,16 @@ class ScriptCall:
             if nested
             else f"output = backend({arguments})"
         )
+
+    def _earlier_calls(self) -> Iterator[str]:
+        """Yield the calls that a variation of ``--thorough`` makes before the case's own."""
+        inputs = self._case.inputs
+        for call in inputs.variation.earlier if inputs.variation else ():
+            self.needs.add("earlier")
+            other = copy.copy(self)
+            other._case = replace(self._case, inputs=replace(inputs, values=inputs.values | call.values))
+            function = f"lambda inputs: backend({', '.join(other._arguments())})"
+            yield f"call_earlier({function}, inputs, {literal(call.scale)}, {literal(call.shapes)})"
 
     def _result(self, wanted: str) -> Iterator[str]:
         kind, _, name = wanted.removesuffix(IN_BROADCAST).partition(".")

@@ -46,6 +46,11 @@ def check_of(finding: Finding, sides: RunPair, call: ScriptCall, arrays: ArrayPa
     return check | ({"check": "absent"} if absent else {"check": "plain", "good": call.plain(value)})
 
 
+def condition_check(finding: Finding) -> dict[str, Any]:
+    """Return the check for a script whose ``run`` says itself whether the fault is gone."""
+    return {"check": "holds", "name": finding.name, "good": None, "runs": 1, "reason": finding.reason}
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, float) or (isinstance(value, dict) and bool(value.keys() & {"float", "complex"}))
 

@@ -14,8 +14,9 @@ from numdiff.judge.pairs import runs_behind
 from numdiff.judge.results import Comparison, Finding
 from numdiff.judge.verdicts import VERDICTS
 from numdiff.report.repro.call import ScriptCall, literal
-from numdiff.report.repro.check import check_of
+from numdiff.report.repro.check import check_of, condition_check
 from numdiff.report.repro.collected import collected_code
+from numdiff.report.repro.properties import condition_of
 from numdiff.snapshot.ids import OUTPUT, case_identity, case_key, role, seed_of
 from numdiff.snapshot.manifest import RECORDING, Case, Run, timeout_of
 from numdiff.snapshot.reader import Snapshot, stored_options
@@ -24,7 +25,7 @@ from numdiff.snapshot.storage.safetensors_io import write_tensors
 
 _TEMPLATE = Path(__file__).parents[1] / "templates" / "repro.py.txt"
 _PACKAGE = Path(__file__).parents[2]
-_HELPERS = ("placed", "weights", "objects", "nested", "layouts", "bits")
+_HELPERS = ("placed", "weights", "objects", "nested", "layouts", "bits", "earlier")
 # A snapshot may come from anyone: only settings of precision are taken from it, never paths or options.
 _VARIABLES = re.compile(
     r"NVIDIA_TF32_OVERRIDE|TORCH_ALLOW_TF32_CUBLAS_OVERRIDE|HIPBLASLT_ALLOW_TF32|ATEN_CPU_CAPABILITY|TRITON_F32_DEFAULT"
@@ -95,7 +96,8 @@ def _rendered(settings: dict[str, Any]) -> str:
 def _body(comparison: Comparison, finding: Finding, case: Case, run: Run, call: ScriptCall) -> dict[str, Any]:
     """The call, the check, and the helpers that they need."""
     sides, arrays = runs_behind(comparison, finding), arrays_behind(comparison, finding)
-    check = check_of(finding, sides, call, arrays)
+    condition = condition_of(finding, sides, call)
+    check = check_of(finding, sides, call, arrays) if condition is None else condition_check(finding)
     runs = [view.run for view in (sides.old, sides.new, sides.reference) if view]
     names = {name for each in runs for name in (*each.tensors, *each.values) if role(name) == OUTPUT}
     if any(entry.layout != "strided" for each in runs for entry in each.tensors.values()):
@@ -107,11 +109,13 @@ def _body(comparison: Comparison, finding: Finding, case: Case, run: Run, call: 
         _seed(case, comparison.new),
         nested=names != {OUTPUT},
     )
+    if condition:
+        lines[-1:] = [lines[-1].replace("return", "result =", 1), f"return {condition}"]
     return check | {"run": lines} | {helper: helper in call.needs for helper in _HELPERS}
 
 
 def _seed(case: Case, snapshot: Snapshot) -> int:
-    """Return the seed that capture used. A case that ``--layouts`` added has that of the case that it varies."""
+    """Return the seed that capture used. A case that an option added has that of the case that it varies."""
     sweeps = [sweep for each in stored_options(snapshot) for sweep in (each, *each.choices)]
     siblings = (each for each in snapshot.manifest.cases if each.kernel == case.kernel)
     # A kernel may have an axis called "layout" itself.
@@ -121,7 +125,8 @@ def _seed(case: Case, snapshot: Snapshot) -> int:
         else "layout"
     )
     added = axis if any(sweep.layouts for sweep in sweeps) else None
-    params = {name: text for name, text in case.params.items() if name != added}
+    varied = case.inputs.variation.axis if case.inputs.variation else None
+    params = {name: text for name, text in case.params.items() if name not in (added, varied)}
     return seed_of(case_identity(case.kernel, case_key(params)))
 
 

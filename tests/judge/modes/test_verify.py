@@ -36,14 +36,14 @@ def outcomes(result):
         (GOOD, run(skipped="needs sm90"), None, [PASS, CANNOT], 0),
         (GOOD, tensor(GOOD, repeats=[off_by(0.1)]), None, [PASS, FAIL], 1),
         (tensor(GOOD, unwritten=1), tensor(GOOD, unwritten=1), None, [FAIL, FAIL], 1),
-        # A yardstick that is past its own limit.
+        # An anchor that is past its own limit.
         (off_by(1e-3), GOOD, None, [CANNOT, PASS], 2),
         (off_by(1e-3), off_by(1e-3, seed=2), None, [CANNOT, CANNOT], 2),
         (off_by(1e-3), off_by(1e-1, seed=2), None, [CANNOT, FAIL], 1),
         (changed(GOOD, (3, 3), np.nan), GOOD, None, [CANNOT, PASS], 2),
         (off_by(1e-4), off_by(1e-4), "reference", [CANNOT, CANNOT], 2),
         (off_by(0.1), off_by(0.1), "reference", [FAIL, FAIL], 1),
-        # A yardstick that is of no use.
+        # An anchor that is of no use.
         (crashed(), GOOD, "reference", [FAIL, PASS], 1),
         (run(skipped="no"), off_by(1e-3), "reference", [CANNOT, FAIL], 1),
         (tensor(GOOD, repeats=[off_by(0.1)]), off_by(0.1, seed=2), None, [NOISY, NOISY], 2),
@@ -56,12 +56,9 @@ def test_outcomes(tmp_path, eager, triton, source, expected, status):
     assert (outcomes(result), result.status) == (expected, status)
 
 
-def test_a_bad_yardstick_gets_a_prominent_warning(tmp_path):
+def test_a_bad_anchor_gets_a_prominent_warning(tmp_path):
     report = numdiff.render(verified(tmp_path, {"eager": off_by(1e-3), "triton": GOOD}))
-    assert (
-        "UNJUDGED  op/n=1/eager/output: the yardstick, eager, is itself past the limit for its dtype"
-        in report
-    )
+    assert "UNJUDGED  op/n=1/eager/output: eager is itself past the limit for its dtype" in report
     assert "1 of 2 tensors could not be judged" in report.splitlines()[-1]
 
 
@@ -107,7 +104,7 @@ def test_without_a_reference_eager_itself_is_the_measure(tmp_path, eager, expect
     assert outcomes(result) == expected
 
 
-def test_against_picks_the_yardstick(tmp_path):
+def test_against_picks_the_anchor(tmp_path):
     backends = {"eager": GOOD, "loose": off_by(2e-5), "triton": off_by(2e-5, seed=2)}
     assert outcomes(verified(tmp_path / "a", backends)) == [PASS, FAIL, FAIL]
     assert outcomes(verified(tmp_path / "b", backends, against="loose")) == [PASS, PASS, PASS]
@@ -130,7 +127,7 @@ def test_against_picks_the_yardstick(tmp_path):
         ({"only": "*/eager/*"}, [PASS]),
     ],
 )
-def test_a_users_limit_replaces_the_yardstick(tmp_path, options, expected):
+def test_a_users_limit_replaces_the_anchor(tmp_path, options, expected):
     assert outcomes(verified(tmp_path, {"eager": GOOD, "triton": off_by(1e-3)}, **options)) == expected
 
 
@@ -172,16 +169,18 @@ def test_eager_against_the_very_same_computation_is_no_evidence(tmp_path, given,
     ).passed
 
 
-def test_a_reason_names_the_yardstick(tmp_path):
+def test_a_reason_names_the_anchor(tmp_path):
     (finding,) = verified(tmp_path, {"eager": GOOD, "mine": off_by(0.1)}, reference=None).failures
     assert "against eager" in finding.reason
 
 
-def test_another_yardstick_than_the_one_asked_for_is_named(tmp_path):
+def test_another_anchor_than_the_one_asked_for_is_named(tmp_path):
     results, true = {"output": GOOD}, {"output": TRUE}
     both = case({"eager": results, "mine": results}, reference=true)
     root = write(tmp_path / "one", both, case({"eager": results}, kernel="other", reference=true))
-    assert numdiff.verify(root, against="mine").notes == ("eager is the yardstick in 1 case without mine",)
+    assert numdiff.verify(root, against="mine").notes == (
+        "eager takes the place of mine in 1 case without it",
+    )
     assert numdiff.verify(root, against="mine", only="op").notes == ()
 
 

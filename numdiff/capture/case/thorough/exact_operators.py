@@ -1,0 +1,223 @@
+"""A dispatch mode in which every operator is as right as its result's dtype allows.
+
+Each operator is computed on contiguous float64 copies of its operands, and the result is rounded once. What is still
+wrong in such a run is the doing of the code that calls the operators, and of its dtypes. It is no operator's fault.
+"""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from numdiff.capture.case.thorough.editing import FLOATS
+from numdiff.compat.torch_private import UntracedDispatchMode
+
+# These only copy or make values.
+_COPYING = re.compile(r"_to_copy|clone|copy|fill|zero|masked_fill|.*_like|new_.*|lift_fresh.*")
+# These move or choose values, or subtract the largest first. No order of their work can overflow.
+_OF_ANY_RANGE = re.compile(
+    r"(a|arg|cum)?(max|min)|aminmax|(adaptive_)?max_pool.*|sort|topk|kthvalue|(nan)?median|cat|stack|index|gather"
+    r"|index_select|take|embedding|flip|roll|repeat|tri[lu]|.*pad.*|.*softmax|log(cum)?sumexp|any|all|.*_copy"
+    r"|_local_scalar_dense|(select|slice)_(scatter|backward)"
+)
+# Which of several equal values these return the index of is not specified.
+_ANY_OF_EQUALS = {
+    "topk": 2,
+    "sort": 1,
+    "kthvalue": 2,
+    "median": 1,
+    "nanmedian": 1,
+    "mode": 1,
+}  # The place of dim.
+_READS_STORAGE = re.compile(r".*(empty|as_strided|resize|set_to|storage).*|set")
+_WORK_OF_A_CALL = 1 << 14  # In elements. It keeps a Python loop from running along a very long axis.
+
+
+class OutOfRange(Exception):
+    """An operator got values on which correct implementations of it may differ."""
+
+
+def name_of(operator: Any) -> str:
+    """Return an operator's name without its namespace, its overload, or the underscore of an in-place form."""
+    return str(operator.name().partition("::")[2].partition(".")[0].removesuffix("_"))
+
+
+def is_pointwise(operator: Any) -> bool:
+    """Return whether each element of an operator's result depends on one element of each operand."""
+    return torch.Tag.pointwise in operator.tags or bool(_COPYING.fullmatch(name_of(operator)))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Return the tensors among an operator's arguments or results."""
+    leaves: list[Any] = []
+    map_aggregate(value, leaves.append)
+    return [each for each in leaves if isinstance(each, Tensor)]
+
+
+def safe_range(dtype: torch.dtype) -> tuple[float, float]:
+    """Return the magnitudes whose fourth power fits the type that sums of this dtype are kept in.
+
+    A variance squares its operand, and the gradient of a norm cubes the root of that.
+    """
+    info = torch.finfo(torch.promote_types(dtype, torch.float32))
+    return info.tiny**0.25, info.max**0.25
+
+
+def magnitude(values: Tensor) -> float:
+    """Return the largest finite magnitude among some values."""
+    return float(values.detach().abs().nan_to_num(0, 0, 0).max()) if values.numel() else 0.0
+
+
+class ExactOperators(UntracedDispatchMode):
+    """One run. Given ``tolerated``, it raises ``OutOfRange`` for any operator whose name is not among those.
+
+    If ``shaken``, the terms of each sum move by one rounding, so that a result which depends on their order changes.
+    """
+
+    def __init__(self, tolerated: Collection[str] | None = None, *, shaken: bool = False) -> None:
+        super().__init__()
+        self._tolerated, self._shaken = tolerated, shaken
+        self.operators: set[Any] = set()  # Those that got floating-point values, apart from views.
+        self.out_of_range: set[str] = set()
+        self.work = 0  # Of all operators, in elements that are read or written.
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(each is not Tensor and each is not torch.nn.Parameter for each in types):
+            return NotImplemented  # A subclass, such as a jagged tensor, comes back with its plain tensors.
+        operands = tensors_in((args, kwargs))
+        if not (operands and _computes(operator)):
+            return operator(*args, **kwargs)
+        floats = [each for each in operands if each.dtype.to_real() in FLOATS]
+        self.operators.update([operator] if floats else [])
+        if not all(map(_is_dense, operands)):
+            return operator(*args, **kwargs)
+        # Attention has this tag for its dropout, which is seldom on.
+        if torch.Tag.nondeterministic_seeded in operator.tags and not _is_attention(operator):
+            self.work += _work(operator, operands, [])
+            return operator(*args, **kwargs)
+        # This comes first, since the call may change its operands.
+        exact = _exact_results(operator, args, kwargs, shaken=self._shaken and _accumulates(operator))
+        fits = _fits(operator, [each for each in floats if each is not kwargs.get("out")], kwargs)
+        fits &= not (floats and self._has_coarse_scores(operator, floats))
+        # A sum of infinities depends on how it is made, so PyTorch's own way counts.
+        own_counts = not is_pointwise(operator) and not all(each.isfinite().all() for each in floats)
+        returned = operator(*args, **kwargs)
+        for own, true in zip(tensors_in(returned), exact, strict=False):
+            if (
+                _is_dense(own) and own.shape == true.shape and own.dtype != torch.uint8
+            ):  # Bytes may be a workspace.
+                # The later results are statistics for the backward pass, which shows whether they suffice.
+                fits &= not (true is exact[0] and _accumulates(operator) and _overflows(true, own.dtype))
+                if not own_counts or "out" in kwargs:
+                    own.copy_(true)
+        self.work += _work(operator, operands, exact)
+        if not fits:
+            self.out_of_range.add(name_of(operator))
+            if self._tolerated is not None and name_of(operator) not in self._tolerated:
+                raise OutOfRange(name_of(operator))
+        return returned
+
+    def _has_coarse_scores(self, operator: Any, floats: list[Tensor]) -> bool:
+        """Return whether attention's scores are so large that they are known to only half of their bits.
+
+        A fused kernel scales a score in one way for its row's maximum and in another for the exponential.
+        """
+        if _is_attention(operator):
+            largest = magnitude(floats[0]) * magnitude(floats[1])
+        elif "softmax" in name_of(operator) and any(name_of(each).endswith("mm") for each in self.operators):
+            largest = magnitude(floats[0].clamp(min=0))
+        else:
+            return False
+        return largest > _sum_rounding(floats[0].dtype) ** -0.5
+
+
+def _sum_rounding(dtype: torch.dtype) -> float:
+    return torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+
+
+def _is_attention(operator: Any) -> bool:
+    return operator.namespace == "aten" and "attention" in name_of(operator)
+
+
+def _work(operator: Any, operands: list[Tensor], results: list[Tensor]) -> int:
+    """Estimate what a call costs. Fused attention computes a score for each query and key, and returns none of them."""
+    scores = operands[0].numel() * max(operands[1].shape) if _is_attention(operator) else 0
+    return _WORK_OF_A_CALL + scores + sum(each.numel() for each in (*operands, *results))
+
+
+def _computes(operator: Any) -> bool:
+    is_view = (
+        operator.is_view or torch.Tag.inplace_view in operator.tags or name_of(operator) == "_unsafe_view"
+    )
+    return not is_view and not _READS_STORAGE.fullmatch(name_of(operator))
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+
+
+def _accumulates(operator: Any) -> bool:
+    return not (is_pointwise(operator) or _OF_ANY_RANGE.fullmatch(name_of(operator)))
+
+
+def _fits(operator: Any, floats: list[Tensor], kwargs: Any) -> bool:
+    """Return whether an operator's floating-point operands are such that all correct implementations agree."""
+    dtype = kwargs.get("dtype")
+    if name_of(operator) == "_to_copy" and dtype is not None and floats:
+        # What an integer becomes is undefined out of its range, and an 8-bit float may saturate or not.
+        info = torch.finfo if dtype.is_floating_point else torch.iinfo
+        if dtype.to_real() not in (*FLOATS, torch.bool) and not floats[0].is_complex():
+            values = floats[0].double()
+            return bool(((values > info(dtype).min - 1) & (values < info(dtype).max + 1.0)).all())
+    if not _accumulates(operator):
+        return True
+    sizes = ((magnitude(each), *safe_range(each.dtype.to_real())) for each in floats)
+    return all(size == 0 or low <= size <= high for size, low, high in sizes)
+
+
+def _overflows(true: Tensor, dtype: torch.dtype) -> bool:
+    """Return whether a sum is so near the end of its dtype's range that another order of its terms could pass it."""
+    return dtype in FLOATS and torch.finfo(dtype).max / 2 < magnitude(true)
+
+
+def _exact_results(operator: Any, args: Any, kwargs: Any, *, shaken: bool) -> list[Tensor]:
+    """Return an operator's results from float64 copies of its operands, or [] if it does not run on those."""
+    args, kwargs = map_aggregate((args, kwargs), _shaken if shaken else _widened)
+    try:
+        if name_of(operator) in _ANY_OF_EQUALS and not kwargs.get("stable") and args[0].dim():
+            return _with_other_ties(operator, args, kwargs)
+        return tensors_in(operator(*args, **kwargs))
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return []
+
+
+def _with_other_ties(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """Run an operator backwards along its axis, so that a result which depends on the order of equal values changes."""
+    place = _ANY_OF_EQUALS[name_of(operator)]
+    axis = args[place] if len(args) > place else kwargs.get("dim", -1)
+    values, *indices = tensors_in(operator(args[0].flip(axis), *args[1:], **kwargs))
+    return [values, *(args[0].shape[axis] - 1 - each for each in indices)]
+
+
+def _shaken(value: Any) -> Any:
+    """Widen an operand, and move each element by up to one rounding. torch's own generators are not touched."""
+    wide = _widened(value)
+    if not (isinstance(value, Tensor) and value.dtype.to_real() in FLOATS):
+        return wide
+    chance = torch.empty(wide.shape, dtype=torch.float64, device=wide.device)
+    chance.uniform_(-0.5, 0.5, generator=torch.Generator(wide.device).manual_seed(wide.numel()))
+    return wide.mul_(1 + chance * _sum_rounding(value.dtype))
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.dtype) and value.to_real() in FLOATS:
+        return torch.complex128 if value.is_complex else torch.float64
+    if isinstance(value, Tensor):
+        return value.to(_widened(value.dtype), copy=True, memory_format=torch.contiguous_format)
+    return value

@@ -1,0 +1,183 @@
+"""The variations that make one axis of a case very short or very long.
+
+Axes of equal size are taken to be one axis, and are numbered in the order in which the inputs have them. Where that
+size is a value of the sweep, the kernel's own ``inputs`` makes the new case. Otherwise its tensors are cut or extended.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numdiff.capture.case.inputs import CaseInputs, make_inputs
+from numdiff.capture.case.thorough.editing import (
+    FLOATS,
+    Inapplicable,
+    arguments,
+    values_of,
+    weight_names,
+    with_details,
+    with_plain_values,
+    with_values,
+)
+from numdiff.capture.case.thorough.trials import PlainCode
+from numdiff.capture.case.thorough.values import is_normalised, is_ordinary, is_sorted, is_structured
+from numdiff.capture.plan.sweep import is_excluded
+from numdiff.capture.rng import Rng
+from numdiff.snapshot.ids import is_upstream
+
+LONG = 70_001  # Past the largest float16 and uint16, and no multiple of a tile.
+_NARROW = 4  # Beside a long axis, the others are cut to this where the kernel allows it.
+_SAMPLED_LENGTH = 128  # The work at this length and at twice it foretells the work at ``LONG``.
+_MOST_WORK = 1 << 26  # The elements that the operators of a forward pass may read and write.
+_MOST_INPUT_ELEMENTS = 1 << 22
+# With a repeated index, these write one place twice, and which value stays is not specified.
+_OVERWRITING = {
+    "scatter",
+    "index_put",
+    "_index_put_impl",
+    "index_copy",
+    "put",
+    "max_unpool2d",
+    "max_unpool3d",
+}
+
+
+def sizes_of(inputs: CaseInputs) -> list[int]:
+    """Return the distinct sizes above 1 among the arguments' axes, in order."""
+    shapes = (entry.full_shape or entry.shape for entry in arguments(inputs).values())
+    return list(dict.fromkeys(size for shape in shapes for size in shape if size > 1))
+
+
+def with_other_size(plain: PlainCode, name: str) -> CaseInputs:
+    """Return the inputs of a variation such as ``axis0_3``. Raises ``Inapplicable``."""
+    number, _, wanted = name.removeprefix("axis").partition("_")
+    sizes, new = sizes_of(plain.base), LONG if wanted == "long" else int(wanted)
+    if int(number) >= len(sizes) or (size := sizes[int(number)]) == new or size > new == LONG:
+        raise Inapplicable("the inputs have no such axis, or it has that size")
+    narrow = {each: _NARROW for each in sizes if each != size and each > _NARROW}
+    for others in [narrow, {}] if new == LONG and narrow else [{}]:
+        with plain.rejections():
+            if new != LONG or _is_affordable(plain, size, others):
+                inputs = _resized(plain, {size: new, **others})
+                if plain.accepts(inputs, backward=False):
+                    return with_details(inputs, backward=plain.accepts(inputs, backward=True))
+    raise Inapplicable("the plain code does not take that size, or the case would be too large")
+
+
+def _is_affordable(plain: PlainCode, size: int, others: dict[int, int]) -> bool:
+    """Return whether a long axis keeps the case small. The work may grow with its square, as in attention."""
+    samples = [_resized(plain, {size: _SAMPLED_LENGTH * times, **others}) for times in (1, 2)]
+    stored = [sum(math.prod(each.shape) for each in sample.run.tensors.values()) for sample in samples]
+    work = [plain.run(sample).mode.work for sample in samples]
+    longer = plain.run(_resized(plain, {size: _SAMPLED_LENGTH * 3, **others})).mode.work
+    # The parabola through the three samples.
+    steps = LONG / _SAMPLED_LENGTH - 1
+    curve = max(longer - 2 * work[1] + work[0], 0)
+    foretold = work[0] + steps * (work[1] - work[0]) + steps * (steps - 1) / 2 * curve
+    is_linear = stored[1] <= 2 * stored[0]
+    fits = stored[0] + steps * (stored[1] - stored[0]) <= _MOST_INPUT_ELEMENTS
+    return is_linear and fits and foretold <= _MOST_WORK and not plain.forward.triton
+
+
+def _resized(plain: PlainCode, sizes: Mapping[int, int]) -> CaseInputs:
+    """Return the inputs with each axis whose size is a key of ``sizes`` changed to that key's value."""
+    base = plain.base
+    fixed = {size for name in weight_names(base) for size in base.run.tensors[name].shape}
+    if fixed & sizes.keys():
+        raise Inapplicable("a module's weights have that size")
+    inputs, left = base, dict(sizes)
+    for size, new in sizes.items():
+        if (remade := _from_sweep(inputs, size, new, plain.device)) is not None:
+            inputs = remade
+            del left[size]
+    return _cut_or_extended(inputs, left, plain.operators) if left else inputs
+
+
+def _from_sweep(inputs: CaseInputs, size: int, new: int, device: torch.device) -> CaseInputs | None:
+    """Return what ``inputs`` makes when the sweep's values of this size are changed, if that changes the tensors."""
+
+    def changed(value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(changed, value))
+        return new if type(value) is int and value == size else value
+
+    task = inputs.task
+    values = {axis: changed(value) for axis, value in task.point.values.items()}
+    # Objects are made anew in a replay, from the case's own parameters.
+    if inputs.objects or all(repr(values[axis]) == repr(each) for axis, each in task.point.values.items()):
+        return None
+    if is_excluded(task.kernel, values):
+        raise Inapplicable("the kernel excludes that size")
+    remade = make_inputs(replace(task, point=replace(task.point, values=values)), device)
+    remade = replace(remade, run=replace(remade.run, variation=inputs.run.variation))
+    return remade if size not in sizes_of(remade) and (new == 1 or new in sizes_of(remade)) else None
+
+
+def _cut_or_extended(inputs: CaseInputs, sizes: Mapping[int, int], operators: set[str]) -> CaseInputs:
+    own, weights, tensors = arguments(inputs), weight_names(inputs), {}
+    for name, entry in inputs.run.tensors.items():
+        if entry.same_as or name in weights or is_upstream(name):
+            continue
+        if name in own and entry.layout == "strided":
+            values = values_of(inputs, name)
+            tensors[name] = _with_sizes(values, sizes, Rng(f"{inputs.task.seed}/{name}"))
+            if operators & _OVERWRITING and _is_index(values) and _gains_repeats(values, tensors[name]):
+                raise Inapplicable("its indices would repeat")
+        elif sizes.keys() & {*entry.shape, *(entry.full_shape or ())}:
+            raise Inapplicable("a tensor of that size cannot be resized")
+    # A Python integer may be a size, unless it is so small that it may be the number of an axis.
+    rank = max(len(entry.shape) for entry in own.values())
+    counts = {name: each for name, each in inputs.run.values.items() if type(each) is int and each > rank}
+    if any(
+        each % size == 0 and each not in sizes for each in counts.values() for size in sizes if size > rank
+    ):
+        raise Inapplicable("an integer may be a product of sizes")
+    changed = {name: sizes[each] for name, each in counts.items() if each in sizes}
+    return with_plain_values(with_values(inputs, tensors), changed)
+
+
+def _is_index(values: Tensor) -> bool:
+    return values.dtype in (torch.int32, torch.int64)
+
+
+def _gains_repeats(old: Tensor, new: Tensor) -> bool:
+    return new.numel() > old.numel() or not torch.equal(new, old[tuple(map(slice, new.shape))])
+
+
+def _with_sizes(values: Tensor, sizes: Mapping[int, int], rng: Rng) -> Tensor:
+    """Return a tensor that is cut, or extended by its own slices in a random order. Indices stay within their axes."""
+    shape = [sizes.get(size, size) for size in values.shape]
+    grows, is_float = math.prod(shape) > values.numel(), values.dtype in FLOATS
+    if math.prod(shape) > _MOST_INPUT_ELEMENTS:
+        raise Inapplicable("the case would be too large")
+    if _is_index(values):
+        values = _within(values, sizes, resized=shape != list(values.shape))
+    if is_float and (
+        (grows and is_structured(values)) or (is_normalised(values) and shape[-1] != values.shape[-1])
+    ):
+        raise Inapplicable("an input would lose its structure")
+    moves = is_float and grows and not is_normalised(values) and not torch.equal(values, values.round())
+    for axis, (size, new) in enumerate(zip(values.shape, shape, strict=True)):
+        places = torch.cat([torch.arange(min(size, new)), rng.integers(max(new - size, 0), high=size)])
+        values = values.index_select(axis, places) if new != size else values
+    if moves:  # Equal slices would tie, and their rounding errors would add up.
+        moved = values.double() * rng.uniform(shape, 0.75, 1.0, dtype=torch.float64)
+        values = torch.where(is_ordinary(values), moved.to(values.dtype), values)
+    return values
+
+
+def _within(indices: Tensor, sizes: Mapping[int, int], *, resized: bool) -> Tensor:
+    """Return integers that are valid indices into any resized axis that they were valid for."""
+    most = int(indices.max())
+    if most in sizes and (is_sorted(indices) or not resized) and most == int(indices.flatten()[-1]):
+        raise Inapplicable("an input may hold offsets")
+    for size, new in sizes.items():
+        if most <= size and new < size:
+            is_index = indices >= -size  # Others are marks, such as the -100 that a loss ignores.
+            wrapped = torch.where(indices == size, new, torch.where(indices < 0, -1, indices % new))
+            indices = torch.where(is_index, wrapped, indices)
+    return indices

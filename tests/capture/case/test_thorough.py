@@ -1,0 +1,348 @@
+"""`--thorough` on kernels with one planted fault each, and on correct ones. Cases run in this process."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional
+
+import numdiff
+from numdiff.capture.case.running import WorkerContext, run_case
+from numdiff.capture.environment import flags
+from numdiff.capture.plan.cases import describe_kernel, plan_tasks
+from numdiff.capture_options import CaptureOptions
+from numdiff.diagnosis.groups import diagnose
+from numdiff.judge.modes.compare import compare_snapshots
+from numdiff.judge.modes.verify import verify_snapshot
+from numdiff.judge.policy.rules import Policy
+from numdiff.snapshot.manifest import FORMAT, Manifest
+from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.storage.folder import LocalFolder
+from numdiff.snapshot.tensors import MemoryStore
+
+
+class NoSteps:
+    def begin(self, name, stage, *, large):
+        pass
+
+    def end(self):
+        pass
+
+
+def captured(inputs, variations, *, sweep=None, exclude=None, reference=None, noise=True, **backends):
+    kernel = numdiff.Kernel(
+        "op", inputs=inputs, backends=backends, sweep=sweep, exclude=exclude, reference=reference
+    )
+    axes = {"variation": variations.split()} if variations else {}
+    options = CaptureOptions(thorough=True, axes=axes, code=False, repeat=1, broadcast=False, noise=noise)
+    context = WorkerContext(options, torch.device("cpu"), flags(), NoSteps(), own_process=False)
+    cases, store = [], MemoryStore()
+    with torch.random.fork_rng(devices=[]):
+        for task in plan_tasks([kernel], options, on_cpu=True):
+            case, its_store = run_case(task, context)
+            cases.append(case)
+            store.files.update(its_store.files)
+    manifest = Manifest(FORMAT, complete=True, kernels={"op": describe_kernel(kernel, "")}, cases=cases)
+    return Snapshot("memory", manifest, store, LocalFolder(""))
+
+
+def verified(*args, **kwargs):
+    return verify_snapshot(captured(*args, **kwargs), Policy())
+
+
+def variation_of(result, finding):
+    variation = result.new.case(finding.origin).inputs.variation
+    return variation and variation.name
+
+
+def failing(result):
+    assert not result.unsettled
+    return {variation_of(result, each) for each in result.failures}
+
+
+def ran(snapshot):
+    return {case.inputs.variation.name: case for case in snapshot.manifest.applicable_cases[1:]}
+
+
+def input_of(snapshot, case, name):
+    array = snapshot.store.array(case.inputs.tensors[name])
+    return torch.tensor(array.values(0, array.size)).view(array.shape)
+
+
+def normal(*names, shape=(6, 19), grad=False, dtype=torch.float32, **others):
+    return lambda rng: {name: rng.normal(shape, dtype=dtype).requires_grad_(grad) for name in names} | others
+
+
+def flat(x):
+    """Read a tensor's memory as a kernel does that ignores its strides."""
+    return x.as_strided(x.shape, torch.empty(x.shape).stride())
+
+
+def masked_attention(rng):
+    mask = rng.uniform((6, 19)) < 0.8
+    return {"x": rng.normal((6, 19)), "mask": mask}
+
+
+def safe_softmax(x, mask):
+    return x.masked_fill(~mask, torch.finfo(x.dtype).min).softmax(-1) * mask
+
+
+def last_of_maxima(x):
+    return x.shape[-1] - 1 - x.flip(-1).argmax(-1)
+
+
+def add_twice(a, b, out):
+    return out.copy_(a).add_(b)
+
+
+FAULTS = {
+    "large": (normal("x"), lambda x: x.softmax(-1), lambda x: x.exp() / x.exp().sum(-1, True)),
+    "small": (
+        normal("x"),
+        lambda x: x / (x.square().mean(-1, True) + 1e-7).sqrt(),
+        lambda x: x / (x.square().mean(-1, True).sqrt() + 1e-7),
+    ),
+    "offset": (
+        normal("x"),
+        lambda x: x.var(-1, correction=0),
+        lambda x: x.square().mean(-1) - x.mean(-1).square(),
+    ),
+    "masked_rows": (
+        masked_attention,
+        safe_softmax,
+        lambda x, mask: x.masked_fill(~mask, -math.inf).softmax(-1),
+    ),
+    "huge": (normal("x"), lambda x: x.trunc(), lambda x: x.int().float()),
+    "tiny": (normal("a", "b"), lambda a, b: a.hypot(b), lambda a, b: (a * a + b * b).sqrt()),
+    "quotients": (
+        normal("a", "b"),
+        lambda a, b: a.double().fmod(b.double()).float(),
+        lambda a, b: (a.double() - (a.double() / b).trunc() * b).float(),
+    ),
+    "infinities": (normal("x"), lambda x: x.relu(), lambda x: x * (x > 0)),
+    "signed_zeros": (
+        normal("a", "b"),
+        lambda a, b: a.copysign(b),
+        lambda a, b: a.abs().where(b >= 0, -a.abs()),
+    ),
+    "ties": (normal("x"), lambda x: x.argmax(-1), last_of_maxima),
+    "transposed": (normal("x"), lambda x: x.sin(), lambda x: flat(x).sin()),
+    "channels_last": (normal("x", shape=(2, 3, 4, 5)), lambda x: x.sin(), lambda x: flat(x).sin()),
+    "first_transposed": (
+        normal("a", "b"),
+        lambda a, b: a + b,
+        lambda a, b: a + b.as_strided(a.shape, a.stride()),
+    ),
+    "out_transposed": (
+        normal("x"),
+        lambda x, out=None: torch.sin(x, out=out),
+        lambda x, out=None: x.sin() if out is None else (flat(out).copy_(x.sin()), out)[1],
+    ),
+    "same_as_last": (normal("a", "b", "out"), lambda a, b, out: torch.add(a, b, out=out), add_twice),
+    "axis0_1": (normal("x"), lambda x: x.cumsum(0), lambda x: x.squeeze().cumsum(0).view(x.shape)),
+    "axis0_3": (
+        normal("a", "b", shape=(6, 3)),
+        lambda a, b: torch.linalg.cross(a, b),
+        lambda a, b: torch.linalg.cross(a, b, dim=a.shape.index(3)),
+    ),
+    "axis0_long": (
+        normal("x", shape=(8,), dtype=torch.float16),
+        lambda x: x.abs().mean(),
+        lambda x: x.abs().sum() / torch.tensor(len(x), dtype=x.dtype),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_that_normal_inputs_hide_fails_in_its_variation(name):
+    inputs, plain, faulty = FAULTS[name]
+    result = verified(inputs, name, eager=plain, mine=faulty)
+    assert failing(result) == {name}
+    assert {each.backend for each in result.failures} == {"mine"}
+
+
+def test_a_call_must_not_depend_on_the_calls_before_it():
+    caches = {}
+
+    def stale(x, scale):
+        """It keeps the scale of the call before, if that call had other values and a smaller scale."""
+        before, caches["scale"] = caches.get("scale", scale), scale
+        return x * (before if before == scale / 2 else scale)
+
+    result = verified(normal("x", scale=0.5), "history", eager=lambda x, scale: x * scale, mine=stale)
+    assert failing(result) == {"after_other_values"}
+
+
+def test_a_layout_fault_needs_no_second_implementation_and_is_one_group():
+    result = verified(normal("x"), "layout", eager=lambda x: flat(x).sin(), reference=False)
+    assert {variation_of(result, each) for each in result.failures} == {"transposed", "sliced"}
+    assert "when they are contiguous" in result.failures[0].reason
+    (group,) = diagnose(result).groups
+    assert group.traits[0].startswith("only with the variation ") and "transposed" in group.traits[0]
+
+
+def test_the_variations_of_a_failing_case_join_its_group():
+    result = verified(
+        normal("x"), "large transposed axis0_1", eager=lambda x: x.sin(), mine=lambda x: x.cos()
+    )
+    (group,) = diagnose(result).groups
+    assert len(group.findings) == 4 and variation_of(result, group.findings[0]) is None
+
+
+class WrongSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.square()
+
+    @staticmethod
+    def backward(ctx, dy):
+        (x,) = ctx.saved_tensors
+        return (2 * x * dy).index_fill(-1, torch.tensor(7), 0)
+
+
+@pytest.mark.parametrize(("grad", "variation"), [(True, None), (False, "gradients")])
+def test_finite_differences_find_a_gradient_that_is_wrong_in_float64_too(grad, variation):
+    result = verified(normal("x", grad=grad), "gradients", eager=lambda x: WrongSlope.apply(x))
+    (finding,) = result.failures
+    assert (finding.cause, variation_of(result, finding)) == ("finite_differences", variation)
+    assert ", 7]" in finding.reason
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.relu() + x.abs() + x.amax(-1, True),
+        lambda x: x + (x.round() - x).detach(),
+        lambda x: x * x.detach(),
+        lambda x: (x * 1e3).sin(),
+        lambda x: x.float().tanh(),
+    ],
+)
+def test_kinks_and_gradients_that_are_stopped_on_purpose_pass(function):
+    assert verified(normal("x", grad=True), "none", eager=function).passed
+
+
+def test_an_output_that_becomes_its_input_fails():
+    inputs = normal("x", scale=0.5)
+    plain, shortcut = lambda x, scale: x / scale, lambda x, scale: x if scale == 1 else x / scale
+    old, new = (captured(inputs, "unit_scalars", eager=each) for each in (plain, shortcut))
+    for result in (
+        compare_snapshots(old, new, Policy()),
+        verified(inputs, "unit_scalars", eager=plain, mine=shortcut),
+    ):
+        (finding,) = result.failures
+        assert finding.cause == "aliasing" and "shares its memory with x" in finding.reason
+
+
+def test_an_output_that_now_is_its_input_as_in_eager_is_improved():
+    old, new = (
+        captured(normal("x"), "none", eager=lambda x: x, mine=each) for each in (lambda x: x * 1, lambda x: x)
+    )
+    assert compare_snapshots(old, new, Policy()).counts == {"identical": 1, "improved": 1}
+
+
+def test_the_sign_of_a_zero_counts_in_pytorchs_own_code_and_is_a_warning_elsewhere():
+    plain, lossy = lambda x: -x, lambda x: 0 - x
+    old, new = (captured(normal("x"), "signed_zeros", eager=each) for each in (plain, lossy))
+    assert [each.cause for each in compare_snapshots(old, new, Policy()).failures] == ["zero_sign"]
+    result = verified(normal("x"), "signed_zeros", eager=plain, mine=lossy)
+    assert result.passed and "opposite signs" in result.findings[-1].warnings[0]
+
+
+def test_an_input_that_a_backend_rejects_is_a_skip():
+    def strict(x):
+        assert x.is_contiguous(), "x must be contiguous"
+        return x.sin()
+
+    result = verified(normal("x"), "transposed", eager=lambda x: x.sin(), mine=strict)
+    (skipped,) = (each for each in result.findings if each.gap)
+    assert result.passed and skipped.gap == "skipped" and "x must be contiguous" in skipped.reason
+
+
+def test_overflow_that_the_plain_codes_dtype_explains_is_no_finding():
+    def naive(x):
+        return x.exp() / x.exp().sum(-1, True)
+
+    assert verified(normal("x", dtype=torch.float16), "large huge offset", eager=naive).passed
+
+
+def test_a_correct_kernel_passes_every_variation():
+    def by_hand(x, weight):
+        centred = x - x.mean(-1, True)
+        return centred * (centred.square().mean(-1, True) + 1e-5).rsqrt() * weight
+
+    result = verified(
+        lambda rng: {"x": rng.normal((5, 12)).requires_grad_(), "weight": rng.normal(12)},
+        "",
+        exclude=lambda variation: "long" in (variation or ""),
+        eager=lambda x, weight: functional.layer_norm(x, weight.shape, weight),
+        mine=by_hand,
+    )
+    assert result.passed and all(each.passed for each in result.findings)
+    assert {case.inputs.variation.kind for case in ran(result.new).values()} >= {
+        "values",
+        "layout",
+        "size",
+        "history",
+    }
+
+
+def test_indices_stay_indices_and_probabilities_stay_probabilities():
+    def inputs(rng):
+        table, index = rng.normal((9, 5)), rng.integers(7, high=9)
+        return {"table": table, "index": index, "p": rng.normal((7, 5)).softmax(-1)}
+
+    snapshot = captured(
+        inputs,
+        "values axis0_1 axis0_3",
+        noise=False,
+        eager=lambda table, index, p: (table[index] * p).sum(-1),
+    )
+    assert {"large", "ties", "axis0_1", "axis0_3"} <= ran(snapshot).keys()
+    for case in ran(snapshot).values():
+        index = input_of(snapshot, case, "index")
+        assert 0 <= index.min() <= index.max() < case.inputs.tensors["table"].shape[0]
+        assert (input_of(snapshot, case, "p").sum(-1) - 1).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*[x[None, None]] * 3)[0],
+        lambda x: x @ x.T,
+        lambda x: torch.stack([rows.sum() for rows in x.split(8)]),
+    ],
+)
+def test_an_axis_is_not_made_long_where_the_work_would_be_out_of_bounds(function):
+    assert not ran(captured(normal("x"), "axis0_long", noise=False, eager=function))
+
+
+def test_variations_are_the_same_each_time_and_idle_ones_get_no_finding():
+    old, new = (
+        captured(normal("a", "b"), "values channels_last", noise=False, eager=torch_mul) for _ in "ab"
+    )
+    result = compare_snapshots(old, new, Policy(strictness="strict"))
+    assert result.passed and result.same_inputs == len(old.manifest.applicable_cases) < len(
+        old.manifest.cases
+    )
+
+
+def torch_mul(a, b):
+    return a * b
+
+
+def test_a_kernels_own_axis_keeps_the_name_variation():
+    kernel = numdiff.Kernel("op", inputs=dict, backends={"eager": abs}, sweep={"variation": [1]})
+    tasks = plan_tasks([kernel], CaptureOptions(thorough=True), on_cpu=True)
+    assert tasks[1].job.key == "variation=1,input_variation=large"
+
+
+def test_choosing_variations_wrongly_is_explained():
+    kernel = numdiff.Kernel("op", inputs=dict, backends={"eager": abs})
+    options = CaptureOptions(axes={"variation": ["lrage"]})
+    with pytest.raises(numdiff.NumdiffError, match="needs that option"):
+        plan_tasks([kernel], options, on_cpu=True)
+    with pytest.raises(numdiff.NumdiffError, match=r"lrage.*large"):
+        plan_tasks([kernel], replace(options, thorough=True), on_cpu=True)
