@@ -205,7 +205,9 @@ def _about_results(
     item = partial(_item_without, comparison)
     gaps = comparison.only or "uncovered" in comparison.counts
     yield item("missing", "none" + ", apart from what is not covered" * bool(gaps), nothing)
-    yield item("types", f"none changed {among}", nothing)
+    retyped = sum(bool(each.old and each.new and each.old.dtype != each.new.dtype) for each in measured)
+    allowed = f"the dtype changed in {counted(retyped, 'result')}, which was allowed"
+    yield item("types", allowed if retyped else f"none changed {among}", nothing)
     yield _with_unjudged_nonfinite(item("nonfinite", f"none is new {among}", nothing), unjudged)
     yield item("crashes", f"none is new {in_runs}", nothing)
     unwatched = nothing or _plain_files(comparison, "record of what a kernel wrote to its inputs")

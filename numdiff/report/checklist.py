@@ -15,10 +15,10 @@ from numdiff.judge.policy.waiver import WaiverUse
 from numdiff.judge.results import Checklist, ChecklistItem, Comparison, Finding, severity
 from numdiff.judge.verdicts import VERDICTS
 from numdiff.report import overview
-from numdiff.report.details import call_text, headline, multiple_text, range_text
-from numdiff.report.failures import failure_groups
+from numdiff.report.details import COMMAND_LABEL, call_text, headline, multiple_text, range_text
+from numdiff.report.failures import failure_groups, rank
 from numdiff.snapshot.manifest import leaf_names
-from numdiff.text import counted, cut, figure, first_of, listed, shell_line, times, truncate
+from numdiff.text import counted, cut, figure, first_of, index_text, listed, shell_line, times, truncate
 
 FACTS = 3  # So many are shown under an item. The appendix has the others.
 
@@ -47,7 +47,8 @@ class OpenItem:
     brief: list[Fact]  # The few worst. Like failures share a line.
     left_out: int  # The findings and facts that ``brief`` does not speak of.
     evidence: list[Fact]  # A line for each finding or fact.
-    command: str | None  # It shows the worst finding in depth.
+    explain: str  # The command that shows the worst finding in depth, or "".
+    fix: str  # The command that follows the advice, where one is known, or "".
     advice: str
 
 
@@ -100,8 +101,9 @@ def _open_item(comparison: Comparison, item: ChecklistItem, advice: str) -> Open
     others = [Fact(truncate(fact, _WIDTH)) for fact in item.evidence if fact not in told]
     brief += others
     left_out = sum(fact.stands_for for fact in brief[FACTS:])
-    command = command_for(comparison, findings[0]) if findings else None
-    return OpenItem(item, brief[:FACTS], left_out, evidence + others, command, advice)
+    explain = shell_line(overview.explain_command(comparison, findings[0]) if findings else ())
+    fix = shell_line(findings[0].command if findings else ())
+    return OpenItem(item, brief[:FACTS], left_out, evidence + others, explain, fix, advice)
 
 
 def _group_fact(
@@ -117,13 +119,24 @@ def _group_fact(
         said = [
             *["the first divergence"] * (first.id == comparison.first_divergence),
             headline(first, found.looks.get(first.id)),
-            *(f"fails {trait}" for trait in traits),
+            _nonfinite_element(first),
+            *(f"fails: {trait}" for trait in traits),
             f"changed {change.sentence}" if change and change.kinds else "",
             f"called at {call}" if call else "",
             *first.warnings,
         ]
     text = _after_id(", ".join(filter(None, size)), *(each for each in said if each))
     return Fact(text, first.id, len(members))
+
+
+def _nonfinite_element(finding: Finding) -> str:
+    """Return the values at an unmatched NaN or infinity, which tell the side that has it, or "" if there is none."""
+    element = finding.assessment.worst if finding.assessment and finding.assessment.nonfinite else None
+    return (
+        f"{index_text(element.index)} is {figure(element.old)} in old and {figure(element.new)} in new"
+        if element
+        else ""
+    )
 
 
 def _fails(finding: Finding, item: ChecklistItem) -> bool:
@@ -180,6 +193,8 @@ def _exceptions(comparison: Comparison) -> Iterator[str]:
         bool(each.assessment and each.tolerance and each.tolerance.rule) for each in comparison.findings
     ):
         yield f"{counted(count, 'result')} held to a rule or to flags in place of the default limits"
+    if comparison.pairing_flags:
+        yield f"judged with {shell_line(comparison.pairing_flags)}"
     if comparison.interpreted:
         yield "Triton kernels ran in the interpreter, and not on a GPU"
 
@@ -196,7 +211,7 @@ def waiver_text(use: WaiverUse) -> str:
         use.state, "EXCEEDED, valid until"
     )
     return (
-        f"{state} {waiver.expires}: {waiver.match}{', ' * bool(effects)}{' and '.join(effects)}. "
+        f"{state} {waiver.expires}, for {waiver.match}{': it ' * bool(effects)}{' and '.join(effects)}. "
         f"Owner: {waiver.owner or 'not named'}. Reason: {waiver.reason.strip().rstrip('.')}. "
         f"It covers {' and '.join(waiver.problems)}, with {', '.join(terms)} ({use.name})."
     )
@@ -243,6 +258,8 @@ def _beyond_release(comparison: Comparison, checklist: Checklist) -> Iterator[st
     if comparison.interpreted:
         sides = " and ".join(comparison.interpreted)
         yield f"Triton kernels as compiled for a GPU: in {sides} they ran in the interpreter"
+    for left_out in comparison.old.manifest.request.get("left_out", ()) if comparison.old else ():
+        yield f"calls that 'numdiff run' left out: {left_out}"
     for item in checklist.open_items:
         if item.key in ("coverage", "device"):
             yield truncate(f"{item.title}: {listed(item.evidence, FACTS, '; ')}", _WIDTH)
@@ -273,9 +290,9 @@ def worst(comparison: Comparison) -> list[Finding]:
         for each in comparison.findings
         if each.problems or (each.assessment and each.assessment.limit_used)
     )
-    return sorted(differing, key=lambda each: (each.passed is not False, not each.problems, severity(each)))[
-        :_WORST
-    ]
+    return sorted(
+        differing, key=lambda each: (each.passed is not False, not each.problems, rank(comparison, each))
+    )[:_WORST]
 
 
 def worst_text(finding: Finding) -> str:
@@ -387,9 +404,11 @@ def _open_lines(comparison: Comparison, opened: OpenItem, everything: bool) -> I
     yield from (f"      {fact}" for fact in (opened.evidence if everything else opened.brief))
     if opened.left_out and not everything:
         yield f"      ... and {opened.left_out:,} more (--all)"
-    if opened.command:
-        yield f"      evidence: {opened.command}"
+    if opened.explain:
+        yield f"      evidence: {opened.explain}"
     yield f"      next: {opened.advice}"
+    if opened.fix:
+        yield f"      {COMMAND_LABEL}: {opened.fix}"
 
 
 def _section(title: str, lines: Sequence[str]) -> list[str]:

@@ -27,6 +27,7 @@ from numdiff.text import printable, shell_line, times, truncate
 _TEMPLATES = Path(__file__).parent / "templates"
 _GRID_CASES = 400  # The worst come first. The table holds every tensor.
 _GRID_BACKENDS = 24
+_KERNELS = 400
 _REMARKS = 50
 _WIDTH = 400  # Of a line of a short card.
 _LINES = 200  # Of any list in gate.html.
@@ -105,9 +106,21 @@ def _content(comparison: Comparison) -> dict[str, Any]:
         "layers": layer_plot(comparison),
         "groups": groups,
         "left_out": sum(each.id not in carded for each in comparison.failures),
+        "next": [] if comparison.checklist else list(_next(comparison)),
+        "kernels": overview.kernel_table(comparison),
+        "most_kernels": _KERNELS,
         "grid": _grid(comparison, ordered),
         "table": _table(comparison, ordered, found, carded),
     }
+
+
+def _next(comparison: Comparison) -> Iterator[tuple[str, str]]:
+    """Return the commands that the terminal's report ends with, each after what it is for."""
+    commands = {
+        "Next, look at the worst result in depth:": overview.next_command(comparison),
+        "If the change is right, accept it into the baseline:": checklist.accept_command(comparison),
+    }
+    return ((purpose, shell_line(words)) for purpose, words in commands.items() if words)
 
 
 def _gate(comparison: Comparison) -> dict[str, Any]:

@@ -379,3 +379,30 @@ def test_an_owner_must_be_text(tmp_path, owner):
 def test_not_covered_says_nothing_only_when_that_is_true(tmp_path, changes, text, said):
     result, _ = released(tmp_path, *sides(tmp_path, **changes), text)
     assert f"not covered\n  {said}" in numdiff.render(result)
+
+
+def test_calls_that_a_run_left_out_are_not_covered(tmp_path):
+    old, new = sides(tmp_path)
+    edit_manifest(old, request={"left_out": ["random operators: 5 calls of aten.normal_"]})
+    assert "not covered\n  calls that 'numdiff run' left out: random" in numdiff.render(
+        released(tmp_path, old, new)[0]
+    )
+
+
+def test_an_allowed_change_of_dtype_is_stated(tmp_path):
+    old, new = sides(tmp_path, twice(GOOD | {"output": X.astype(np.float64)}))
+    result = numdiff.release(old, new, policy=policy(tmp_path, POLICY), allow_dtype_change=True)
+    assert result.passed and evidence(result, "types") == "the dtype changed in 1 result, which was allowed"
+    assert "exceptions  judged with --allow-dtype-change" in numdiff.render(result)
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"second": twice(GOOD | {"output": changed(X, (0, 1), np.nan)})}, "in old and nan in new"),
+        ({"inputs": {"x": X}}, "numdiff capture kernels.py --inputs-from"),
+    ],
+)
+def test_an_open_item_says_enough_to_act_on(tmp_path, changes, said):
+    for text in layouts(released(tmp_path, *sides(tmp_path, **changes))[0]):
+        assert said in text.partition("other items")[0]

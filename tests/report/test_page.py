@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from browser import CHROMIUM, PAPERS, chromium
 from gating import nasty, policy, twice, waiver
-from snapshots import case, changed, crashed, in_memory, normal, write
+from snapshots import case, changed, crashed, in_memory, normal, nudged, write
 
 import numdiff
 from numdiff.judge.modes.compare import compare_snapshots
@@ -101,7 +101,7 @@ def test_the_page_forbids_requests_and_keeps_text_as_text(file):
 )
 def test_it_opens_on_the_verdict_and_fetches_nothing(tab, small, scheme, background):
     tab.open(small, scheme=scheme)
-    assert tab.text("h1") == "✕ FAILED"
+    assert tab.text("h1") == "✕ FAILED" and "numdiff explain" in tab.text("header .next")
     assert tab.value("getComputedStyle(document.body).backgroundColor") == background
     assert tab.value("document.images.length + performance.getEntriesByType('resource').length") == 0
     widths = tab.each('[data-id$="/small"] .map .level-4', "each.getBoundingClientRect().width")
@@ -208,6 +208,15 @@ def test_grid_filter_and_table_agree_after_back_forward_and_reload(tab, small):
     assert state() == states[2]
 
 
+def test_a_pass_names_the_kernels_that_changed_first(tab, save):
+    old, new = (
+        in_memory(case({"a": {"output": X[0]}}, kernel="same"), case({"a": {"output": last}}, kernel="other"))
+        for last in (X[0], nudged(X[0]))
+    )
+    tab.open(save(compare_snapshots(old, new, Policy())).as_uri())
+    assert (tab.text("h1"), tab.each("#kernels .id")) == ("✓ PASSED", ["other", "same"])
+
+
 def test_on_a_phone_no_failure_lies_off_to_the_side(tab, small):
     tab.open(small, width=375)
     assert tab.value("document.documentElement.scrollWidth") <= 375
@@ -251,7 +260,9 @@ def test_a_printed_table_says_what_it_leaves_out(tab, address):
     tab.each("#failures", "each.remove()")  # Drawing the cards would take most of the time.
     table = "".join(printed(tab, "A4")).partition("\nTensors\n")[2]
     assert "Filtered to 111 of 2,343: failures only, matching “scaled/*/t1*”." in table
-    assert table.count("scaled/n=1/triton/t1") == 111
+    assert (
+        table.count("scaled/n=1/triton/t1") == 111 and table.count("max ULP") > 1
+    )  # A heading on each sheet.
 
 
 # A release.
