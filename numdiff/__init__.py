@@ -2,6 +2,8 @@
 
 The names in ``__all__`` are the public API. Every submodule is private and may change in any release.
 Names are imported on first use, so that comparing never imports torch.
+
+PYTEST_DONT_REWRITE: under ``numdiff run`` this package is imported before pytest, which would otherwise warn of that.
 """
 
 from importlib import import_module

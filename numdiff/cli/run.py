@@ -48,6 +48,9 @@ def run(
     no_ops: Annotated[bool, typer.Option("--no-ops", help="Collect no operators.")] = False,
     max_size: Annotated[str, typer.Option(metavar="SIZE", help="The budget for the snapshot.")] = "1GB",
     max_cases: Annotated[int, typer.Option(metavar="N", min=1, help="The most cases to keep.")] = 1000,
+    sample: Annotated[
+        bool, typer.Option(help="Keep only a sample of calls whose shapes keep changing.")
+    ] = True,
     noise: Annotated[bool, typer.Option(help="Measure the rounding noise beside the reference.")] = True,
     code: Annotated[bool, typer.Option(help="Store the kernels' source and the calling lines.")] = True,
     python: Annotated[
@@ -95,7 +98,7 @@ def run(
     globs = [] if no_ops else options.comma_separated(ops) or ["*"]
     if output and not (functions or globs):
         raise NumdiffError("--no-ops without --function collects nothing: name a function, or leave out -o")
-    request = CollectRequest(functions, globs, _bytes_of(max_size), max_cases, code)
+    request = CollectRequest(functions, globs, _bytes_of(max_size), max_cases, code, sample)
     devices = options.comma_separated([device] if device else None)
     workers = WorkerOptions(python, devices, options.checked_timeout(timeout), verbose=verbose, jobs=jobs)
     destination = OutputOptions(parse_location(output) if output else None, force)
@@ -152,9 +155,9 @@ def _capture(
     print_lines(
         [
             f"numdiff: collected {counted(len(collected.cases), 'case')} from {counted(calls, 'call')}",
-            "left out: views, copies and new tensors, and calls that raised an exception",
+            "left out: views, copies, new tensors, collectives, and calls that raised an exception",
             *(f"left out: {each}" for each in left_out),
-            *(f"WARNING {each} matches nothing that the program called" for each in collection.unmatched),
+            *(f"WARNING {each}" for each in collection.unmatched),
         ]
     )
     if not collected.cases:

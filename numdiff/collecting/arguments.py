@@ -1,7 +1,8 @@
 """What makes one call's arguments distinct from another's, and copying them as a case's inputs."""
 
 import hashlib
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,9 +15,8 @@ from numdiff.capture.tensors import describe_tensor, on_host
 from numdiff.compat import torch_private
 from numdiff.snapshot.manifest import Entry, Run
 
-_ALIGNMENT = (
-    256  # Bytes. Kernels are chosen by a pointer's alignment, so a tensor keeps its offset within this.
-)
+# In bytes. Kernels are chosen by a pointer's alignment, so a tensor keeps its offset within this.
+_ALIGNMENT = 256
 _SHAPES_IN_A_KEY, _VALUES_IN_A_KEY, _LONGEST_VALUE = 3, 2, 12
 
 
@@ -24,38 +24,63 @@ class NotCollectable(Exception):
     """A call cannot be a case. The message names that kind of call, in the plural."""
 
 
-@dataclass
 class CallSignature:
-    """The properties of a call's arguments, sorted by how the sampling treats them."""
+    """The properties of a call's arguments, sorted by how the sampling treats them. Every call makes one."""
 
-    form: list[Any] = field(default_factory=list)  # The nesting, dtypes, devices and options.
-    sizes: list[int] = field(default_factory=list)
-    details: list[Any] = field(default_factory=list)  # Strides and numbers.
-    tensors: list[torch.Tensor] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.form: list[Any] = []  # The nesting, dtypes, devices and options.
+        self.sizes: list[int] = []
+        self.details: list[Any] = []  # Strides and numbers.
+        self.tensors: list[torch.Tensor] = []
+        self.device = "cpu"  # The kind, which is the CPU only if all tensors are on it.
+        self.requires_grad = False
+        self._unstorable: Any = None
 
-    def add(self, value: Any) -> None:
-        """Add one argument. Raises ``NotCollectable``."""
-        kind = type(value)
-        if kind is torch.Tensor or kind is torch.nn.Parameter:
-            if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_meta:
-                raise NotCollectable("calls on sparse, nested, quantized or meta tensors")
-            self.form.append((value.dtype, value.dim(), value.device.type, value.requires_grad))
-            self.sizes += value.shape
-            self.details.append(value.stride())
-            self.tensors.append(value)
-        elif kind is int or kind is float:
-            self.form.append(kind)
-            self.details.append(repr(value))  # NaN equals nothing.
-        elif kind in (tuple, list, torch.Size, dict):
-            self.form.append(tuple(map(str, value)) if kind is dict else len(value))
-            for each in value.values() if kind is dict else value:
-                self.add(each)
-        elif kind is torch.device:
-            self.form.append(value.type)
-        elif encode_value(value) is not NotImplemented:
-            self.form.append(value)
-        else:
-            raise NotCollectable(f"calls with a {type_name(value)} among their arguments")
+    @classmethod
+    def of(cls, arguments: dict[str, Any]) -> "CallSignature":
+        """Return the signature of a call's arguments. Raises ``NotCollectable``."""
+        signature = cls()
+        signature.form += arguments
+        signature._add(arguments.values())
+        other = signature._unstorable
+        if not (torch.is_tensor(other) or any(map(torch.numel, signature.tensors))):
+            raise NotCollectable("calls without a tensor to compute from")
+        if other is not None:
+            raise NotCollectable(f"calls with an argument of type {type_name(other)}")
+        return signature
+
+    def _add(self, values: Iterable[Any]) -> None:
+        for value in values:
+            kind = type(value)
+            if kind is torch.Tensor or kind is torch.nn.Parameter:
+                self._add_tensor(value)
+            elif kind is int or kind is float:
+                self.form.append(kind)
+                self.details.append(repr(value))  # NaN equals nothing.
+            elif kind is tuple or kind is list or kind is torch.Size:
+                self.form.append(len(value))
+                self._add(value)
+            elif kind is dict:
+                self.form.append(tuple(map(str, value)))
+                self._add(value.values())
+            elif kind is torch.device:
+                self.form.append(value.type)
+            elif value is None or kind is bool or encode_value(value) is not NotImplemented:
+                self.form.append(value)
+            elif not torch.is_tensor(self._unstorable):
+                self._unstorable = value
+
+    def _add_tensor(self, tensor: torch.Tensor) -> None:
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+            raise NotCollectable("calls on sparse, nested, quantized or meta tensors")
+        shape, on_cpu, requires_grad = tensor.shape, tensor.is_cpu, tensor.requires_grad
+        if not on_cpu and self.device == "cpu":
+            self.device = "cuda" if tensor.is_cuda else tensor.device.type
+        self.requires_grad |= requires_grad
+        self.form.append((tensor.dtype, len(shape), on_cpu, requires_grad))
+        self.sizes += shape
+        self.details.append(tensor.stride())
+        self.tensors.append(tensor)
 
 
 def case_params(arguments: dict[str, Any], identity: object) -> dict[str, str]:

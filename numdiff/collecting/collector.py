@@ -9,11 +9,11 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Hashable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,6 +22,7 @@ from numdiff.capture.calls.precision import changed_flags, read_flags
 from numdiff.capture.calls.targets import is_function
 from numdiff.capture.failures import summary_of
 from numdiff.capture.leaves import flatten
+from numdiff.capture.plan.calls import COPIES_OF_A_RESULT
 from numdiff.collecting.arguments import CallSignature, NotCollectable, case_params, copy_inputs
 from numdiff.collecting.sampling import Sampler
 from numdiff.collecting.sites import calling_frames, site_text
@@ -29,19 +30,19 @@ from numdiff.collecting.spool import (
     CASE_SHARE,
     JOURNAL_SUFFIX,
     OVER_BUDGET,
-    TALLY_SUFFIX,
     TOO_LARGE,
     CollectRequest,
     Tally,
+    process_stem,
+    write_tally,
 )
 from numdiff.compat import torch_dispatcher, torch_private
 from numdiff.snapshot.ids import case_key
 from numdiff.snapshot.manifest import Case, ProgramCall
 from numdiff.snapshot.serde import dumps
-from numdiff.snapshot.storage.folder import atomic_file
 from numdiff.snapshot.storage.safetensors_io import write_tensors
 
-Finish = Callable[[Any], None]  # It is given the call's result. A call that raises is never finished.
+Finish = Callable[[Any], object]  # It is given the call's result. A call that raises is never finished.
 
 _SAMPLED = "repeats with growing shapes or other numbers, of which a sample is kept"
 _SPARE = 4  # The spool takes so many times the budget, so that late calls can compete with early ones.
@@ -49,8 +50,7 @@ _MOST_REMEMBERED = 100_000  # Distinct calls that were left out.
 _TALLY_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
-class SeenCall:
+class SeenCall(NamedTuple):
     """A call that the program is about to make."""
 
     kernel: str
@@ -73,22 +73,14 @@ class Collector:
 
     def begin_process(self) -> None:
         """Start this process's own files. A forked child calls this too, and stores nothing that its parent has."""
-        rank = os.environ.get("RANK", "")
-        self._stem = self._spool / f"{int(rank) if rank.isdecimal() else 0:06}-{time.time_ns()}-{os.getpid()}"
+        self._stem = process_stem(self._spool)
         self._lock = threading.RLock()
         self._saved_at = time.monotonic()
         self.tally = Tally()
 
     def observe(self, call: SeenCall) -> Finish | None:
         """Count a call. If it is to be stored, copy its inputs now and return what stores them."""
-        if torch_dispatcher.is_tracing():
-            return None
-        with self._guarded(call.kernel):
-            if time.monotonic() - self._saved_at > _TALLY_SECONDS:
-                self.save_tally()
-            self.tally.calls[call.kernel] = self.tally.calls.get(call.kernel, 0) + 1
-            return self._observe(call)
-        return None
+        return None if torch_dispatcher.is_tracing() else self._guarded(call.kernel, self._observe, call)
 
     def leave_out(self, reason: str, kernel: str) -> None:
         """Count a call that is not stored."""
@@ -97,42 +89,44 @@ class Collector:
 
     def save_tally(self) -> None:
         """Write what has been counted so far."""
-        with self._lock, contextlib.suppress(OSError, RuntimeError):  # Another thread may be counting.
+        # A child may outlive the program and its spool, and another thread may be counting.
+        with self._lock, contextlib.suppress(OSError, RuntimeError):
             self._saved_at = time.monotonic()
             self.tally.import_path = [os.path.abspath(each) for each in sys.path if isinstance(each, str)]
             self.tally.compiled_graphs = torch_dispatcher.compiled_graph_count()
-            if self._spool.exists():  # A child may outlive the program.
-                with atomic_file(self._stem.with_suffix(TALLY_SUFFIX)) as file:
-                    file.write(dumps(self.tally).encode())
+            write_tally(self._stem, self.tally)
 
-    @contextlib.contextmanager
-    def _guarded(self, kernel: str) -> Iterator[None]:
-        """Hide the block's operators from the program's modes and from the collector, and keep its errors in."""
-        with self._lock, torch_dispatcher.unwatched(), torch_private.without_function_modes():
+    def _guarded(self, kernel: str, work: Callable[[Any], Finish | None], argument: Any) -> Finish | None:
+        """Call ``work``. The program sees none of its errors, and neither it nor the collector its operators."""
+        with (
+            self._lock,
+            torch_dispatcher.unwatched(),
+            torch_private.without_function_modes(),
+            torch_private.without_dispatch_modes(),
+        ):
             try:
-                with torch_private.without_dispatch_modes():
-                    yield
+                return work(argument)
             except NotCollectable as reason:
                 self.leave_out(str(reason), kernel)
             except Exception as error:
-                self.leave_out(
-                    f"calls that could not be stored ({summary_of(error).splitlines()[0]})", kernel
-                )
+                self.leave_out(f"calls that could not be stored: {summary_of(error).splitlines()[0]}", kernel)
+        return None
 
     def _observe(self, call: SeenCall) -> Finish | None:
-        signature = CallSignature()
-        signature.add(call.arguments)
-        if not any(tensor.numel() for tensor in signature.tensors):
-            raise NotCollectable("calls without a tensor to compute from")
-        device = next((each.device.type for each in signature.tensors if not each.is_cpu), "cpu")
-        # Each test gives a function values of its own, but most of a suite's operators only prepare and check those.
-        test = _running_test() if is_function(call.kernel) else None
-        grad = torch.is_grad_enabled() and (
-            is_function(call.kernel) or any(each.requires_grad for each in signature.tensors)
-        )
+        if time.monotonic() - self._saved_at > _TALLY_SECONDS:
+            self.save_tally()
+        self.tally.calls[call.kernel] = self.tally.calls.get(call.kernel, 0) + 1
+        signature = CallSignature.of(call.arguments)
+        device, grad, test = signature.device, torch.is_grad_enabled(), None
+        if is_function(call.kernel):
+            # Each test gives a function values of its own, while most of its operators only prepare and check those.
+            test = _running_test()
+        else:
+            grad = grad and signature.requires_grad
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        flags = changed_flags(self._start_flags, read_flags())
-        form = (call.kernel, *signature.form, test, grad, autocast, *flags.items())
+        flags = read_flags()
+        changed = {} if flags == self._start_flags else changed_flags(self._start_flags, flags)
+        form = (call.kernel, *signature.form, device, test, grad, autocast, *changed.items())
         identity = (form, tuple(signature.sizes), *signature.details)
         if count := self._outcomes.get(identity):
             return count()
@@ -143,7 +137,7 @@ class Collector:
             raise NotCollectable("calls inside a torch.func transform")
         if device == "cuda" and torch.cuda.is_current_stream_capturing():
             raise NotCollectable("calls inside a CUDA graph")
-        family = (form, [(frame.f_code, frame.f_lineno) for frame in frames][-1:].pop() if frames else None)
+        family = (form, *((frame.f_code, frame.f_lineno) for frame in frames[-1:]))
         if reason := self._why_not_stored(family, signature):
             if len(self._outcomes) < _MOST_REMEMBERED:
                 self._outcomes[identity] = partial(self.leave_out, reason, call.kernel)
@@ -154,7 +148,7 @@ class Collector:
             test=_running_test(),
             grad=grad,
             autocast=None if autocast is None else str(autocast).removeprefix("torch."),
-            flags=flags,
+            flags=changed,
         )
         return self._copy(call, record, device, identity)
 
@@ -162,7 +156,7 @@ class Collector:
         size, request = sum(each.nbytes for each in signature.tensors), self._request
         if size > request.max_bytes // CASE_SHARE:
             return TOO_LARGE
-        if not self._sampler.keeps(family, tuple(signature.sizes)):
+        if request.sample and not self._sampler.keeps(family, tuple(signature.sizes)):
             return _SAMPLED
         is_full = (
             self._spooled_bytes + size > _SPARE * request.max_bytes
@@ -185,26 +179,26 @@ class Collector:
         versions = _versions(tensors) if record.grad else {}
 
         def finish(result: Any) -> None:
-            with self._guarded(call.kernel):
-                now = _versions(tensors) if record.grad else {}
-                written = [
-                    name for name in tensors if name in call.written or now.get(name) != versions.get(name)
-                ]
-                results = flatten({"output": [result, *(tensors[name] for name in written)]}).tensors.values()
-                size = sum({id(each): each.numel() * each.element_size() for each in results}.values())
-                differentiable = record.grad and any(each.requires_grad for each in results)
-                made = replace(
-                    case, call=replace(record, on_host=on_host, written=written, result_bytes=size)
-                )
+            now = _versions(tensors) if record.grad else {}
+            written = [
+                name for name in tensors if name in call.written or now.get(name) != versions.get(name)
+            ]
+            results = flatten({"output": [result, *(tensors[name] for name in written)]}).tensors.values()
+            distinct = [
+                each for each in {id(each): each for each in results}.values() if torch.is_tensor(each)
+            ]
+            size = sum(each.numel() * each.element_size() for each in distinct)
+            made = replace(case, call=replace(record, on_host=on_host, written=written, result_bytes=size))
+            if size * COPIES_OF_A_RESULT > self._request.max_bytes // CASE_SHARE:
                 self._outcomes[identity] = partial(self.leave_out, TOO_LARGE, call.kernel)
-                if 4 * size > self._request.max_bytes // CASE_SHARE:
-                    raise NotCollectable(TOO_LARGE)
-                self._outcomes[identity] = partial(self.leave_out, OVER_BUDGET, call.kernel)
-                self._store(made, arrays, differentiable=differentiable)
+            else:
+                self._store(
+                    made, arrays, differentiable=record.grad and any(each.requires_grad for each in distinct)
+                )
                 self._outcomes[identity] = partial(self._count, made.id)
-                self._count(made.id)
+            self._outcomes[identity]()
 
-        return finish
+        return partial(self._guarded, call.kernel, finish)
 
     def _count(self, id: str) -> None:
         self.tally.counts[id] = self.tally.counts.get(id, 0) + 1

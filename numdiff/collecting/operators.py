@@ -1,7 +1,9 @@
 """Showing a collector the operators that a program calls."""
 
+import functools
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +23,6 @@ class _Watched:
     """What is worked out once for each operator."""
 
     kernel: str
-    is_picked: bool
     left_out: str | None
     names: list[str]  # Of its arguments.
     written: list[str]
@@ -32,34 +33,35 @@ class _Watched:
 
 def watch_operators(collector: Collector, globs: list[str]) -> None:
     """Send the operators that the globs pick to the collector, on this thread and on those that start later."""
-    watched: dict[Any, _Watched] = {}
+    examined = functools.cache(functools.partial(_examine, collector))
 
-    def handle(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-        known = watched.get(operator) or watched.setdefault(operator, _examine(operator, globs, collector))
-        if any(type(args[at]) in _NUMBER_DTYPES for at in known.tensors_only if at < len(args)):
-            args = tuple(
-                _as_tensor(each) if at in known.tensors_only else each for at, each in enumerate(args)
-            )
-        finish = None
-        if known.is_picked and known.left_out:
-            collector.leave_out(known.left_out, known.kernel)
-        elif known.is_picked:
-            arguments = dict(zip(known.names, args, strict=False)) | kwargs
-            if known.without_dropout:
-                arguments |= {name: 0.0 for name in operators.DROPOUT_ARGUMENTS if name in arguments}
-            finish = collector.observe(
-                SeenCall(known.kernel, arguments, len(args), known.written, known.unread)
-            )
+    def handle(find: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
         # The program's own ``__torch_function__`` has seen this call already.
         with torch_dispatcher.unwatched(), torch_private.without_function_modes():
+            operator = find()
+            known, finish = examined(operator), None
+            if known.tensors_only:
+                args = tuple(
+                    _as_tensor(each) if at in known.tensors_only else each for at, each in enumerate(args)
+                )
+            if known.left_out is None:
+                finish = collector.observe(_seen(known, args, kwargs))
+            elif known.left_out != operators.NOT_COMPUTING and not torch_dispatcher.is_tracing():
+                collector.leave_out(known.left_out, known.kernel)
             result = operator(*args, **kwargs)
         if finish:
             finish(result)
         return result
 
-    aten = (name for name in torch_dispatcher.operator_names() if name.startswith("aten::"))
-    passed_over = [name for name in aten if _is_passed_over(name, globs)]
-    torch_dispatcher.watch_operators(torch_private.untraced(handle), passed_over)
+    handler = torch_private.untraced(handle)
+
+    def watch(name: str) -> None:
+        if _is_watched(name, globs):
+            find = operators.operator_finder(operators.kernel_name(name))
+            torch_dispatcher.watch_operator(name, functools.partial(handler, find))
+
+    torch_dispatcher.start_watching()
+    operators.track_definitions(watch)
     torch_dispatcher.watch_this_thread()
     threading.setprofile(_watch_new_thread)
 
@@ -69,23 +71,25 @@ def _watch_new_thread(*_: Any) -> None:
     torch_dispatcher.watch_this_thread()
 
 
-def _is_passed_over(name: str, globs: list[str]) -> bool:
-    """Return whether an ATen operator is never a case. One that calls others is a case if it is asked for by name."""
-    schema = torch_dispatcher.schema_named(name)
-    if operators.only_moves_data(schema):
-        return True
-    if not torch_dispatcher.is_composite(name) or operators.is_whole(schema):
+def _is_watched(name: str, globs: list[str]) -> bool:
+    """Return whether an operator's calls may be cases. If they may not, the operators that it calls are seen."""
+    picking = [glob for glob in globs if glob == "*" or picks_operator(glob, operators.kernel_name(name))]
+    if not picking or operators.is_internal(name):
         return False
-    kernel = operators.kernel_name(schema)
-    return not any(picks_operator(glob, kernel) for glob in globs if not glob.endswith("*"))
+    if not name.startswith("aten::"):
+        return True
+    schema = torch_dispatcher.schema_named(name)
+    if operators.only_moves_data(schema) or not operators.gives_tensors(schema):
+        return False
+    is_named = not all(glob.endswith("*") for glob in picking)
+    return is_named or operators.is_whole(schema) or not torch_dispatcher.is_composite(name)
 
 
-def _examine(operator: Any, globs: list[str], collector: Collector) -> _Watched:
+def _examine(collector: Collector, operator: Any) -> _Watched:
     schema = torch_dispatcher.schema_of(operator)
-    kernel, left_out = operators.kernel_name(schema), operators.why_not_replayed(operator)
+    kernel, left_out = operators.kernel_name(operator.name()), operators.why_not_replayed(operator)
     if left_out is None and operator.namespace != "aten":
-        # An extension module defines its operators unseen, and most are in a package of the namespace's name.
-        definer = operators.definer_of(schema.name) or operator.namespace
+        definer = operators.definer_of(schema.name)
         if (module := importable_name(definer)) is not None:
             collector.tally.definers[kernel] = module
         elif definer == "__main__":
@@ -95,7 +99,6 @@ def _examine(operator: Any, globs: list[str], collector: Collector) -> _Watched:
     ]
     return _Watched(
         kernel,
-        left_out != operators.NOT_COMPUTING and any(picks_operator(glob, kernel) for glob in globs),
         left_out,
         [each.name for each in schema.arguments],
         operators.written_arguments(schema),
@@ -103,6 +106,13 @@ def _examine(operator: Any, globs: list[str], collector: Collector) -> _Watched:
         operators.is_whole(schema),
         [] if torch_dispatcher.takes_numbers_as_tensors(schema) else tensors,
     )
+
+
+def _seen(known: _Watched, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SeenCall:
+    arguments = dict(zip(known.names, args, strict=False), **kwargs)
+    if known.without_dropout:
+        arguments |= {name: 0.0 for name in operators.DROPOUT_ARGUMENTS if name in arguments}
+    return SeenCall(known.kernel, arguments, len(args), known.written, known.unread)
 
 
 def _as_tensor(value: Any) -> Any:

@@ -16,9 +16,8 @@ class Sampler:
     """Thins out each *family*: the calls that one line makes with the same dtypes and options."""
 
     def __init__(self) -> None:
-        self._places: dict[Hashable, dict[Sizes, int]] = defaultdict(
-            dict
-        )  # Each shape's place in its series.
+        # Each shape's place in its series.
+        self._places: dict[Hashable, dict[Sizes, int]] = defaultdict(dict)
         self._variants: Counter[tuple[Hashable, Sizes]] = Counter()
 
     def keeps(self, family: Hashable, sizes: Sizes) -> bool:

@@ -1,5 +1,6 @@
 """Joining what a program's processes collected, fitting it into the budget, and making it a snapshot of inputs."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,9 +8,18 @@ from pathlib import Path
 
 from numdiff.capture.calls.targets import is_function, parse_target, picks_operator
 from numdiff.capture.plan.calls import result_bytes
-from numdiff.collecting.spool import CASE_SHARE, OVER_BUDGET, TOO_LARGE, CollectRequest, Tally, read_spool
+from numdiff.collecting.spool import (
+    CASE_SHARE,
+    JOURNAL_SUFFIX,
+    OVER_BUDGET,
+    TALLY_SUFFIX,
+    TOO_LARGE,
+    CollectRequest,
+    Tally,
+)
 from numdiff.snapshot.manifest import SHARED, Case, Entry, KernelInfo
 from numdiff.snapshot.reader import SafetensorsStore, Snapshot
+from numdiff.snapshot.serde import from_json
 from numdiff.snapshot.storage.folder import LocalFolder
 from numdiff.snapshot.storage.safetensors_io import write_tensors
 from numdiff.snapshot.writing.local import new_manifest
@@ -28,12 +38,12 @@ class Collection:
     targets: list[str]  # The functions and modules that the cases need.
     import_path: list[str]  # The program's.
     left_out: list[str]  # As sentences.
-    unmatched: list[str]  # The options that picked nothing that the program called.
+    unmatched: list[str]  # A sentence for each option that picked nothing that the program called.
 
 
 def select_calls(spool: Path, request: CollectRequest, device: str | None) -> Collection:
     """Return the calls on one kind of device that fit the budget. By default it is any accelerator that was used."""
-    spooled, tallies = read_spool(spool)
+    spooled, tallies = _read(spool)
     total = _joined(tallies)
     distinct = {case.id: case for case in reversed(spooled)}  # The lowest rank's inputs are kept.
     cases = [_counted(distinct[each], total) for each in dict.fromkeys(case.id for case in spooled)]
@@ -58,7 +68,8 @@ def select_calls(spool: Path, request: CollectRequest, device: str | None) -> Co
     folder = LocalFolder(str(spool))
     manifest = replace(new_manifest(kernels=infos, cases=list(_laid_out(kept, spool))), complete=True)
     functions = [each for each in request.functions if any(map(parse_target(each).picks, kernels_kept))]
-    modules = [info.target for info in infos.values() if info.target]
+    imported = {parse_target(each).source for each in functions}
+    modules = [info.target for info in infos.values() if info.target and info.target not in imported]
     return Collection(
         Snapshot("the collected calls", manifest, SafetensorsStore(folder), folder),
         kind,
@@ -67,6 +78,14 @@ def select_calls(spool: Path, request: CollectRequest, device: str | None) -> Co
         list(_left_out(total, reduced)),
         list(_unmatched(request, total)),
     )
+
+
+def _read(spool: Path) -> tuple[list[Case], list[Tally]]:
+    """Return every process's cases and tally, in the order of their ranks. A line that was cut short is ignored."""
+    journals, tallies = (sorted(spool.glob(f"*{suffix}")) for suffix in (JOURNAL_SUFFIX, TALLY_SUFFIX))
+    lines = (line for journal in journals for line in journal.read_bytes().split(b"\n")[:-1])
+    cases = [from_json(Case, json.loads(line)) for line in lines]
+    return cases, [from_json(Tally, json.loads(each.read_bytes())) for each in tallies]
 
 
 def _joined(tallies: list[Tally]) -> Tally:
@@ -84,6 +103,7 @@ def _joined(tallies: list[Tally]) -> Tally:
         {kernel: module for tally in tallies for kernel, module in tally.definers.items()},
         list(dict.fromkeys(entry for tally in tallies if tally.calls for entry in tally.import_path)),
         sum(tally.compiled_graphs for tally in tallies),
+        list(dict.fromkeys(each for tally in tallies for each in tally.unseen)),
     )
 
 
@@ -168,8 +188,9 @@ def _left_out(total: Tally, reduced: Counter[str]) -> Iterator[str]:
     def most_frequent(kernels: dict[str, int]) -> str:
         return listed([kernel for kernel, _ in Counter(kernels).most_common()], _NAMED)
 
+    yield from total.unseen
     if total.compiled_graphs:
-        yield f"the kernels that torch.compile generated for {counted(total.compiled_graphs, 'graph')}"
+        yield f"the kernels that torch.compile generated: {counted(total.compiled_graphs, 'graph')}"
     for reason, kernels in sorted(
         total.left_out.items(), key=lambda item: item[0] not in (TOO_LARGE, OVER_BUDGET)
     ):
@@ -183,7 +204,7 @@ def _unmatched(request: CollectRequest, total: Tally) -> Iterator[str]:
     called = [*total.calls, *(kernel for kernels in total.left_out.values() for kernel in kernels)]
     for text in request.functions:
         if not any(map(parse_target(text).picks, called)):
-            yield f"--function {text}"
+            yield f"--function {text} matches no Python function or autograd Function that the program called"
     for glob in request.operators:
         if glob != "*" and not any(picks_operator(glob, each) for each in called if not is_function(each)):
-            yield f"--ops {glob}"
+            yield f"--ops {glob} matches no operator that the program called"

@@ -4,12 +4,12 @@ Each process appends its cases to a journal as they are made, and rewrites its t
 crashes or is killed loses at most a moment's counts. Tensors are named by their content, and stored once.
 """
 
-import json
+import os
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from numdiff.snapshot.manifest import Case
-from numdiff.snapshot.serde import from_json
+from numdiff.snapshot.serde import dumps
 
 REQUEST = "request.json"
 JOURNAL_SUFFIX, TALLY_SUFFIX = ".jsonl", ".tally"
@@ -28,6 +28,7 @@ class CollectRequest:
     max_bytes: int
     max_cases: int
     code: bool = True  # Whether a call site quotes its line.
+    sample: bool = True  # Whether similar calls are thinned out.
 
 
 @dataclass
@@ -36,17 +37,21 @@ class Tally:
 
     counts: dict[str, int] = field(default_factory=dict)  # By the id of a stored case.
     calls: dict[str, int] = field(default_factory=dict)  # By kernel, whether stored or not.
-    left_out: dict[str, dict[str, int]] = field(
-        default_factory=dict
-    )  # The calls of each kernel, by the reason.
+    left_out: dict[str, dict[str, int]] = field(default_factory=dict)  # By reason, and then by kernel.
     definers: dict[str, str] = field(default_factory=dict)  # The module of each operator that is not torch's.
     import_path: list[str] = field(default_factory=list)
     compiled_graphs: int = 0
+    unseen: list[str] = field(default_factory=list)  # What could not even be counted.
 
 
-def read_spool(spool: Path) -> tuple[list[Case], list[Tally]]:
-    """Return every process's cases and tally, in the order of their ranks. A line that was cut short is ignored."""
-    journals, tallies = (sorted(spool.glob(f"*{suffix}")) for suffix in (JOURNAL_SUFFIX, TALLY_SUFFIX))
-    lines = (line for journal in journals for line in journal.read_bytes().split(b"\n")[:-1])
-    cases = [from_json(Case, json.loads(line)) for line in lines]
-    return cases, [from_json(Tally, json.loads(each.read_bytes())) for each in tallies]
+def write_tally(stem: Path, tally: Tally) -> None:
+    """Write a process's tally in place of its last one."""
+    unfinished = stem.with_suffix(".next")
+    unfinished.write_text(dumps(tally), encoding="ascii")
+    unfinished.replace(stem.with_suffix(TALLY_SUFFIX))
+
+
+def process_stem(spool: Path) -> Path:
+    """Return the path, without a suffix, of a process's own files. They sort by rank, and then by age."""
+    rank = os.environ.get("RANK", "")
+    return spool / f"{int(rank) if rank.isdecimal() else 0:06}-{time.time_ns()}-{os.getpid()}"

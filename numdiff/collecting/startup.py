@@ -1,9 +1,10 @@
 """Setting a process up for collecting. Python runs this before the program, and before each of its children.
 
-Nothing imports torch before the program does, since a program may first set variables that torch reads.
+Nothing imports torch or NumPy before the program does, since a program may first set variables that they read.
 """
 
 import atexit
+import contextlib
 import importlib.machinery
 import json
 import os
@@ -15,13 +16,16 @@ from typing import Any
 
 from numdiff.capture.calls.targets import parse_target
 from numdiff.collecting.main_module import NOT_IMPORTABLE, at_main_guard, importable_name, main_name
-from numdiff.collecting.spool import REQUEST, CollectRequest
+from numdiff.collecting.spool import REQUEST, CollectRequest, Tally, process_stem, write_tally
 from numdiff.snapshot.serde import from_json
 
 
 def start(spool: str) -> None:
     """Collect this process's calls into the spool, from the moment that it has imported torch."""
-    request = from_json(CollectRequest, json.loads(Path(spool, REQUEST).read_bytes()))
+    try:
+        request = from_json(CollectRequest, json.loads(Path(spool, REQUEST).read_bytes()))
+    except FileNotFoundError:  # The program has ended, and a child outlives it.
+        return
     if request.functions or request.operators:
         _Process(Path(spool), request).watch_imports()
 
@@ -66,21 +70,27 @@ class _Process:
         loader.exec_module = exec_module
 
     def _begin(self) -> None:
-        from numdiff.capture.calls.operators import track_definitions
+        try:
+            self._collect()
+        except Exception as error:  # A child may be in an environment without NumPy, say. It must still run.
+            reason = f"a process in which nothing could be collected ({type(error).__name__}: {error})"
+            with contextlib.suppress(OSError):
+                write_tally(process_stem(self._spool), Tally(unseen=[reason]))
+
+    def _collect(self) -> None:
         from numdiff.collecting.collector import Collector
         from numdiff.collecting.functions import FunctionWatcher
         from numdiff.collecting.operators import watch_operators
 
         collector = Collector(self._spool, self._request)
         if self._request.operators:
-            track_definitions()
             watch_operators(collector, self._request.operators)
         if self._targets:
             self._watch = FunctionWatcher(collector, self._targets).watch
         for module, name in self._waiting:
             self._watch(module, name)
         if (main := main_name()) and self._is_named(main) and not importable_name("__main__"):
-            collector.leave_out(NOT_IMPORTABLE, main)
+            collector.tally.unseen.append(NOT_IMPORTABLE)
         os.register_at_fork(after_in_child=collector.begin_process)
         atexit.register(collector.save_tally)
         end_process = os._exit

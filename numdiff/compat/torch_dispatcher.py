@@ -1,13 +1,13 @@
 """The private names of torch's dispatcher through which ``numdiff run`` sees a program's operators.
 
 A ``TorchDispatchMode`` would disturb the program: under one, operators such as ``svdvals`` and the gradient of ``prod``
-take other algorithms, and ``torch.compile`` does not compile. A fallback at a dispatch key that torch leaves unused
-changes neither. The key lies above autocast and autograd, and autograd hands it on to its own threads.
+take other algorithms, and ``torch.compile`` does not compile. Kernels at a dispatch key that torch leaves unused
+change neither. The key lies above autocast and autograd, and autograd hands it on to its own threads.
 """
 
 import sys
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,26 +16,35 @@ from numdiff.compat.torch_private import _get
 
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = _get(torch, "_C._dispatch_key_parse")(_KEY_NAME)
-_libraries: list[torch.library.Library] = []  # A library's kernels are removed when it is collected.
+_compile_context = _get(torch, "_guards.CompileContext.try_get")
 
-# Returns a context in which this thread's operators do not reach the handler.
+# Returns a context in which this thread's operators do not reach their handlers.
 unwatched = partial(_get(torch, "_C._ExcludeDispatchKeyGuard"), _get(torch, "_C.DispatchKeySet")(_KEY))
 
 
-def watch_operators(handler: Callable[..., Any], passed_over: Iterable[str]) -> None:
-    """Send each operator to ``handler(operator, *args, **kwargs)``, on the threads that call ``watch_this_thread``.
+def start_watching() -> None:
+    """Let every operator that has no handler pass the key. This must come before ``watch_this_thread``."""
+    _library("_").fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+    # Operators such as ``torch.cond`` and flex attention are dispatched in Python, which knows no such fallback.
+    module, keys_of = _get(torch, "_ops"), _get(torch, "_ops._compute_keyset")
+    module._compute_keyset = lambda *args, **kwargs: keys_of(*args, **kwargs).remove(_KEY)
 
-    The ATen operators in ``passed_over`` run as they would, and the handler sees the operators that they call.
+
+def watch_operator(name: str, handler: Callable[..., Any]) -> None:
+    """Send an operator's calls to ``handler``, on the threads that call ``watch_this_thread``.
+
+    One fallback for all operators would not do: torch cannot find a Python fallback while a dispatch mode is active.
     """
-    everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    for name in passed_over:
-        aten.impl(name, torch.library.fallthrough_kernel, _KEY_NAME)
-    everything.fallback(handler, _KEY_NAME)
-    _libraries.extend([everything, aten])
+    _library(name.partition("::")[0]).impl(name, handler, _KEY_NAME)
+
+
+@cache  # A library's kernels are removed when it is collected.
+def _library(namespace: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "IMPL")
 
 
 def watch_this_thread() -> None:
-    """Send this thread's operators to the handler of ``watch_operators``."""
+    """Send this thread's operators to their handlers."""
     _get(torch, "_C._dispatch_tls_set_dispatch_key_included")(_KEY, True)
 
 
@@ -87,9 +96,4 @@ def compiled_graph_count() -> int:
 
 def is_tracing() -> bool:
     """Return whether operators are being traced into a graph now, by ``torch.compile`` or by ``torch.jit``."""
-    guards = sys.modules.get("torch._guards")
-    return bool(
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or (guards and _get(guards, "CompileContext.try_get")())
-    )
+    return bool(torch.compiler.is_compiling() or torch.jit.is_tracing() or _compile_context())

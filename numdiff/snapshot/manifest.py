@@ -328,19 +328,13 @@ class ProgramCall:
 
     positional: int = 0  # So many of the arguments were given by position.
     count: int = 1  # How often the program made it.
-    sites: list[str] = field(
-        default_factory=list
-    )  # Of the first time: the user's own line, then a library's.
+    sites: list[str] = field(default_factory=list)  # Of the first time: the user's line, then a library's.
     test: str | None = None  # The pytest test that was running.
     grad: bool = True  # Autograd was on.
     autocast: str | None = None  # The dtype, if autocast was on.
     flags: dict[str, Any] = field(default_factory=dict)  # The precision flags that the program had changed.
-    on_host: list[str] = field(
-        default_factory=list
-    )  # Arguments that were on the CPU, beside others on a GPU.
-    written: list[str] = field(
-        default_factory=list
-    )  # Arguments that it changes, and that a replay copies first.
+    on_host: list[str] = field(default_factory=list)  # Arguments on the CPU, beside others on a GPU.
+    written: list[str] = field(default_factory=list)  # Arguments that it changes, which a replay copies.
     result_bytes: int = 0
 
 

@@ -19,18 +19,25 @@ def functions_in(module: ModuleType, module_name: str, target: CodeTarget) -> di
         return {}
     if is_glob(target.name):
         package = module.__name__.partition(".")[0]
+        values = {name: _without_apply(value) for name, value in vars(module).items()}
         found = {
             name: value
-            for name, value in vars(module).items()
+            for name, value in values.items()
             if _is_collectable(value) and str(value.__module__).partition(".")[0] == package
         }
     else:
         try:
-            found = {target.name: attrgetter(target.name)(module)}
+            found = {target.name: _without_apply(attrgetter(target.name)(module))}
         except AttributeError:
             return {}
     named = {f"{module_name}:{name}": value for name, value in found.items() if _is_collectable(value)}
     return {name: value for name, value in named.items() if target.picks(name)}
+
+
+def _without_apply(value: Any) -> Any:
+    """Return the autograd Function whose ``apply`` a value is, as in ``softmax = Softmax.apply``, or else the value."""
+    is_apply = inspect.ismethod(value) and value.__name__ == "apply" and is_autograd_function(value.__self__)
+    return value.__self__ if is_apply else value
 
 
 def _is_collectable(value: Any) -> bool:

@@ -3,7 +3,9 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from importlib.machinery import ExtensionFileLoader
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -29,14 +31,18 @@ _PARTS_OF_WHOLE = re.compile(
 NOT_COMPUTING = "views, copies and other operators that compute no tensor from tensors"
 DROPOUT_ARGUMENTS = ("dropout_p", "dropout")  # Of those that are collected whole.
 
-_definers: dict[
-    str, str
-] = {}  # The module whose import defined each operator, by its name without the overload.
+# The module whose import defined each operator, by its name without the overload.
+_definers: dict[str, str] = {}
 
 
-def kernel_name(schema: Any) -> str:
-    """Return an operator's name in ids, such as ``aten.mm`` or ``aten.add.Tensor``."""
-    return ".".join(filter(None, [*schema.name.split("::"), schema.overload_name]))
+def kernel_name(name: str) -> str:
+    """Return the name in ids, such as ``aten.add.Tensor``, of an operator such as ``aten::add.Tensor``."""
+    return name.replace("::", ".")
+
+
+def operator_finder(kernel: str) -> Callable[[], Any]:
+    """Return a function that finds a kernel's operator in ``torch.ops``. A library may define its operator anew."""
+    return functools.partial(attrgetter(kernel + ".default" * (kernel.count(".") == 1)), torch.ops)
 
 
 def is_whole(schema: Any) -> bool:
@@ -57,6 +63,11 @@ def only_moves_data(schema: Any) -> bool:
     )
 
 
+def gives_tensors(schema: Any) -> bool:
+    """Return whether an operator returns a tensor or changes one."""
+    return bool(written_arguments(schema)) or any("Tensor" in str(each.type) for each in schema.returns)
+
+
 def _takes_tensors(schema: Any) -> bool:
     return any("Tensor" in str(each.type) and not each.is_out for each in schema.arguments)
 
@@ -65,10 +76,10 @@ def why_not_replayed(operator: Any) -> str | None:
     """Return what kind of operator this is if it must not be replayed, as a plural, or None if it may be."""
     schema = torch_dispatcher.schema_of(operator)
     namespace, _, name = schema.name.partition("::")
-    gives_tensors = written_arguments(schema) or any("Tensor" in str(each.type) for each in schema.returns)
-    if not gives_tensors or not _takes_tensors(schema) or (namespace == "aten" and only_moves_data(schema)):
+    computes = _takes_tensors(schema) and gives_tensors(schema)
+    if not computes or (namespace == "aten" and only_moves_data(schema)):
         return NOT_COMPUTING
-    if namespace != "aten" and (definer_of(schema.name) or "").partition(".")[0] == "torch":
+    if is_internal(schema.name):
         return "PyTorch's operators outside ATen, such as collectives"
     if torch.Tag.nondeterministic_seeded in operator.tags and not is_whole(schema):
         return "random operators"
@@ -77,39 +88,57 @@ def why_not_replayed(operator: Any) -> str | None:
     return None
 
 
-def definer_of(name: str) -> str | None:
-    """Return the module that defined an operator such as ``mylib::scale``, or None if that was not seen."""
-    return _definers.get(name)
+def is_internal(name: str) -> bool:
+    """Return whether an operator is PyTorch's but not ATen's. Its collectives and profiler's operators are such."""
+    return not name.startswith("aten::") and definer_of(name).partition(".")[0] == "torch"
 
 
-@functools.cache
-def track_definitions() -> None:
-    """Note which module defines each operator. Those that exist at the first call count as torch's."""
-    _claim_new_operators("torch")
-    define, load = torch.library.Library.define, torch.ops.load_library
+def definer_of(name: str) -> str:
+    """Return the module that defined an operator such as ``mylib::scale``. If that was not seen, it is torch."""
+    return _definers.get(name.partition(".")[0], "torch")
+
+
+def track_definitions(on_new: Callable[[str], None] = lambda name: None) -> None:
+    """Note which module defines each operator. Those that exist now count as torch's.
+
+    ``on_new`` is given the full name of each operator, such as ``aten::add.Tensor``, now or when it is defined.
+    """
+    known: set[str] = set()
+
+    def claim(names: Iterable[str], module: str) -> None:
+        for name in names:
+            if name not in known:
+                known.add(name)
+                _definers.setdefault(name.partition(".")[0], module)
+                on_new(name)
+
+    define = torch.library.Library.define
 
     @functools.wraps(define)
-    def tracked_define(library: Any, *args: Any, **kwargs: Any) -> Any:
-        name = define(library, *args, **kwargs)
-        _definers[f"{library.ns}::{name.rpartition('::')[2].partition('.')[0]}"] = _importing_module()
-        return name
+    def tracked_define(library: Any, schema: str, *args: Any, **kwargs: Any) -> Any:
+        result = define(library, schema, *args, **kwargs)
+        name = schema.partition("(")[0].rpartition("::")[2].strip()
+        claim([f"{library.ns}::{name}"], _importing_module())
+        return result
 
-    @functools.wraps(load)
-    def tracked_load(*args: Any, **kwargs: Any) -> None:
-        load(*args, **kwargs)
-        _claim_new_operators(_importing_module())
+    def tracked(load: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(load)
+        def tracked_load(*args: Any, **kwargs: Any) -> Any:
+            result = load(*args, **kwargs)
+            claim(torch_dispatcher.operator_names(), _importing_module())
+            return result
 
+        return tracked_load
+
+    claim(torch_dispatcher.operator_names(), "torch")
     replacements: list[tuple[Any, str, Callable[..., Any]]] = [
         (torch.library.Library, "define", tracked_define),
-        (torch.ops, "load_library", tracked_load),
+        # A compiled library defines its operators as it is loaded.
+        (torch.ops, "load_library", tracked(torch.ops.load_library)),
+        (ExtensionFileLoader, "create_module", tracked(ExtensionFileLoader.create_module)),
     ]
     for owner, attribute, replacement in replacements:
         setattr(owner, attribute, replacement)
-
-
-def _claim_new_operators(module: str) -> None:
-    for name in torch_dispatcher.operator_names():
-        _definers.setdefault(name.partition(".")[0], module)
 
 
 def _importing_module() -> str:

@@ -73,7 +73,7 @@ _FLAGS: dict[str, _Flag] = {
 
 def read_flags() -> tuple[Any, ...]:
     """Return the present value of each flag."""
-    return tuple(read() for read, _ in _FLAGS.values())
+    return tuple([read() for read, _ in _FLAGS.values()])
 
 
 def changed_flags(start: tuple[Any, ...], now: tuple[Any, ...]) -> dict[str, Any]:

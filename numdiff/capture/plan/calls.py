@@ -14,7 +14,7 @@ from numdiff.text import counted, listed, shell_line
 
 OWN_CODE = "own"  # The backend of a function, or of an operator that is not ATen's.
 # A result is stored once, its reference takes twice that, and the noise of a 16-bit result takes as much again.
-_COPIES_OF_A_RESULT = 4
+COPIES_OF_A_RESULT = 4
 
 
 def backend_of(kernel: str) -> str:
@@ -29,7 +29,8 @@ def collected_options(given: dict[str, Any], old: Snapshot) -> CaptureOptions:
             raise NumdiffError(
                 f"{option_label(name)} chooses among a kernel's cases, and {old.location} holds a program's calls"
             )
-    require_functions(old, old.manifest.cases, given.get("targets", []))
+    if OWN_CODE in (given.get("backends") or [OWN_CODE]):
+        require_functions(old, old.manifest.cases, given.get("targets", []))
     return CaptureOptions(
         **given, collected=True, left_out=stored_options(old)[0].left_out, inputs_from=old.manifest.id
     )
@@ -70,6 +71,7 @@ def with_calls(plan: CapturePlan, request: CaptureOptions, old: Snapshot) -> Cap
     targets = {text: parse_target(text) for text in request.targets}
     for name in set(request.backends) - {EAGER, OWN_CODE}:
         raise unknown("backend", name, [EAGER, OWN_CODE])
+    sources = {target.source for target in targets.values()}
     jobs: list[CaseJob] = []
     kernels, unnamed = {}, set()
     folders = FileNames([*RESERVED_NAMES, SHARED])
@@ -84,7 +86,7 @@ def with_calls(plan: CapturePlan, request: CaptureOptions, old: Snapshot) -> Cap
             unnamed.add(name)
             continue
         was = old.manifest.kernels.get(name, KernelInfo([]))
-        imported = was.target if was.target in targets else None
+        imported = was.target if was.target in sources else None
         twinned = [text for text in naming if targets[text].twin]
         kernels[name] = KernelInfo(
             [backend],
@@ -107,7 +109,7 @@ def result_bytes(inputs: Run, call: ProgramCall) -> int:
     own = (entry for name, entry in inputs.tensors.items() if not is_upstream(name))
     gradients = sum(entry.nbytes for entry in own if entry.requires_grad and not entry.same_as)
     upstream = call.result_bytes if gradients else 0
-    return upstream + _COPIES_OF_A_RESULT * (call.result_bytes + 2 * gradients)  # Random and broadcast.
+    return upstream + COPIES_OF_A_RESULT * (call.result_bytes + 2 * gradients)  # Random and broadcast.
 
 
 def call_estimates(jobs: list[CaseJob]) -> dict[int, SizeEstimate]:

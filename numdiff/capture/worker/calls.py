@@ -16,7 +16,7 @@ import torch
 
 from numdiff.capture.calls.calling import make_call
 from numdiff.capture.calls.functions import functions_in, is_autograd_function
-from numdiff.capture.calls.operators import track_definitions, why_not_replayed
+from numdiff.capture.calls.operators import operator_finder, track_definitions, why_not_replayed
 from numdiff.capture.calls.precision import TF32_FLAGS, set_flags
 from numdiff.capture.calls.targets import CodeTarget, is_function, is_glob, parse_target
 from numdiff.capture.case.process_state import restored_state
@@ -127,7 +127,7 @@ def _operator(kernel: str) -> Any:
     if not torch_dispatcher.is_registered(f"{namespace}::{name}"):
         advice = "" if namespace == "aten" else ": name the module that defines it on the command line"
         raise Skip(f"torch {torch.__version__} has no operator {kernel}{advice}")
-    operator = attrgetter(kernel if "." in name else f"{kernel}.default")(torch.ops)
+    operator = operator_finder(kernel)()
     if kind := why_not_replayed(operator):
         raise Skip(f"{kernel} is not called, as a replay leaves out {kind}")
     return operator

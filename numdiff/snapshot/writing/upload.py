@@ -50,9 +50,8 @@ class CaseUploader:
     def __init__(self, token: UploadToken, root: Path) -> None:
         self.token, self._root = token, root
         self._store = Connection(token.url)
-        self._shared: set[str] = (
-            set()
-        )  # Texts and inputs that cases share, so they stay on the disk and go once.
+        # Texts and inputs that cases share, so they stay on the disk and go once.
+        self._shared: set[str] = set()
 
     def is_owner(self) -> bool:
         return self._store.read_small(OWNER) == self.token.owner.encode()
