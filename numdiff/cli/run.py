@@ -149,7 +149,7 @@ def _capture(
     from numdiff.text import counted
 
     collected = collection.snapshot.manifest
-    left_out = [*[f"whatever would have followed the program's exit with status {status}"] * bool(status)]
+    left_out = [*[f"any calls after the program's exit with status {status}"] * bool(status)]
     left_out += collection.left_out
     calls = sum(info.calls or 0 for info in collected.kernels.values())
     print_lines(

@@ -44,7 +44,7 @@ from numdiff.snapshot.storage.safetensors_io import write_tensors
 
 Finish = Callable[[Any], object]  # It is given the call's result. A call that raises is never finished.
 
-_SAMPLED = "repeats with growing shapes or other numbers, of which a sample is kept"
+_SAMPLED = "all but a sample of similar calls"
 _SPARE = 4  # The spool takes so many times the budget, so that late calls can compete with early ones.
 _MOST_REMEMBERED = 100_000  # Distinct calls that were left out.
 _TALLY_SECONDS = 1.0

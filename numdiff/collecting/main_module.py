@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-NOT_IMPORTABLE = "code in a script without 'if __name__ == \"__main__\":', which importing would run again"
+NOT_IMPORTABLE = "code in a script that has no __main__ guard, which a replay cannot import"
 
 
 def main_name() -> str | None:

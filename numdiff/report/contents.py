@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from numdiff.dtypes import DTYPES
 from numdiff.report.overview import headline
 from numdiff.report.terminal import layout
+from numdiff.snapshot.calls import left_out
 from numdiff.snapshot.inventory import Inventory, InventoryItem
 from numdiff.snapshot.manifest import Entry, Summary
 from numdiff.snapshot.settings import flatten_settings
@@ -41,6 +42,8 @@ def _header(inventory: Inventory) -> Iterator[str]:
         yield from (f"  {line}" for line in table(settings))
     if any(run.interpreted for case in manifest.cases for run in case.backends.values()):
         yield "note Triton kernels ran in the interpreter"
+    if inventory.pattern is None:
+        yield from (f"note left out: {each}" for each in left_out(snapshot))
     if snapshot.incomplete:
         yield f"WARNING {snapshot.incomplete}"
 

@@ -11,7 +11,7 @@ from numdiff.diagnosis.patterns import Inspection, known_region
 from numdiff.judge.results import Comparison, Finding
 from numdiff.judge.tolerance.assessment import Accuracy, Assessment, Element
 from numdiff.report.checklist import json_fields
-from numdiff.report.details import notes_of
+from numdiff.report.details import call_text, notes_of
 from numdiff.rule import stated
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.settings import Difference
@@ -125,8 +125,9 @@ def _code(change: CodeChange) -> dict[str, Any]:
 def _explained(comparison: Comparison, finding: Finding, look: Inspection | None) -> dict[str, Any]:
     if finding.passed is not False:
         return {"follows": finding.follows, "patterns": (), "hint": None, "code": None}
-    change = code_change(comparison, finding)
+    change, call = code_change(comparison, finding), call_text(comparison, finding)
     return {
+        **({"called_at": call} if call else {}),
         "region": look.region if look else known_region(finding),
         "follows": finding.follows,
         "patterns": list(map(asdict, look.patterns)) if look else None if finding.assessment else (),

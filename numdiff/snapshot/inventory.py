@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from numdiff.errors import DamagedError, NumdiffError
+from numdiff.snapshot.calls import describe_call
 from numdiff.snapshot.ids import id_matches, join_id, no_match, role
 from numdiff.snapshot.integrity import matches_digest
 from numdiff.snapshot.manifest import (
@@ -67,6 +68,7 @@ def take_inventory(snapshot: Snapshot, pattern: str | None = None, *, check: boo
     items += [
         each for each in _unlisted(snapshot, check=check) if pattern is None or id_matches(pattern, each.id)
     ]
+    items += _calls(snapshot, [id for id, _, _ in chosen])
     items += [InventoryItem(name, notes=("never called, so not recorded",)) for name in idle]
     return Inventory(snapshot, items, pattern, check)
 
@@ -79,6 +81,14 @@ def _leaves(snapshot: Snapshot, *, settings: bool) -> Iterator[tuple[str, RunRef
                 yield join_id(case.id, label), ref, None
             names = [name for name in leaf_names(run) if settings or role(name) != SETTING]
             yield from ((join_id(case.id, label, name), ref, name) for name in names)
+
+
+def _calls(snapshot: Snapshot, ids: list[str]) -> Iterator[InventoryItem]:
+    """Yield where the program made each call whose case holds one of the ids."""
+    listed = {"/".join(id.split("/")[:2]) for id in ids}
+    for case in snapshot.manifest.cases:
+        if case.call and case.id in listed:
+            yield InventoryItem(case.id, notes=(f"called at {describe_call(case.call)}",))
 
 
 def _unlisted(snapshot: Snapshot, *, check: bool) -> Iterator[InventoryItem]:

@@ -25,6 +25,7 @@ from numdiff.judge.results import Comparison, Finding, make_finding, make_uncove
 from numdiff.judge.tolerance.values import Progress
 from numdiff.judge.views.pairing import make_views
 from numdiff.judge.waivers import with_waivers
+from numdiff.snapshot.calls import left_out_notes
 from numdiff.snapshot.ids import MUTATED, TensorId, follows_upstream, role, selects
 from numdiff.snapshot.integrity import trusting_digests
 from numdiff.snapshot.manifest import NO_RUN, RECORDING, STAGES, Run, StoredNote, float_of, leaf_names
@@ -72,7 +73,7 @@ def compare_snapshots(
     ]
     warnings += _check_given_reference(old, reference) if reference else []
     cases, counter = case_pairs(old, new, policy, reference), byte_counter(progress, old, new)
-    notes = list(views.notes)
+    notes = [*views.notes, *left_out_notes(old)]
     if old.manifest.id is not None and old.manifest.id == new.manifest.id:
         notes.append("old and new are copies of one capture")
     comparison = Comparison(
