@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 from functools import partial
@@ -68,7 +69,9 @@ class Collector:
         self._start_flags = read_flags()
         self._sampler = Sampler()
         self._outcomes: dict[Hashable, Callable[[], None]] = {}  # How to count each distinct call.
-        self._spooled_bytes = self._spooled_cases = 0
+        self._stored_kernels: set[str] = set()
+        # What is in the spool, by ``is_function``. A suite's many operators must leave room for its functions.
+        self._spooled_bytes, self._spooled_cases = Counter[bool](), Counter[bool]()
         self.begin_process()
 
     def begin_process(self) -> None:
@@ -138,7 +141,7 @@ class Collector:
         if device == "cuda" and torch.cuda.is_current_stream_capturing():
             raise NotCollectable("calls inside a CUDA graph")
         family = (form, *((frame.f_code, frame.f_lineno) for frame in frames[-1:]))
-        if reason := self._why_not_stored(family, signature):
+        if reason := self._why_not_stored(call.kernel, family, signature):
             if len(self._outcomes) < _MOST_REMEMBERED:
                 self._outcomes[identity] = partial(self.leave_out, reason, call.kernel)
             raise NotCollectable(reason)
@@ -152,17 +155,17 @@ class Collector:
         )
         return self._copy(call, record, device, identity)
 
-    def _why_not_stored(self, family: Hashable, signature: CallSignature) -> str | None:
+    def _why_not_stored(self, kernel: str, family: Hashable, signature: CallSignature) -> str | None:
         size, request = sum(each.nbytes for each in signature.tensors), self._request
         if size > request.max_bytes // CASE_SHARE:
             return TOO_LARGE
         if request.sample and not self._sampler.keeps(family, tuple(signature.sizes)):
             return _SAMPLED
         is_full = (
-            self._spooled_bytes + size > _SPARE * request.max_bytes
-            or self._spooled_cases >= _SPARE * request.max_cases
+            self._spooled_bytes[is_function(kernel)] + size > _SPARE * request.max_bytes
+            or self._spooled_cases[is_function(kernel)] >= _SPARE * request.max_cases
         )
-        return OVER_BUDGET if is_full else None
+        return OVER_BUDGET if is_full and kernel in self._stored_kernels else None
 
     def _copy(self, call: SeenCall, record: ProgramCall, device: str, identity: Hashable) -> Finish:
         tensors = {
@@ -205,7 +208,8 @@ class Collector:
 
     def _store(self, case: Case, arrays: dict[str, Array], *, differentiable: bool) -> None:
         for name, entry in case.inputs.tensors.items():
-            key = self._store_tensor(arrays[name])
+            key, written = self._store_tensor(arrays[name])
+            self._spooled_bytes[is_function(case.kernel)] += written
             case.inputs.tensors[name] = replace(
                 entry,
                 file=f"{key}.safetensors",
@@ -214,18 +218,19 @@ class Collector:
             )
         with open(self._stem.with_suffix(JOURNAL_SUFFIX), "a", encoding="ascii") as journal:
             journal.write(f"{dumps(case)}\n")
-        self._spooled_cases += 1
+        self._spooled_cases[is_function(case.kernel)] += 1
+        self._stored_kernels.add(case.kernel)
 
-    def _store_tensor(self, array: Array) -> str:
-        """Write a tensor unless some process has, and return the name that its content gives it."""
+    def _store_tensor(self, array: Array) -> tuple[str, int]:
+        """Write a tensor unless some process has. Return the name that its content gives it, and the bytes written."""
         content = hashlib.sha256(f"{array.dtype.name}{array.shape}".encode())
         content.update(array.raw(0, array.size).data)
         key = content.hexdigest()[:32]
-        if not (path := self._spool / f"{key}.safetensors").exists() and self._spool.exists():
-            write_tensors(self._stem, {key: array})
-            os.replace(self._stem, path)
-            self._spooled_bytes += array.nbytes
-        return key
+        if (path := self._spool / f"{key}.safetensors").exists() or not self._spool.exists():
+            return key, 0
+        write_tensors(self._stem, {key: array})
+        os.replace(self._stem, path)
+        return key, array.nbytes
 
 
 def _versions(tensors: dict[str, list[torch.Tensor]]) -> dict[str, list[int]]:
