@@ -87,6 +87,7 @@ class Finding:
     outcome: Outcome | None = None  # Only ``verify`` gives one.
     against: str | None = None  # In ``verify``, what stands in old's place: a backend, or "reference".
     follows: str | None = None  # It differs only downstream of the finding with this id.
+    in_shards: bool = False  # It was joined from ranks, and is wrong in only some of their shards.
 
     @property
     def origin(self) -> TensorId:
@@ -240,6 +241,7 @@ class Comparison:
     reference: Snapshot | None = None  # True values that the user gave in place of old's own reference.
     strictness: Strictness = "default"
     pairing_flags: tuple[str, ...] = ()  # ``--map`` and ``--allow-dtype-change``, as the user gave them.
+    dtypes_differ: bool = False  # ``--allow-dtype-change`` found floats of two dtypes to pair.
     stored: dict[str, Snapshot] = field(default_factory=dict)  # The sides on disk, if views were judged.
     _derived: dict[object, Any] = field(default_factory=dict, init=False)
 

@@ -6,9 +6,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from numdiff.dtypes import DTYPES
-from numdiff.judge.results import Comparison, Finding
-from numdiff.snapshot.ids import GRAD, OUTPUT, params_of, role
-from numdiff.snapshot.manifest import RECORDING
+from numdiff.judge.results import Comparison
+from numdiff.report.layers import LayerError, layer_errors, worst_layer
 from numdiff.text import truncate
 
 # The drawing's own units. The names of modules stand below the axes, at a slant.
@@ -16,17 +15,6 @@ WIDTH, HEIGHT = 1100, 420
 _LEFT, _RIGHT, _TOP, _BOTTOM = 110, 1090, 24, 250
 _EQUAL_ROW = 22  # The height of the row for results without any error, which a log scale has no place for.
 _MOST_POINTS, _MOST_NAMES, _MOST_DECADES, _NAME_LENGTH = 1000, 40, 8, 34
-_PASSES = {OUTPUT: "forward", GRAD: "backward"}
-_STATES = {True: "pass", None: "open", False: "fail"}  # From the best to the worst.
-
-
-class LayerError(NamedTuple):
-    """The worst result of one call of a module, in one pass."""
-
-    finding: Finding
-    direction: str
-    error: float  # The RMS of the difference, as a share of old's RMS.
-    state: str
 
 
 class Point(NamedTuple):
@@ -48,37 +36,13 @@ class LayerPlot(NamedTuple):
     size: tuple[int, int] = WIDTH, HEIGHT
 
 
-def layer_errors(comparison: Comparison) -> list[LayerError]:
-    """Return the relative error of each call's outputs and then of its gradients, in execution order."""
-    calls: dict[object, list[LayerError]] = {}
-    for finding in comparison.findings if comparison.new.manifest.kind == RECORDING else ():
-        direction, error = _PASSES.get(role(finding.name or "")), _relative_error(finding)
-        if direction and error is not None:
-            call = finding.kernel, params_of(finding.key).get("call"), direction
-            calls.setdefault(call, []).append(LayerError(finding, direction, error, _STATES[finding.passed]))
-    return list(map(_worst, calls.values()))
-
-
-def _relative_error(finding: Finding) -> float | None:
-    measured, dtype = finding.assessment, DTYPES.get((finding.old and finding.old.dtype) or "")
-    if measured is None or dtype is None or not dtype.inexact:
-        return None
-    if measured.nonfinite or (measured.max_abs_error and measured.sqnr_db is None):
-        return math.inf
-    return 0.0 if measured.sqnr_db is None else 10 ** min(-measured.sqnr_db / 20, 300)
-
-
-def _worst(layers: Sequence[LayerError]) -> LayerError:
-    return max(layers, key=lambda each: (list(_STATES.values()).index(each.state), each.error))
-
-
 def layer_plot(comparison: Comparison) -> LayerPlot | None:
     """Return the plot, or None unless a recording's results differ and there are several to plot."""
     every = layer_errors(comparison)
     if len(every) < 2 or not any(each.error for each in every):
         return None
     merged = math.ceil(len(every) / _MOST_POINTS)
-    layers = [_worst(every[start : start + merged]) for start in range(0, len(every), merged)]
+    layers = [worst_layer(every[start : start + merged]) for start in range(0, len(every), merged)]
     sides = (side for each in layers for side in (each.finding.old, each.finding.new) if side)
     dtypes = (DTYPES[side.dtype] for side in sides if side.dtype in DTYPES)
     coarsest = max((each for each in dtypes if each.inexact), key=lambda each: each.eps)

@@ -43,7 +43,8 @@ def _with_ranks(finding: Finding, joiner: Joiner) -> Finding:
         where = f"{label}'s replicas disagree; on {ranks_text(ranks)}"
     else:
         where = f"{'in the sum over' if whole.layout.has_terms else 'on'} {label}'s {ranks_text(ranks)}"
-    finding = replace(finding, reason=f"{where}: {finding.reason}" if finding.reason else where)
+    reason = f"{where}: {finding.reason}" if finding.reason else where
+    finding = replace(finding, reason=reason, in_shards=not set(whole.layout.taken.flat) <= set(ranks))
     if whole.layout.has_terms:  # Any of the terms may be the wrong one.
         return finding
     return replace(finding, id=str(finding.origin._replace(key=f"rank={ranks[0]},{finding.key}")))

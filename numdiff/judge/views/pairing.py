@@ -39,7 +39,8 @@ class Views:
     def finish(self, comparison: Comparison) -> Comparison:
         """Return the comparison of the views in terms of what is stored: its dtypes, its ranks and its names."""
         if self.rounder:
-            comparison = replace(comparison, findings=list(map(self.rounder.as_stored, comparison.findings)))
+            findings = list(map(self.rounder.as_stored, comparison.findings))
+            comparison = replace(comparison, findings=findings, dtypes_differ=bool(self.rounder.stored))
         if self.joiner:
             comparison = name_ranks(comparison, self.joiner)
         if self.by_rank:

@@ -12,7 +12,7 @@ from numdiff.judge.policy.name_map import NameMap, old_names
 from numdiff.snapshot.ids import PARAM, join_id
 from numdiff.snapshot.manifest import RECORDING, Case, Run, leaf_names, map_runs, runs_of
 from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.recordings import BUFFER, ROOT, SETTING
+from numdiff.snapshot.recordings import BUFFER, ROOT, SETTING, replayed_from
 
 T = TypeVar("T")
 
@@ -34,6 +34,11 @@ class Renamer:
     def view(self) -> Snapshot:
         """Return new under old's names. Raises if two of its names would become one."""
         kernels = self._unique({name: self._kernel(name) for name in _leaves(self.new)})
+        if replayed_from(self.new) and any(name != target for name, target in kernels.items()):
+            raise NumdiffError(
+                f"{self.new.location} is a replay, which gives old's inputs only to modules that have old's names: "
+                "record it without inputs_from to pair its modules with a map"
+            )
         leaves = {
             kernel: self._unique({name: self._leaf(kernel, kernels[kernel], name) for name in names})
             for kernel, names in _leaves(self.new).items()

@@ -10,7 +10,8 @@ from torch import nn
 
 import numdiff
 from numdiff.report import page
-from numdiff.report.layer_plot import layer_errors, layer_plot
+from numdiff.report.layer_plot import layer_plot
+from numdiff.report.layers import layer_errors, layer_table
 
 X = torch.from_numpy(normal(64, 64))
 
@@ -69,6 +70,17 @@ def test_the_page_plots_the_relative_error_in_execution_order(folder):
     assert points[0].y > points[-1].y
     assert len(re.findall("<circle", page.render(result))) == len(layers)
     assert layer_plot(numdiff.compare(folder / "wide", folder / "wide")) is None
+
+
+def test_the_table_of_layers_keeps_the_failure_when_it_is_shortened(folder):
+    result = numdiff.compare(folder / "wide", folder / "wrong", allow_dtype_change=True)
+    _, *rows = layer_table(result)
+    assert [row[0] for row in rows[:4]] == ["blocks.0.0", "blocks.0.1", "blocks.0.2", "blocks.0"]
+    (wrong,) = (row for row in rows if row[0] == "blocks.1.2")
+    assert float(wrong[1]) == pytest.approx(0.1, rel=0.1) and wrong[3] == "fails"
+    title, *few = layer_table(result, 3)
+    assert "worst of each 5" in title[0] and len(few) == 3 and few[1][3] == "fails"
+    assert not layer_table(numdiff.compare(folder / "narrow", folder / "wrong", allow_dtype_change=True))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn])

@@ -46,6 +46,12 @@ def folder(tmp_path_factory):
         model = nn.Sequential(OrderedDict(zip(names, layers, strict=True)))
         with numdiff.record(model, folder / name, depth=depth, noise=False):
             model(torch.randn(4, 8)).square().sum().backward()
+    with numdiff.record(
+        model := nn.Sequential(OrderedDict(zip(NEW, layers, strict=True))),
+        folder / "replay",
+        inputs_from=folder / "old",
+    ):
+        model(torch.randn(4, 8))
     for name, names in (("old", CHECKPOINT), ("new", CHECKPOINT.values())):
         write_plain(
             folder / f"{name}.safetensors", **{each: normal(4, 4, seed=at) for at, each in enumerate(names)}
@@ -122,6 +128,11 @@ def test_a_fault_is_named_as_old_names_it_and_explained_with_the_map(folder):
     assert json.loads(run.stdout)["first_divergence"] == "input_layernorm/call=1/output"
     (line,) = (each for each in run.stderr.splitlines() if "numdiff explain" in each)
     assert "1.01" in command(*shlex.split(line.partition("numdiff ")[2]), cwd=folder, status=1).stdout
+
+
+def test_a_replay_under_other_names_is_refused_since_its_modules_had_their_own_inputs(folder):
+    with pytest.raises(numdiff.NumdiffError, match="without inputs_from"):
+        numdiff.compare(folder / "old", folder / "replay", map=MAPS)
 
 
 def test_a_map_that_pairs_nothing_is_a_warning(folder):
