@@ -61,7 +61,7 @@ def layer_table(comparison: Comparison, most: int | None = None) -> list[tuple[s
         return []
     every, merged = list(modules.values()), math.ceil(len(modules) / (most or len(modules)))
     title = "layer, in execution order" + f" (worst of each {merged}; --all)" * (merged > 1)
-    rows = [(title, "relative error of output", "of gradients", "")]
+    rows: list[tuple[str, ...]] = [(title, "relative error of output", "of gradients", "")]
     for start in range(0, len(every), merged):
         worst = worst_layer([layer for module in every[start : start + merged] for layer in module])
         own = modules[worst.finding.kernel]
