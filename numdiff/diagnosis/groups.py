@@ -47,6 +47,7 @@ class FailureGroup:
     findings: list[Finding]
     pattern: str | None  # Its kind.
     traits: tuple[str, ...]
+    blames_tail: bool = False  # Only ragged sizes fail, and the traits name that cause.
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,12 @@ def diagnose(comparison: Comparison, limit: int | None = GLANCE) -> Diagnosis:
     unexamined += varied.inherited_from(unexamined)
     groups += [_variation_group(members, looks, varied) for members in varied.groups]
     groups.sort(key=lambda each: (each.findings[0].id != first, severity(each.findings[0])))
+    # A lost tail can look like a wrong factor, among much else. The sweep is the better evidence.
+    for finding in (
+        each for group in groups if group.blames_tail and group.pattern != "tail" for each in group.findings
+    ):
+        look = looks[finding.id]
+        looks[finding.id] = replace(look, patterns=tuple(replace(each, cause="") for each in look.patterns))
     made.append(Diagnosis(looks, groups, unexamined, followers))
     return made[-1]
 
@@ -126,8 +133,8 @@ class _Peers:
     def kernel(self, finding: Finding) -> str:
         return finding.kernel if self._kind == "capture" else ""
 
-    def traits(self, members: list[Finding], pattern: str | None) -> str:
-        """Describe what some failures of one kernel have in common.
+    def traits(self, members: list[Finding], pattern: str | None) -> tuple[str, bool]:
+        """Describe what some failures of one kernel have in common, and return whether that blames a partial tile.
 
         The traits of all the kernel's failures are preferred if they speak of an axis. Where one fault shows as
         several patterns, it is an accident which case shows which.
@@ -136,13 +143,13 @@ class _Peers:
         if self._kind in (RECORDING, "inductor") or (
             self._kind != "capture" and len(members) < _FEWEST_PLAIN
         ):
-            return ""
+            return "", False
         kernel, own = self.kernel(members[0]), list(dict.fromkeys(map(facts_of, members)))
         passing, traits = self._of_kernel(kernel)
         if kernel not in self._unsure and len(own) > 1 and not traits.by_axis:
             traits = shared_traits(own, passing, launch_constants(self._new.run(members[0].origin).run))
-        masked = traits.ragged and members[0].assessment and pattern not in _OWN_CAUSE
-        return ", ".join(traits.said) + (f"; likely {TAIL_CAUSE}, along {traits.ragged}" * bool(masked))
+        masked = bool(traits.ragged and members[0].assessment and pattern not in _OWN_CAUSE)
+        return ", ".join(traits.said) + f"; likely {TAIL_CAUSE}, along {traits.ragged}" * masked, masked
 
     def _of_kernel(self, kernel: str) -> tuple[list[Facts], Traits]:
         """Return the facts of a kernel's passing findings, and the traits of all its failures."""
@@ -162,6 +169,7 @@ def _group_failures(
     findings: list[Finding], looks: dict[str, Inspection], peers: _Peers, first: str | None
 ) -> list[FailureGroup]:
     alike: dict[tuple[str | None, ...], list[Finding]] = defaultdict(list)
+    worst_in_run: dict[tuple[object, ...], tuple[str | None, ...]] = {}
     for finding in findings:
         patterns = looks[finding.id].patterns if finding.id in looks else ()
         kind = patterns[0].kind if patterns else None
@@ -170,8 +178,13 @@ def _group_failures(
         alone = finding.id if finding.id == first else None
         # A setting such as TF32 reaches every kernel. Any other pattern in two kernels has two causes.
         source = patterns[0].cause if kind == "precision" else peers.kernel(finding)
-        alike[kind, finding.verdict, source, reason, alone].append(finding)
-    return [FailureGroup(members, key[0], _traits(members, key[0], peers)) for key, members in alike.items()]
+        key: tuple[str | None, ...] = kind, finding.verdict, source, reason, alone
+        if finding.assessment and finding.backend and not alone:
+            # A failure with no pattern of its own goes with a worse one of its run, as a gradient with its output.
+            worst = worst_in_run.setdefault((finding.origin.leaf(None), finding.verdict), key)
+            key = key if kind else worst
+        alike[key].append(finding)
+    return [_pattern_group(members, key[0], peers) for key, members in alike.items()]
 
 
 def _variation_group(
@@ -191,14 +204,16 @@ def _variation_group(
     return FailureGroup(members, patterns[0].kind if patterns else None, (", ".join([named, *shared]),))
 
 
-def _traits(members: list[Finding], pattern: str | None, peers: _Peers) -> tuple[str, ...]:
+def _pattern_group(members: list[Finding], pattern: str | None, peers: _Peers) -> FailureGroup:
     kernels = defaultdict(list)
     for finding in members:
         kernels[peers.kernel(finding)].append(finding)
-    said = {kernel: peers.traits(findings, pattern) for kernel, findings in kernels.items()}
-    if len(set(said.values())) == 1:
-        return tuple(filter(None, set(said.values())))
-    return tuple(f"in {kernel}: {text}" for kernel, text in said.items() if text)
+    found = {kernel: peers.traits(findings, pattern) for kernel, findings in kernels.items()}
+    texts = {text for text, _ in found.values()}
+    said = (
+        texts if len(texts) == 1 else (f"in {kernel}: {text}" for kernel, (text, _) in found.items() if text)
+    )
+    return FailureGroup(members, pattern, tuple(filter(None, said)), all(tail for _, tail in found.values()))
 
 
 # Finding what some failures share, and the passing findings of their kernel lack.
@@ -242,6 +257,8 @@ def shared_traits(
             kept, best = min(outcomes, key=lambda each: (len(each[0]), -each[1].weight))
             chosen += [best] * (len(kept) < len(left))
             left = kept
+    if chosen and chosen[-1] in stages[-1]:  # A result's name says whether it is a gradient.
+        chosen = [each for each in chosen if each not in stages[1]]
     results = {(facts.backend, facts.name) for facts in failing}
     clean = not any((facts.backend, facts.name) in results for facts in left)
     peers = [facts for facts in passing if (facts.backend, facts.name) in results]

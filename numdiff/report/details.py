@@ -26,6 +26,10 @@ def summary(finding: Finding, look: Inspection | None = None, context: Iterable[
 
     ``context`` is what the rest of the comparison says of it.
     """
+    if finding.reason and finding.tolerance and _exceeds(finding) and _is_default(finding):
+        finding = replace(
+            finding, reason=f"{finding.reason} ({dtypes_text(finding)}, {finding.tolerance.noise} noise)"
+        )
     return _lines(finding, look, context, _in_brief)
 
 
@@ -180,8 +184,19 @@ def _in_brief(finding: Finding, assessment: Assessment) -> Iterator[Line]:
         yield "where", "; ".join([*places, f"worst at {_element(finding, replace(worst, allowed=None))}"])
     elif places:
         yield "where", places[0]
-    if assessment.verdict == "values" or assessment.exceeding > assessment.nonfinite:
+    if _exceeds(finding) and not _is_default(finding):
         yield "limit", _limit_text(finding)
+
+
+def _exceeds(finding: Finding) -> bool:
+    """Return whether finite values are beyond a limit."""
+    found = finding.assessment
+    return found is not None and (found.verdict == "values" or found.exceeding > found.nonfinite)
+
+
+def _is_default(finding: Finding) -> bool:
+    """Return whether the limit is the rounding noise alone, with nothing that the user set."""
+    return bool(finding.tolerance and finding.tolerance.noise and finding.tolerance.source == "default")
 
 
 def _in_full(finding: Finding, assessment: Assessment) -> Iterator[Line]:

@@ -41,6 +41,22 @@ def test_a_tail_on_a_reduced_axis_shows_in_what_its_cases_share(tmp_path):
         ]
 
 
+def test_a_lost_tail_gives_one_group_and_one_cause_though_it_looks_like_a_factor(tmp_path):
+    def side(name, factor):
+        sizes = {cols: factor if cols % 128 else 1 for cols in (128, 200, 256, 1000)}
+        results = {
+            cols: {"output": X * by, "grad.x": X + (1 - by) * normal(16, 130, seed=1) / 99}
+            for cols, by in sizes.items()
+        }
+        return write(
+            tmp_path / name, *(case({"a": each}, key=f"cols={cols}") for cols, each in results.items())
+        )
+
+    text = numdiff.render(numdiff.compare(side("old", 1), side("new", 0.85)))
+    assert (text.count("FAIL "), text.count("likely")) == (1, 1)
+    assert "scale factor of 0.85" in text and "3 more like it" in text and "tail mask, along cols" in text
+
+
 def test_no_mask_is_blamed_where_size_alone_sets_the_failures_apart(tmp_path):
     sides = (sums(tmp_path / str(masked), masked=masked, sizes=(128, 1000)) for masked in (True, False))
     text = numdiff.render(numdiff.compare(*sides))
