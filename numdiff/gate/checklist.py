@@ -17,7 +17,7 @@ from numdiff.snapshot.ids import MUTATED, role
 from numdiff.snapshot.integrity import integrity_faults, manifest_digest
 from numdiff.snapshot.manifest import RECORDING, Case, Entry
 from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.recordings import timing_of
+from numdiff.snapshot.recordings import is_step, timing_of
 from numdiff.text import counted, first_of, times
 
 # For each item that failing findings keep open: the sentence that says why, and the noun for one such finding.
@@ -168,7 +168,8 @@ def _inputs(comparison: Comparison, old: Snapshot) -> ChecklistItem:
     said = f"equal bit for bit in the {counted(len(cases), 'case')} whose values were compared"
     if old.manifest.kind == RECORDING:  # The inputs of the inner calls are the model's own results.
         cases = [case for case in old.manifest.cases if cases and not timing_of(case, old).parent]
-        said = f"the model had the same inputs and weights in {counted(len(cases), 'call')}"
+        cases = [case for case in cases if not is_step(case.key)]
+        said = f"the model had the same inputs in {counted(len(cases), 'call')}"
     unstored = tuple(
         f"{case.id}: the input {name} was not stored"
         for case in cases

@@ -100,10 +100,11 @@ def _open_item(comparison: Comparison, item: ChecklistItem, advice: str) -> Open
     told = {said for each in findings for said in (each.id, each.reason)}
     others = [Fact(truncate(fact, _WIDTH)) for fact in item.evidence if fact not in told]
     brief += others
-    left_out = sum(fact.stands_for for fact in brief[FACTS:])
+    shown = FACTS if len(brief) > FACTS + 1 else len(brief)  # A count of the rest would take a line too.
+    left_out = sum(fact.stands_for for fact in brief[shown:])
     explain = shell_line(overview.explain_command(comparison, findings[0]) if findings else ())
     fix = shell_line(findings[0].command if findings else ())
-    return OpenItem(item, brief[:FACTS], left_out, evidence + others, explain, fix, advice)
+    return OpenItem(item, brief[:shown], left_out, evidence + others, explain, fix, advice)
 
 
 def _group_fact(
@@ -265,8 +266,13 @@ def _beyond_release(comparison: Comparison, checklist: Checklist) -> Iterator[st
             yield truncate(f"{item.title}: {listed(item.evidence, FACTS, '; ')}", _WIDTH)
         elif item.state == "unproven":
             yield f"{item.title}, for which there is no evidence"
-    if unmeasured := [each.id for each in comparison.findings if each.problems and not each.assessment]:
+    if unmeasured := [each.id for each in comparison.findings if each.problems and not _was_compared(each)]:
         yield f"the values of {first_of(unmeasured)}, which failed before they could be compared"
+
+
+def _was_compared(failure: Finding) -> bool:
+    """Return whether a failure's values were compared. A plain value, such as a setting, has no figures."""
+    return failure.assessment is not None or any(VERDICTS[problem].numeric for problem in failure.problems)
 
 
 def _left_out(comparison: Comparison) -> list[str]:
@@ -339,7 +345,7 @@ def remarks(comparison: Comparison) -> Iterator[tuple[str, list[str]]]:
 
 
 def accept_command(comparison: Comparison) -> tuple[str, ...]:
-    """Return the command that accepts a check's first failure, or () if none can be accepted."""
+    """Return the command that accepts a check's worst failure, or () if none can be accepted."""
     failures = [
         each
         for each in comparison.failures
@@ -351,7 +357,7 @@ def accept_command(comparison: Comparison) -> tuple[str, ...]:
         f"./{side.location}" if side.location.startswith("-") else side.location
         for side in comparison.sides.values()
     ]
-    return ("numdiff", "accept", *sides, "--only", failures[0].id, "--reason", "WHY")
+    return ("numdiff", "accept", *sides, "--only", min(failures, key=severity).id, "--reason", "WHY")
 
 
 def remark_lists(comparison: Comparison) -> dict[str, list[Fact]]:

@@ -299,9 +299,12 @@ def test_two_recordings_pass_a_release_only_on_the_same_inputs(tmp_path):
     model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()), torch.ones(2, 4)
     for name, given in (("old", x), ("same", x), ("other", -x)):
         model.zero_grad()
-        with numdiff.record(model, tmp_path / name):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        with numdiff.record(model, tmp_path / name, optimizer=optimizer):
             model(given).sum().backward()
-    assert numdiff.release(tmp_path / "old", tmp_path / "same").passed
+            optimizer.step()
+    same = numdiff.release(tmp_path / "old", tmp_path / "same")
+    assert same.passed and evidence(same, "inputs") == "the model had the same inputs in 1 call"
     other = numdiff.release(tmp_path / "old", tmp_path / "other")
     assert "inputs" in [item.key for item in other.checklist.open_items]
 
@@ -372,6 +375,7 @@ def test_an_owner_must_be_text(tmp_path, owner):
         ({}, "", "Nothing that was captured"),
         ({}, "[release]\nkernels = ['attention']", "Required coverage: attention: no such kernel"),
         ({"new": twice(GOOD, interpreted=True)}, "", "Triton kernels as compiled for a GPU"),
+        ({"old": twice(GOOD | {"output.1": 1}), "new": twice(GOOD | {"output.1": 2})}, "", "Nothing that"),
         ({"second": crashed()}, "", "the values of op/n=2/eager"),
         ({"second": run(GOOD)}, "", "Determinism, for which there is no evidence"),
     ],
