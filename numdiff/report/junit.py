@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from numdiff.diagnosis.groups import diagnose
+from numdiff.diagnosis.patterns import Inspection
 from numdiff.judge.results import ChecklistItem, Comparison, Finding
 from numdiff.judge.verdicts import BLOCKING_GAPS, VERDICTS
 from numdiff.report import checklist, overview
@@ -22,9 +23,9 @@ _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 def render(comparison: Comparison) -> str:
     """Return the report as XML."""
-    kernels = defaultdict(list)
+    kernels, looks = defaultdict(list), diagnose(comparison).looks
     for finding in comparison.findings:
-        kernels[finding.kernel or "tensors"].append(_finding(comparison, finding))
+        kernels[finding.kernel or "tensors"].append(_finding(comparison, finding, looks.get(finding.id)))
     return _document(comparison.command, [("numdiff", list(_overall(comparison))), *kernels.items()])
 
 
@@ -68,14 +69,12 @@ def _case(group: str, name: str, tag: str, kind: str, message: str, lines: Itera
     return case
 
 
-def _finding(comparison: Comparison, finding: Finding) -> Element:
+def _finding(comparison: Comparison, finding: Finding, look: Inspection | None) -> Element:
     blocks = finding.gap in BLOCKING_GAPS[comparison.strictness]
     tag = {True: "system-out", None: "skipped", False: "failure"}[finding.passed]
     tag = "error" if VERDICTS[finding.verdict].broken or blocks else tag
     if finding.passed is False:
-        said = list(
-            details(finding, diagnose(comparison).looks.get(finding.id), context_of(comparison, finding))
-        )
+        said = list(details(finding, look, context_of(comparison, finding)))
         said.append(("explain", shell_line(overview.explain_command(comparison, finding))))
     else:
         said = (
