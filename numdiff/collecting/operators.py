@@ -15,6 +15,7 @@ from numdiff.collecting.collector import Collector, SeenCall
 from numdiff.collecting.main_module import NOT_IMPORTABLE, importable_name
 from numdiff.compat import torch_dispatcher, torch_private
 
+_NO_LOSS = (operators.NOT_COMPUTING, operators.IN_FORWARD_CASE)  # So these are not counted.
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
@@ -46,7 +47,7 @@ def watch_operators(collector: Collector, globs: list[str]) -> None:
                 )
             if known.left_out is None:
                 finish = collector.observe(_seen(known, args, kwargs))
-            elif known.left_out != operators.NOT_COMPUTING and not torch_dispatcher.is_tracing():
+            elif known.left_out not in _NO_LOSS and not torch_dispatcher.is_tracing():
                 collector.leave_out(known.left_out, known.kernel)
             result = operator(*args, **kwargs)
         if finish:

@@ -12,12 +12,12 @@ import torch
 
 from numdiff.compat import torch_dispatcher
 
-# These copy, fill or allocate. Views are known by their schemas.
+# These copy, fill, allocate or keep count. Views are known by their schemas.
 _COPIES = re.compile(
     r"(_foreach_)?(clone|copy|zero|fill)_?|\w+_like|new_\w+|_new_zeros\w+|_to_copy|_copy_from\w*|_unsafe_view"
     r"|unsafe_split\w*|cat|stack|repeat|flip|roll|constant_pad_nd|(slice|select|diagonal)_(backward|scatter)"
     r"|(?!index_)\w+_copy|as_strided\w*|(resize|resize_as|set|detach|t|transpose|squeeze|unsqueeze)_"
-    r"|_?pin_memory|_lazy_clone|_reshape_alias"
+    r"|_?pin_memory|_lazy_clone|_reshape_alias|_amp_update_scale_?"
 )
 # Each of these picks one of several private operators, whose arguments and unused results change from version to
 # version. So they are collected whole, and their cases run those operators forward and backward.
@@ -29,6 +29,7 @@ _PARTS_OF_WHOLE = re.compile(
     r"\w*(scaled_dot_product|flash_attention|efficient_attention|rnn|batch_norm|embedding_bag|ctc_loss)\w*backward\w*"
 )
 NOT_COMPUTING = "views, copies and other operators that compute no tensor from tensors"
+IN_FORWARD_CASE = "backward operators that the forward operator's case runs"
 DROPOUT_ARGUMENTS = ("dropout_p", "dropout")  # Of those that are collected whole.
 
 # The module whose import defined each operator, by its name without the overload.
@@ -84,7 +85,7 @@ def why_not_replayed(operator: Any) -> str | None:
     if torch.Tag.nondeterministic_seeded in operator.tags and not is_whole(schema):
         return "random operators"
     if namespace == "aten" and _PARTS_OF_WHOLE.fullmatch(name):
-        return "backward operators that the forward operator's case runs"
+        return IN_FORWARD_CASE
     return None
 
 

@@ -23,16 +23,21 @@ from numdiff.capture.case.process_state import restored_state
 from numdiff.capture.case.running import WorkerContext, run_case
 from numdiff.capture.kernel import Kernel, Skip
 from numdiff.capture.leaves import flatten
+from numdiff.capture.plan.calls import backend_of
 from numdiff.capture.plan.cases import CaseTask
 from numdiff.capture.plan.discovery import import_source
 from numdiff.capture.plan.sweep import SweepPoint
 from numdiff.capture.protocol import CaseJob
 from numdiff.compat import torch_dispatcher
 from numdiff.errors import NumdiffError
+from numdiff.snapshot.ids import EAGER
 from numdiff.snapshot.manifest import NO_RUN, Case
 from numdiff.snapshot.storage.folder import LocalFolder, copy_files
 from numdiff.snapshot.tensors import MemoryStore
 from numdiff.snapshot.writing.own_files import is_shared
+
+# ATen's fused optimizers and loss scaling read these as float32, whatever the dtype of their other arguments.
+_ALWAYS_FLOAT32 = ("state_steps", "lr", "grad_scale", "inv_scale", "found_inf")
 
 
 class CallRunner:
@@ -142,7 +147,7 @@ def _as_called(job: CaseJob, find: Callable[[], Any]) -> Callable[..., Any]:
     def backend(**arguments: Any) -> Any:
         function = find()
         if is_narrow and any(each.dtype == torch.float64 for each in flatten(arguments).tensors.values()):
-            arguments = {name: _for_reference(name, value) for name, value in arguments.items()}
+            arguments = {name: _for_reference(job.kernel, name, value) for name, value in arguments.items()}
         return make_call(
             function.apply if is_autograd_function(function) else function,
             arguments,
@@ -156,8 +161,12 @@ def _as_called(job: CaseJob, find: Callable[[], Any]) -> Callable[..., Any]:
     return backend
 
 
-def _for_reference(name: str, value: Any) -> Any:
-    """Return a plain argument as the float64 run needs it, which is without any request for a narrower type."""
+def _for_reference(kernel: str, name: str, value: Any) -> Any:
+    """Return an argument as the float64 run needs it. Above all, nothing may ask for a narrower result."""
     if isinstance(value, torch.dtype) and value in (torch.float32, torch.float16, torch.bfloat16):
         return torch.float64
+    if backend_of(kernel) != EAGER:
+        return value
+    if name in _ALWAYS_FLOAT32 and isinstance(value, torch.Tensor | list):
+        return [each.float() for each in value] if isinstance(value, list) else value.float()
     return False if name == "half_to_float" else value
