@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from numdiff.arrays import Array
+from numdiff.capture.calls.operators import ONLY_RESULTS
 from numdiff.capture.calls.precision import changed_flags, read_flags
 from numdiff.capture.calls.targets import is_function
 from numdiff.capture.failures import summary_of
@@ -152,6 +153,7 @@ class Collector:
             grad=grad,
             autocast=None if autocast is None else str(autocast).removeprefix("torch."),
             flags=changed,
+            only=ONLY_RESULTS.get(call.kernel),
         )
         return self._copy(call, record, device, identity)
 

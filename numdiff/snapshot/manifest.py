@@ -335,6 +335,7 @@ class ProgramCall:
     flags: dict[str, Any] = field(default_factory=dict)  # The precision flags that the program had changed.
     on_host: list[str] = field(default_factory=list)  # Arguments on the CPU, beside others on a GPU.
     written: list[str] = field(default_factory=list)  # Arguments that it changes, which a replay copies.
+    only: int | None = None  # The one result that is kept, if the others are not well defined.
     result_bytes: int = 0
 
 

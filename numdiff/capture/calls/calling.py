@@ -15,6 +15,7 @@ def make_call(
     autocast: str | None = None,
     on_host: Collection[str] = (),
     written: Collection[str] = (),
+    only: int | None = None,
 ) -> Any:
     """Call the function as the program did. The arguments that it changes are copied first, and returned too."""
 
@@ -44,6 +45,7 @@ def make_call(
     dtype = getattr(torch, autocast) if autocast else None
     with torch.set_grad_enabled(grad), torch.autocast(device, dtype, enabled=dtype is not None):
         result = function(*(value for _, value in items[:positional]), **dict(items[positional:]))
+    result = result if only is None else result[only]
     returned = set(map(id, tensors(result)))
     others = {name: each for name, each in copies.items() if not returned.issuperset(map(id, tensors(each)))}
     return result if not others else others if result is None else {**others, "result": result}

@@ -23,11 +23,28 @@ _COPIES = re.compile(
 # version. So they are collected whole, and their cases run those operators forward and backward.
 _WHOLE = (
     *("scaled_dot_product_attention", "batch_norm", "instance_norm", "embedding_bag", "ctc_loss"),
-    *("lstm", "gru", "rnn_tanh", "rnn_relu"),
+    *(
+        "lstm",
+        "gru",
+        "rnn_tanh",
+        "rnn_relu",
+        "linalg_solve",
+        "linalg_solve_ex",
+        "linalg_det",
+        "linalg_slogdet",
+    ),
 )
 _PARTS_OF_WHOLE = re.compile(
     r"\w*(scaled_dot_product|flash_attention|efficient_attention|rnn|batch_norm|embedding_bag|ctc_loss)\w*backward\w*"
 )
+# The one result to keep. The others are scratch space, or vectors whose signs any version may choose anew.
+ONLY_RESULTS = {
+    "aten.embedding_bag": 0,
+    "aten.embedding_bag.padding_idx": 0,
+    "aten._linalg_svd": 1,
+    "aten._linalg_eigh": 0,
+    "aten.linalg_eig": 0,
+}
 NOT_COMPUTING = "views, copies and other operators that compute no tensor from tensors"
 IN_FORWARD_CASE = "backward operators that the forward operator's case runs"
 DROPOUT_ARGUMENTS = ("dropout_p", "dropout")  # Of those that are collected whole.

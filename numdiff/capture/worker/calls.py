@@ -156,6 +156,7 @@ def _as_called(job: CaseJob, find: Callable[[], Any]) -> Callable[..., Any]:
             autocast=call.autocast,
             on_host=call.on_host,
             written=call.written,
+            only=call.only,
         )
 
     return backend

@@ -38,6 +38,6 @@ def collected_code(case: Case, target: str, script: Path) -> dict[str, Any]:
 def _how(call: ProgramCall) -> str:
     """Return the arguments of ``make_call`` that follow the call's own."""
     usual = ProgramCall()
-    options = {name: getattr(call, name) for name in ("grad", "autocast", "on_host", "written")}
+    options = {name: getattr(call, name) for name in ("grad", "autocast", "on_host", "written", "only")}
     unusual = (f"{name}={literal(value)}" for name, value in options.items() if value != getattr(usual, name))
     return ", ".join([str(call.positional), *unusual])

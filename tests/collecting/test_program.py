@@ -1,0 +1,111 @@
+"""Collecting from a test suite, whose tests also check that nothing disturbs them."""
+
+import os
+
+import pytest
+
+from numdiff.collecting.program import run_program
+from numdiff.collecting.selection import select_calls
+from numdiff.collecting.spool import CollectRequest
+
+LIBRARY = """
+def double(x, factor=2):
+    return x * factor
+
+
+def traced(x):
+    return x.cos()
+"""
+SUITE = """
+import inspect
+import threading
+
+import pytest
+import torch
+from library import double, traced
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+@pytest.mark.parametrize("value", [1.0, 5.0])
+def test_double(value):
+    assert double(torch.full((3,), value)).tolist() == [2 * value] * 3
+    assert str(inspect.signature(double)) == "(x, factor=2)" and "x * factor" in inspect.getsource(double)
+
+
+def test_a_dispatch_mode_sees_only_the_programs_operators():
+    class Names(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            names.append(operator.name())
+            return operator(*args, **kwargs or {})
+
+    x, names = torch.ones(2), []
+    with Names():
+        x.exp()
+    assert names == ["aten::exp"]
+
+
+def test_compiled_code_is_one_graph_and_is_not_compiled_again():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append([node.target for node in graph.graph.nodes if node.op.startswith("call")])
+        return graph
+
+    function = torch.compile(traced, backend=backend, fullgraph=True)
+    function(torch.ones(2)), function(torch.ones(2))
+    assert graphs == [["cos"]]
+
+
+def test_a_higher_order_operator_runs():
+    branches = (lambda x: x.sin(), lambda x: x.tan())
+    assert torch.ops.higher_order.cond(torch.tensor(True), *branches, (torch.zeros(1),)).item() == 0
+
+
+def test_an_error_keeps_its_type():
+    with pytest.raises(IndexError):
+        torch.ones(2)[torch.tensor([5])]
+
+
+def test_a_thread():
+    thread = threading.Thread(target=torch.ones(2).sinh)
+    thread.start()
+    thread.join()
+"""
+
+
+@pytest.fixture(scope="module")
+def collected(tmp_path_factory):
+    root, spool = tmp_path_factory.mktemp("suite"), tmp_path_factory.mktemp("spool")
+    (root / "library.py").write_text(LIBRARY)
+    (root / "test_suite.py").write_text(SUITE)
+    request = CollectRequest(["library:*"], ["*"], 10**6, 100)
+    plugins = ["-p", "xdist", "-p", "numdiff.pytest_plugin"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(root)
+        patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+        for name in [name for name in os.environ if name.startswith("PYTEST_XDIST")]:
+            patch.delenv(name)
+        status = run_program(["-m", "pytest", *plugins, "-q", "-n", "1"], None, request, spool)
+    assert status == 0
+    return select_calls(spool, request, None)
+
+
+def cases_of(collected, kernel):
+    return [case for case in collected.snapshot.manifest.cases if case.kernel == kernel]
+
+
+def test_each_test_of_a_function_is_a_case_that_names_it_though_xdist_ran_it(collected):
+    tests = [case.call.test for case in cases_of(collected, "library:double")]
+    assert tests == ["test_suite.py::test_double[1.0]", "test_suite.py::test_double[5.0]"]
+    (product,) = cases_of(collected, "aten.mul.Tensor")
+    assert (product.call.count, product.call.test) == (2, tests[0])
+
+
+def test_compiled_code_is_reported_as_unseen(collected):
+    assert "the kernels that torch.compile generated: 1 graph" in collected.left_out
+    assert not cases_of(collected, "library:traced")
+
+
+def test_threads_and_dispatch_modes_are_seen_but_no_call_that_raised(collected):
+    kernels = set(collected.snapshot.manifest.kernels)
+    assert {"aten.sinh", "aten.exp"} <= kernels and "aten.index.Tensor" not in kernels

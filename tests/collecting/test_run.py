@@ -1,0 +1,316 @@
+"""``numdiff run`` on one program, and the other commands on its snapshot."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from captures import Captured
+from command import environment, numdiff
+from report_schema import validate
+from typer.testing import CliRunner
+
+from numdiff.cli.app import app
+
+OPS = """
+import os
+
+import torch
+
+ERROR = float(os.environ.get("PLANTED_ERROR", 0))
+
+
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad * x.sigmoid() * (1 + x * (1 - x.sigmoid())) * (1 + ERROR)
+
+
+swish = Swish.apply
+
+
+def scale(x, factor=2.0, *, shift=0.0):
+    return x * factor + shift
+
+
+def configured(x, settings):
+    return x
+
+
+@torch.library.custom_op("mylib::cube", mutates_args=())
+def cube(x: torch.Tensor) -> torch.Tensor:
+    return x**3 * (1 + ERROR)
+"""
+PLAIN = """
+import torch
+
+def Swish(x):
+    return torch.nn.functional.silu(x)
+"""
+PROGRAM = """
+import multiprocessing
+import sys
+
+print("numpy" in sys.modules or "torch" in sys.modules, sys.argv[1:])
+sys.modules["xxhash"] = None  # As in an environment that has nothing of numdiff's.
+import torch
+
+import numdiff
+from mylib.ops import configured, cube, scale as renamed, swish
+
+torch.manual_seed(0)
+weight, x = torch.randn(160, 128), torch.randn(4, 160, requires_grad=True)
+for _ in range(3):
+    y = swish(x @ weight)
+y.backward(y.detach())
+print(x.grad.flatten().tolist()[::99])
+with torch.no_grad():
+    torch.randn(1, 160) @ weight
+    cube(renamed(torch.randn(3, 5).t(), 3.0, shift=1.0))
+    configured(x, object())
+    for length in range(1, 21):
+        torch.randn(2, length).softmax(-1)
+    torch.linalg.svd(torch.randn(4, 4))
+    torch.set_float32_matmul_precision("medium")
+    torch.randn(3, 3) @ torch.randn(3, 3)
+child = multiprocessing.get_context("fork").Process(target=lambda: torch.randn(7).erf_())
+child.start()
+child.join()
+model = torch.nn.Tanh()
+with numdiff.record(model, "recorded"):
+    model(x)
+sys.exit(3)
+"""
+FUNCTIONS = ("--function", "mylib.ops:*", "--function", "mylib.ops:Swish=mylib.plain:Swish")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("program")
+    (root / "mylib").mkdir()
+    for name, text in {"mylib/ops.py": OPS, "mylib/plain.py": PLAIN, "train.py": PROGRAM}.items():
+        (root / name).write_text(text)
+    return root
+
+
+@pytest.fixture(scope="module")
+def ran(folder):
+    options = ("-o", "old", *FUNCTIONS, "--ops", "mm,_softmax,erf_,*svd,normal_,mylib::*,absent", "--jobs", 1)
+    return numdiff(
+        "run",
+        *options,
+        "--",
+        "train.py",
+        "--jobs",
+        "2",
+        cwd=folder,
+        env={"PYTEST_CURRENT_TEST": ""},
+        status=3,
+    )
+
+
+@pytest.fixture(scope="module")
+def old(folder, ran):
+    return Captured(folder / "old")
+
+
+@pytest.fixture(scope="module")
+def new(folder, old):
+    """A replay in two shards, without the script, of code with an error."""
+    (folder / "train.py").unlink()
+    for shard in (1, 2):
+        options = ("--inputs-from", "old", *FUNCTIONS, "--shard", f"{shard}/2", "--jobs", 1)
+        numdiff("capture", *options, "-o", shard, cwd=folder, env={"PLANTED_ERROR": "0.01"}, status=0)
+    assert inside("merge", folder / "1", folder / "2", "-o", folder / "new").exit_code == 0
+    return Captured(folder / "new")
+
+
+def inside(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "300"})
+
+
+def report(*arguments):
+    found = json.loads(inside(*arguments, "--json", "-").stdout)
+    validate(found)
+    return found
+
+
+def line_of(text):
+    return next(number for number, line in enumerate(PROGRAM.splitlines(), 1) if text in line)
+
+
+def test_the_program_has_its_own_arguments_output_and_results(ran):
+    generator = torch.Generator().manual_seed(0)
+    weight, x = torch.randn(160, 128, generator=generator), torch.randn(4, 160, generator=generator)
+    h = x @ weight
+    gradient = (h * h.sigmoid() * h.sigmoid() * (1 + h * (1 - h.sigmoid()))) @ weight.T
+    assert ran.stdout == f"False ['--jobs', '2']\n{gradient.flatten().tolist()[::99]}\n"
+
+
+def test_a_case_has_the_real_inputs_the_line_and_the_count(old):
+    (case,) = old.cases("mylib.ops:Swish")
+    generator = torch.Generator().manual_seed(0)
+    weight, x = torch.randn(160, 128, generator=generator), torch.randn(4, 160, generator=generator)
+    assert torch.equal(old.tensors("mylib.ops:Swish", "inputs")["x"], x @ weight)
+    assert case["call"]["sites"] == [f"train.py:{line_of('swish(x @')}: y = swish(x @ weight)"]
+    assert case["call"]["count"] == old.manifest["kernels"]["mylib.ops:Swish"]["calls"] == 3
+    assert set(case["backends"]["own"]["tensors"]) == {"output", "grad.x", "grad_broadcast.x"}
+    assert all("noise" in entry for entry in case["reference"]["tensors"].values())
+
+
+def test_a_renamed_function_keeps_its_strides_and_plain_arguments(old):
+    inputs = old.run("mylib.ops:scale", "inputs")
+    assert inputs["tensors"]["x"]["stride"] == [1, 5] and inputs["values"] == {"factor": 3.0, "shift": 1.0}
+    x = old.tensors("mylib.ops:scale", "inputs")["x"]
+    assert torch.equal(old.tensors("mylib.ops:scale", "own")["output"], x * 3 + 1)
+
+
+def test_only_the_picked_operators_are_cases_and_a_child_process_counts(old):
+    operators = {name for name in old.manifest["kernels"] if ":" not in name}
+    assert operators == {"aten.mm", "aten._softmax", "aten.erf_", "aten._linalg_svd", "mylib.cube"}
+    before = old.tensors("aten.erf_", "inputs")["self"]
+    assert torch.equal(old.tensors("aten.erf_")["output"], before.erf())
+
+
+def test_singular_vectors_are_not_judged_since_their_signs_are_free(old):
+    matrix = old.tensors("aten._linalg_svd", "inputs")["A"]
+    (result,) = old.tensors("aten._linalg_svd").values()
+    assert torch.equal(result, torch.linalg.svd(matrix).S)
+
+
+def test_growing_shapes_are_sampled(old):
+    lengths = [case["inputs"]["tensors"]["self"]["shape"][1] for case in old.cases("aten._softmax")]
+    assert lengths == [1, 2, 3, 4, 8, 16]
+    assert old.manifest["kernels"]["aten._softmax"]["calls"] == 20
+
+
+def test_a_shared_weight_is_stored_once_also_by_a_replay(old, new):
+    for side in (old, new):
+        entries = [entry for case in side.cases("aten.mm") for entry in case["inputs"]["tensors"].values()]
+        files = [entry["file"] for entry in entries if entry["shape"] == [160, 128]]
+        assert len(files) == 2 and len(set(files)) == 1
+        assert inside("show", side.path, "--check").exit_code == 0
+
+
+def test_a_call_is_replayed_under_the_flags_that_the_program_had_set(new):
+    flags = {
+        case["params"]["self"]: case["backends"]["eager"].get("flags", {}) for case in new.cases("aten.mm")
+    }
+    assert flags["3x3"]["float32_matmul_precision"] == "medium" and flags["4x160"] == {}
+
+
+def test_it_says_what_it_left_out_and_whose_data_it_holds(ran, old):
+    for said in (ran.stderr, inside("show", old.path).stdout):
+        assert "left out: all but a sample of similar calls: 14 calls of aten._softmax" in said
+        assert "left out: calls with an argument of type object: 1 call of mylib.ops:configured" in said
+        assert re.search(r"left out: random operators: \d+ calls of aten.normal_", said)
+        assert "left out: any calls after the program's exit with status 3" in said
+    assert "WARNING --ops absent matches no operator" in ran.stderr
+    assert "the program's own activations and weights" in ran.stderr
+    assert "y = swish(x @ weight) (3 calls)" in inside("show", old.path, "mylib.ops:Swish/*").stdout
+
+
+def test_a_recording_is_made_without_numdiffs_dependencies(folder, ran):
+    shown = inside("show", folder / "recorded", "--check")
+    assert shown.exit_code == 0 and "PASSED  the digests of" in shown.stdout
+
+
+def test_verify_holds_a_function_to_its_twin_and_cannot_judge_one_without(old):
+    findings = report("verify", old.path, "--only", "mylib.ops:*")["findings"]
+    passed = {(each["id"].partition("/")[0], each["passed"]) for each in findings}
+    assert passed == {("mylib.ops:Swish", True), ("mylib.ops:scale", None)}
+
+
+def test_compare_names_the_faults_with_their_lines_and_the_most_frequent_first(old, new):
+    found = report("compare", old.path, new.path)
+    failed = {re.sub("/.*/", " ", each["id"]): each for each in found["findings"] if not each["passed"]}
+    assert set(failed) == {"mylib.ops:Swish grad.x", "mylib.ops:Swish grad_broadcast.x", "mylib.cube output"}
+    assert failed["mylib.cube output"]["called_at"].startswith(f"train.py:{line_of('cube(renamed')}: cube(")
+    assert any(note.startswith("not collected from the program: ") for note in found["notes"])
+    rows = re.findall(r"^(mylib\S+) +(\d+) ", inside("compare", old.path, new.path).stdout, re.MULTILINE)
+    assert rows[:2] == [("mylib.ops:Swish", "3"), ("mylib.cube", "1")]
+    assert inside("release", old.path, new.path).exit_code == 1
+
+
+def test_a_repro_script_shows_the_fault(folder, old, new):
+    id = f"mylib.ops:Swish/{old.cases('mylib.ops:Swish')[0]['key']}/own/grad.x"
+    assert inside("explain", old.path, new.path, id, "--repro", folder / "bug.py").exit_code == 1
+    variables = environment(PLANTED_ERROR="0.01", PYTHONPATH="")
+    done = subprocess.run(
+        [sys.executable, "bug.py"], cwd=folder, env=variables, capture_output=True, text=True
+    )
+    assert done.returncode == 1 and done.stderr.startswith("FAULT: ")
+
+
+def test_a_replay_imports_nothing_that_the_command_line_does_not_name(folder, old):
+    for command in (["capture", "--inputs-from"], ["check", "--baseline"]):
+        refused = inside(*command, old.path)
+        assert refused.exit_code == 2 and "--function 'mylib.ops:*'" in refused.output
+
+
+def test_check_calls_no_absent_or_unsafe_operator_or_function_and_finds_them_missing(folder, old):
+    baseline = Path(shutil.copytree(old.path, folder / "edited"))
+    (folder / "unnamed.py").write_text("open('imported', 'w')")
+    manifest = old.manifest
+    names = [
+        "aten.gone",
+        "aten.from_file",
+        "aten.save",
+        "c10d.allreduce_",
+        "mylib.ops:os.system",
+        "unnamed:f",
+    ]
+    for name, case in zip(
+        names, [each for each in manifest["cases"] if "softmax" in each["kernel"]], strict=True
+    ):
+        case["kernel"] = name
+        case["backends"] = {"eager" if name.startswith("aten") else "own": case["backends"]["eager"]}
+        manifest["kernels"][name] = manifest["kernels"]["aten._softmax"] | {"target": "unnamed"}
+    (baseline / "manifest.json").write_text(json.dumps(manifest))
+    done = numdiff(
+        "check", "--baseline", baseline, *FUNCTIONS, "--jobs", 1, "--json", "-", cwd=folder, status=1
+    )
+    findings = json.loads(done.stdout)["findings"]
+    failed = {each["id"].partition("/")[0]: each for each in findings if not each["passed"]}
+    assert {name: each["verdict"] for name, each in failed.items()} == dict.fromkeys(names, "missing")
+    assert "has no operator aten.gone" in failed["aten.gone"]["reason"]
+    assert "is not called" in failed["aten.from_file"]["reason"]
+    assert not (folder / "imported").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("run", "give the program after --"),
+        ("run -- python mylib/ops.py", "leave the interpreter out"),
+        ("run -- absent.py", "there is no script absent.py"),
+        ("run --max-size lots -- mylib/ops.py", "--max-size takes a size such as 500MB"),
+        ("run --function mylib -- mylib/ops.py", "--function takes MODULE:NAME"),
+        ("run --ops mm --no-ops -- mylib/ops.py", "contradict"),
+        ("run -o old -- mylib/ops.py", "--force"),
+        ("run --python absent-python -- mylib/ops.py", "absent-python"),
+        ("capture softmax --function mylib.ops:scale", "--function is for 'numdiff run'"),
+        ("capture --inputs-from old --function mylib.ops:* --set n=3", "holds a program's calls"),
+    ],
+)
+def test_a_wrong_command_is_refused_before_anything_runs(folder, old, monkeypatch, line, said):
+    monkeypatch.chdir(folder)
+    refused = inside(*line.split())
+    assert refused.exit_code == 2 and said in refused.output
+
+
+def test_a_program_that_computes_nothing_leaves_no_snapshot(tmp_path):
+    (tmp_path / "idle.py").write_text("print(input())")
+    done = numdiff("run", "-o", "old", "--", "idle.py", cwd=tmp_path, input="hello", status=2)
+    assert done.stdout == "hello\n" and "no call was collected" in done.stderr
+    assert not (tmp_path / "old").exists()
