@@ -32,7 +32,7 @@ def check_aliasing(pair: TensorPair, finding: Finding) -> Finding:
 
 def check_zero_signs(pair: TensorPair, finding: Finding, old: Array, new: Array) -> Finding:
     """Fail zeros of the other sign, where a variation says that it counts. In a handwritten kernel, only warn."""
-    variation = _variation_of(pair)
+    variation = variation_of(pair)
     if variation is None or pair.name not in variation.signed or finding.passed is False:
         return finding
     if pair.tolerance.has_limits or pair.max_rel_error is not None or not (count := flipped_zeros(old, new)):
@@ -45,13 +45,14 @@ def check_zero_signs(pair: TensorPair, finding: Finding, old: Array, new: Array)
 
 def accept_planted_nan(pair: TensorPair, finding: Finding) -> Finding:
     """Pass a result that is all NaN on both sides, where a variation put NaN into the inputs to see it come out."""
-    variation = _variation_of(pair)
+    variation = variation_of(pair)
     if finding.gap != "failed" or variation is None or variation.name != "nans":
         return finding
     return with_notes(pair.finding("identical"), ["proves little: it is all NaN, as its inputs make it"])
 
 
-def _variation_of(pair: TensorPair) -> Variation | None:
+def variation_of(pair: TensorPair) -> Variation | None:
+    """Return the variation of the case that a pair is in, if it has one."""
     case = pair.new.snapshot.case(pair.id)
     return case.inputs.variation if case else None
 

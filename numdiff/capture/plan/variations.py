@@ -12,24 +12,14 @@ _RESIZED_AXES = 4
 # Those that keep a case's shapes and strides come first, so that they can share its compiled graph.
 _NAMES_BY_KIND = {
     "values": (
-        *(
-            "large",
-            "small",
-            "offset",
-            "masked_rows",
-            "huge",
-            "tiny",
-            "quotients",
-            "infinities",
-            "signed_zeros",
-        ),
-        *("ties", "nans", "subnormals", "unit_scalars"),
+        *("large", "small", "offset", "masked_rows", "huge", "tiny", "quotients"),
+        *("infinities", "signed_zeros", "ties", "nans", "subnormals", "unit_scalars"),
     ),
     "layout": (
         *("transposed", "sliced", "misaligned", "channels_last", "first_transposed", "last_transposed"),
         *("expanded", "out_sliced", "out_transposed"),
     ),
-    "overlap": ("same_as_first", "same_as_last", "overlapping"),
+    "overlap": ("same_as_first", "same_as_last", "overlapping", "out_is_operand"),
     "size": tuple(f"axis{axis}_{size}" for axis in range(_RESIZED_AXES) for size in ("1", "3", "long")),
     "history": ("after_other_values", "after_other_shapes"),
     "gradients": ("gradients",),

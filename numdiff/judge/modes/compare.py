@@ -18,6 +18,7 @@ from numdiff.judge.modes.inputs import (
     new_notes,
 )
 from numdiff.judge.modes.recordings import judge_recordings
+from numdiff.judge.modes.stated_limits import unless_rounding_explains
 from numdiff.judge.pairs import CasePair, RunPair, TensorPair, case_pairs, reference_of
 from numdiff.judge.pipeline import Checked, byte_counter, judge
 from numdiff.judge.policy.rules import Policy, changed_kernel_rules, unused_kernel_rules, unused_rules
@@ -319,7 +320,9 @@ def _annotate_case(aligned: _AlignedCase, checked: Checked) -> CaseResult:
     if voided:
         findings.append(inputs_finding(cases, inputs))
     for run, pairs in zip(aligned.runs, kept, strict=True):
-        findings += _annotate_run(run, [checked[pair] for pair in pairs], inputs)
+        findings += _annotate_run(
+            run, [unless_rounding_explains(pair, checked[pair]) for pair in pairs], inputs
+        )
     references = [*(run.runs.reference for run in aligned.runs), reference_of(*cases.sides[1])]
     findings += damaged_references(cases.case, references)
     findings += unlisted_tensors(cases.sides, ["inputs"])

@@ -16,6 +16,7 @@ from numdiff.dtypes import DTYPES
 from numdiff.errors import NumdiffError, unknown
 from numdiff.judge.measure import is_measurable
 from numdiff.judge.modes.files import damaged_inputs, damaged_references, unlisted_tensors
+from numdiff.judge.modes.stated_limits import unless_rounding_explains
 from numdiff.judge.pairs import RunPair, TensorPair
 from numdiff.judge.pipeline import Checked, byte_counter, judge, judge_pair
 from numdiff.judge.policy.rules import (
@@ -400,7 +401,7 @@ def _annotate_alone(case: _VerifyCase, pair: TensorPair, finding: Finding) -> Fi
     """Leave a result that the reference lacks unverified, unless it is an input that a custom kernel changed."""
     if pair.tolerance.ignores:
         return finding
-    reference = case.reference.run
+    finding, reference = unless_rounding_explains(pair, finding), case.reference.run
     mutates = (
         role(pair.name) == MUTATED
         and reference.tensors

@@ -182,6 +182,21 @@ def test_a_layout_fault_needs_no_second_implementation_and_is_one_group():
     assert group.traits[0].startswith("only with the variation ") and "transposed" in group.traits[0]
 
 
+def test_an_operator_that_overwrites_its_operand_while_reading_it_needs_no_second_implementation():
+    def reverse(x, *, out):
+        for row in range(len(x)):
+            out[row] = x[-1 - row]
+        return out
+
+    library = torch.library.Library("thorough_test", "FRAGMENT")
+    library.define("reverse(Tensor x, *, Tensor(a!) out) -> Tensor(a!)")
+    library.impl("reverse", reverse, "CPU")
+    result = verified(
+        normal("x"), "out_is_operand", eager=lambda x: torch.ops.thorough_test.reverse(x, out=x)
+    )
+    assert failing(result) == {"out_is_operand"}
+
+
 def test_the_variations_of_a_failing_case_join_its_group():
     result = verified(
         normal("x"), "large transposed axis0_1", eager=lambda x: x.sin(), mine=lambda x: x.cos()
@@ -218,6 +233,7 @@ def test_finite_differences_find_a_gradient_that_is_wrong_in_float64_too(grad, v
         lambda x: x * x.detach(),
         lambda x: (x * 1e3).sin(),
         lambda x: x.float().tanh(),
+        lambda x: functional.layer_norm(x[..., None], [1], x[0, :1]) + 1,
     ],
 )
 def test_kinks_and_gradients_that_are_stopped_on_purpose_pass(function):
@@ -266,6 +282,18 @@ def test_overflow_that_the_plain_codes_dtype_explains_is_no_finding():
         return x.exp() / x.exp().sum(-1, True)
 
     assert verified(normal("x", dtype=torch.float16), "large huge offset", eager=naive).passed
+
+
+def test_a_limit_that_was_stated_for_ordinary_inputs_gives_way_to_measured_noise_alone():
+    def by_hand(a, b):
+        return (a[:, None] * b).flip(-1).sum(-1)
+
+    snapshot = captured(
+        normal("a", "b"), "offset", eager=lambda a, b: a @ b.T, mine=by_hand, off=lambda a, b: a @ b.T * 1.001
+    )
+    result = verify_snapshot(snapshot, Policy(flags=numdiff.Rule(rtol=0, atol=1e-5)))
+    assert [each.backend for each in result.failures] == ["off", "off"]
+    assert any("past the stated limit" in note for each in result.findings for note in each.notes)
 
 
 def test_a_correct_kernel_passes_every_variation():

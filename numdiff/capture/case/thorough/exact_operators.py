@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from numdiff.capture.case.thorough.editing import FLOATS
-from numdiff.compat.torch_private import UntracedDispatchMode
+from numdiff.compat.torch_private import UntracedDispatchMode, storage_id
 
 # These only copy or make values.
 _COPYING = re.compile(r"_to_copy|clone|copy|fill|zero|masked_fill|.*_like|new_.*|lift_fresh.*")
@@ -82,6 +82,7 @@ class ExactOperators(UntracedDispatchMode):
         self._tolerated, self._shaken = tolerated, shaken
         self.operators: set[Any] = set()  # Those that got floating-point values, apart from views.
         self.out_of_range: set[str] = set()
+        self.overwrites_operand = False  # Some call's ``out`` lay in the memory of one of its operands.
         self.work = 0  # Of all operators, in elements that are read or written.
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -99,6 +100,8 @@ class ExactOperators(UntracedDispatchMode):
         if torch.Tag.nondeterministic_seeded in operator.tags and not _is_attention(operator):
             self.work += _work(operator, operands, [])
             return operator(*args, **kwargs)
+        outs = set(map(storage_id, tensors_in(kwargs.get("out"))))
+        self.overwrites_operand |= not outs.isdisjoint(map(storage_id, tensors_in(args)))
         # This comes first, since the call may change its operands.
         exact = _exact_results(operator, args, kwargs, shaken=self._shaken and _accumulates(operator))
         fits = _fits(operator, [each for each in floats if each is not kwargs.get("out")], kwargs)

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from numdiff.capture.case.forward_backward import BackendCall, PassResult
 from numdiff.capture.case.thorough.editing import owners, values_of, with_values
-from numdiff.capture.case.thorough.exact_operators import name_of, tensors_in
+from numdiff.capture.case.thorough.exact_operators import magnitude, name_of, tensors_in
 from numdiff.capture.case.thorough.values import is_ordinary, is_symmetric
 from numdiff.capture.case.widening import run_in_float64
 from numdiff.capture.materialize import dense_values
@@ -32,13 +32,10 @@ from numdiff.snapshot.tensors import MemoryStore
 
 _ROUNDINGS = 16  # An output is taken to be off by so many roundings.
 _WRONG = 1e-3  # A slope must be off by this share of itself, or of the gradient's RMS, to count.
-_UNCLEAR = (
-    1e-2  # With an error bound above this share of one element's term, a direction is split to avoid kinks.
-)
-_DIRECTIONS, _UNCLEAR_DIRECTIONS = (
-    64,
-    7,
-)  # The most that are tried for one gradient, and for that reason alone.
+# With an error bound above this share of one element's term, a direction is split to avoid kinks.
+_UNCLEAR = 1e-2
+# The most directions that are tried for one gradient, and the most for that reason alone.
+_DIRECTIONS, _UNCLEAR_DIRECTIONS = 64, 7
 # The gradient of code that uses these is not its slope, by design: it passes straight through a rounding, leaves out
 # a padding row, or assumes that the input is symmetric or normalised.
 _BY_DESIGN = re.compile(r"round|floor|ceil|trunc|sign|.*(quantize|embedding|cholesky|eigh|ctc_loss).*")
@@ -87,7 +84,9 @@ class _Loss:
 
     def slope(self, name: str, values: Tensor, direction: Tensor) -> tuple[float, float]:
         """Return the slope along a direction, and a bound on its error that is wide at a kink."""
-        step, changes, rounding = self.eps**0.4, [], 0.0
+        step, changes = self.eps**0.4, []
+        # An output that cancels to zero still has the rounding of its terms, which are taken to be about 1.
+        rounding = max(magnitude(each) for each in self.upstream.values())
         for distance in (step, -step, step / 2, -step / 2):
             moved = _whole(values + distance * direction, self.call.inputs.run.tensors[name])
             outputs = _outputs(replace(self.call, inputs=with_values(self.call.inputs, {name: moved})))
@@ -167,9 +166,8 @@ def _loss_of(call: BackendCall, reference: Mapping[str, Entry]) -> _Loss | None:
 def _contradiction(loss: _Loss, name: str, gradient: Tensor) -> Slope | None:
     """Return an element of the gradient that is not the slope, where the forward pass is smooth."""
     own = values_of(loss.call.inputs, name)
-    if own.element_size() < 2 or is_symmetric(
-        own
-    ):  # The gradient of a symmetric matrix is a matter of convention.
+    # The gradient of a symmetric matrix is a matter of convention.
+    if own.element_size() < 2 or is_symmetric(own):
         return None
     values = _parts(own)
     usable = is_ordinary(torch.view_as_real(own) if own.is_complex() else own) & gradient.isfinite()

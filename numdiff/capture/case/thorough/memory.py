@@ -16,7 +16,7 @@ from numdiff.capture.case.thorough.editing import (
     with_entries,
     with_values,
 )
-from numdiff.capture.case.thorough.trials import PlainCode, distance
+from numdiff.capture.case.thorough.trials import EQUAL, PlainCode, distance
 from numdiff.capture.case.thorough.values import meaning_of
 from numdiff.capture.plan.cases import with_layout
 from numdiff.capture.poison import poison_byte
@@ -110,6 +110,10 @@ def _takes_out(function: object) -> bool:
 
 def with_shared_memory(plain: PlainCode, name: str) -> CaseInputs:
     """Return the inputs with one that lies in another's memory. If the kernel writes to an input, it is that one."""
+    if name == "out_is_operand":  # The inputs stay. As in any overlap, the reference computes from copies.
+        if not plain.forward.mode.overwrites_operand:
+            raise Inapplicable("no operator is given one of its operands as out=")
+        return with_details(plain.base, backward=False)
     plain = with_out(plain)
     base, entries, shifted = plain.base, _dense(plain.base), name == "overlapping"
     pairs = [
@@ -129,7 +133,7 @@ def with_shared_memory(plain: PlainCode, name: str) -> CaseInputs:
     # Where the result depends on the order of reading and writing, a fused kernel need not follow PyTorch's.
     alone = plain.run(apart, shaken=False).results
     ordered = any(
-        each not in together.results or distance(together.results[each], result) > 0
+        each not in together.results or distance(together.results[each], result) != EQUAL
         for each, result in alone.items()
         if each != f"{MUTATED}.{source}"
     )

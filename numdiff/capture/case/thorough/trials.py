@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,7 +37,18 @@ from numdiff.snapshot.ids import EAGER, MUTATED
 
 # A result must keep this share of its dtype's bits: 9 of float32's, and 4 of float16's.
 _BITS_KEPT = 0.4
-_WORSE = 2.0  # Where the case itself keeps fewer, its variation may have so many times its error.
+_OVERALL_SHARE = 1 / 4  # Its RMS error may be this share of what one element's may be.
+_WORSE = 1.5  # Where the case itself keeps fewer bits, its variation may have so many times its error.
+
+
+class Distance(NamedTuple):
+    """A result's relative errors, each as a multiple of what it may lose."""
+
+    largest: float
+    overall: float
+
+
+EQUAL, _FAR = Distance(0.0, 0.0), Distance(math.inf, math.inf)
 
 
 @dataclass
@@ -122,12 +133,12 @@ class PlainCode:
             return self._tensors(result)
         return {}
 
-    def _errors(self, trial: Trial, backward: bool) -> dict[str, float]:
+    def _errors(self, trial: Trial, backward: bool) -> dict[str, Distance]:
         true = {} if trial.triton or trial.random else self.true_results(trial, backward=backward)
         return {name: distance(own, true[name]) for name, own in trial.results.items() if name in true}
 
     @cached_property
-    def _own_errors(self) -> dict[str, float]:
+    def _own_errors(self) -> dict[str, Distance]:
         try:
             return self._errors(self._own(self.backward), self.backward)
         except Exception:  # It has no backward pass.
@@ -146,9 +157,10 @@ class PlainCode:
                 return False
             errors = self._errors(trial, backward)
             return all(
-                errors.get(name, math.inf) <= max(1, _WORSE * error)
-                for name, error in self._own_errors.items()
+                now <= max(1, _WORSE * usual)
+                for name, own_error in self._own_errors.items()
                 if name in trial.results
+                for now, usual in zip(errors.get(name, _FAR), own_error, strict=True)
             )
         return False
 
@@ -189,12 +201,12 @@ def _is_moderate(inputs: CaseInputs) -> bool:
     return all(size == 0 or low <= size <= high for size, low, high in sizes)
 
 
-def distance(own: Tensor, true: Tensor) -> float:
-    """Return a result's largest error, as a multiple of what it may lose. An unmatched NaN makes that infinite."""
+def distance(own: Tensor, true: Tensor) -> Distance:
+    """Return how far a result is from the true values. An unmatched NaN or infinity makes that infinite."""
     if own.shape != true.shape or own.is_complex() != true.is_complex():
-        return math.inf
+        return _FAR
     if own.dtype.to_real() not in FLOATS:
-        return 0.0 if torch.equal(own.double(), true.double()) else math.inf
+        return EQUAL if torch.equal(own.double(), true.double()) else _FAR
     if own.is_complex():
         own, true = torch.view_as_real(own), torch.view_as_real(true)
     held, info = true.to(own.dtype), torch.finfo(own.dtype)
@@ -202,9 +214,12 @@ def distance(own: Tensor, true: Tensor) -> float:
     # A mask of ``finfo(dtype).min`` is beyond this dtype in float64.
     same = (own == held) | (own.isnan() & held.isnan()) | (own.abs() == info.max) & held.isinf()
     if not (same | (finite & own.isfinite())).all():
-        return math.inf
+        return _FAR
     own, true = own[finite].double(), true[finite].double()
     if not true.numel():
-        return 0.0
-    scale = true.abs().clamp(min=max(float(true.abs().median()), info.tiny))
-    return float(((own - true).abs() / scale).max()) / info.eps**_BITS_KEPT
+        return EQUAL
+    errors, sizes = (own - true).abs(), true.abs().clamp(min=info.tiny)
+    peak, allowed = sizes.max(), info.eps**_BITS_KEPT
+    largest = (errors / sizes.clamp(min=sizes.median())).max()
+    overall = (errors / peak).norm() / (sizes / peak).norm()
+    return Distance(float(largest) / allowed, float(overall) / (allowed * _OVERALL_SHARE))

@@ -11,6 +11,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from numdiff.capture.case.inputs import CaseInputs
 from numdiff.capture.case.thorough.editing import (
@@ -34,7 +35,6 @@ Change = Callable[[Tensors], Tensors]  # Returns the tensors that it changes.
 _PLANTED_SHARE = 1 / 4  # Of a tensor's elements. The rest keep the scale that errors are judged at.
 _FEWEST_FOR_A_PATTERN = 4  # Fewer values are sorted or whole by chance.
 _MASK_DTYPES = (torch.bool, torch.uint8, torch.int32, torch.int64, *FLOATS)
-_CHOOSING = ("max", "min")  # IEEE 754 lets operators with these names return either of two zeros.
 
 
 @dataclass(frozen=True)
@@ -274,7 +274,7 @@ def _signed_zeros(values: _Values) -> CaseInputs:
     """Plant zeros. Their sign counts in an output that passes through zero there, unlike that of a ReLU."""
     plain = values.plain
     inputs = values.choose(values.plant(lambda info: [-0.0, 0.0], share=_PLANTED_SHARE))
-    if not plain.is_pointwise or any(word in name for name in plain.operators for word in _CHOOSING):
+    if not plain.is_pointwise or any(map(_may_give_either_zero, plain.operators)):
         return inputs
     zeros = {name: values_of(inputs, name) for name in values.free}
     nudged = {
@@ -288,6 +288,11 @@ def _signed_zeros(values: _Values) -> CaseInputs:
         if role(name) == OUTPUT and each.is_floating_point() and each.all()
     ]
     return with_details(inputs, signed=signed)
+
+
+def _may_give_either_zero(operator: str) -> bool:
+    """IEEE 754 allows that of a maximum and a minimum, and no standard defines the activation functions."""
+    return "max" in operator or "min" in operator or (hasattr(functional, operator) and operator != "tanh")
 
 
 def _ties(values: _Values) -> CaseInputs:
