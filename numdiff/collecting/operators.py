@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from numdiff.capture.calls import operators
-from numdiff.capture.calls.targets import picks_operator
+from numdiff.capture.calls.targets import is_glob, picks_operator
 from numdiff.collecting.collector import Collector, SeenCall
 from numdiff.collecting.main_module import NOT_IMPORTABLE, importable_name
 from numdiff.compat import torch_dispatcher, torch_private
@@ -82,7 +82,7 @@ def _is_watched(name: str, globs: list[str]) -> bool:
     schema = torch_dispatcher.schema_named(name)
     if operators.only_moves_data(schema) or not operators.gives_tensors(schema):
         return False
-    is_named = not all(glob.endswith("*") for glob in picking)
+    is_named = not all(map(is_glob, picking))
     return is_named or operators.is_whole(schema) or not torch_dispatcher.is_composite(name)
 
 
