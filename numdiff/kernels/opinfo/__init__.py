@@ -15,6 +15,7 @@ import numdiff
 from numdiff.compat.op_database import is_untraceable, operator_entries
 from numdiff.kernels.opinfo.arguments import decoded, leaves_of, mapped
 from numdiff.kernels.opinfo.exceptions import (
+    ACCUMULATING,
     LAYOUT_DEPENDENT,
     NO_REFERENCE,
     SKIPPED,
@@ -55,6 +56,8 @@ def is_excluded(name: str, variant: str, n: int | None = None, variation: str | 
     if variation is None:
         return False
     if name in LAYOUT_DEPENDENT or (n is None and name not in STRUCTURED):
+        return True
+    if variation.endswith("_long") and not ACCUMULATING.search(name):
         return True
     return variant != "plain" and variation not in MEMORY_VARIATIONS
 

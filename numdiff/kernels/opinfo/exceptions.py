@@ -1,5 +1,6 @@
 """The operators whose results cannot simply be compared element by element, by their names in `op_db`."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,11 @@ SKIPPED = {
 NO_REFERENCE = dict.fromkeys(("hash_tensor", "nextafter"), "its result depends on the dtype's own bits")
 # They address memory by their own strides, so `--thorough` would change what they read.
 LAYOUT_DEPENDENT = {"as_strided", "as_strided_copy", "as_strided_scatter"}
+# They add up or count many values. A very long axis costs as much as all other variations, and only these get one.
+ACCUMULATING = re.compile(
+    r"sum|mean|\b(cum)?prod|\bvar(_mean)?\b|\bstd|norm(?!al\b)|loss|entropy|kl_div|softm|dot\b|m[mv]\b|matmul|\.linear$|inner"
+    r"|dist|cov|corrcoef|trape?z|count|histc|argm|_add\b|embedding_bag|adaptive_avg|cosine_similarity"
+)
 
 # Their inputs are sorted, positive definite or factorised, which random values of another length would not be.
 STRUCTURED = {
