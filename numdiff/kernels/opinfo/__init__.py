@@ -16,11 +16,13 @@ from numdiff.compat.op_database import is_untraceable, operator_entries
 from numdiff.kernels.opinfo.arguments import decoded, leaves_of, mapped
 from numdiff.kernels.opinfo.exceptions import (
     ACCUMULATING,
+    CUDA_ONLY,
     LAYOUT_DEPENDENT,
     NO_REFERENCE,
+    NOT_LENGTHENED,
     SKIPPED,
-    STRUCTURED,
     WELL_DEFINED,
+    WITHOUT_OUT,
 )
 from numdiff.kernels.opinfo.samples import sample_inputs
 
@@ -29,20 +31,17 @@ LONG = 67  # Two 512-bit vectors of a 16-bit dtype, and a remainder.
 # The quick size takes the first of these that an operator supports.
 DTYPES = (torch.float32, torch.int64, torch.complex64, torch.bfloat16, torch.float16, torch.float8_e4m3fn)
 FULL_DTYPES = (torch.float32, torch.int64, torch.bfloat16, torch.float16)
-MEMORY_VARIATIONS = (
-    "transposed",
-    "out_sliced",
-    "out_transposed",
-    "same_as_first",
-    "same_as_last",
-    "overlapping",
-)
+# The variations of `--thorough` that the other variants get. Torch promises nothing for an `out` that partly overlaps.
+_OF_MEMORY = ("transposed", "out_sliced", "out_transposed", "same_as_first", "same_as_last")
+VARIATIONS = {"out": _OF_MEMORY, "inplace": (*_OF_MEMORY, "overlapping")}
 
 
 def sweep(entry: Any, samples: tuple[int, int], dtypes: list[torch.dtype]) -> Iterator[dict[str, Any]]:
     """Yield so many samples as they are, and then so many that are lengthened, in each variant."""
-    length = {} if entry.full_name in STRUCTURED else {"n": LONG}
-    variants = ["plain"] * bool(length) + ["out"] * bool(entry.supports_out)
+    length = {} if entry.full_name in NOT_LENGTHENED else {"n": LONG}
+    variants = ["plain"] * bool(length) + ["out"] * (
+        entry.supports_out and entry.full_name not in WITHOUT_OUT
+    )
     variants += ["inplace"] * (entry.inplace_variant is not None)
     for dtype in dtypes:
         for sample in range(samples[0]):
@@ -55,11 +54,11 @@ def is_excluded(name: str, variant: str, n: int | None = None, variation: str | 
     """Leave `--thorough` the lengthened samples, and of their other variants only what concerns memory."""
     if variation is None:
         return False
-    if name in LAYOUT_DEPENDENT or (n is None and name not in STRUCTURED):
+    if name in LAYOUT_DEPENDENT or (n is None and name not in NOT_LENGTHENED):
         return True
     if variation.endswith("_long") and not ACCUMULATING.search(name):
         return True
-    return variant != "plain" and variation not in MEMORY_VARIATIONS
+    return variant in VARIATIONS and variation not in VARIATIONS[variant]
 
 
 def caller(
@@ -72,6 +71,7 @@ def caller(
         before = input.clone() if well_defined and out is not None else input
         chosen = in_place if in_place and variant == "inplace" else function
         result = chosen(input, *args, **kwargs, **({} if out is None else {"out": out}))
+        result = out if result is None else result  # As from `unbind_copy`.
         result = tuple(result) if isinstance(result, tuple) else result
         if not well_defined:
             return result
@@ -138,6 +138,8 @@ def kernel_of(entry: Any) -> numdiff.Kernel:
     ) -> dict[str, Any]:
         if entry.full_name in SKIPPED:
             raise numdiff.Skip(SKIPPED[entry.full_name])
+        if CUDA_ONLY.fullmatch(entry.full_name) and device.type != "cuda":
+            raise numdiff.Skip("it needs a CUDA device")
         return sample_inputs(entry, sample, n, variant, dtype, rng, device)
 
     supported = {*entry.supported_dtypes("cpu"), *entry.supported_dtypes("cuda")}

@@ -16,7 +16,13 @@ SKIPPED = {
     **dict.fromkeys(_UNINITIALISED, "it returns uninitialised memory"),
     "as_strided.partial_views": "it reads memory outside its input, which a snapshot does not store",
 }
-NO_REFERENCE = dict.fromkeys(("hash_tensor", "nextafter"), "its result depends on the dtype's own bits")
+NO_REFERENCE = {
+    **dict.fromkeys(("hash_tensor", "nextafter"), "its result depends on the dtype's own bits"),
+    "torch._scaled_mm": "it takes only 8-bit floats",
+}
+# The database lists these on a CPU, or with `out=`, and torch's own tests then leave that out.
+CUDA_ONLY = re.compile(r"jiterator_.*")
+WITHOUT_OUT = {"_batch_norm_with_update", "histogramdd"}
 # They address memory by their own strides, so `--thorough` would change what they read.
 LAYOUT_DEPENDENT = {"as_strided", "as_strided_copy", "as_strided_scatter"}
 # They add up or count many values. A very long axis costs as much as all other variations, and only these get one.
@@ -26,7 +32,8 @@ ACCUMULATING = re.compile(
 )
 
 # Their inputs are sorted, positive definite or factorised, which random values of another length would not be.
-STRUCTURED = {
+NOT_LENGTHENED = {
+    "combinations",  # Its work grows with the fourth power of the length.
     *("bucketize", "searchsorted", "histogram", "histogramdd", "nn.functional.ctc_loss"),
     *("cholesky", "cholesky_inverse", "cholesky_solve", "linalg.cholesky", "linalg.cholesky_ex"),
     *("linalg.eigh", "linalg.eigvalsh", "linalg.pinv.hermitian", "linalg.matrix_rank.hermitian"),

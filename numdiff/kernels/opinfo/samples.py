@@ -15,7 +15,7 @@ from numdiff.kernels.opinfo.arguments import encoded, is_storable, leaves_of, ma
 Shape = tuple[int, ...]
 
 VARIANTS = ("plain", "out", "inplace")
-MOST_ROWS = 1024  # A lengthened tensor has at most so many times `n` elements.
+MOST_ROWS = 1024  # A lengthened tensor, or a result of it, has at most so many times `n` elements.
 _RANDOM = "it draws random numbers, which may differ between dtypes, backends and versions"
 
 
@@ -66,10 +66,12 @@ def sample_inputs(
             if n is not None
             for each in _lengthened(sample, n, dtype, rng, square=variant != "plain")
         )
-        for are_guesses, candidates in ((True, guesses), (False, samples)):
+        for most, candidates in ((MOST_ROWS * (n or 0), guesses), (None, samples)):
             for sample in candidates:
+                if reason == _RANDOM and not all(each.numel() for each in sample.tensors()[:1]):
+                    continue  # It would draw no numbers only because it is empty.
                 try:
-                    inputs = _prepared(entry, sample, variant, must_run=are_guesses)
+                    inputs = _prepared(entry, sample, variant, most)
                 except Unfit as unfit:
                     reason = str(unfit)
                 else:
@@ -88,8 +90,8 @@ def _samples(entry: Any, dtype: torch.dtype, device: torch.device, *, differenti
     return sorted(samples, key=lambda sample: any(each.numel() < 2 for each in sample.tensors()[:1]))
 
 
-def _prepared(entry: Any, sample: Sample, variant: str, *, must_run: bool) -> dict[str, Any]:
-    """Try the plain call, and return the inputs for the variant."""
+def _prepared(entry: Any, sample: Sample, variant: str, most: int | None) -> dict[str, Any]:
+    """Try the plain call, and return the inputs for the variant. Only a guess has a ``most`` for its result's size."""
     if not all(map(is_storable, leaves_of(sample))):
         raise Unfit("its samples hold objects, which a snapshot cannot store")
     inputs = sample._asdict()
@@ -98,11 +100,15 @@ def _prepared(entry: Any, sample: Sample, variant: str, *, must_run: bool) -> di
     try:
         result = entry.op(input, *args, **kwargs)
     except Exception as error:
-        if must_run:
+        if most is not None:
             raise Unfit("it rejects the sample") from error
         return inputs  # Torch's own sample should run, so the backend is left to report this.
     if _generator_states() != before:
         raise Unfit(_RANDOM)
+    if most is not None and any(
+        isinstance(each, Tensor) and each.numel() > most for each in leaves_of(result)
+    ):
+        raise Unfit("its result is too large")
     if variant == "out":
         if not all(isinstance(each, Tensor) and each.layout == torch.strided for each in leaves_of(result)):
             raise Unfit("its result is not dense tensors")
