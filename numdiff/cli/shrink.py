@@ -158,6 +158,6 @@ def _lines(shrunk: "Shrunk") -> Iterator[str]:
         if isinstance(text, str) and "\n" in text:  # As a graph's source.
             yield from (f"    {line}" for line in text.splitlines())
     if shrunk.neighbour is None:
-        yield "nearest passing case: none was found, so the fault may not depend on these axes"
+        yield "nearest passing case: none was found by changing one axis"
     else:
         yield f"nearest passing case: {case_key(shrunk.neighbour)}"

@@ -5,7 +5,7 @@ small sizes and those beside a power of two, and then steps down by powers of tw
 """
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -24,6 +24,10 @@ class _Size(NamedTuple):
 
     def of(self, params: Params) -> int:
         return int(params[self.axis].split("x")[self.place])
+
+    def is_in(self, params: Params) -> bool:
+        text = params.get(self.axis, "")
+        return bool(_SIZES.fullmatch(text)) and text.count("x") >= self.place
 
 
 def size_axes(params: Params, fixed: Collection[str]) -> list[str]:
@@ -54,13 +58,21 @@ class Search:
             if self.best == before:
                 return self.best
 
-    def neighbour(self) -> Params | None:
-        """Return the passing case that is nearest to ``best``, among those that differ from it in one parameter."""
-        if not any(self._passing()):
-            larger = [(size, size.of(self.best)) for size in self._sizes()]
-            self._results(
-                [self._with([size], each) for size, now in larger for each in (now + 1, 2 * now + 2)]
-            )
+    def neighbour(self, swept: Sequence[Params]) -> Params | None:
+        """Return the passing case that is nearest to ``best``, among those that differ from it in one parameter.
+
+        If no smaller one passes, it tries the sizes of the ``swept`` cases, and the powers of two up to those.
+        """
+        others: set[tuple[int, _Size, int]] = set()
+        for size in self._sizes():
+            now = size.of(self.best)
+            known = {size.of(case) for case in swept if size.is_in(case)}
+            powers = (2**power for power in range(max([now, *known]).bit_length() + 1))
+            others |= {(abs(each - now), size, each) for each in (now + 1, *known, *powers)}
+        cases = [self._with([size], each) for _, size, each in sorted(others)]
+        for start in range(0, len(cases), self.width):
+            if not any(self._passing()):
+                self._results(cases[start : start + self.width])
         return min(self._passing(), key=lambda each: each[0], default=(0, None))[1]
 
     def _passing(self) -> Iterator[tuple[int, Params]]:

@@ -37,6 +37,11 @@ def case_to_shrink(snapshot: Snapshot, id: str) -> tuple[Case, str]:
         raise NumdiffError(
             f"{id!r} lies in {len(cases):,} cases: give the id of one finding, as a report has it"
         )
+    if cases[0].call:
+        raise NumdiffError(
+            f"{cases[0].id} is a program's call, whose inputs cannot be made at other sizes: "
+            "write a script of it with 'numdiff explain --repro'"
+        )
     if not any(_axes(snapshot, cases[0])):
         raise NumdiffError(
             f"{cases[0].id} has no integer axis to shrink: give the kernel a sweep over its sizes, "
@@ -80,7 +85,9 @@ def shrink(
         width=_COMPILED_WIDTH if compiles else _WIDTH,
         improved=improved,
     )
-    best, neighbour = search.shrink(), search.neighbour()
+    best = search.shrink()
+    swept = [each.params for each in trials.snapshot.manifest.cases if each.kernel == case.kernel]
+    neighbour = search.neighbour(swept)
     comparison = trials.judge([best], output())
     finding = symptom.shown_in(comparison, case_key(best))
     if finding is None:

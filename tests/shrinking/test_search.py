@@ -5,14 +5,14 @@ import pytest
 from numdiff.shrinking.search import Search, size_axes
 
 
-def search(start, fails, valid=lambda **_: True, width=16, steps=None):
+def search(start, fails, valid=lambda **_: True, width=16, steps=None, swept=()):
     def result(params):
         values = {axis: int(text) if text.isdigit() else text for axis, text in params.items()}
         return "other" if not valid(**values) else "fails" if fails(**values) else "passes"
 
     params = {axis: str(value) for axis, value in start.items()}
     found = Search(params, lambda cases: list(map(result, cases)), size_axes(params, ["seed"]), steps, width)
-    return found.shrink(), found.neighbour(), len(found.results)
+    return found.shrink(), found.neighbour([params, *swept]), len(found.results)
 
 
 @pytest.mark.parametrize("width", [8, 16])
@@ -52,6 +52,12 @@ def test_each_size_of_a_shape_is_lowered_and_other_axes_stay():
 def test_a_fault_of_the_smallest_size_has_a_larger_neighbour_or_none():
     assert search({"rows": 1}, lambda rows: rows == 1)[:2] == ({"rows": "1"}, {"rows": "2"})
     assert search({"rows": 64}, lambda rows: True)[:2] == ({"rows": "1"}, None)
+
+
+def test_a_distant_neighbour_is_found_among_powers_of_two_and_the_swept_sizes():
+    assert search({"cols": 200}, lambda cols: cols % 128)[:2] == ({"cols": "1"}, {"cols": "128"})
+    swept = [{"cols": "96"}, {"cols": "auto"}, {}]
+    assert search({"cols": 200}, lambda cols: cols % 96, swept=swept)[1] == {"cols": "96"}
 
 
 @pytest.mark.parametrize(
