@@ -155,6 +155,7 @@ class ModelNoise:
     typical: float  # The error of a value that is smaller than this counts as a share of this.
     total: Deviation  # With the rounding of everything before it.
     own: Deviation | None = None  # With the rounding of only the module that made it.
+    scaled: bool = False  # A comparison scaled it up to a coarser dtype. Stored noise never is.
 
 
 @dataclass(frozen=True, slots=True)

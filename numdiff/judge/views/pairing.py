@@ -16,12 +16,17 @@ from numdiff.judge.views.renaming import Renamer
 from numdiff.snapshot.ids import GRAD, PARAM
 from numdiff.snapshot.manifest import RECORDING
 from numdiff.snapshot.reader import Snapshot
+from numdiff.snapshot.recordings import is_step
 from numdiff.text import counted, shell_line, shorten
 
 _NO_TOTALS = (
     "the parameters' .grad after the reduction over ranks was not compared: "
-    "it is stored only if it is None when the block begins and set when it ends"
+    "record with optimizer=..., or begin the block without gradients and end it before zero_grad()"
 )
+_ONE_PROCESS = (
+    "record the model in one process, which measures its noise, and compare each job with that as old"
+)
+_LESS_ROUNDING = "these cannot be replayed, so record both in a finer dtype or with fewer layers"
 
 
 @dataclass
@@ -35,6 +40,7 @@ class Views:
     joiner: Joiner | None = None
     by_rank: RankedCalls | None = None  # New's calls, if each rank is held to the same rank of old.
     rounder: Rounder | None = None
+    advice: str | None = None  # What would settle accumulated rounding, if a replay of old is not the way.
 
     def finish(self, comparison: Comparison) -> Comparison:
         """Return the comparison of the views in terms of what is stored: its dtypes, its ranks and its names."""
@@ -72,6 +78,7 @@ def _rename(views: Views, policy: Policy) -> None:
     renamer = Renamer(views.old, views.new, policy.maps)
     views.new = renamer.view()
     if renamer.renamed:
+        views.advice = _LESS_ROUNDING
         views.notes.append(f"the maps gave {counted(renamer.renamed, 'name')} in new the one that old has")
     views.warnings += [
         f"the map {str(each)!r} pairs nothing: it needs a name in old, then '=' and a name in new"
@@ -83,6 +90,7 @@ def _rename(views: Views, policy: Policy) -> None:
 def _join(views: Views) -> None:
     views.old, views.new, totals = with_totals(views.old, views.new)
     old, new = RankedCalls(views.old), RankedCalls(views.new)
+    views.advice = _ONE_PROCESS if old.ranks[1:] else _LESS_ROUNDING
     if are_split_alike(old, new):
         views.by_rank = new
         return
@@ -100,7 +108,8 @@ def _join(views: Views) -> None:
                 f"and the loss is the {loss} of theirs"
             )
     has_shares = any((id.name or "").startswith(f"{GRAD}.{PARAM}.") for id in views.joiner.matches)
-    views.notes += [_NO_TOTALS] * (has_shares and not totals)
+    has_steps = any(is_step(id.key) for id in views.joiner.matches)  # They have the reduced gradients.
+    views.notes += [_NO_TOTALS] * (has_shares and not totals and not has_steps)
 
 
 def _round(views: Views) -> None:

@@ -1,7 +1,7 @@
 """Viewing two snapshots in different dtypes at the coarser one, for ``--allow-dtype-change``."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 
 import numpy as np
 
@@ -11,11 +11,14 @@ from numdiff.errors import DamagedError
 from numdiff.judge.results import Finding
 from numdiff.judge.views.derived import DerivedStore, Values, can_encode, computed
 from numdiff.snapshot.ids import TensorId
-from numdiff.snapshot.manifest import RECORDING, Case, Entry, Run
+from numdiff.snapshot.manifest import RECORDING, Case, Deviation, Entry, ModelNoise, Run
 from numdiff.snapshot.reader import Snapshot, paired_cases
 from numdiff.snapshot.summary import summarise
 
 _INPUTS = "inputs"
+# Noise is measured more generously in float32 than in half precision: a rounding counts 16 times, and the terms of a
+# sum 8 times more. So the margin is about 16 for elementwise code, and about 64 for a model of matrix products.
+_WIDE_MARGIN = 32
 
 
 @dataclass(eq=False)
@@ -31,11 +34,8 @@ class Rounder:
         sides = self.old, self.new
         stores = [DerivedStore(side.store) for side in sides]
         pairs = [(was, now) for was, now in paired_cases(*sides) if was and now]
-        is_new_coarser = self.old.manifest.kind == RECORDING and any(
-            _coarser(old, new) is _dtype(new) is not _dtype(old)
-            for pair in pairs
-            for _, old, new in _entry_pairs(*pair)
-        )
+        floats = [(old, new) for pair in pairs for _, old, new in _entry_pairs(*pair)]
+        growth = max((_noise_growth(old, new) for old, new in floats), default=1.0)
         changed: list[dict[TensorId, Entry]] = [{}, {}]
         for was, now in pairs:
             for id, old, new, dtype in self._targets(was, now):
@@ -44,9 +44,7 @@ class Rounder:
                     continue
                 if {old.dtype, new.dtype} != {dtype.name}:
                     self.stored[id] = old.dtype, new.dtype
-                # Rounding noise is that of the coarser run, also in the float32 results of a bfloat16 model.
-                noise = (new if is_new_coarser and _coarser(old, new) is _dtype(new) else old).model_noise
-                changed[0][id] = replace(both[0], model_noise=noise)
+                changed[0][id] = replace(both[0], model_noise=_scaled(old.model_noise, growth))
                 changed[1][id._replace(key=now.key)] = both[1]
         if not self.stored:
             return sides
@@ -98,6 +96,26 @@ def _coarser(old: Entry, new: Entry) -> DType | None:
     if was is None or now is None or was.kind != now.kind or not was.inexact:
         return None
     return min(was, now, key=_precision) if can_encode(was) and can_encode(now) else None
+
+
+def _noise_growth(old: Entry, new: Entry) -> float:
+    """Return how many times old's measured noise new's dtype explains.
+
+    The largest of these counts for the whole model, since the float32 results of a bfloat16 model are as noisy as the
+    rest. New's own noise is not used, as unstable code would widen its own limit.
+    """
+    was, now = _dtype(old), _dtype(new)
+    if was is None or now is None or _coarser(old, new) is not now:
+        return 1.0
+    return now.eps / was.eps / (_WIDE_MARGIN if was.part.bits >= 32 > now.part.bits else 1)
+
+
+def _scaled(noise: ModelNoise | None, growth: float) -> ModelNoise | None:
+    """Return the noise at the coarser dtype. Every module's inputs and weights were rounded, so none has less."""
+    if noise is None or growth == 1:
+        return noise
+    total = Deviation(*(growth * figure for figure in astuple(noise.total)))
+    return ModelNoise(noise.typical, total, total, scaled=True)
 
 
 def _rounded(entry: Entry, dtype: DType, store: DerivedStore) -> Entry | None:

@@ -47,13 +47,43 @@ def test_a_model_passes_in_bfloat16_only_with_the_flag(folder, sides):
     sides = [folder / each for each in sides]
     assert numdiff.compare(*sides).failures
     result = numdiff.compare(*sides, allow_dtype_change=True, strict=True)
-    assert not result.failures, numdiff.render(result)
+    assert result.passed, numdiff.render(result)
     assert {result.findings[0].old.dtype, result.findings[0].new.dtype} == {"float32", "bfloat16"}
 
 
 def test_a_fault_in_the_coarser_model_fails_at_its_module(folder):
     result = numdiff.compare(folder / "wide", folder / "wrong", allow_dtype_change=True)
     assert result.first_divergence == "blocks.1.2/call=1/output"
+
+
+class Normalise(nn.Module):
+    def __init__(self, stable):
+        super().__init__()
+        self._stable = stable
+
+    def forward(self, x):
+        mean = x.mean(-1, keepdim=True)
+        variance = (x - mean).square() if self._stable else x.square() - mean.square()
+        return (x - mean) * variance.mean(-1, keepdim=True).rsqrt()
+
+
+def recorded(path, model, x, *, autocast=False, **options):
+    with numdiff.record(model, path, **options), torch.autocast("cpu", enabled=autocast):
+        model(x)
+    return path
+
+
+def test_unstable_code_in_the_coarser_model_does_not_widen_its_own_limit(tmp_path):
+    old = recorded(tmp_path / "old", Normalise(True), X + 12)
+    for stable in (True, False):
+        new = recorded(tmp_path / str(stable), Normalise(stable), (X + 12).bfloat16())
+        assert numdiff.compare(old, new, allow_dtype_change=True).passed == stable
+
+
+def test_autocast_is_judged_by_olds_noise_alone(tmp_path):
+    old = recorded(tmp_path / "old", Model(1), X)
+    new = recorded(tmp_path / "new", Model(1), X, autocast=True, noise=False)
+    assert numdiff.compare(old, new, allow_dtype_change=True, strict=True).passed
 
 
 def test_the_page_plots_the_relative_error_in_execution_order(folder):
