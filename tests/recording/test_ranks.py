@@ -70,6 +70,20 @@ def test_kinds_of_parallelism_are_compared_with_each_other(compare, old, new):
     assert compare(f"{old}-fault", new).first_divergence.startswith("mlp.act/rank=")
 
 
+@pytest.mark.parametrize("kind", ["tp", "fsdp"])
+def test_the_steps_of_an_optimizer_pass_against_one_process(compare, kind):
+    result = compare("single-steps", f"{kind}-steps", strict=True)
+    assert result.passed, numdiff.render(result)
+    assert "mlp.up.weight/optimizer_step=2/update" in {
+        each.id for each in result.findings if each.is_evidence
+    }
+    assert not any("not compared" in note for note in result.notes)
+
+
+def test_a_shard_that_is_not_updated_fails_at_its_step_and_rank(compare):
+    assert causes(compare("single-steps", "fsdp-frozen")) == ["head.bias/rank=1,optimizer_step=1/update"]
+
+
 def test_several_backward_passes_add_up_on_dtensors(compare):
     assert compare("single-twice", "sp-twice", strict=True).passed
 

@@ -40,11 +40,8 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.norm, self.mlp, self.head = (
-            nn.LayerNorm(8),
-            Mlp(),
-            nn.Linear(8, 3),
-        )  # Two ranks share 3 unevenly.
+        self.norm, self.mlp = nn.LayerNorm(8), Mlp()
+        self.head = nn.Linear(8, 3)  # Two ranks share 3 rows unevenly.
 
     def forward(self, x):
         logits = self.head(x + self.mlp(self.norm(x)))
@@ -59,6 +56,20 @@ def record(name, model, *, split=False, loss=lambda result: result["loss"], pass
             total.backward(retain_graph=bool(left))
     if distributed.is_initialized():
         distributed.barrier()
+
+
+def train(name, model, *, split=False, frozen=False):
+    """Record two steps. If ``frozen``, the optimizer leaves this rank's part of the head as it was."""
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+    if frozen:
+        bias = model.head.bias.to_local().data
+        before = bias.clone()
+        optimizer.register_step_post_hook(lambda *_: bias.copy_(before))
+    with numdiff.record(model, FOLDER / name, optimizer=optimizer):
+        for _ in range(2):
+            model(X.chunk(2)[distributed.get_rank()] if split else X)["loss"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
 
 
 def summed(result):
@@ -168,6 +179,9 @@ def on_each_rank(rank):
         record(f"{name}-fault", make(on_rank_1(Model())), split=split)
         blocks = nullcontext(), numdiff.record(watched := make(Model()), FOLDER / f"{name}-watched")
         facts[name] = observed(make(Model()), blocks[0]), observed(watched, blocks[1])
+    train("tp-steps", kinds["tp"](Model()))
+    train("fsdp-steps", kinds["fsdp"](Model()), split=True)
+    train("fsdp-frozen", kinds["fsdp"](Model()), split=True, frozen=rank == 1)
     record("sp-twice", kinds["sp"](Model()), passes=2)
     record("ddp-same-data", DistributedDataParallel(Model()))
     record("ddp-summed", DistributedDataParallel(Model()), split=True, loss=summed)
@@ -207,4 +221,5 @@ if __name__ == "__main__":
     record("single", Model())
     record("single-summed", Model(), loss=summed)
     record("single-twice", Model(), passes=2)
+    train("single-steps", Model())
     multiprocessing.start_processes(on_each_rank, nprocs=2, start_method="fork")

@@ -130,6 +130,26 @@ def test_a_fault_is_named_as_old_names_it_and_explained_with_the_map(folder):
     assert "1.01" in command(*shlex.split(line.partition("numdiff ")[2]), cwd=folder, status=1).stdout
 
 
+def test_a_map_pairs_the_steps_of_an_optimizer(tmp_path):
+    for name, names in (("old", OLD), ("new", NEW)):
+        torch.manual_seed(0)
+        layers = nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 4)
+        model = nn.Sequential(OrderedDict(zip(names, layers, strict=True)))
+        optimizer = torch.optim.AdamW(model.parameters(), fused=name == "new")
+        with numdiff.record(model, tmp_path / name, optimizer=optimizer, noise=name == "old"):
+            for _ in range(2):
+                model(torch.randn(4, 8)).square().sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    sides = tmp_path / "old", tmp_path / "new"
+    result = numdiff.compare(*sides, map=MAPS)
+    assert result.passed, numdiff.render(result)
+    assert "up_proj.weight/optimizer_step=2/update" in {
+        each.id for each in result.findings if each.is_evidence
+    }
+    assert {each.old: each.new for each in propose_maps(*open_pair(*sides))} == MAPS
+
+
 def test_a_replay_under_other_names_is_refused_since_its_modules_had_their_own_inputs(folder):
     with pytest.raises(numdiff.NumdiffError, match="without inputs_from"):
         numdiff.compare(folder / "old", folder / "replay", map=MAPS)
