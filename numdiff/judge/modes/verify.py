@@ -43,6 +43,7 @@ from numdiff.judge.results import (
 from numdiff.judge.verdicts import VERDICTS
 from numdiff.judge.waivers import with_waivers
 from numdiff.rule import Rule
+from numdiff.snapshot.calls import left_out_notes
 from numdiff.snapshot.ids import EAGER, GRAD, GRAD_BROADCAST, MUTATED, TensorId, role, selects
 from numdiff.snapshot.manifest import CONTROL, NO_RUN, RECORDING, Case, Run, StoredNote, ids_below, leaf_names
 from numdiff.snapshot.reader import RunRef, Snapshot, require_matches
@@ -72,6 +73,7 @@ _CHECK_THE_REFERENCE = (
 _REMOVE_THE_VARIATION = "make the backend repeatable, or give a rule that allows for its variation"
 _CORRECT_THE_REFERENCE = "give the kernel a reference= whose gradient is right"
 _ADD_A_PLAIN_BACKEND = "declare an 'eager' backend first, or give reference="
+_NAME_A_TWIN = "name the function's plain PyTorch twin, with --function MODULE:NAME=MODULE:TWIN"
 
 
 def verify_snapshot(
@@ -111,7 +113,7 @@ def verify_snapshot(
         snapshot,
         [finding for case in snapshot.manifest.cases for finding in by_case.get(case.id, ())],
         only=policy.only,
-        notes=tuple(_note_other_anchors(snapshot, against, policy.only)),
+        notes=(*_note_other_anchors(snapshot, against, policy.only), *left_out_notes(snapshot)),
         warnings=(*unused_rules(policy, [snapshot], "verify"), *unused_kernel_rules(snapshot)),
         policy_file=policy.named,
         strictness=policy.strictness,
@@ -529,7 +531,7 @@ def _finish(case: _VerifyCase, backend: str, name: str, finding: Finding) -> Fin
             finding,
             "inconclusive",
             f"{backend} is its own reference and is not plain PyTorch, so a bug would be in both",
-            advice=_ADD_A_PLAIN_BACKEND,
+            advice=_NAME_A_TWIN if case.case.call else _ADD_A_PLAIN_BACKEND,
         )
     if case.source == backend and finding.verdict == "identical" and not _was_widened(case.case, finding):
         said = "proves nothing: in these dtypes the reference is the same computation"

@@ -30,7 +30,8 @@ from numdiff.capture.rng import Rng
 from numdiff.snapshot.ids import is_upstream
 
 LONG = 70_001  # Past the largest float16 and uint16, and no multiple of a tile.
-_NARROW = 4  # Beside a long axis, the others are cut to this where the kernel allows it.
+# Beside a long axis, one other is cut to the first of these and several to the second, where the kernel allows it.
+_NARROW, _NARROWER = 4, 2
 _SAMPLED_LENGTH = 128  # The work at this length and at twice it foretells the work at ``LONG``.
 _MOST_WORK = 1 << 26  # The elements that the operators of a forward pass may read and write.
 _MOST_INPUT_ELEMENTS = 1 << 22
@@ -58,7 +59,8 @@ def with_other_size(plain: PlainCode, name: str) -> CaseInputs:
     sizes, new = sizes_of(plain.base), LONG if wanted == "long" else int(wanted)
     if int(number) >= len(sizes) or (size := sizes[int(number)]) == new or size > new == LONG:
         raise Inapplicable("the inputs have no such axis, or it has that size")
-    narrow = {each: _NARROW for each in sizes if each != size and each > _NARROW}
+    most = _NARROW if len(sizes) <= 2 else _NARROWER
+    narrow = {each: most for each in sizes if each != size and each > most}
     for others in [narrow, {}] if new == LONG and narrow else [{}]:
         with plain.rejections():
             if new != LONG or _is_affordable(plain, size, others):
