@@ -15,11 +15,12 @@ import torch
 from numdiff.compat import torch_private
 from numdiff.text import truncate
 
-Owner = Literal["numdiff", "framework", "library", "user"]
+Owner = Literal["observer", "framework", "library", "user"]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _COLLECTOR = (os.path.dirname(__file__) + os.sep, os.path.join(_PACKAGE, "compat", ""))
 _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep, "<")
+_TORCH_OBSERVERS = tuple(_FRAMEWORK[0] + each for each in ("_tensor_str.py", "testing/_comparison.py"))
 _SITES = ("site-packages", "dist-packages")
 _HOME = os.path.join(os.getcwd(), "")
 _LINE_WIDTH = 120
@@ -28,8 +29,8 @@ _LINE_WIDTH = 120
 def calling_frames() -> list[FrameType] | None:
     """Return the innermost frame of the user's code, and then a library's if that is further in.
 
-    Return None if the call is numdiff's own, as inside ``numdiff.record``. Autograd's thread for a GPU has no such
-    frames, so there they are the main thread's, which waits in ``backward``.
+    Return None if the call only looks at the program's values, as printing, ``assert_close`` and ``numdiff.record``
+    do. On autograd's thread for a GPU, the frames are those of the main thread, which waits in ``backward``.
     """
     frames = _frames_from(inspect.currentframe())
     if frames == [] and torch_private.current_backward_pass() != -1:
@@ -43,7 +44,7 @@ def _frames_from(frame: FrameType | None) -> list[FrameType] | None:
         owner = _owner(frame.f_code.co_filename)
         if owner == "user":
             return [frame, *found]
-        if owner == "numdiff" and not found:
+        if owner == "observer" and not found:
             return None
         if owner == "library" and not found:
             found.append(frame)
@@ -55,10 +56,12 @@ def _frames_from(frame: FrameType | None) -> list[FrameType] | None:
 def _owner(file: str) -> Owner:
     """Return whose code a file is. The user's lies below the working directory or beside the script."""
     is_installed = any(site in file for site in _SITES)
+    if file.startswith(_TORCH_OBSERVERS):
+        return "observer"
     if file.startswith((*_COLLECTOR, _FRAMEWORK[0])) or (file.startswith(_FRAMEWORK) and not is_installed):
         return "framework"
     if file.startswith(_PACKAGE):
-        return "numdiff"
+        return "observer"
     script = getattr(sys.modules.get("__main__"), "__file__", None) or _HOME
     homes = (_HOME, os.path.join(os.path.dirname(os.path.abspath(script)), ""))
     return "user" if os.path.abspath(file).startswith(homes) and not is_installed else "library"

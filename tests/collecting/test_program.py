@@ -66,6 +66,11 @@ def test_an_error_keeps_its_type():
         torch.ones(2)[torch.tensor([5])]
 
 
+def test_printing_and_checking():
+    torch.testing.assert_close(torch.ones(2), torch.ones(2))
+    assert "1." in str(torch.ones(2))
+
+
 def test_a_thread():
     thread = threading.Thread(target=torch.ones(2).sinh)
     thread.start()
@@ -106,6 +111,6 @@ def test_compiled_code_is_reported_as_unseen(collected):
     assert not cases_of(collected, "library:traced")
 
 
-def test_threads_and_dispatch_modes_are_seen_but_no_call_that_raised(collected):
-    kernels = set(collected.snapshot.manifest.kernels)
-    assert {"aten.sinh", "aten.exp"} <= kernels and "aten.index.Tensor" not in kernels
+def test_threads_and_dispatch_modes_are_seen_but_no_printing_and_no_call_that_raised(collected):
+    operators = {name for name in collected.snapshot.manifest.kernels if name.startswith("aten.")}
+    assert operators == {"aten.mul.Tensor", "aten.exp", "aten.cos", "aten.sin", "aten.sinh"}
