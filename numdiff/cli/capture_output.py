@@ -92,6 +92,11 @@ def _warnings(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
         "Triton's interpreter ran in place of a GPU for": [
             name for name, run in runs.items() if run.interpreted
         ],
+        "only the forward pass is captured, as the backward pass raised an exception, for": [
+            f"{case.id} ({case.call.no_backward})"
+            for case in manifest.cases
+            if case.call and case.call.no_backward
+        ],
         "no float64 reference could be computed for": [
             f"{name} ({failure.message.splitlines()[0]})" for name, failure in references.items() if failure
         ],

@@ -2,7 +2,7 @@
 
 from numdiff.snapshot.manifest import ProgramCall
 from numdiff.snapshot.reader import Snapshot, stored_options
-from numdiff.text import counted, shell_line, shorten
+from numdiff.text import counted, listed, shell_line, shorten
 
 _LISTED = 4
 
@@ -15,8 +15,12 @@ def describe_call(call: ProgramCall) -> str:
 
 def left_out(snapshot: Snapshot) -> list[str]:
     """Return a sentence for each kind of call that ``numdiff run`` left out. Any details follow a colon."""
-    has_calls = any(case.call for case in snapshot.manifest.cases)
-    return stored_options(snapshot)[0].left_out if has_calls else []
+    calls = [(case.kernel, case.call) for case in snapshot.manifest.cases if case.call]
+    kernels = list(dict.fromkeys(kernel for kernel, call in calls if call.no_backward))
+    forward_only = (
+        [f"backward passes that raised an exception: of {listed(kernels, _LISTED)}"] if kernels else []
+    )
+    return [*forward_only, *stored_options(snapshot)[0].left_out] if calls else []
 
 
 def left_out_notes(snapshot: Snapshot) -> list[str]:

@@ -337,6 +337,7 @@ class ProgramCall:
     on_host: list[str] = field(default_factory=list)  # Arguments on the CPU, beside others on a GPU.
     written: list[str] = field(default_factory=list)  # Arguments that it changes, which a replay copies.
     only: int | None = None  # The one result that is kept, if the others are not well defined.
+    no_backward: str | None = None  # The error of its backward pass, if it is therefore only run forward.
     result_bytes: int = 0
 
 

@@ -74,9 +74,10 @@ for _ in range(3):
     y = swish(x @ weight)
 y.backward(y.detach())
 print(x.grad.flatten().tolist()[::99])
+cube(x)  # It has no derivative.
 with torch.no_grad():
     torch.randn(1, 160) @ weight
-    cube(renamed(torch.randn(3, 5).t(), 3.0, shift=1.0))
+    renamed(torch.randn(3, 5).t(), 3.0, shift=1.0)
     configured(x, object())
     for length in range(1, 21):
         torch.randn(2, length).softmax(-1)
@@ -188,6 +189,15 @@ def test_singular_vectors_are_not_judged_since_their_signs_are_free(old):
     assert torch.equal(result, torch.linalg.svd(matrix).S)
 
 
+def test_an_operator_without_a_derivative_is_captured_forward_and_that_is_said(ran, old):
+    run = old.run("mylib.cube", "own")
+    assert list(run["tensors"]) == ["output"] and "failure" not in run
+    assert "only the forward pass is captured" in ran.stderr
+    assert (
+        "left out: backward passes that raised an exception: of mylib.cube" in inside("show", old.path).stdout
+    )
+
+
 def test_growing_shapes_are_sampled(old):
     lengths = [case["inputs"]["tensors"]["self"]["shape"][1] for case in old.cases("aten._softmax")]
     assert lengths == [1, 2, 3, 4, 8, 16]
@@ -235,7 +245,7 @@ def test_compare_names_the_faults_with_their_lines_and_the_most_frequent_first(o
     found = report("compare", old.path, new.path)
     failed = {re.sub("/.*/", " ", each["id"]): each for each in found["findings"] if not each["passed"]}
     assert set(failed) == {"mylib.ops:Swish grad.x", "mylib.ops:Swish grad_broadcast.x", "mylib.cube output"}
-    assert failed["mylib.cube output"]["called_at"].startswith(f"train.py:{line_of('cube(renamed')}: cube(")
+    assert failed["mylib.cube output"]["called_at"].startswith(f"train.py:{line_of('cube(x)')}: cube(")
     assert any(note.startswith("not collected from the program: ") for note in found["notes"])
     rows = re.findall(r"^(mylib\S+) +(\d+) ", inside("compare", old.path, new.path).stdout, re.MULTILINE)
     assert rows[:2] == [("mylib.ops:Swish", "3"), ("mylib.cube", "1")]

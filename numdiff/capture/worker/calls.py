@@ -65,6 +65,17 @@ class CallRunner:
         with restored_state():
             set_flags({name: value for name, value in job.call.flags.items() if name not in overridden})
             case, store = run_case(task, context)
+        failure = next((run.failure for run in case.backends.values() if run.failure), None)
+        is_first = (
+            context.request.inputs_from is None
+        )  # In a replay, a backward pass that fails is a finding.
+        if (
+            is_first
+            and failure
+            and (failure.kind, failure.stage) == ("exception", "bwd")
+            and not job.call.no_backward
+        ):
+            return self.run(_forward_only(job, failure.message.partition("\n")[0]), context, root)
         return self._with_shared_inputs(replace(case, call=job.call), store, job, root), store
 
     def _kernel(self, job: CaseJob) -> Kernel:
@@ -110,6 +121,14 @@ class CallRunner:
                 tensors[name] = replace(entry, file=file)
         store.files = {file: arrays for file, arrays in store.files.items() if arrays}
         return replace(case, inputs=replace(case.inputs, tensors=tensors))
+
+
+def _forward_only(job: CaseJob, reason: str) -> CaseJob:
+    """Return the job without gradients. A program may give weights to an operator that has no derivative."""
+    assert job.call is not None and job.stored_inputs is not None
+    tensors = {name: replace(each, requires_grad=False) for name, each in job.stored_inputs.tensors.items()}
+    inputs = replace(job.stored_inputs, tensors=tensors)
+    return replace(job, call=replace(job.call, no_backward=reason), stored_inputs=inputs)
 
 
 def _no_inputs(**_: Any) -> dict[str, Any]:
