@@ -16,11 +16,16 @@ _NAMES_BY_KIND = {
         *("infinities", "signed_zeros", "ties", "nans", "subnormals", "unit_scalars"),
     ),
     "layout": (
-        *("transposed", "sliced", "misaligned", "channels_last", "first_transposed", "last_transposed"),
-        *("expanded", "out_sliced", "out_transposed"),
+        *("transposed", "sliced", "misaligned", "channels_last", "expanded"),
+        *("first_transposed", "last_transposed", "first_channels_last", "last_channels_last"),
+        *("out_sliced", "out_transposed"),
     ),
     "overlap": ("same_as_first", "same_as_last", "overlapping", "out_is_operand"),
-    "size": tuple(f"axis{axis}_{size}" for axis in range(_RESIZED_AXES) for size in ("1", "3", "long")),
+    "size": (
+        *(f"axis{axis}_{size}" for axis in range(_RESIZED_AXES) for size in ("1", "3", "long")),
+        "equal_axes_1",
+        "equal_axes_3",
+    ),
     "history": ("after_other_values", "after_other_shapes"),
     "gradients": ("gradients",),
 }

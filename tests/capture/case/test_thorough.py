@@ -335,6 +335,36 @@ def test_indices_stay_indices_and_probabilities_stay_probabilities():
         assert (input_of(snapshot, case, "p").sum(-1) - 1).abs().max() < 1e-5
 
 
+def shapes_in(snapshot):
+    return {
+        name: [each.shape for each in case.inputs.tensors.values()] for name, case in ran(snapshot).items()
+    }
+
+
+def test_equal_sizes_are_told_apart_by_what_the_plain_code_accepts():
+    def inputs(rng):
+        return {"a": rng.normal((8, 8)), "b": rng.normal((8, 8)), "scale": rng.normal(8)}
+
+    chosen = "axis0_1 axis1_1 equal_axes_3"
+    snapshot = captured(inputs, chosen, noise=False, eager=lambda a, b, scale: a * scale[:, None] @ b)
+    assert shapes_in(snapshot) == {
+        "axis0_1": [[1, 8], [8, 8], [1]],
+        "axis1_1": [[8, 1], [1, 8], [8]],
+        "equal_axes_3": [[3, 3], [3, 3], [3]],
+    }
+
+
+def test_code_that_runs_in_no_dispatch_mode_is_varied_too():
+    def shy(x):
+        assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+        return x.sin()
+
+    assert ran(captured(normal("x"), "large axis0_1 axis0_long", noise=False, eager=shy)).keys() == {
+        "large",
+        "axis0_1",
+    }
+
+
 @pytest.mark.parametrize(
     "function",
     [

@@ -46,10 +46,11 @@ def in_other_layout(plain: PlainCode, name: str) -> CaseInputs:
     if which == _OUT:
         plain = with_out(plain)
     entries = _dense(plain.base)
-    matrices = [each for each, entry in entries.items() if sum(size > 1 for size in entry.shape[-2:]) > 1]
-    mixed = matrices if len(matrices) > 1 else []
-    # With one matrix, "transposed" has it in another layout than the other inputs already.
-    chosen = {"first": mixed[:1], "last": mixed[-1:], _OUT: plain.written}.get(which)
+    able = [each for each, entry in entries.items() if not _is_contiguous(with_layout(entry, layout))]
+    # With one such input, only a contiguous upstream gradient makes this differ from the layout for all.
+    has_upstream = plain.backward and any(each.requires_grad for each in plain.base.run.tensors.values())
+    first, last = able[:1] if len(able) > 1 or has_upstream else [], able[1:][-1:]
+    chosen = {"first": first, "last": last, _OUT: plain.written}.get(which)
     layouts = dict.fromkeys(entries, name) if chosen is None else dict.fromkeys(chosen, layout)
     changed = {each: with_layout(entry, layouts.get(each, "contiguous")) for each, entry in entries.items()}
     if all(map(_is_contiguous, changed.values())):

@@ -1,12 +1,15 @@
 """The variations that make one axis of a case very short or very long.
 
-Axes of equal size are taken to be one axis, and are numbered in the order in which the inputs have them. Where that
-size is a value of the sweep, the kernel's own ``inputs`` makes the new case. Otherwise its tensors are cut or extended.
+Equal sizes in different tensors are taken to be one axis. Axes are numbered in the order in which the inputs have
+them. Where the size is a value of the sweep, the kernel's own ``inputs`` makes the new case. Otherwise its tensors are
+cut or extended.
 """
 
+import itertools
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +35,8 @@ from numdiff.snapshot.ids import is_upstream
 LONG = 70_001  # Past the largest float16 and uint16, and no multiple of a tile.
 # Beside a long axis, one other is cut to the first of these and several to the second, where the kernel allows it.
 _NARROW, _NARROWER = 4, 2
-_SAMPLED_LENGTH = 128  # The work at this length and at twice it foretells the work at ``LONG``.
+_MOST_MATCHINGS = 16  # Of the equal sizes in several tensors, that are tried for one axis.
+_SAMPLED_LENGTH = 128  # The work at this length and at its multiples foretells the work at ``LONG``.
 _MOST_WORK = 1 << 26  # The elements that the operators of a forward pass may read and write.
 _MOST_INPUT_ELEMENTS = 1 << 22
 # With a repeated index, these write one place twice, and which value stays is not specified.
@@ -53,50 +57,109 @@ def sizes_of(inputs: CaseInputs) -> list[int]:
     return list(dict.fromkeys(size for shape in shapes for size in shape if size > 1))
 
 
+@dataclass(frozen=True)
+class _Axis:
+    """The places in the inputs' shapes that change together."""
+
+    size: int
+    # For each tensor, its places of that size which belong to other axes. Without any, all of that size change.
+    apart: Mapping[str, Collection[int]] = field(default_factory=dict)
+
+
 def with_other_size(plain: PlainCode, name: str) -> CaseInputs:
-    """Return the inputs of a variation such as ``axis0_3``. Raises ``Inapplicable``."""
-    number, _, wanted = name.removeprefix("axis").partition("_")
-    sizes, new = sizes_of(plain.base), LONG if wanted == "long" else int(wanted)
-    if int(number) >= len(sizes) or (size := sizes[int(number)]) == new or size > new == LONG:
+    """Return the inputs of a variation such as ``axis0_3`` or ``equal_axes_1``. Raises ``Inapplicable``."""
+    which, _, wanted = name.rpartition("_")
+    new = LONG if wanted == "long" else int(wanted)
+    axis = _equal_axes(plain.base) if which == "equal_axes" else _axis(plain, int(which.removeprefix("axis")))
+    if axis is None or axis.size == new or axis.size > new == LONG:
         raise Inapplicable("the inputs have no such axis, or it has that size")
-    most = _NARROW if len(sizes) <= 2 else _NARROWER
-    narrow = {each: most for each in sizes if each != size and each > most}
+    rest = [size for size, _ in _numbered_axes(plain.base)]
+    rest.remove(axis.size)
+    most = _NARROW if len(rest) < 2 else _NARROWER
+    narrow = {each: most for each in rest if each > most}
     for others in [narrow, {}] if new == LONG and narrow else [{}]:
         with plain.rejections():
-            if new != LONG or _is_affordable(plain, size, others):
-                inputs = _resized(plain, {size: new, **others})
+            resized = partial(_resized, plain, axis, others)
+            if new != LONG or _is_affordable(plain, resized):
+                inputs = resized(new)
                 if plain.accepts(inputs, backward=False):
                     return with_details(inputs, backward=plain.accepts(inputs, backward=True))
     raise Inapplicable("the plain code does not take that size, or the case would be too large")
 
 
-def _is_affordable(plain: PlainCode, size: int, others: dict[int, int]) -> bool:
+def _places(inputs: CaseInputs, size: int) -> dict[str, list[int]]:
+    """Return where the shape of each argument has this size."""
+    shapes = {name: entry.full_shape or entry.shape for name, entry in arguments(inputs).items()}
+    return {name: [at for at, each in enumerate(shape) if each == size] for name, shape in shapes.items()}
+
+
+def _numbered_axes(inputs: CaseInputs) -> list[tuple[int, int]]:
+    """Return each axis as its size, and the number of later places of that size in the same shape."""
+    shapes = (entry.full_shape or entry.shape for entry in arguments(inputs).values())
+    found = ((size, shape[at + 1 :].count(size)) for shape in shapes for at, size in enumerate(shape))
+    return list(dict.fromkeys(each for each in found if each[0] > 1))
+
+
+def _equal_axes(inputs: CaseInputs) -> _Axis | None:
+    """Return the last axes that are as long as each other in one tensor, such as an image's height and width."""
+    sizes = [size for size, later in _numbered_axes(inputs) if later]
+    return _Axis(sizes[-1]) if sizes else None
+
+
+def _axis(plain: PlainCode, number: int) -> _Axis | None:
+    """Return an axis by its number. Where a shape has its size twice, the plain code shows which places match."""
+    axes = _numbered_axes(plain.base)
+    if number >= len(axes):
+        return None
+    size, later = axes[number]
+    places = {name: each for name, each in _places(plain.base, size).items() if each}
+    if all(len(each) == 1 for each in places.values()):
+        return _Axis(size)
+    first = next(name for name, each in places.items() if len(each) > later)
+    choices: list[list[int | None]] = []
+    for name, each in places.items():
+        # The likeliest match comes first, and is the one that broadcasting would make.
+        likely = each[-1 - later] if len(each) > later else None
+        choices.append([likely] if name == first else list(dict.fromkeys([likely, None, *each])))
+    for chosen in itertools.islice(itertools.product(*choices), _MOST_MATCHINGS):
+        axis = _Axis(size, {name: set(places[name]) - {at} for name, at in zip(places, chosen, strict=True)})
+        with plain.rejections():  # At a size of 1, broadcasting would hide a wrong match.
+            plain.run(_resized(plain, axis, {}, size + 1))
+            return axis
+    return None
+
+
+def _is_affordable(plain: PlainCode, resized: Callable[[int], CaseInputs]) -> bool:
     """Return whether a long axis keeps the case small. The work may grow with its square, as in attention."""
-    samples = [_resized(plain, {size: _SAMPLED_LENGTH * times, **others}) for times in (1, 2)]
+    if not plain.counts_work:
+        return False
+    samples = [resized(_SAMPLED_LENGTH * times) for times in (1, 2, 3)]
     stored = [sum(math.prod(each.shape) for each in sample.run.tensors.values()) for sample in samples]
-    work = [plain.run(sample).mode.work for sample in samples]
-    longer = plain.run(_resized(plain, {size: _SAMPLED_LENGTH * 3, **others})).mode.work
-    # The parabola through the three samples.
+    if _at_full_length(*stored) > _MOST_INPUT_ELEMENTS:
+        return False
+    return _at_full_length(*(plain.run(sample).mode.work for sample in samples)) <= _MOST_WORK
+
+
+def _at_full_length(first: int, second: int, third: int) -> float:
+    """Return what the parabola through the counts of the three samples gives for ``LONG``."""
     steps = LONG / _SAMPLED_LENGTH - 1
-    curve = max(longer - 2 * work[1] + work[0], 0)
-    foretold = work[0] + steps * (work[1] - work[0]) + steps * (steps - 1) / 2 * curve
-    is_linear = stored[1] <= 2 * stored[0]
-    fits = stored[0] + steps * (stored[1] - stored[0]) <= _MOST_INPUT_ELEMENTS
-    return is_linear and fits and foretold <= _MOST_WORK and not plain.forward.triton
+    return first + steps * (second - first) + steps * (steps - 1) / 2 * max(third - 2 * second + first, 0)
 
 
-def _resized(plain: PlainCode, sizes: Mapping[int, int]) -> CaseInputs:
-    """Return the inputs with each axis whose size is a key of ``sizes`` changed to that key's value."""
-    base = plain.base
+def _resized(plain: PlainCode, axis: _Axis, others: Mapping[int, int], length: int) -> CaseInputs:
+    """Return the inputs with an axis at this length. ``others`` gives other axes new sizes, by their present ones."""
+    base, sizes = plain.base, {**others, axis.size: length}
     fixed = {size for name in weight_names(base) for size in base.run.tensors[name].shape}
     if fixed & sizes.keys():
         raise Inapplicable("a module's weights have that size")
     inputs, left = base, dict(sizes)
-    for size, new in sizes.items():
+    # The sweep does not say which of its equal values is which axis.
+    for size, new in () if axis.apart else sizes.items():
         if (remade := _from_sweep(inputs, size, new, plain.device)) is not None:
             inputs = remade
             del left[size]
-    return _cut_or_extended(inputs, left, plain.operators) if left else inputs
+    beside = others.get(axis.size, axis.size)
+    return _cut_or_extended(inputs, left, axis, beside, plain.operators) if left else inputs
 
 
 def _from_sweep(inputs: CaseInputs, size: int, new: int, device: torch.device) -> CaseInputs | None:
@@ -119,14 +182,20 @@ def _from_sweep(inputs: CaseInputs, size: int, new: int, device: torch.device) -
     return remade if size not in sizes_of(remade) and (new == 1 or new in sizes_of(remade)) else None
 
 
-def _cut_or_extended(inputs: CaseInputs, sizes: Mapping[int, int], operators: set[str]) -> CaseInputs:
+def _cut_or_extended(
+    inputs: CaseInputs, sizes: Mapping[int, int], axis: _Axis, beside: int, operators: set[str]
+) -> CaseInputs:
+    """Return the inputs with other sizes. The places that are apart from ``axis`` get the size ``beside``."""
+    bounds = {**sizes, axis.size: min(sizes[axis.size], beside)} if axis.apart else sizes
     own, weights, tensors = arguments(inputs), weight_names(inputs), {}
     for name, entry in inputs.run.tensors.items():
         if entry.same_as or name in weights or is_upstream(name):
             continue
         if name in own and entry.layout == "strided":
             values = values_of(inputs, name)
-            tensors[name] = _with_sizes(values, sizes, Rng(f"{inputs.task.seed}/{name}"))
+            apart = axis.apart.get(name, ())
+            shape = [beside if at in apart else sizes.get(size, size) for at, size in enumerate(entry.shape)]
+            tensors[name] = _with_shape(values, shape, bounds, Rng(f"{inputs.task.seed}/{name}"))
             if operators & _OVERWRITING and _is_index(values) and _gains_repeats(values, tensors[name]):
                 raise Inapplicable("its indices would repeat")
         elif sizes.keys() & {*entry.shape, *(entry.full_shape or ())}:
@@ -138,6 +207,8 @@ def _cut_or_extended(inputs: CaseInputs, sizes: Mapping[int, int], operators: se
         each % size == 0 and each not in sizes for each in counts.values() for size in sizes if size > rank
     ):
         raise Inapplicable("an integer may be a product of sizes")
+    if axis.apart and axis.size in counts.values():
+        raise Inapplicable("an integer may be the size of either axis")
     changed = {name: sizes[each] for name, each in counts.items() if each in sizes}
     return with_plain_values(with_values(inputs, tensors), changed)
 
@@ -150,9 +221,8 @@ def _gains_repeats(old: Tensor, new: Tensor) -> bool:
     return new.numel() > old.numel() or not torch.equal(new, old[tuple(map(slice, new.shape))])
 
 
-def _with_sizes(values: Tensor, sizes: Mapping[int, int], rng: Rng) -> Tensor:
+def _with_shape(values: Tensor, shape: list[int], sizes: Mapping[int, int], rng: Rng) -> Tensor:
     """Return a tensor that is cut, or extended by its own slices in a random order. Indices stay within their axes."""
-    shape = [sizes.get(size, size) for size in values.shape]
     grows, is_float = math.prod(shape) > values.numel(), values.dtype in FLOATS
     if math.prod(shape) > _MOST_INPUT_ELEMENTS:
         raise Inapplicable("the case would be too large")

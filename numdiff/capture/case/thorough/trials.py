@@ -68,6 +68,11 @@ class PlainCode:
     def __init__(self, base: CaseInputs, device: torch.device, *, backward: bool) -> None:
         self.base, self.device, self.backward = base, device, backward
         self._function, self._true_function = _functions(base.task.kernel)
+        self._is_watched = device.type != "mps"  # It has no float64.
+        with self.rejections():
+            self.forward = self.run(base)
+            return
+        self._is_watched = False  # Some code, such as torch.cond, does not run in a dispatch mode.
         self.forward = self.run(base)
 
     def run(
@@ -77,8 +82,7 @@ class PlainCode:
         not.
         """
         mode = ExactOperators(self._own(backward).mode.out_of_range if screened else None, shaken=shaken)
-        # MPS has no float64.
-        around = mode if self.device.type != "mps" else nullcontext()
+        around = mode if self._is_watched else nullcontext()
         call = self._call(self._function, copied(inputs), backward)
         result, launches = PassResult(), TritonActivity()
         with watch_triton(launches):
@@ -113,6 +117,11 @@ class PlainCode:
         """Whether some of its work is out of sight."""
         others = (each.namespace not in ("aten", "prims") for each in self.forward.mode.operators)
         return self.forward.triton or not self.forward.mode.operators or any(others)
+
+    @property
+    def counts_work(self) -> bool:
+        """Whether a trial's ``work`` says what the code costs."""
+        return self._is_watched and not self.forward.triton
 
     @property
     def is_pointwise(self) -> bool:
@@ -208,6 +217,8 @@ def distance(own: Tensor, true: Tensor) -> Distance:
     if own.dtype.to_real() not in FLOATS:
         return EQUAL if torch.equal(own.double(), true.double()) else _FAR
     if own.is_complex():
+        if not own.isfinite().all():  # Implementations differ in the other part of such a number.
+            return _FAR
         own, true = torch.view_as_real(own), torch.view_as_real(true)
     held, info = true.to(own.dtype), torch.finfo(own.dtype)
     finite = held.isfinite()

@@ -22,10 +22,10 @@ from numdiff.capture.case.thorough.memory import contiguous, in_other_layout, wi
 from numdiff.capture.case.thorough.sizes import with_other_size
 from numdiff.capture.case.thorough.trials import PlainCode
 from numdiff.capture.case.thorough.values import meaning_of, with_other_values
-from numdiff.capture.kernel import Skip
 from numdiff.capture.materialize import dense_values
 from numdiff.capture.noise.measuring import plainly
 from numdiff.capture.tensors import to_array
+from numdiff.errors import IncompatibleError
 from numdiff.snapshot.ids import GRAD, role
 from numdiff.snapshot.manifest import Entry, Failure, Run, Variation
 from numdiff.snapshot.tensors import MemoryStore
@@ -66,8 +66,10 @@ def varied(inputs: CaseInputs, device: torch.device, mode: str) -> CaseInputs:
         base = replace(base, run=replace(base.run, variation=wanted))
         try:
             plain = PlainCode(base, device, backward=mode != "fwd")
-        except Skip as skip:  # The case itself says so.
-            raise Inapplicable(*skip.args) from None
+        except (IncompatibleError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # The case itself reports that.
+            raise Inapplicable("the plain code does not run on the case's own inputs") from None
         inputs = _MAKERS[wanted.kind](plain, wanted.name)
     if inputs.run.variation and not inputs.run.variation.backward and mode == "bwd":
         raise Inapplicable("it has no backward pass")
