@@ -221,7 +221,11 @@ class Collector:
         with open(self._stem.with_suffix(JOURNAL_SUFFIX), "a", encoding="ascii") as journal:
             journal.write(f"{dumps(case)}\n")
         self._spooled_cases[is_function(case.kernel)] += 1
-        self._stored_kernels.add(case.kernel)
+        if (
+            case.kernel not in self._stored_kernels
+        ):  # The tally says where its code is, and a crash may follow.
+            self._stored_kernels.add(case.kernel)
+            self.save_tally()
 
     def _store_tensor(self, array: Array) -> tuple[str, int]:
         """Write a tensor unless some process has. Return the name that its content gives it, and the bytes written."""

@@ -15,16 +15,21 @@ from numdiff.collecting.spool import CollectRequest
 def collect(tmp_path):
     """Collects calls, each given as a kernel and its arguments. The first argument stands for the result."""
 
-    def collect(calls, *, max_bytes=10**7, max_cases=100, sample=True):
+    def collect(calls, *, max_bytes=10**7, max_cases=100, sample=True, killed=False):
         request = CollectRequest([], ["*"], max_bytes, max_cases, sample=sample)
         collector = Collector(tmp_path, request)
         for kernel, *values in calls:
             arguments = {f"x{number}": value for number, value in enumerate(values)}
             if finish := collector.observe(SeenCall(kernel, arguments, len(values))):
                 finish(values[0])
-        collector.save_tally()
+        if not killed:
+            collector.save_tally()
         found = select_calls(tmp_path, request, None)
-        return SimpleNamespace(cases=found.snapshot.manifest.cases, left_out="\n".join(found.left_out))
+        return SimpleNamespace(
+            cases=found.snapshot.manifest.cases,
+            kernels=found.snapshot.manifest.kernels,
+            left_out="\n".join(found.left_out),
+        )
 
     return collect
 
@@ -62,6 +67,11 @@ def test_the_budget_goes_to_the_most_frequent_calls(collect):
     found = collect([*calls, ("aten.huge", torch.ones(10**5))], max_bytes=100_000, sample=False)
     assert [case.call.count for case in found.cases] == [7, 8, 9, 10]  # Each is 4 kB in and 16 kB of results.
     assert "too large for --max-size: 1 call of aten.huge" in found.left_out
+
+
+def test_a_process_that_is_killed_keeps_its_cases_and_kernels(collect):
+    found = collect([("aten.a", torch.ones(1)), ("lib:f", torch.ones(1))], killed=True)
+    assert len(found.cases) == 2 and [info.calls for info in found.kernels.values()] == [1, 1]
 
 
 def test_a_small_view_does_not_bring_its_whole_buffer(collect):
