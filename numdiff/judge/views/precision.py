@@ -16,6 +16,7 @@ from numdiff.snapshot.reader import Snapshot, paired_cases
 from numdiff.snapshot.summary import summarise
 
 _INPUTS = "inputs"
+_UNROUNDED = "unrounded"  # The part of a rounded entry that is the stored one.
 # Noise is measured more generously in float32 than in half precision: a rounding counts 16 times, and the terms of a
 # sum 8 times more. So the margin is about 16 for elementwise code, and about 64 for a model of matrix products.
 _WIDE_MARGIN = 32
@@ -74,6 +75,11 @@ class Rounder:
         )
 
 
+def is_rounded(entry: Entry) -> bool:
+    """Return whether an entry stands for a stored one of a finer dtype."""
+    return _UNROUNDED in entry.parts
+
+
 def _entry_pairs(old: Case, new: Case) -> Iterator[tuple[TensorId, Entry, Entry]]:
     for label in (_INPUTS, *old.backends):
         was, now = old.run(label), new.run(label)
@@ -128,7 +134,7 @@ def _rounded(entry: Entry, dtype: DType, store: DerivedStore) -> Entry | None:
         if array.dtype.kind != dtype.kind or dtype.max < largest < array.dtype.max / 2:
             return None
         repeats = [_rounded(each, dtype, store) or each for each in entry.repeats]
-        return replace(store.add(_in_dtype(array, dtype), {"stored": entry}, dtype.name), repeats=repeats)
+        return replace(store.add(_in_dtype(array, dtype), {_UNROUNDED: entry}, dtype.name), repeats=repeats)
     except DamagedError:
         return None
 
