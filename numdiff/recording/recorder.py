@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from numdiff.capture.leaves import Leaves, flatten, open_objects
 from numdiff.compat import torch_private
-from numdiff.judge.modes.fusion import with_weights_of
+from numdiff.judge.modes.fusion import CallTree, with_weights_of
 from numdiff.recording.arguments import (
     ArgTemplate,
     WriteWatch,
@@ -77,10 +77,7 @@ class Recorder:
         self.device: torch.device | None = None  # Of the first result.
         self._choice, self._tensor_store, self._rank, self._old = choice, tensor_store, rank, old
         self._olds = {case.id: case for case in old.manifest.cases} if old else {}
-        self._olds_within: dict[tuple[int, int], list[Case]] = defaultdict(list)  # By rank and parent.
-        for case in self._olds.values() if old else ():
-            timing = self._old_timing(case)
-            self._olds_within[timing.rank, timing.parent].append(case)
+        self._old_calls = CallTree(old) if old else None
         self._feedback = Feedback(self._olds.values())
         self._clock = 0
         self._replaying = False  # For the threads on which a side run's backward pass runs.
@@ -184,8 +181,8 @@ class Recorder:
         key = case_key(axes | {kind: str(self._counts[name, kind])})
         case = Case(name, key, reference=Run(), backends={"": Run()})
         call = ModuleCall(case, Timing(self._tick(), rank=self._rank or 0), module, self._olds.get(case.id))
-        if call.old:
-            call.timing.backward = self._old_timing(call.old).backward
+        if self._old and call.old:
+            call.timing.backward = timing_of(call.old, self._old).backward
         stack = self._thread.stack
         if stack:
             call.parent, call.timing.parent = stack[-1], stack[-1].timing.enter
@@ -196,18 +193,6 @@ class Recorder:
             stack[0].inner.append(call)
         self.calls.append(call)
         return call
-
-    def _old_timing(self, case: Case) -> Timing:
-        assert self._old is not None
-        return timing_of(case, self._old)
-
-    def _fused_away(self, old: Case, made: set[str]) -> Iterator[Case]:
-        """Yield the calls within one of old's that new did not make."""
-        timing = self._old_timing(old)
-        for case in self._olds_within[timing.rank, timing.enter]:
-            if case.id not in made and self._old_timing(case).enter > timing.enter:
-                yield case
-                yield from self._fused_away(case, made)
 
     def _enter_step(self, name: str) -> ModuleCall:
         call = self._enter(name, STEP, None)
@@ -271,8 +256,9 @@ class Recorder:
             written,
             holders((args, kwargs)),
         )
-        fused = self._fused_away(call.old, {each.case.id for each in call.children})
-        call.old = reduce(with_weights_of, fused, call.old)
+        assert self._old_calls is not None
+        fused = self._old_calls.fused_into(call.old, {each.case.id for each in call.children})
+        call.old = with_weights_of(call.old, fused)
         weights = self._store_parameters(call, outputs) | self._choice.buffers(call.module)
         for name, tensor in self._choice.borrowed(call.module, call.below).items():
             if f"{GRAD}.{name}" in call.old.backends[""].tensors:

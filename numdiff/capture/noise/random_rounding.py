@@ -101,6 +101,11 @@ def rounding_unit(dtype: torch.dtype) -> float:
     return info.eps * (_WIDE_ROUNDING if info.bits >= 32 else 1)
 
 
+def operand_error(dtype: torch.dtype, *, tf32: bool) -> float:
+    """Return the standard deviation of the relative error that the terms of a sum get in float32 or float64."""
+    return _OPERAND_ERROR * (_TF32_ROUNDING if tf32 else _ACCUMULATED * rounding_unit(dtype))
+
+
 def parts_of(tensor: Tensor) -> Tensor:
     """Return a real tensor as it is, and a complex one with a last axis for its two parts."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

@@ -169,9 +169,12 @@ class DivergenceTracer:
         given = outside and event.kind in ("input", "upstream") and not event.is_step
         if given and event.kind == "input" and not self._carries_drift(event) and _differs(finding):
             return _as_inputs(finding, "the model's input differs, so what follows says nothing")
+        is_resized = False
         if event.is_step and finding.name == UPDATE and event.pair:
-            finding = judge_update(finding, event.pair, carried=self._carries_drift(event))
-        if event.pair and propagation.is_undecided(finding) and not (self.replay and not outside):
+            noise = propagation.noise_of(event.pair.old, UPDATE) if self._carries_drift(event) else None
+            drift = 0.0 if noise and self._noise_applies(event) else self._carried(event)
+            finding, is_resized = judge_update(finding, event.pair, noise, drift)
+        elif event.pair and propagation.is_undecided(finding) and (outside or not self.replay):
             held = propagation.held_to_noise(event.pair, event.pair.old, carried=self._carries_drift(event))
             if held and not held.reason and not held.too_noisy:
                 finding = propagation.with_measured_limits(finding, held)
@@ -187,7 +190,7 @@ class DivergenceTracer:
             self._failure if outside and (self.replay or event.is_step) else None
         ):
             return replace(finding, follows=follows)
-        if event.pair and propagation.is_only_values(finding):
+        if event.pair and propagation.is_only_values(finding) and not is_resized:
             finding, is_measured = self._by_noise(event, finding)
             if finding.passed is not False:
                 return finding
@@ -207,7 +210,7 @@ class DivergenceTracer:
         assert pair is not None
         if self.replay and not outside:  # The replay measured the noise of each module's own code.
             return finding, event.is_step
-        trusted = event.maker not in self._doubted and not (carried and self._unmeasured)
+        trusted = self._noise_applies(event)
         if event.is_step and finding.name == UPDATE:  # Its own rule has taken old's noise into account.
             return finding, not carried or (trusted and propagation.noise_of(pair.old, UPDATE) is not None)
         held = propagation.held_to_noise(pair, pair.old, carried=carried)
@@ -226,6 +229,10 @@ class DivergenceTracer:
             return with_notes(judged, said), True
         reason = _TOO_NOISY if is_olds else _ONLY_NEWS_NOISE
         return as_uncovered(judged, "inconclusive", reason, "accumulated_rounding", self._advice(event)), True
+
+    def _noise_applies(self, event: TimelineEvent) -> bool:
+        """Return whether the code that made a value was given no difference that the noise runs lacked."""
+        return event.maker not in self._doubted and not (self._carries_drift(event) and self._unmeasured)
 
     def _is_in_doubt(self, event: TimelineEvent) -> bool:
         """Return whether the code that made a value was given an inconclusive one."""

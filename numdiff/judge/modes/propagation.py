@@ -12,7 +12,7 @@ from numdiff.dtypes import DTYPES
 from numdiff.judge.pairs import TensorPair
 from numdiff.judge.pipeline import judge_pair
 from numdiff.judge.policy.rules import with_noise_kind
-from numdiff.judge.results import Finding
+from numdiff.judge.results import Finding, with_problem
 from numdiff.judge.tolerance.assumed_noise import step
 from numdiff.judge.tolerance.model_noise import Held, blocks, hold, score
 from numdiff.snapshot.ids import GRAD, PARAM, UPSTREAM, role
@@ -90,7 +90,7 @@ def as_failure(finding: Finding, reason: str) -> Finding:
     measured = finding.assessment and replace(
         finding.assessment, verdict="values", problems=("values",), reason=reason
     )
-    return replace(finding, verdict="values", problems=("values",), reason=reason, assessment=measured)
+    return with_problem(replace(finding, problems=(), assessment=measured), "values", reason)
 
 
 def relative_error(finding: Finding) -> float:

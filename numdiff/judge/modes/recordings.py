@@ -6,13 +6,13 @@ from dataclasses import replace
 from numdiff.errors import NumdiffError
 from numdiff.judge.modes.divergence import DivergenceTracer
 from numdiff.judge.modes.fusion import Fusions, with_fused_weights
-from numdiff.judge.modes.propagation import relative_error
+from numdiff.judge.modes.propagation import is_parameter_gradient, relative_error
 from numdiff.judge.modes.timeline import CallScope, TimelineEvent, align_call, annotate_call
 from numdiff.judge.pairs import CasePair
 from numdiff.judge.pipeline import judge
 from numdiff.judge.results import Comparison, Finding, with_notes
 from numdiff.judge.tolerance.values import Progress
-from numdiff.snapshot.ids import OUTPUT, PARAM, role, selects
+from numdiff.snapshot.ids import PARAM, role, selects
 from numdiff.snapshot.manifest import RECORDING, StoredNote
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.recordings import (
@@ -34,10 +34,11 @@ def judge_recordings(
     Everything is judged, and a filter narrows only the report, since what lies upstream of a finding decides what
     it means.
     """
-    old, new = comparison.old, comparison.new
-    assert old is not None
-    replay = _is_replay(old, new)
-    by_case = judge(with_fused_weights(cases), align_call, annotate_call, progress)
+    assert comparison.old is not None
+    replay = _is_replay(comparison.old, comparison.new)
+    cases = with_fused_weights(cases)
+    old, new = cases[0].snapshots if cases else (comparison.old, comparison.new)
+    by_case = judge(cases, align_call, annotate_call, progress)
     events = sorted((event for found in by_case for event in found), key=lambda event: event.order)
     calls = [event for event in events if event.finding.verdict != "added"]
     names = {event.own: event.finding.kernel for event in calls}
@@ -50,6 +51,8 @@ def judge_recordings(
     first = next((each.id for each in findings if each.passed is False), None)
     return replace(
         comparison,
+        old=old,
+        new=new,
         findings=findings,
         first_divergence=first,
         notes=(*comparison.notes, *_notes(old, new, replay=replay), *_noise_note(findings, replay=replay)),
@@ -121,10 +124,12 @@ def _notes(old: Snapshot, new: Snapshot, *, replay: bool) -> Iterator[str]:
 def _noise_note(findings: list[Finding], *, replay: bool) -> Iterator[str]:
     """Yield how much a pass by the noise of the whole model leaves unseen."""
     passes = (each for each in findings if each.passed and each.assessment and each.assessment.noise_used)
-    errors = [relative_error(each) for each in passes if role(each.name or "") == OUTPUT]
+    errors = [
+        relative_error(each) for each in passes if not (is_parameter_gradient(each) or is_step(each.key))
+    ]
     if errors and not replay:
         yield (
-            f"rounding has accumulated to {100 * max(errors):.2g}% of a module's output, which is within its measured "
+            f"rounding has accumulated to {100 * max(errors):.2g}% of a tensor, which is within its measured "
             "noise: only a replay can see a fault that is no larger"
         )
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from numdiff.judge.results import Finding
 from numdiff.judge.tolerance.assumed_noise import step
 from numdiff.judge.tolerance.model_noise import Held, Values, blocks, hold, limits_of, score
 from numdiff.snapshot.ids import PARAM
-from numdiff.snapshot.manifest import Deviation
+from numdiff.snapshot.manifest import Deviation, ModelNoise
 
 # A fused optimizer rounds a weight once, and a plain one after each operation. So they may be so many epsilons apart.
 _WEIGHT_ROUNDINGS = 2
@@ -45,54 +46,53 @@ class _Sums:
         return (self.new - self.old) / limit if limit else 0.0
 
 
-def judge_update(finding: Finding, pair: TensorPair, *, carried: bool) -> Finding:
-    """Judge an update that the default rule fails. ``carried`` says that the step's inputs differ by rounding.
+class JudgedUpdate(NamedTuple):
+    """The finding about an update."""
+
+    finding: Finding
+    is_resized: bool = False  # Its size has changed by more than its inputs have, so nothing excuses it.
+
+
+def judge_update(finding: Finding, pair: TensorPair, noise: ModelNoise | None, drift: float) -> JudgedUpdate:
+    """Judge an update that the default rule does not pass.
 
     Each element may be off by the rounding of its weight, and beyond that by the noise of the step's inputs. In half
     precision the former can be more than the whole update, so the update's size and direction are tested too.
+
+    Args:
+        noise: Old's, if the step's inputs differ by rounding.
+        drift: The relative error of those inputs, where the noise does not account for it.
     """
     arrays = propagation.dense_arrays(pair.name, pair.old, pair.new)
-    inputs = pair.old.snapshot.run(pair.id._replace(backend="inputs"))
-    weight = propagation.dense_arrays(PARAM, inputs)
-    if (
-        not propagation.is_only_values(finding)
-        or not arrays
-        or not weight
-        or weight[0].shape != arrays[0].shape
-    ):
-        return finding
-    noise = propagation.noise_of(pair.old, pair.name) if carried else None
-    summary, dtype = pair.old.summary(pair.name), weight[0].dtype.part
-    outward, inward = _Sums(), _Sums()
+    weight = propagation.dense_arrays(PARAM, pair.old.snapshot.run(pair.id._replace(backend="inputs")))
+    is_open = propagation.is_only_values(finding) or propagation.is_undecided(finding)
+    if not (is_open and arrays and weight and weight[0].shape == arrays[0].shape):
+        return JudgedUpdate(finding)
+    summary, halves = pair.old.summary(pair.name), (_Sums(), _Sums())
     rms = summary.rms if summary else 0.0
-    scored = score(
-        _beyond_rounding(arrays[0], arrays[1], weight[0], rms, outward, inward),
-        noise.typical if noise else rms or 1,
-    )
+    beyond = _beyond_rounding(arrays[0], arrays[1], weight[0], rms, *halves)
+    scored = score(beyond, noise.typical if noise else rms or 1)
     deviation = noise.total if noise else Deviation()
-    limits = limits_of(deviation, scored.elements)
-    held = hold(scored, deviation)
+    limits, held, size = limits_of(deviation, scored.elements), hold(scored, deviation), scored.size or 1
     if held.reason and not noise:
         held = held._replace(reason="it differs by more than the rounding of its weight explains")
     # A weight decay that half precision rounds away changes the two halves in opposite ways. A wrong rate does not.
-    share = _STEPS * step(dtype) + limits.bias / (scored.size or 1)
-    low, high = sorted(each.growth(share) for each in (outward, inward))
-    old, new = outward.old + inward.old, outward.new + inward.new
-    if max(low, -high) > 1 or (not new and scored.deviation.mean):
-        size = (
-            f"{new / old:.3g} times as large as old's"
-            if old and new
-            else "absent"
-            if old
-            else "not zero, as old's is"
-        )
-        held = held._replace(reason=f"new's update is {size}", used=max(low, -high, held.used))
-    elif (
-        not held.reason
-        and outward.turned + inward.turned > (_TURNED + limits.mean / (scored.size or 1)) * old
-    ):
+    share = _STEPS * step(weight[0].dtype.part) + limits.bias / size + drift
+    low, high = sorted(each.growth(share) for each in halves)
+    old, new = sum(each.old for each in halves), sum(each.new for each in halves)
+    is_resized = max(low, -high) > 1 or (not new and scored.deviation.mean > 0)
+    if is_resized:
+        held = held._replace(reason=_resized(old, new), used=max(low, -high, held.used))
+    elif not held.reason and sum(each.turned for each in halves) > (_TURNED + limits.mean / size) * old:
         held = held._replace(reason="new's update moves the weight the other way", used=math.inf)
-    return propagation.with_measured_limits(finding, held) if noise else _with_assumed_limits(finding, held)
+    judged = propagation.with_measured_limits(finding, held) if noise else _with_assumed_limits(finding, held)
+    return JudgedUpdate(judged, is_resized)
+
+
+def _resized(old: float, new: float) -> str:
+    if old and new:
+        return f"new's update is {new / old:.3g} times as large as old's"
+    return "new does not update the weight" if old else "new updates the weight, and old does not"
 
 
 def _beyond_rounding(

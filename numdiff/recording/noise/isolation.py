@@ -106,11 +106,18 @@ def _put_back(holder: Any, saved: dict[Any, Any]) -> None:
 
 
 def drop_hooks(model: nn.Module) -> None:
-    """Give a model's modules empty tables of hooks. The tables that they had are not changed."""
+    """Give a model's modules tables without the user's hooks. The tables that they had are not changed."""
     for module in model.modules():
-        vars(module).update({name: type(each)() for name, each in torch_private.hook_tables(module).items()})
+        for name, table in torch_private.hook_tables(module).items():
+            vars(module)[name] = type(table)(item for item in table.items() if _is_torchs(item[1]))
 
 
 def has_hooks(model: nn.Module) -> bool:
-    """Return whether any of a model's modules has a hook around its calls."""
-    return any(each for module in model.modules() for each in torch_private.hook_tables(module).values())
+    """Return whether any of a model's modules has a hook of the user's around its calls."""
+    tables = (each for module in model.modules() for each in torch_private.hook_tables(module).values())
+    return not all(_is_torchs(hook) for table in tables for hook in table.values())
+
+
+def _is_torchs(hook: object) -> bool:
+    """Return whether a hook is one of those by which torch makes a weight, as for ``weight_norm`` and pruning."""
+    return type(hook).__module__.startswith("torch.nn.utils.")

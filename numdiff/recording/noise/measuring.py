@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from numdiff.capture.noise.measuring import allowed_tf32, plainly
 from numdiff.capture.noise.random_rounding import CannotMeasure, NeedsOwnKernels, Operators, RandomRounding
@@ -17,6 +16,7 @@ from numdiff.errors import IncompatibleError
 from numdiff.recording.call import ModuleCall
 from numdiff.recording.choosing import ModuleSelection
 from numdiff.recording.noise.isolation import has_hooks, keeping_objects
+from numdiff.recording.noise.products import NoisyProducts
 from numdiff.recording.noise.runs import NoiseRun, OuterCall, Shadow
 from numdiff.recording.noise.tally import NoiseTally
 from numdiff.recording.steps import OptimizerStep
@@ -28,8 +28,9 @@ from numdiff.snapshot.tensors import Store
 # The first runs let errors accumulate. In the others each module starts from the recorded values.
 TOTAL_RUNS, OWN_RUNS = 3, 2
 # The budget for one run of the whole block. It counts work and not time, so that it is the same on every machine.
-MOST_OPERATORS = 20_000
-MOST_ELEMENTS_ON_A_CPU, MOST_ELEMENTS = 1 << 30, 1 << 33
+MOST_OPERATORS = 20_000  # Apart from products.
+MOST_ELEMENTS_ON_A_CPU, MOST_ELEMENTS = 1 << 29, 1 << 33  # That those operators read and write.
+MOST_RECORDED_ELEMENTS = 1 << 29  # Each run loads or scores them all.
 
 Repeated = OuterCall | OptimizerStep
 # Returns a context in which the recorder sends the calls of modules to this run.
@@ -44,14 +45,20 @@ class _OverBudget(CannotMeasure):
 class _BlockBudget:
     elements: float
     operators: float
+    recorded: float
 
     def spend(self, operator: Any, tensors: list[Tensor]) -> None:
         self.operators -= 1
         self.elements -= sum(each.numel() for each in tensors)
-        self.require(0)
+        self._check()
 
-    def require(self, elements: int) -> None:
-        if self.operators < 0 or self.elements < elements:
+    def admit(self, calls: Sequence[ModuleCall]) -> None:
+        """Count what is recorded of these calls, before any of them runs again."""
+        self.recorded -= sum({each.digest: math.prod(each.shape) for each in _entries(calls)}.values())
+        self._check()
+
+    def _check(self) -> None:
+        if min(self.operators, self.elements, self.recorded) < 0:
             raise _OverBudget("the block is over the budget, which noise=True lifts")
 
 
@@ -84,7 +91,8 @@ class _Measurement:
         devices = {entry.device or "cpu" for each in repeated for entry in _entries(each.calls)}
         self._device = torch.device(max(devices, key=lambda name: name != "cpu", default="cpu"))
         most = MOST_ELEMENTS_ON_A_CPU if self._device.type == "cpu" else MOST_ELEMENTS
-        self._budget = _BlockBudget(most, MOST_OPERATORS) if limited else _BlockBudget(math.inf, math.inf)
+        limits = (most, MOST_OPERATORS, MOST_RECORDED_ELEMENTS) if limited else (math.inf,) * 3
+        self._budget, self._limited = _BlockBudget(*limits), limited
         self._plans: dict[OuterCall, _Plan] = {}
         self._failed: dict[Repeated, str] = {}
 
@@ -117,6 +125,8 @@ class _Measurement:
                 continue
             shadow.needed = {digest for digest, last in last_use.items() if last > place}
             try:
+                if not seed:
+                    self._budget.admit(each.calls)
                 if isinstance(each, OptimizerStep):
                     shadow.step(each, tally)
                 else:
@@ -134,7 +144,15 @@ class _Measurement:
             self._plans[outer] = self._plan(outer)
         plan = self._plans[outer]
         mode = RandomRounding(plan.operators, seed, 1.0)
-        around = partial(plainly, mode, libraries=plan.libraries)
+        assert outer.call.module is not None
+        weights = (each for each in outer.call.module.parameters() if not nn.parameter.is_lazy(each))
+        products = NoisyProducts(weights, plan.operators.tf32, seed)
+
+        @contextmanager
+        def around() -> Iterator[None]:
+            with plainly(mode, libraries=plan.libraries), products:
+                yield
+
         run = NoiseRun(outer, self._choice, shadow, tally, own=seed >= TOTAL_RUNS)
         try:
             with self._isolated(outer, run), run.forward(around, hooks=plan.hooks) as outputs:
@@ -147,12 +165,13 @@ class _Measurement:
 
     def _plan(self, outer: OuterCall) -> _Plan:
         assert outer.call.module is not None
-        entries = list(_entries(outer.calls))
-        self._budget.require(sum({each.digest: math.prod(each.shape) for each in entries}.values()))
-        dtypes = {each.dtype for each in entries}
+        hooks = has_hooks(outer.call.module) and not self._hooks_only_watch(outer)
+        if hooks and self._limited:
+            raise CannotMeasure("its results may depend on its hooks, which run again only with noise=True")
+        dtypes = {each.dtype for each in _entries(outer.calls)}
         half = next((getattr(torch, name) for name in ("bfloat16", "float16") if name in dtypes), None)
         operators = Operators(self._budget.spend, allowed_tf32(self._device), half)
-        return _Plan(operators, has_hooks(outer.call.module) and not self._hooks_only_watch(outer))
+        return _Plan(operators, hooks)
 
     def _hooks_only_watch(self, outer: OuterCall) -> bool:
         """Return whether the call gives the recorded outputs without the user's hooks, which then need not run."""
@@ -163,7 +182,7 @@ class _Measurement:
         try:
             with self._isolated(outer, run), run.forward(nullcontext, hooks=False) as outputs:
                 found = {name: fingerprint(each) for name, each in outputs.items()}
-        except Exception:  # A hook may make a weight, as that of weight_norm does.
+        except Exception:  # A hook may make a weight or an argument.
             return False
         return bool(found) and found.items() <= recorded.items()
 

@@ -1,0 +1,157 @@
+"""Measuring how rounding grows through a model, and judging a plain recording by that."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from models import WrongBackward, recorded, unfolded
+from torch import nn
+from torch.nn.utils import prune
+
+import numdiff
+from numdiff.judge.tolerance.model_noise import hold, score
+from numdiff.recording.noise import measuring
+
+
+def deep(device, *, reordered=False):
+    """Return a model that amplifies rounding beyond the default limits."""
+    torch.manual_seed(0)
+    layers = [nn.Linear(64, 64) for _ in range(5)]
+    for layer in layers:
+        nn.init.normal_(layer.weight, std=0.2)
+    if reordered:
+        first = layers[0]
+        first.forward = lambda x: sum(
+            (a @ b.T for a, b in zip(x.chunk(2, -1), first.weight.chunk(2, -1), strict=True)), first.bias
+        )
+    return nn.Sequential(*(each for layer in layers for each in (layer, nn.Tanh()))).to(
+        device, torch.bfloat16
+    )
+
+
+def run(model):
+    x, upstream = torch.randn(2, 32, 64, generator=torch.Generator().manual_seed(0)).to(model[0].weight)
+    model(x).backward(upstream)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def old(device, tmp_path_factory):
+    return recorded(deep(device), tmp_path_factory.mktemp("noise") / "old", run, noise=None)
+
+
+def test_accumulated_rounding_passes_only_by_olds_noise(tmp_path, old, device):
+    new = recorded(deep(device, reordered=True), tmp_path / "new", run)
+    result = numdiff.compare(old, new)
+    assert result.passed and "uncovered" not in result.counts, numdiff.render(result)
+    assert any(each.assessment.noise_used for each in result.findings if each.assessment)
+    assert "only a replay can see a fault that is no larger" in numdiff.render(result)
+    swapped = numdiff.compare(new, old)
+    assert swapped.status == 2 and "it was recorded with noise=False" in numdiff.render(swapped)
+
+
+def one_element(y):
+    return y + nn.functional.one_hot(torch.tensor(5), y.numel()).view(y.shape).to(y) * 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "first"),
+    [
+        (lambda y: y * 1.05, "6/call=1/output"),
+        (lambda y: y + 0.2 * y.flip(0), "6/call=1/output"),
+        (one_element, "6/call=1/output"),
+        (WrongBackward.apply, "6/call=1/grad."),
+    ],
+    ids=["a factor", "unrelated errors", "one element", "the backward pass"],
+)
+def test_a_fault_shows_through_accumulated_rounding(tmp_path, old, device, fault, first):
+    model = deep(device, reordered=True)
+    model[6].register_forward_hook(lambda module, args, output: fault(output))
+    result = numdiff.compare(old, recorded(model, tmp_path, run))
+    assert result.status == 1 and all(id.startswith(first) for id in unfolded(result)), numdiff.render(result)
+
+
+def test_noise_that_could_hide_any_fault_is_inconclusive(tmp_path):
+    def model(shift):
+        made = nn.Sequential(nn.Identity(), nn.Identity())
+        made[0].forward, made[1].forward = (lambda x: x / 3 + shift), (lambda x: (x * 1e6).sin())
+        return made
+
+    def run(model):
+        model(torch.linspace(1, 9, 512))
+
+    old, new = recorded(model(0), tmp_path / "a", run, noise=True), recorded(model(2e-7), tmp_path / "b", run)
+    first = numdiff.compare(old, new).unsettled[0]
+    assert first.id == "1/call=1/output" and "could hide any fault" in first.reason
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_larger_error_never_uses_less_of_its_limit(seed):
+    old, one, other = np.random.default_rng(seed).standard_normal((3, 1000))
+    noise = score([(old, old + 1e-3 * one)], 0.5).deviation
+    used = [hold(score([(old, old + size * other)], 0.5), noise).used for size in np.geomspace(1e-3, 1e3, 13)]
+    assert used == sorted(used) and used[0] < 1 < used[2]
+
+
+class Stateful(nn.Module):
+    """It changes everything that a forward pass plausibly could."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm, self.drop = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()
+        self.calls, self.history, self.cache = 0, [], {"sum": torch.zeros(4)}
+        self.generator = torch.Generator().manual_seed(3)
+
+    def forward(self, x, written):
+        self.calls += 1
+        self.drawn = torch.rand(4, generator=self.generator)
+        x = x.add_(random.random() + np.random.rand())
+        y = self.drop(self.norm(self.linear(x)))
+        self.history.append(y.detach())
+        self.cache["sum"] += y.detach().sum(0)
+        written.append(y.detach())
+        return y
+
+
+def test_the_users_own_run_is_not_disturbed(tmp_path):
+    def final(record):
+        for seed in (torch.manual_seed, random.seed, np.random.seed):
+            seed(0)
+        model, x, written, seen = Stateful(), torch.randn(8, 4), [], []
+        model.linear.register_forward_hook(lambda module, args, output: seen.append(output.detach()))
+        model.linear.weight.register_hook(seen.append)
+        with numdiff.record(model, tmp_path) if record else torch.enable_grad():
+            model(x, written).square().sum().backward()
+            later = model(x.clone(), written)
+        later.sum().backward()  # Its graph outlives the block.
+        draws = torch.rand(1), torch.rand(1, generator=model.generator), random.random(), np.random.rand()
+        gradients = [each.grad for each in model.parameters()]
+        return model.state_dict(), gradients, model.calls, model.history, model.cache, x, written, seen, draws
+
+    torch.testing.assert_close(final(True), final(False), rtol=0, atol=0)
+    manifest = numdiff.compare(tmp_path, tmp_path).old.manifest
+    assert "no_noise" not in manifest.request
+    assert manifest.cases[0].backends[""].tensors["output"].model_noise.total.mean > 0
+
+
+def test_a_block_that_cannot_be_measured_is_still_recorded_and_says_why(tmp_path, monkeypatch):
+    def why(model, name, **options):
+        path = recorded(model, tmp_path / name, lambda model: model(torch.ones(2, 4) / 3), **options)
+        return numdiff.compare(path, path).old.manifest.request.get("no_noise")
+
+    once, batches = nn.Identity(), [3.0]
+    once.forward = lambda x: x * batches.pop()
+    assert "raised an exception when it ran again (IndexError" in why(once, "once", noise=None)
+    (hooked := nn.Tanh()).register_forward_hook(lambda module, args, output: output / 3)
+    assert "hooks" in why(hooked, "hooked", noise=None)
+    assert why(prune.identity(nn.Linear(4, 4), "weight"), "pruned", noise=None) is None
+    for limit in ("MOST_ELEMENTS_ON_A_CPU", "MOST_RECORDED_ELEMENTS", "MOST_OPERATORS"):
+        with monkeypatch.context() as patch:
+            patch.setattr(measuring, limit, 0)
+            assert "over the budget" in why(nn.Tanh(), limit, noise=None)
+            assert why(hooked, f"{limit} lifted", noise=True) is None
