@@ -99,7 +99,7 @@ def compare_snapshots(
             notes.append(
                 "--ray and --trust-digests do not apply to recordings: all was read, on this machine"
             )
-        comparison = judge_recordings(replace(comparison, notes=tuple(notes)), cases, counter)
+        comparison = judge_recordings(replace(comparison, notes=tuple(notes)), cases, counter, views.advice)
         return with_waivers(views.finish(comparison), policy)
     if on_cluster and stored:
         notes.append("--ray does not apply to renamed or rounded tensors: all was compared on this machine")

@@ -26,7 +26,9 @@ _EXCUSES: dict[Cause, str] = {
     "cancellation": "beyond its limit, but it is so small that its terms may have cancelled",
 }
 _TOO_NOISY = "it is within its rounding noise, but that has grown so large that it could hide any fault"
-_ONLY_NEWS_NOISE = "it is within the rounding noise of new, which cannot vouch for itself, and old has none"
+_ONLY_NEWS_NOISE = (
+    "it is within the rounding noise of new, which cannot vouch for itself, but not within any of old's"
+)
 # What would settle such a difference, where a replay does not.
 _NO_REPLAY = (
     "compare old with a plain recording of new, which has these gradients; or, to judge them to first order, "
@@ -212,8 +214,11 @@ class DivergenceTracer:
             return finding, event.is_step
         trusted = self._noise_applies(event)
         if event.is_step and finding.name == UPDATE:  # Its own rule has taken old's noise into account.
-            return finding, not carried or (trusted and propagation.noise_of(pair.old, UPDATE) is not None)
+            noise = propagation.noise_of(pair.old, UPDATE)
+            return finding, not carried or (trusted and noise is not None and not noise.scaled)
         held = propagation.held_to_noise(pair, pair.old, carried=carried)
+        if held and held.reason and _may_have_crossed_a_kink(event, pair):
+            held = None
         is_olds = held is not None
         held = held or propagation.held_to_noise(pair, pair.new, carried=carried)
         if held is None or (not is_olds and not carried):
@@ -416,6 +421,16 @@ def _is_stepped(event: TimelineEvent) -> bool:
         return False
     entries = (side.run.tensors.get(pair.name) for side in (pair.old, pair.new))
     return all(each is not None and each.stepped for each in entries)
+
+
+def _may_have_crossed_a_kink(event: TimelineEvent, pair: TensorPair) -> bool:
+    """Return whether a value may be beyond noise that was scaled up from a finer dtype, and still be right.
+
+    Coarser rounding moves values across a ReLU's threshold, where a gradient jumps. New's own noise shows that.
+    """
+    noise, is_forward = propagation.noise_of(pair.old, pair.name), event.kind not in ("gradient", "upstream")
+    has_own = propagation.noise_of(pair.new, pair.name) is not None
+    return noise is not None and noise.scaled and (has_own or event.is_step or not is_forward)
 
 
 def _is_plain_input(event: TimelineEvent) -> bool:

@@ -27,12 +27,12 @@ from numdiff.text import counted, shorten
 
 
 def judge_recordings(
-    comparison: Comparison, cases: Sequence[CasePair], progress: Progress | None
+    comparison: Comparison, cases: Sequence[CasePair], progress: Progress | None, advice: str | None
 ) -> Comparison:
     """Return the comparison with the findings of two recordings, in the order of execution.
 
     Everything is judged, and a filter narrows only the report, since what lies upstream of a finding decides what
-    it means.
+    it means. ``advice`` takes the place of the advice to replay old.
     """
     assert comparison.old is not None
     replay = _is_replay(comparison.old, comparison.new)
@@ -42,9 +42,10 @@ def judge_recordings(
     events = sorted((event for found in by_case for event in found), key=lambda event: event.order)
     calls = [event for event in events if event.finding.verdict != "added"]
     names = {event.own: event.finding.kernel for event in calls}
-    advice = f"replay with numdiff.record(..., inputs_from={old.location!r}), and compare old with the replay"
+    replaying = f"replay with numdiff.record(..., inputs_from={old.location!r})"
+    settling = advice or f"{replaying}, and compare old with the replay"
     fusions = Fusions(events, old, new)
-    tracer = DivergenceTracer(replay, names, _bypassed(old, new), fusions.absorbing, advice)
+    tracer = DivergenceTracer(replay, names, _bypassed(old, new), fusions.absorbing, settling)
     traced = [None if place in fusions else tracer.trace(event) for place, event in enumerate(events)]
     findings = _note_changed_settings(events, list(fusions.settle(traced)))
     findings = _narrow(findings, comparison.only)
@@ -56,7 +57,7 @@ def judge_recordings(
         findings=findings,
         first_divergence=first,
         notes=(*comparison.notes, *_notes(old, new, replay=replay), *_noise_note(findings, replay=replay)),
-        warnings=(*comparison.warnings, *_advice(findings, old, new, replay=replay)),
+        warnings=(*comparison.warnings, *_advice(findings, old, new, advice or replaying, replay=replay)),
     )
 
 
@@ -134,7 +135,9 @@ def _noise_note(findings: list[Finding], *, replay: bool) -> Iterator[str]:
         )
 
 
-def _advice(findings: list[Finding], old: Snapshot, new: Snapshot, *, replay: bool) -> Iterator[str]:
+def _advice(
+    findings: list[Finding], old: Snapshot, new: Snapshot, settling: str, *, replay: bool
+) -> Iterator[str]:
     if any(each.verdict == "missing" and is_step(each.key) for each in findings) and not has_optimizer(new):
         yield "only old has the optimizer's steps: record new with numdiff.record(..., optimizer=...) too"
     unseen = set(never_called(new)) if new.manifest.request.get("compiled") else set()
@@ -154,7 +157,7 @@ def _advice(findings: list[Finding], old: Snapshot, new: Snapshot, *, replay: bo
     if count and not replay:
         yield (
             f"{counted(count, 'tensor')} cannot be judged, as rounding has accumulated and "
-            f"could hide a fault: replay with numdiff.record(..., inputs_from={old.location!r})"
+            f"could hide a fault: {settling}"
         )
         if reason := why_no_noise(old):
             yield f"old's rounding noise was not measured: {reason}"

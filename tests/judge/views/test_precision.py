@@ -80,6 +80,16 @@ def test_unstable_code_in_the_coarser_model_does_not_widen_its_own_limit(tmp_pat
         assert numdiff.compare(old, new, allow_dtype_change=True).passed == stable
 
 
+def test_a_gradient_that_jumps_at_a_relu_is_inconclusive_and_does_not_fail(tmp_path):
+    for name, dtype in (("old", torch.float32), ("new", torch.bfloat16)):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(each for _ in range(3) for each in (nn.Linear(64, 64), nn.ReLU()))).to(dtype)
+        with numdiff.record(model, tmp_path / name):
+            model(X.to(dtype)).sum().backward()
+    result = numdiff.compare(tmp_path / "old", tmp_path / "new", allow_dtype_change=True)
+    assert result.unsettled and not result.failures
+
+
 def test_autocast_is_judged_by_olds_noise_alone(tmp_path):
     old = recorded(tmp_path / "old", Model(1), X)
     new = recorded(tmp_path / "new", Model(1), X, autocast=True, noise=False)
