@@ -1,13 +1,14 @@
 """Judging the update of a recorded optimizer step at its own scale, which is far below that of its weight."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 
-from numdiff.arrays import Array
+from numdiff.dtypes import DType
 from numdiff.judge.modes import propagation
 from numdiff.judge.pairs import TensorPair
 from numdiff.judge.results import Finding
@@ -15,6 +16,7 @@ from numdiff.judge.tolerance.assumed_noise import step
 from numdiff.judge.tolerance.model_noise import Held, Values, blocks, hold, limits_of, score
 from numdiff.snapshot.ids import PARAM
 from numdiff.snapshot.manifest import Deviation, ModelNoise
+from numdiff.snapshot.recordings import GRADIENT
 
 # A fused optimizer rounds a weight once, and a plain one after each operation. So they may be so many epsilons apart.
 _WEIGHT_ROUNDINGS = 2
@@ -33,12 +35,12 @@ class _Sums:
     squares: float = 0.0  # Of the changes in magnitude.
     turned: float = 0.0  # Of the magnitudes that new moves the other way.
 
-    def add(self, old: Values, new: Values) -> None:
+    def add(self, old: Values, new: Values, may_turn: Values) -> None:
         was, now = np.abs(old), np.abs(new)
         self.old += float(was.sum())
         self.new += float(now.sum())
         self.squares += float(np.square(now - was, dtype=np.float64).sum())
-        self.turned += float(np.minimum(was, now)[(old * np.sign(new).conj()).real < 0].sum())
+        self.turned += float(np.minimum(was, now)[((old * np.sign(new).conj()).real < 0) & ~may_turn].sum())
 
     def growth(self, share: float) -> float:
         """Return the change in size, as a multiple of this share of the size and of what chance explains."""
@@ -70,7 +72,8 @@ def judge_update(finding: Finding, pair: TensorPair, noise: ModelNoise | None, d
         return JudgedUpdate(finding)
     summary, halves = pair.old.summary(pair.name), (_Sums(), _Sums())
     rms = summary.rms if summary else 0.0
-    beyond = _beyond_rounding(arrays[0], arrays[1], weight[0], rms, *halves)
+    unsure = _unsure_gradients(pair, weight[0].shape) if noise else repeat(None)
+    beyond = _beyond_rounding(blocks(*arrays, *weight), unsure, weight[0].dtype.part, rms, *halves)
     scored = score(beyond, noise.typical if noise else rms or 1)
     deviation = noise.total if noise else Deviation()
     limits, held, size = limits_of(deviation, scored.elements), hold(scored, deviation), scored.size or 1
@@ -95,21 +98,43 @@ def _resized(old: float, new: float) -> str:
     return "new does not update the weight" if old else "new updates the weight, and old does not"
 
 
+def _unsure_gradients(update: TensorPair, shape: tuple[int, ...]) -> Iterator[Values | None]:
+    """Yield, for each block, where the gradients differ and old's is within its noise of zero.
+
+    Adam makes a full step in the gradient's direction however small it is, so the update may go either way there.
+    """
+    sides = [each.snapshot.run(update.id._replace(backend="inputs")) for each in (update.old, update.new)]
+    noise, arrays = propagation.noise_of(sides[0], GRADIENT), propagation.dense_arrays(GRADIENT, *sides)
+    if noise is None or arrays is None or arrays[0].shape != shape:
+        return repeat(None)
+    level = limits_of(noise.total, arrays[0].size).local * noise.typical
+    return ((np.abs(old) <= level) & (old != new) for old, new in blocks(*arrays))
+
+
 def _beyond_rounding(
-    old: Array, new: Array, weight: Array, rms: float, outward: _Sums, inward: _Sums
+    values: Iterable[tuple[Values, ...]],
+    unsure: Iterable[Values | None],
+    dtype: DType,
+    rms: float,
+    outward: _Sums,
+    inward: _Sums,
 ) -> Iterator[tuple[Values, Values]]:
-    """Yield old's values, and new's with as much of each error taken off as rounding explains. Add up the sums too."""
-    dtype = weight.dtype.part
-    for was, now, before in blocks(old, new, weight):
+    """Yield old's values, and new's with as much of each error taken off as rounding explains. Add up the sums too.
+
+    ``values`` has blocks of old's update, new's update and the weight, whose dtype is ``dtype``.
+    """
+    for (was, now, before), marked in zip(values, unsure, strict=False):
+        may_turn = np.zeros(len(was), bool) if marked is None else marked
         finite = np.isfinite(was) & np.isfinite(before)
         was, now, before = (np.where(finite, each, 0) for each in (was, now, before))
         is_outward = ((was + now) * np.sign(before).conj()).real >= 0
-        outward.add(was[is_outward], now[is_outward])
-        inward.add(was[~is_outward], now[~is_outward])
+        for sums, half in ((outward, is_outward), (inward, ~is_outward)):
+            sums.add(was[half], now[half], may_turn[half])
         largest = np.maximum(np.maximum(np.abs(before), np.abs(before + was)), 2.0**dtype.min_exponent)
-        allowed = _WEIGHT_ROUNDINGS * dtype.eps * largest + _STEPS * step(dtype) * np.maximum(
-            np.abs(was), rms
-        )
+        share = (
+            _STEPS * step(dtype) + 2 * may_turn
+        )  # A step that is turned around is off by twice its length.
+        allowed = _WEIGHT_ROUNDINGS * dtype.eps * largest + share * np.maximum(np.abs(was), rms)
         error = now - was
         yield was, was + error * (1 - allowed / np.maximum(np.abs(error), allowed))
 

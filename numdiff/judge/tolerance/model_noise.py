@@ -112,7 +112,9 @@ def hold(scored: Scored, noise: Deviation) -> Held:
         for name, figure in asdict(scored.deviation).items()
     )
     beyond = (
-        f"is {used:.3g} times what rounding explains" if used < math.inf else "is no rounding: it is exact"
+        f"is {used:.3g} times what rounding explains"
+        if used < math.inf
+        else "is not zero, though rounding does not move it"
     )
     return Held(
         {f"noise_{name}": limit for name, limit in limits.items()},
