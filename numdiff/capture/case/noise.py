@@ -121,8 +121,10 @@ def _stored_noise(call: BackendCall, wanted: Mapping[str, Wanted]) -> dict[str, 
                 dense_values(store.array(each), call.device) for each in (entry, entry.parts[NOISE])
             )
             now = as_held_in(reference, was, dtype)
-            same = (now - was).abs() <= _SAME_REFERENCE * entry.noise.unit * spread.double()
-            if (same | (now == was) | (now.isnan() & was.isnan())).all():
+            # A reference that ends in a cast to float8 has that dtype, which has no arithmetic.
+            one, other = (each if each.is_complex() else each.double() for each in (now, was))
+            same = (one - other).abs() <= _SAME_REFERENCE * entry.noise.unit * spread.double()
+            if (same | (one == other) | (one.isnan() & other.isnan())).all():
                 found[name] = Measured(MeasuredNoise(to_array(spread, copy=True), entry.noise), now)
     return found
 

@@ -217,6 +217,16 @@ class WrongSlope(torch.autograd.Function):
         return (2 * x * dy).index_fill(-1, torch.tensor(7), 0)
 
 
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return (x > 0).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy
+
+
 @pytest.mark.parametrize(("grad", "variation"), [(True, None), (False, "gradients")])
 def test_finite_differences_find_a_gradient_that_is_wrong_in_float64_too(grad, variation):
     result = verified(normal("x", grad=grad), "gradients", eager=lambda x: WrongSlope.apply(x))
@@ -233,6 +243,8 @@ def test_finite_differences_find_a_gradient_that_is_wrong_in_float64_too(grad, v
         lambda x: x * x.detach(),
         lambda x: (x * 1e3).sin(),
         lambda x: x.float().tanh(),
+        lambda x: x.masked_fill(torch.arange(19) == 3, -math.inf).log_softmax(-1),
+        lambda x: Spike.apply(x),
         lambda x: functional.layer_norm(x[..., None], [1], x[0, :1]) + 1,
     ],
 )

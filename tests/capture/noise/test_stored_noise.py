@@ -49,6 +49,7 @@ KERNELS = [
     Kernel("only_flash", inputs=heads, backends={"eager": attend("FLASH_ATTENTION")}),
     Kernel("chain", inputs=inputs, backends={"eager": chain, "noise": fused}),
     Kernel("gross", inputs=vector, backends={"eager": wrong_in_its_own_dtype}),
+    Kernel("narrow", inputs=heads, backends={"eager": lambda x: x.sin().to(torch.float8_e4m3fn)}),
     Kernel("opaque", inputs=lambda rng: {"x": rng.normal(8)}, backends={"eager": opaque}),
 ]
 """
@@ -110,6 +111,7 @@ def test_a_fused_attention_is_held_to_the_noise_of_its_reference(old):
 
 def test_a_replay_uses_olds_noise_and_compare_judges_by_it(old, faulty):
     assert noise_of(faulty) == noise_of(old)
+    assert noise_of(faulty, "narrow") == noise_of(old, "narrow") != {"output": (None, None)}
     found = findings("compare", old.path, faulty.path, status=1)
     failed = found[f"{CASE}/noise/output"]
     assert failed["verdict"] == "values" and "times what rounding explains" in failed["reason"]

@@ -95,7 +95,7 @@ class _Loss:
                 centre, now = self.centre[output], outputs.get(output)
                 if now is None or now.shape != centre.shape:
                     return math.nan, math.inf
-                differs = (now != centre) & centre.isfinite()
+                differs = now != centre
                 change += float(((now - centre) * upstream)[differs].sum())
                 rounding = max(rounding, float((centre * upstream)[differs].norm()))
             changes.append(change / distance)
@@ -159,6 +159,9 @@ def _loss_of(call: BackendCall, reference: Mapping[str, Entry]) -> _Loss | None:
     upstream = {name: _parts(values_of(call.inputs, f"{UPSTREAM}.{name}")) for name in roots}
     if operators.by_design or stops.found or operators.eps > torch.finfo(torch.float32).eps:
         return None
+    # Autograd counts the upstream gradient of a masked output, such as minus infinity, and no slope can.
+    if not all(centre[name].isfinite().all() for name in roots):
+        return None
     fits = upstream and all(each.shape == centre[name].shape for name, each in upstream.items())
     return _Loss(plain, upstream, centre, operators.eps) if fits else None
 
@@ -186,6 +189,8 @@ def _contradiction(loss: _Loss, name: str, gradient: Tensor) -> Slope | None:
         some = waiting.pop()
         direction = torch.zeros_like(whole).put_(some, whole.take(some))
         slope, error = loss.slope(name, values, direction)
+        if slope == 0 and len(some) == len(places):  # A step function, whose gradient is a surrogate.
+            break
         expected = float((gradient * direction).sum())
         room = _WRONG * (max(abs(slope), typical) if len(some) == 1 else typical)
         if abs(slope - expected) > error + room:
