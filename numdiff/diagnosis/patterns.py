@@ -108,4 +108,6 @@ def find_patterns(
             region = sample.box(sample.changed) or region
     if what and what.kind == "nan_rows":
         where, what = (where if where and where.kind == "tail" else None), (what if plain else None)
+    if finding.in_shards:  # Their edges would pass for those of a tile or a loop.
+        where = None
     return Inspection(region, tuple(each for each in (where, what) if each), hint)

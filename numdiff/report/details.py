@@ -11,6 +11,7 @@ from numdiff.diagnosis.patterns import Inspection
 from numdiff.judge.results import Comparison, Finding, notes_of_kind
 from numdiff.judge.tolerance.assessment import Assessment, Element
 from numdiff.rule import limits_text
+from numdiff.snapshot.calls import describe_call
 from numdiff.snapshot.tensors import TensorSpec
 from numdiff.text import counted, distinct_figures, figure, index_text, shell_line, shorten, times
 
@@ -112,10 +113,7 @@ def context_of(comparison: Comparison, finding: Finding, group: FailureGroup | N
 def call_text(comparison: Comparison, finding: Finding) -> str:
     """Return where a program made the finding's call, or "" unless ``numdiff run`` collected it."""
     case = comparison.new.case(finding.origin) or (comparison.old and comparison.old.case(finding.origin))
-    if not case or not (call := case.call):
-        return ""
-    place = ", through ".join(call.sites) or "an unknown line"
-    return f"{place}{f', in the test {call.test}' * bool(call.test)} ({counted(call.count, 'call')})"
+    return describe_call(case.call) if case and case.call else ""
 
 
 def _alike(finding: Finding, group: FailureGroup) -> str:

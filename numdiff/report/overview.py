@@ -11,7 +11,7 @@ from numdiff.diagnosis.kernel_diff import changed_runs
 from numdiff.judge.results import Comparison, Finding, severity
 from numdiff.judge.verdicts import FAILING
 from numdiff.rule import stated
-from numdiff.snapshot.manifest import CONTROL
+from numdiff.snapshot.manifest import CONTROL, RECORDING
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.settings import Difference, flatten_settings, value_text
 from numdiff.text import counted, figure, first_of, listed, times, truncate
@@ -130,8 +130,8 @@ def accepted_gap_texts(comparison: Comparison) -> list[str]:
 def kernel_table(comparison: Comparison) -> list[tuple[str, ...]]:
     """Return a row of titles, and a row for each kernel. A column that is empty throughout is left out.
 
-    Kernels that fail come first, and then those that changed. Among them, a program's most frequent calls lead,
-    and otherwise the worst.
+    Kernels that fail come first, and then those that changed. Among them, a model's first divergence or a program's
+    most frequent calls lead, and otherwise the worst.
     """
     kernels = defaultdict(list)
     for finding in comparison.findings:
@@ -146,10 +146,12 @@ def kernel_table(comparison: Comparison) -> list[tuple[str, ...]]:
         findings = kernels[kernel]
         fails, changed = any(each.passed is False for each in findings), any(map(_has_changed, findings))
         reasons = [fails, kernel in blocked, changed, kernel in recompiled, True]
-        return reasons.index(True), -calls.get(kernel, 0), min(map(severity, findings))
+        later = all(each.id != comparison.first_divergence for each in findings)
+        return reasons.index(True), later, -calls.get(kernel, 0), min(map(severity, findings))
 
+    what = "module" if comparison.new.manifest.kind == RECORDING else "kernel"
     rows = [
-        {"kernel": name or "(file)", "calls": calls.get(name, 0), **_kernel_figures(kernels[name])}
+        {what: name or "(file)", "calls": calls.get(name, 0), **_kernel_figures(kernels[name])}
         for name in sorted(kernels, key=rank)
     ]
     titles = [title for row in rows[:1] for title in row if title not in _RARE or any(r[title] for r in rows)]

@@ -22,6 +22,7 @@ from numdiff.report.details import (
     summary,
     tolerance_text,
 )
+from numdiff.report.layers import layer_table
 from numdiff.text import cut, figure, listed, printable, shell_line, table, times, truncate
 
 SCREEN_LINES = 40
@@ -221,12 +222,15 @@ def unsettled_lines(comparison: Comparison, limit: int | None) -> list[str]:
 
 
 def _kernels(comparison: Comparison, everything: bool) -> list[str]:
+    """Return the table of kernels. For two precisions of a model, that of its layers says more."""
+    limit = None if everything else _SHOWN["kernels"] // 2 if comparison.failures else _SHOWN["kernels"] * 2
+    if layers := layer_table(comparison, limit):
+        return table(layers, right=(1, 2))
     rows = overview.kernel_table(comparison)
     if not rows[1:]:
         return []
     titles, *lines = table(rows, right=range(1, len(rows[0])))
-    limit = _SHOWN["kernels"] // 2 if comparison.failures else _SHOWN["kernels"] * 2
-    return [titles, *cut(lines, None if everything else limit, "")]
+    return [titles, *cut(lines, limit, "")]
 
 
 def _tensors(findings: Sequence[Finding]) -> list[str]:

@@ -189,3 +189,8 @@ def test_a_missing_rank_never_passes(compare):
 def test_a_snapshot_is_replaced_only_once_every_rank_has_finished(folder, compare):
     assert compare("single", "kept").passed
     assert [each.name for each in folder.glob(".*")] == [".kept.numdiff-new"]
+
+
+def test_the_edge_of_a_shard_is_not_taken_for_that_of_a_loop(compare):
+    said = numdiff.render(compare("single", "tp-fault"))
+    assert "scale factor of 1.01" in said and "onward" not in said

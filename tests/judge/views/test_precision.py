@@ -118,6 +118,9 @@ def test_the_table_of_layers_keeps_the_failure_when_it_is_shortened(folder):
     assert [row[0] for row in rows[:4]] == ["blocks.0.0", "blocks.0.1", "blocks.0.2", "blocks.0"]
     (wrong,) = (row for row in rows if row[0] == "blocks.1.2")
     assert float(wrong[1]) == pytest.approx(0.1, rel=0.1) and wrong[3] == "fails"
+    assert wrong[1] in numdiff.render(
+        result, everything=True
+    ) and "in execution order (worst" in numdiff.render(result)
     title, *few = layer_table(result, 3)
     assert "worst of each 5" in title[0] and len(few) == 3 and few[1][3] == "fails"
     assert not layer_table(numdiff.compare(folder / "narrow", folder / "wrong", allow_dtype_change=True))
