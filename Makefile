@@ -14,7 +14,7 @@ TORCH_TESTS ?= tests/compat tests/capture/hooks tests/capture/worker tests/captu
 BOUNDS_TESTS ?= tests/api tests/cli tests/report tests/capture/case/test_stored_tensors.py tests/measure/cpu \
 	tests/snapshot/test_*.py tests/cluster tests/test_pytest_plugin.py
 
-.PHONY: setup demo test test-torch-versions test-lower-bounds setup-oldest setup-newest lint bench clean
+.PHONY: setup demo test test-slow test-torch-versions test-lower-bounds setup-oldest setup-newest lint bench clean
 
 setup: $(READY)
 
@@ -31,8 +31,13 @@ $(READY): $(DEMO_READY) requirements-dev.txt
 demo: $(DEMO_READY)
 	PATH="$(abspath $(BIN)):$$PATH" sh examples/demo.sh
 
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile
+
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
 
 setup-oldest:
 	test -d $(OLDEST_VENV) || $(PYTHON) -m venv $(OLDEST_VENV)
