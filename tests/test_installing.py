@@ -11,6 +11,8 @@ import pytest
 from command import ROOT
 from packaging.requirements import Requirement
 
+pytestmark = pytest.mark.slow
+
 
 def run(*command, **options):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

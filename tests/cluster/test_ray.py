@@ -14,7 +14,10 @@ from command import command_line, environment, numdiff
 from object_store import running_store, url
 from ray_cluster import running_cluster, sandbox, until
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the tests find Ray's processes in /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the tests find Ray's processes in /proc"),
+]
 
 KERNELS = """
 from pathlib import Path

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from numdiff.arrays import Array
 from numdiff.measure.tiles import SEGMENT
 from numdiff.snapshot.manifest import Deviation
+from numdiff.text import times
 
 Values = NDArray[Any]
 
@@ -112,7 +113,7 @@ def hold(scored: Scored, noise: Deviation) -> Held:
         for name, figure in asdict(scored.deviation).items()
     )
     beyond = (
-        f"is {used:.3g} times what rounding explains"
+        f"is {times(used)} times what rounding explains"
         if used < math.inf
         else "is not zero, though rounding does not move it"
     )
