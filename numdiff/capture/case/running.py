@@ -162,7 +162,7 @@ def _make_inputs(task: CaseTask, context: WorkerContext) -> CaseInputs | Run:
     context.steps.begin(INPUTS, "inputs", large=False)
 
     def make() -> None:
-        made.append(varied(prepare_inputs(task, context.device), context.device, context.request.mode))
+        made.append(varied(prepare_inputs(task, context.device), context.device, context.request))
 
     outcome = _attempt(make, lambda: "inputs", context)
     context.steps.end()

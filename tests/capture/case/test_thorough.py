@@ -296,6 +296,11 @@ def test_overflow_that_the_plain_codes_dtype_explains_is_no_finding():
     assert verified(normal("x", dtype=torch.float16), "large huge offset", eager=naive).passed
 
 
+def test_without_measured_noise_no_input_is_harder_than_the_limit_for_its_dtype_allows():
+    result = verified(normal("x", grad=True), "offset large small", noise=False, eager=lambda x: x.var(-1))
+    assert result.passed and ran(result.new).keys() >= {"large", "small"}
+
+
 def test_a_limit_that_was_stated_for_ordinary_inputs_gives_way_to_measured_noise_alone():
     def by_hand(a, b):
         return (a[:, None] * b).flip(-1).sum(-1)

@@ -97,7 +97,7 @@ class ExactOperators(UntracedDispatchMode):
         if not all(map(_is_dense, operands)):
             return operator(*args, **kwargs)
         # Attention has this tag for its dropout, which is seldom on.
-        if torch.Tag.nondeterministic_seeded in operator.tags and not _is_attention(operator):
+        if torch.Tag.nondeterministic_seeded in operator.tags and not is_attention(operator):
             self.work += _work(operator, operands, [])
             return operator(*args, **kwargs)
         outs = set(map(storage_id, tensors_in(kwargs.get("out"))))
@@ -129,7 +129,7 @@ class ExactOperators(UntracedDispatchMode):
 
         A fused kernel scales a score in one way for its row's maximum and in another for the exponential.
         """
-        if _is_attention(operator):
+        if is_attention(operator):
             largest = magnitude(floats[0]) * magnitude(floats[1])
         elif "softmax" in name_of(operator) and any(name_of(each).endswith("mm") for each in self.operators):
             largest = magnitude(floats[0].clamp(min=0))
@@ -142,13 +142,14 @@ def _sum_rounding(dtype: torch.dtype) -> float:
     return torch.finfo(torch.promote_types(dtype, torch.float32)).eps
 
 
-def _is_attention(operator: Any) -> bool:
+def is_attention(operator: Any) -> bool:
+    """Return whether an operator is one of PyTorch's fused attentions."""
     return operator.namespace == "aten" and "attention" in name_of(operator)
 
 
 def _work(operator: Any, operands: list[Tensor], results: list[Tensor]) -> int:
     """Estimate what a call costs. Fused attention computes a score for each query and key, and returns none of them."""
-    scores = operands[0].numel() * max(operands[1].shape) if _is_attention(operator) else 0
+    scores = operands[0].numel() * max(operands[1].shape) if is_attention(operator) else 0
     return _WORK_OF_A_CALL + scores + sum(each.numel() for each in (*operands, *results))
 
 

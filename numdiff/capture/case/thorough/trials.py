@@ -21,6 +21,7 @@ from numdiff.capture.case.thorough.editing import FLOATS, arguments, copied, val
 from numdiff.capture.case.thorough.exact_operators import (
     ExactOperators,
     OutOfRange,
+    is_attention,
     is_pointwise,
     magnitude,
     name_of,
@@ -37,6 +38,8 @@ from numdiff.snapshot.ids import EAGER, MUTATED
 
 # A result must keep this share of its dtype's bits: 9 of float32's, and 4 of float16's.
 _BITS_KEPT = 0.4
+# Without measured noise, nothing tells the judge that some inputs are harder, so they must cost next to nothing.
+_BITS_KEPT_WITHOUT_NOISE = 0.8
 _OVERALL_SHARE = 1 / 4  # Its RMS error may be this share of what one element's may be.
 _WORSE = 1.5  # Where the case itself keeps fewer bits, its variation may have so many times its error.
 
@@ -65,8 +68,8 @@ class Trial:
 class PlainCode:
     """A kernel's plain code, and what it does with the inputs of the case that is to be varied."""
 
-    def __init__(self, base: CaseInputs, device: torch.device, *, backward: bool) -> None:
-        self.base, self.device, self.backward = base, device, backward
+    def __init__(self, base: CaseInputs, device: torch.device, *, backward: bool, noise: bool) -> None:
+        self.base, self.device, self.backward, self._noise = base, device, backward, noise
         self._function, self._true_function = _functions(base.task.kernel)
         self._is_watched = device.type != "mps"  # It has no float64.
         with self.rejections():
@@ -91,7 +94,7 @@ class PlainCode:
 
     def on(self, base: CaseInputs) -> "PlainCode":
         """Return the same code for another case."""
-        return PlainCode(base, self.device, backward=self.backward)
+        return PlainCode(base, self.device, backward=self.backward, noise=self._noise)
 
     def _call(self, function: Callable[..., Any], inputs: CaseInputs, backward: bool) -> BackendCall:
         return BackendCall(function, inputs, self.device, "random" if backward else None, fill=poison_byte)
@@ -144,7 +147,9 @@ class PlainCode:
 
     def _errors(self, trial: Trial, backward: bool) -> dict[str, Distance]:
         true = {} if trial.triton or trial.random else self.true_results(trial, backward=backward)
-        return {name: distance(own, true[name]) for name, own in trial.results.items() if name in true}
+        hidden = self.is_opaque or any(map(is_attention, self.forward.mode.operators))
+        bits = _BITS_KEPT if self._noise and not hidden else _BITS_KEPT_WITHOUT_NOISE
+        return {name: distance(own, true[name], bits) for name, own in trial.results.items() if name in true}
 
     @cached_property
     def _own_errors(self) -> dict[str, Distance]:
@@ -210,7 +215,7 @@ def _is_moderate(inputs: CaseInputs) -> bool:
     return all(size == 0 or low <= size <= high for size, low, high in sizes)
 
 
-def distance(own: Tensor, true: Tensor) -> Distance:
+def distance(own: Tensor, true: Tensor, bits_kept: float = _BITS_KEPT) -> Distance:
     """Return how far a result is from the true values. An unmatched NaN or infinity makes that infinite."""
     if own.shape != true.shape or own.is_complex() != true.is_complex():
         return _FAR
@@ -230,7 +235,7 @@ def distance(own: Tensor, true: Tensor) -> Distance:
     if not true.numel():
         return EQUAL
     errors, sizes = (own - true).abs(), true.abs().clamp(min=info.tiny)
-    peak, allowed = sizes.max(), info.eps**_BITS_KEPT
+    peak, allowed = sizes.max(), info.eps**bits_kept
     largest = (errors / sizes.clamp(min=sizes.median())).max()
     overall = (errors / peak).norm() / (sizes / peak).norm()
     return Distance(float(largest) / allowed, float(overall) / (allowed * _OVERALL_SHARE))

@@ -25,6 +25,7 @@ from numdiff.capture.case.thorough.values import meaning_of, with_other_values
 from numdiff.capture.materialize import dense_values
 from numdiff.capture.noise.measuring import plainly
 from numdiff.capture.tensors import to_array
+from numdiff.capture_options import CaptureOptions
 from numdiff.errors import IncompatibleError
 from numdiff.snapshot.ids import GRAD, role
 from numdiff.snapshot.manifest import Entry, Failure, Run, Variation
@@ -58,20 +59,22 @@ _MAKERS: dict[str, Callable[[PlainCode, str], CaseInputs]] = {
 }
 
 
-def varied(inputs: CaseInputs, device: torch.device, mode: str) -> CaseInputs:
+def varied(inputs: CaseInputs, device: torch.device, options: CaptureOptions) -> CaseInputs:
     """Return the inputs of the task's variation, unless it has none or they are replayed. Raises ``Skip``."""
     wanted = inputs.task.variation
     if wanted is not None and inputs.run.variation is None:
         base = copied(inputs)
         base = replace(base, run=replace(base.run, variation=wanted))
         try:
-            plain = PlainCode(base, device, backward=mode != "fwd")
+            plain = PlainCode(
+                base, device, backward=options.mode != "fwd", noise=options.noise and options.reference
+            )
         except (IncompatibleError, torch.OutOfMemoryError):
             raise
         except Exception:  # The case itself reports that.
             raise Inapplicable("the plain code does not run on the case's own inputs") from None
         inputs = _MAKERS[wanted.kind](plain, wanted.name)
-    if inputs.run.variation and not inputs.run.variation.backward and mode == "bwd":
+    if inputs.run.variation and not inputs.run.variation.backward and options.mode == "bwd":
         raise Inapplicable("it has no backward pass")
     return inputs
 
