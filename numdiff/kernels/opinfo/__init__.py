@@ -5,6 +5,7 @@ another version replays it without looking at its own samples.
 """
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -17,10 +18,10 @@ from numdiff.kernels.opinfo.arguments import decoded, leaves_of, mapped
 from numdiff.kernels.opinfo.exceptions import (
     ACCUMULATING,
     CUDA_ONLY,
-    LAYOUT_DEPENDENT,
     NO_REFERENCE,
     NOT_LENGTHENED,
     SKIPPED,
+    UNFIT_VARIATIONS,
     WELL_DEFINED,
     WITHOUT_OUT,
 )
@@ -54,7 +55,12 @@ def is_excluded(name: str, variant: str, n: int | None = None, variation: str | 
     """Leave `--thorough` the lengthened samples, and of their other variants only what concerns memory."""
     if variation is None:
         return False
-    if name in LAYOUT_DEPENDENT or (n is None and name not in NOT_LENGTHENED):
+    if n is None and name not in NOT_LENGTHENED:
+        return True
+    if any(
+        re.fullmatch(names, name) and re.fullmatch(unfit, variation)
+        for names, unfit in UNFIT_VARIATIONS.items()
+    ):
         return True
     if variation.endswith("_long") and not ACCUMULATING.search(name):
         return True

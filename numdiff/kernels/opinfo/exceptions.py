@@ -15,6 +15,10 @@ _UNINITIALISED = (
 SKIPPED = {
     **dict.fromkeys(_UNINITIALISED, "it returns uninitialised memory"),
     "as_strided.partial_views": "it reads memory outside its input, which a snapshot does not store",
+    **dict.fromkeys(
+        (f"nn.functional.max_unpool{axes}d" for axes in (1, 2, 3)),
+        "its samples repeat indices, which has no defined result; those of the .grad entry do not",
+    ),
 }
 NO_REFERENCE = {
     **dict.fromkeys(("hash_tensor", "nextafter"), "its result depends on the dtype's own bits"),
@@ -23,8 +27,11 @@ NO_REFERENCE = {
 # The database lists these on a CPU, or with `out=`, and torch's own tests then leave that out.
 CUDA_ONLY = re.compile(r"jiterator_.*")
 WITHOUT_OUT = {"_batch_norm_with_update", "histogramdd"}
-# They address memory by their own strides, so `--thorough` would change what they read.
-LAYOUT_DEPENDENT = {"as_strided", "as_strided_copy", "as_strided_scatter"}
+# The variations of `--thorough` that change what an operator's inputs mean. Both are regular expressions.
+UNFIT_VARIATIONS = {
+    "as_strided.*": ".*",  # They address memory by their own strides.
+    ".*_polynomial_.*": "large|huge|quotients|infinities|nans",  # The second input is a degree.
+}
 # They add up or count many values. A very long axis costs as much as all other variations, and only these get one.
 ACCUMULATING = re.compile(
     r"sum|mean|\b(cum)?prod|\bvar(_mean)?\b|\bstd|norm(?!al\b)|loss|entropy|kl_div|softm|dot\b|m[mv]\b|matmul|\.linear$|inner"
