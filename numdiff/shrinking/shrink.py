@@ -44,8 +44,8 @@ def case_to_shrink(snapshot: Snapshot, id: str) -> tuple[Case, str]:
         )
     if not any(_axes(snapshot, cases[0])):
         raise NumdiffError(
-            f"{cases[0].id} has no integer axis to shrink: give the kernel a sweep over its sizes, "
-            "or write a script of this case with 'numdiff explain --repro'"
+            f"{cases[0].id} has no integer axis to shrink: choose a case whose sizes are axes of the sweep, "
+            "or write a script of this one with 'numdiff explain --repro'"
         )
     return cases[0], wanted
 
@@ -88,6 +88,9 @@ def shrink(
     best = search.shrink()
     swept = [each.params for each in trials.snapshot.manifest.cases if each.kernel == case.kernel]
     neighbour = search.neighbour(swept)
+    if neighbour is None and (variation := case.inputs.variation):
+        plain = {axis: text for axis, text in best.items() if axis != variation.axis}
+        neighbour = plain if trials.results([plain], symptom, folder) == ["passes"] else None
     comparison = trials.judge([best], output())
     finding = symptom.shown_in(comparison, case_key(best))
     if finding is None:
