@@ -1,8 +1,9 @@
 """The ``OLD=NEW`` pairs of ``--map``, and the old names that a new name may stand for."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import combinations, product
 from typing import Any, NamedTuple
 
 from numdiff.errors import NumdiffError
@@ -65,6 +66,24 @@ class _Edit(NamedTuple):
 
     source: NameMap
     spans: list[tuple[int, int, str]]  # The start and end of each piece that changes, and old's text for it.
+
+
+class MapIndex:
+    """Finds the maps that may match a name, so that a list with a map for each tensor is not searched for each."""
+
+    def __init__(self, maps: Sequence[NameMap]) -> None:
+        self._maps = maps
+        self._globs = [at for at, each in enumerate(maps) if "*" in each.new]
+        self._plain: dict[str, list[int]] = defaultdict(list)
+        for at, each in enumerate(maps):
+            self._plain[each.new].append(at)
+
+    def for_name(self, name: str) -> list[NameMap]:
+        """Return the maps with a ``*``, and those that are a run of the name's parts, in their given order."""
+        edges = [-1, *(at for at, letter in enumerate(name) if letter in _SEPARATORS), len(name)]
+        runs = (name[before + 1 : stop] for before, stop in combinations(edges, 2))
+        places = {at for run in runs for at in self._plain.get(run, ())}
+        return [self._maps[at] for at in sorted(places.union(self._globs))]
 
 
 def old_names(name: str, maps: Sequence[NameMap]) -> Iterator[tuple[str, list[NameMap]]]:

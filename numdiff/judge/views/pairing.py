@@ -6,6 +6,7 @@ nothing as it is.
 
 from dataclasses import dataclass, field, replace
 
+from numdiff.judge.policy.name_map import MapIndex
 from numdiff.judge.policy.rules import Policy
 from numdiff.judge.results import Comparison
 from numdiff.judge.views.blame import check_replicas, name_ranks
@@ -75,7 +76,7 @@ def make_views(old: Snapshot, new: Snapshot, policy: Policy) -> Views:
 
 
 def _rename(views: Views, policy: Policy) -> None:
-    renamer = Renamer(views.old, views.new, policy.maps)
+    renamer = Renamer(views.old, views.new, MapIndex(policy.maps))
     views.new = renamer.view()
     if renamer.renamed:
         views.advice = _LESS_ROUNDING

@@ -8,7 +8,7 @@ import numpy as np
 from numdiff.arrays import Array
 from numdiff.dtypes import DTYPES, DType
 from numdiff.errors import DamagedError
-from numdiff.judge.results import Finding
+from numdiff.judge.results import Finding, with_warnings
 from numdiff.judge.views.derived import DerivedStore, Values, can_encode, computed
 from numdiff.snapshot.ids import TensorId
 from numdiff.snapshot.manifest import RECORDING, Case, Deviation, Entry, ModelNoise, Run
@@ -16,6 +16,7 @@ from numdiff.snapshot.reader import Snapshot, paired_cases
 from numdiff.snapshot.summary import summarise
 
 _INPUTS = "inputs"
+_VANISHED = "it underflows: every value is too small for the coarser dtype, and was judged as zero"
 _UNROUNDED = "unrounded"  # The part of a rounded entry that is the stored one.
 # Noise is measured more generously in float32 than in half precision: a rounding counts 16 times, and the terms of a
 # sum 8 times more. So the margin is about 16 for elementwise code, and about 64 for a model of matrix products.
@@ -29,6 +30,7 @@ class Rounder:
     old: Snapshot
     new: Snapshot
     stored: dict[TensorId, tuple[str, str]] = field(default_factory=dict)  # Of the pairs that were rounded.
+    vanished: set[TensorId] = field(default_factory=set)  # Those in which all of one side became zero.
 
     def views(self) -> tuple[Snapshot, Snapshot]:
         """Return both snapshots, in which the floats of a pair have one dtype."""
@@ -45,6 +47,8 @@ class Rounder:
                     continue
                 if {old.dtype, new.dtype} != {dtype.name}:
                     self.stored[id] = old.dtype, new.dtype
+                if _vanishes(old, dtype, stores[0]) or _vanishes(new, dtype, stores[1]):
+                    self.vanished.add(id)
                 changed[0][id] = replace(both[0], model_noise=_scaled(old.model_noise, growth))
                 changed[1][id._replace(key=now.key)] = both[1]
         if not self.stored:
@@ -68,7 +72,7 @@ class Rounder:
         if dtypes is None or finding.old is None or finding.new is None:
             return finding
         return replace(
-            finding,
+            with_warnings(finding, [_VANISHED] * (finding.origin in self.vanished)),
             verdict="close" if finding.verdict == "identical" else finding.verdict,
             old=replace(finding.old, dtype=dtypes[0]),
             new=replace(finding.new, dtype=dtypes[1]),
@@ -122,6 +126,12 @@ def _scaled(noise: ModelNoise | None, growth: float) -> ModelNoise | None:
         return noise
     total = Deviation(*(growth * figure for figure in astuple(noise.total)))
     return ModelNoise(noise.typical, total, total, scaled=True)
+
+
+def _vanishes(entry: Entry, dtype: DType, store: DerivedStore) -> bool:
+    """Return whether a tensor that is not zero rounds to zero throughout, as a float16 gradient may without scaling."""
+    least = 2.0**dtype.min_exponent * dtype.eps / 2
+    return entry.dtype != dtype.name and 0 < (entry.summary or summarise(store.array(entry))).max_abs <= least
 
 
 def _rounded(entry: Entry, dtype: DType, store: DerivedStore) -> Entry | None:

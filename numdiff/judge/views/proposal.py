@@ -16,6 +16,9 @@ from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.recordings import ROOT
 
 _MOST_NAMES = 5000  # Aligning more would take longer than judging them.
+_MOST_PAIRS = (
+    500 * 500
+)  # Likewise where the shapes differ in places, and each name is tried against every other.
 _MOST_MAPS = 100  # A longer proposal is no help.
 _SAMPLE_BYTES = 256  # So many of a tensor's first bytes tell it from the others in a file.
 
@@ -121,15 +124,19 @@ def _align(old: dict[str, _Traits], new: dict[str, _Traits]) -> dict[str, str]:
         [name for name in new if name not in pairs],
     )
     shapes = [old[name].shapes for name in was], [new[name].shapes for name in now]
-    blocks = (
-        [(0, 0, len(was))]
-        if shapes[0] == shapes[1]
-        else SequenceMatcher(None, *shapes, False).get_matching_blocks()
-    )
-    for first, second, size in blocks:
+    for first, second, size in _matching_blocks(*shapes):
         pairs.update(zip(now[second : second + size], was[first : first + size], strict=True))
     # A few that agree by chance are no renaming.
     return pairs if 2 * len(pairs) > min(len(old), len(new)) else {}
+
+
+def _matching_blocks(old: list[Hashable], new: list[Hashable]) -> Sequence[tuple[int, int, int]]:
+    """Return each run of equal shapes, as its start in old, its start in new and its length."""
+    if old == new:
+        return [(0, 0, len(old))]
+    if len(old) * len(new) > _MOST_PAIRS:
+        return []
+    return SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
 
 
 def _shortest_maps(pairs: dict[str, str]) -> list[NameMap]:

@@ -2,13 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 from numdiff.errors import NumdiffError
-from numdiff.judge.policy.name_map import NameMap, old_names
+from numdiff.judge.policy.name_map import MapIndex, NameMap, old_names
 from numdiff.snapshot.ids import PARAM, join_id
 from numdiff.snapshot.manifest import RECORDING, Case, Run, leaf_names, map_runs, runs_of
 from numdiff.snapshot.reader import Snapshot
@@ -27,7 +27,7 @@ class Renamer:
 
     old: Snapshot
     new: Snapshot
-    maps: Sequence[NameMap]
+    maps: MapIndex
     used: set[NameMap] = field(default_factory=set)
     renamed: int = 0  # So many names changed.
 
@@ -73,14 +73,14 @@ class Renamer:
     def _leaf(self, kernel: str, old_kernel: str, name: str) -> str | None:
         known = self._old_spellings.get(old_kernel, {})
         for role, spelt in self._spellings(kernel, name):
-            for candidate, maps in old_names(spelt, self.maps):
+            for candidate, maps in old_names(spelt, self.maps.for_name(spelt)):
                 if (role, candidate) in known:
                     self.used.update(maps)
                     return known[role, candidate]
         return None
 
     def _kernel(self, name: str) -> str | None:
-        for candidate, maps in old_names(name, self.maps):
+        for candidate, maps in old_names(name, self.maps.for_name(name)):
             if candidate in self._old_leaves:
                 self.used.update(maps)
                 return candidate

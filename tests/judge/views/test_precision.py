@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from snapshots import bfloat16, case, normal, write
+from snapshots import bfloat16, case, normal, write, write_plain
 from torch import nn
 
 import numdiff
@@ -147,6 +147,16 @@ def test_tensors_are_judged_at_the_coarser_dtype(dtype):
 def test_other_changes_still_fail(old, new):
     with pytest.raises(AssertionError):
         numdiff.assert_close(new, old, allow_dtype_change=True)
+
+
+@pytest.mark.parametrize(("size", "warnings"), [(2.0**-25, 1), (2.0**-24, 0), (0.0, 0)])
+def test_a_tensor_that_underflows_has_a_warning(tmp_path, size, warnings):
+    x = np.full(8, size, np.float32)
+    old, new = (
+        write_plain(tmp_path / f"{each.dtype}.safetensors", x=each) for each in (x, x.astype(np.float16))
+    )
+    (finding,) = numdiff.compare(old, new, allow_dtype_change=True).findings
+    assert finding.passed and sum("underflows" in each for each in finding.warnings) == warnings
 
 
 def test_a_kernels_inputs_must_be_equal_once_rounded(tmp_path):
