@@ -107,7 +107,8 @@ def _complete(comparison: Comparison) -> ChecklistItem:
         advice = "Complete that snapshot, and run the release again."
         return unproven("complete", Objection(why, advice, tuple(comparison.incomplete)))
     counts = (
-        f"{counted(len(side.manifest.cases), 'case')} in {name}" for name, side in comparison.sides.items()
+        f"{counted(len(side.manifest.applicable_cases), 'case')} in {name}"
+        for name, side in comparison.sides.items()
     )
     return ticked("complete", [f"both are whole, with {' and '.join(counts)}"])
 
