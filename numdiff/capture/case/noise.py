@@ -24,12 +24,16 @@ from numdiff.snapshot.manifest import NO_RUN, NOISE, Entry, Run
 from numdiff.snapshot.reader import SafetensorsStore
 from numdiff.snapshot.storage.folder import LocalFolder
 from numdiff.snapshot.tensors import MeasuredNoise, MemoryStore
+from numdiff.snapshot.variations import is_long
 
 _LAUNCHES_TRITON = "the reference launches a Triton kernel, whose roundings cannot be changed"
 # An earlier reference is the same if no element moved by more than this share of its spread.
 _SAME_REFERENCE = 1 / 8
 # From an upstream gradient of ones, many terms are equal, so their errors add up where random ones would cancel.
 _BROADCAST_MARGIN = 2.0
+# A correct kernel may add its terms one by one in float32, with an error that grows as the root of their number.
+# Along the long axis of ``--thorough``, such sums took up to 35 times the noise that PyTorch's own sums show.
+_LONG_MARGIN = 64.0
 
 
 def with_noise(
@@ -59,6 +63,7 @@ def with_noise(
             found[name] = "it is sparse" if "indices" in entry.parts else f"{dtype.name} has too few values"
         else:
             margin = _BROADCAST_MARGIN if role(name) == GRAD_BROADCAST else 1.0
+            margin *= _LONG_MARGIN if is_long(call.inputs.run.variation) and dtype.part.bits >= 32 else 1.0
             wanted[name] = Wanted(dense_values(array, call.device), getattr(torch, dtype.name), margin)
     found |= _stored_noise(call, wanted)
     found = dict.fromkeys(wanted, _LAUNCHES_TRITON) | found

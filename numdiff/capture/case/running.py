@@ -25,6 +25,7 @@ from numdiff.capture.case.thorough.varying import (
     has_slopes_checked,
     held_in_own_range,
     is_exempt,
+    options_in,
     varied,
     with_rejection_as_skip,
 )
@@ -107,8 +108,7 @@ def run_case(task: CaseTask, context: WorkerContext) -> tuple[Case, MemoryStore]
         ), MemoryStore()
     key, variation = key_of(inputs), inputs.run.variation
     context = replace(context, keeps_graphs=context.reuse.begin(inputs))
-    if variation and not variation.backward:
-        context = replace(context, request=replace(context.request, mode="fwd"))
+    context = replace(context, request=options_in(variation, context.request))
     room = devices.memory_bytes(context.device) // _RESIDENT_SHARE if context.verifying else 0
     files = CaseFiles(
         job.folder if job.key else f"{job.folder}/{FileNames()[key]}", FileNames([INPUTS]), room

@@ -412,7 +412,8 @@ def _annotate_alone(case: _VerifyCase, pair: TensorPair, finding: Finding) -> Fi
     )
     if not (pair.name in reference or mutates or finding.verdict == "corrupt"):
         if reference.failure:
-            finding = pair.uncovered("inconclusive", case.no_reference_text(), _GIVE_A_REFERENCE)
+            advice = _NAME_A_TWIN if case.case.call else _GIVE_A_REFERENCE
+            finding = pair.uncovered("inconclusive", case.no_reference_text(), advice)
         else:
             finding = pair.uncovered("skipped", case.no_reference_text())
     return replace(finding, against="reference")

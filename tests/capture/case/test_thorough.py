@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -294,6 +295,20 @@ def test_overflow_that_the_plain_codes_dtype_explains_is_no_finding():
         return x.exp() / x.exp().sum(-1, True)
 
     assert verified(normal("x", dtype=torch.float16), "large huge offset", eager=naive).passed
+
+
+def test_a_long_sum_may_be_added_term_by_term_but_not_lose_its_end():
+    def one_by_one(x):
+        return torch.from_numpy(np.cumsum(x.square().numpy(), -1)[:, -1].copy())
+
+    result = verified(
+        normal("x"),
+        "axis1_long",
+        eager=lambda x: x.square().sum(-1),
+        mine=one_by_one,
+        short=lambda x: x[:, :69_888].square().sum(-1),
+    )
+    assert [each.backend for each in result.failures] == ["short"] and failing(result) == {"axis1_long"}
 
 
 def test_without_measured_noise_no_input_is_harder_than_the_limit_for_its_dtype_allows():

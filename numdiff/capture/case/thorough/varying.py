@@ -30,7 +30,7 @@ from numdiff.errors import IncompatibleError
 from numdiff.snapshot.ids import GRAD, role
 from numdiff.snapshot.manifest import Entry, Failure, Run, Variation
 from numdiff.snapshot.tensors import MemoryStore
-from numdiff.snapshot.variations import is_torch_code
+from numdiff.snapshot.variations import is_long, is_torch_code
 
 
 def _with_gradients(plain: PlainCode, name: str) -> CaseInputs:
@@ -79,12 +79,23 @@ def varied(inputs: CaseInputs, device: torch.device, options: CaptureOptions) ->
     return inputs
 
 
+def options_in(variation: Variation | None, options: CaptureOptions) -> CaptureOptions:
+    """Return the options with only those passes that a variation's inputs were tried in.
+
+    The broadcast gradient is a layout, and its sums cancel in ways that other values or sizes may make far worse.
+    """
+    if variation is None:
+        return options
+    broadcast = options.broadcast and variation.kind in ("layout", "gradients")
+    return replace(options, mode=options.mode if variation.backward else "fwd", broadcast=broadcast)
+
+
 def has_slopes_checked(inputs: CaseInputs) -> bool:
     """Return whether finite differences check a case's gradients. Most variations would only repeat that."""
     variation = inputs.run.variation
     if variation is None:
         return inputs.task.layout is None
-    return variation.kind == "gradients" or (variation.kind == "size" and not variation.name.endswith("long"))
+    return variation.kind == "gradients" or (variation.kind == "size" and not is_long(variation))
 
 
 def held_in_own_range(entry: Entry, store: MemoryStore, dtype_name: str) -> None:
