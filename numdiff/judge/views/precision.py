@@ -1,6 +1,6 @@
 """Viewing two snapshots in different dtypes at the coarser one, for ``--allow-dtype-change``."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, field, replace
 
 import numpy as np
@@ -21,6 +21,9 @@ _UNROUNDED = "unrounded"  # The part of a rounded entry that is the stored one.
 # Noise is measured more generously in float32 than in half precision: a rounding counts 16 times, and the terms of a
 # sum 8 times more. So the margin is about 16 for elementwise code, and about 64 for a model of matrix products.
 _WIDE_MARGIN = 32
+_TF32_ROUNDING = (
+    2.0**-11
+)  # It is half of float16's epsilon: TF32 rounds the operands, and float16 the result too.
 
 
 @dataclass(eq=False)
@@ -37,8 +40,7 @@ class Rounder:
         sides = self.old, self.new
         stores = [DerivedStore(side.store) for side in sides]
         pairs = [(was, now) for was, now in paired_cases(*sides) if was and now]
-        floats = [(old, new) for pair in pairs for _, old, new in _entry_pairs(*pair)]
-        growth = max((_noise_growth(old, new) for old, new in floats), default=1.0)
+        growth = _noise_growth(self.old, [each[1:] for pair in pairs for each in _entry_pairs(*pair)])
         changed: list[dict[TensorId, Entry]] = [{}, {}]
         for was, now in pairs:
             for id, old, new, dtype in self._targets(was, now):
@@ -108,21 +110,39 @@ def _coarser(old: Entry, new: Entry) -> DType | None:
     return min(was, now, key=_precision) if can_encode(was) and can_encode(now) else None
 
 
-def _noise_growth(old: Entry, new: Entry) -> float:
-    """Return how many times old's measured noise new's dtype explains.
+def _noise_growth(old: Snapshot, pairs: Sequence[tuple[Entry, Entry]]) -> float | None:
+    """Return how many times old's measured noise new's dtypes explain, or None if new is nowhere coarser.
 
-    The largest of these counts for the whole model, since the float32 results of a bfloat16 model are as noisy as the
-    rest. New's own noise is not used, as unstable code would widen its own limit.
+    The coarsest dtype of each side counts for its whole model, since the float32 results of a bfloat16 model are as
+    noisy as the rest. New's own noise is not used, as unstable code would widen its own limit.
     """
-    was, now = _dtype(old), _dtype(new)
-    if was is None or now is None or _coarser(old, new) is not now:
-        return 1.0
-    return now.eps / was.eps / (_WIDE_MARGIN if was.part.bits >= 32 > now.part.bits else 1)
+    coarser = [dtype for was, now in pairs if (dtype := _coarser(was, now)) and dtype.name != was.dtype]
+    noisy = [dtype for was, _ in pairs if was.model_noise and (dtype := _dtype(was))]
+    if not coarser or not noisy:
+        return None
+    measured = max(*map(_rounding, noisy), _TF32_ROUNDING * _may_use_tf32(old))
+    return max(max(map(_rounding, coarser)) / measured, 1.0)
 
 
-def _scaled(noise: ModelNoise | None, growth: float) -> ModelNoise | None:
+def _rounding(dtype: DType) -> float:
+    """Return what the noise that is measured in a dtype is proportional to."""
+    return dtype.eps * (_WIDE_MARGIN if dtype.part.bits >= 32 else 1)
+
+
+def _may_use_tf32(recording: Snapshot) -> bool:
+    """Return whether a recording's noise has that of TF32 in it. By default, only convolutions on a GPU use that."""
+    inputs, settings = [case.inputs for case in recording.manifest.cases], recording.settings
+    on_gpu = any((each.device or "").startswith("cuda") for run in inputs for each in run.tensors.values())
+    convolves = any(name.endswith(".kernel_size") for run in inputs for name in run.values)
+    return on_gpu and any(
+        settings.get(f"flags.{newer}.fp32_precision") == "tf32" or settings.get(f"flags.{older}.allow_tf32")
+        for newer, older in [("cuda.matmul", "cuda.matmul"), *[("cudnn.conv", "cudnn")] * convolves]
+    )
+
+
+def _scaled(noise: ModelNoise | None, growth: float | None) -> ModelNoise | None:
     """Return the noise at the coarser dtype. Every module's inputs and weights were rounded, so none has less."""
-    if noise is None or growth == 1:
+    if noise is None or growth is None:
         return noise
     total = Deviation(*(growth * figure for figure in astuple(noise.total)))
     return ModelNoise(noise.typical, total, total, scaled=True)

@@ -9,6 +9,9 @@ from snapshots import bfloat16, case, normal, write, write_plain
 from torch import nn
 
 import numdiff
+from numdiff.formats.opening import open_pair
+from numdiff.judge.policy.rules import Policy
+from numdiff.judge.views.pairing import make_views
 from numdiff.report import page
 from numdiff.report.layer_plot import layer_plot
 from numdiff.report.layers import layer_errors, layer_table
@@ -88,6 +91,23 @@ def test_a_gradient_that_jumps_at_a_relu_is_inconclusive_and_does_not_fail(tmp_p
             model(X.to(dtype)).sum().backward()
     result = numdiff.compare(tmp_path / "old", tmp_path / "new", allow_dtype_change=True)
     assert result.unsettled and not result.failures
+
+
+def test_noise_that_is_coarse_already_is_not_scaled_up_as_that_of_float32_is(tmp_path):
+    def growth(old):
+        stored = open_pair(old, new)
+        sides = stored[0], make_views(*stored, Policy(allow_dtype_change=True)).old
+        was, now = (side.manifest.cases[0].run("").tensors["output"].model_noise for side in sides)
+        return now.total.mean / was.total.mean
+
+    model = nn.Conv1d(64, 4, 3)
+    plain = recorded(tmp_path / "plain", model, X)
+    mixed = recorded(tmp_path / "mixed", model, X, autocast=True)
+    new = recorded(tmp_path / "new", model.bfloat16(), X.bfloat16(), noise=False)
+    assert (growth(plain), growth(mixed)) == (2048, 1)
+    manifest = plain / "manifest.json"  # On a GPU, a convolution uses TF32 by default.
+    manifest.write_text(re.sub(r'("device": ?)"cpu"', r'\1"cuda:0"', manifest.read_text()))
+    assert growth(plain) == 16
 
 
 def test_autocast_is_judged_by_olds_noise_alone(tmp_path):
