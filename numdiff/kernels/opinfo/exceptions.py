@@ -31,6 +31,8 @@ WITHOUT_OUT = {"_batch_norm_with_update", "histogramdd"}
 UNFIT_VARIATIONS = {
     "as_strided.*": ".*",  # They address memory by their own strides.
     ".*_polynomial_.*": "large|huge|quotients|infinities|nans",  # The second input is a degree.
+    "_segment_reduce.*": "axis.*",  # Its offsets would point outside the input, and it does not check them.
+    ".*grid_sample.*": "small|tiny",  # The grid holds coordinates, which are added to the image's centre.
 }
 # They add up or count many values. A very long axis costs as much as all other variations, and only these get one.
 ACCUMULATING = re.compile(
