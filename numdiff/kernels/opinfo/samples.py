@@ -19,7 +19,7 @@ MOST_ROWS = 1024  # A lengthened tensor, or a result of it, has at most so many 
 _RANDOM = "it draws random numbers, which may differ between dtypes, backends and versions"
 
 
-class Sample(NamedTuple):
+class OperatorCall(NamedTuple):
     """The arguments of one call."""
 
     input: Any
@@ -79,22 +79,24 @@ def sample_inputs(
     raise numdiff.Skip(reason)
 
 
-def _samples(entry: Any, dtype: torch.dtype, device: torch.device, *, differentiable: bool) -> list[Sample]:
+def _samples(
+    entry: Any, dtype: torch.dtype, device: torch.device, *, differentiable: bool
+) -> list[OperatorCall]:
     """Return the samples in a fixed, shuffled order, since neighbours are alike. Scalars and empty ones come last."""
     with torch.enable_grad():
         made = entry.sample_inputs_func(entry, device.type, dtype, differentiable)
-        samples = [Sample(each.input, tuple(each.args), dict(each.kwargs)) for each in made]
+        samples = [OperatorCall(each.input, tuple(each.args), dict(each.kwargs)) for each in made]
     for sample in samples:  # A factory's result has no inputs to give a gradient to.
         sample.kwargs.pop("requires_grad", None)
     random.Random(0).shuffle(samples)
     return sorted(samples, key=lambda sample: any(each.numel() < 2 for each in sample.tensors()[:1]))
 
 
-def _prepared(entry: Any, sample: Sample, variant: str, most: int | None) -> dict[str, Any]:
+def _prepared(entry: Any, sample: OperatorCall, variant: str, most: int | None) -> dict[str, Any]:
     """Try the plain call, and return the inputs for the variant. Only a guess has a ``most`` for its result's size."""
     if not all(map(is_storable, leaves_of(sample))):
         raise Unfit("its samples hold objects, which a snapshot cannot store")
-    inputs = sample._asdict()
+    inputs = {"input": sample.input, "args": sample.args, "kwargs": sample.kwargs}
     input, args, kwargs = mapped(lambda each: each.clone() if isinstance(each, Tensor) else each, sample)
     before = _generator_states()
     try:
@@ -123,22 +125,22 @@ def _generator_states() -> list[bytes]:
     return [state.numpy().tobytes() for state in states]
 
 
-def _fits_in_place(sample: Sample, result: Any) -> bool:
+def _fits_in_place(sample: OperatorCall, result: Any) -> bool:
     input = sample.input
     if not isinstance(input, Tensor) or not isinstance(result, Tensor) or result.dtype != input.dtype:
         return False
     return result.shape == input.shape or (len(sample.tensors()) == 1 and result.numel() == input.numel())
 
 
-def _richness(sample: Sample) -> tuple[int, bool, bool]:
+def _richness(sample: OperatorCall) -> tuple[int, bool, bool]:
     """Return a key that is larger for samples on which more variations of ``--thorough`` can act."""
     shapes = [each.shape for each in sample.tensors() if each.numel() > 1]
     return min(len(shapes), 3), bool(shapes) and len(shapes[0]) > 1, len(set(shapes)) == 1
 
 
 def _lengthened(
-    sample: Sample, n: int, dtype: torch.dtype, rng: numdiff.Rng, *, square: bool
-) -> Iterator[Sample]:
+    sample: OperatorCall, n: int, dtype: torch.dtype, rng: numdiff.Rng, *, square: bool
+) -> Iterator[OperatorCall]:
     """Yield guesses at the sample with its first tensor's last axis ``n`` long. The operator tells which is right.
 
     The same size may recur as the last axis of other tensors, as any of their axes, or in a shape that is an
@@ -182,7 +184,7 @@ def _lengthened(
     )
     for guess in [(as_square, False)] * is_product + guesses:
         args = tuple(changed(each, *guess) for each in sample.args)
-        longer = Sample(changed(sample.input, *guess), args, changed(sample.kwargs, *guess))
+        longer = OperatorCall(changed(sample.input, *guess), args, changed(sample.kwargs, *guess))
         if longer.tensors()[0].shape[-1] == n:
             yield longer
 
