@@ -9,7 +9,15 @@ from numdiff.judge.modes.files import damaged_references, unlisted_tensors
 from numdiff.judge.modes.propagation import UpstreamSize, upstream_of
 from numdiff.judge.pairs import CasePair, RunPair, TensorPair, reference_of
 from numdiff.judge.pipeline import Checked, judge_pair
-from numdiff.judge.results import Finding, make_finding, make_uncovered, with_notes, with_problem
+from numdiff.judge.results import (
+    Finding,
+    as_uncovered,
+    make_finding,
+    make_uncovered,
+    with_notes,
+    with_problem,
+)
+from numdiff.judge.views.precision import is_rounded
 from numdiff.snapshot.ids import GRAD, MUTATED, OUTPUT, PARAM, UPSTREAM, role
 from numdiff.snapshot.integrity import is_edited
 from numdiff.snapshot.manifest import Case
@@ -34,6 +42,8 @@ EventKind = Literal["call", "input", "setting", "weight", "result", "upstream", 
 CallScope = tuple[int, int]  # The own code of one call: its rank, and when it was entered. At 0, the user's.
 
 _EDITED = "it does not match its digest: it changed after it was recorded"
+_ROUNDED_INPUTS = "beyond its limit, but within the noise that new measured, and new's inputs were rounded"
+_SAME_DTYPE = "record old in new's dtype and replay that, or give it a rule"
 _KINDS: dict[str, EventKind] = {
     INPUT: "input",
     HELD: "input",
@@ -253,7 +263,10 @@ def _annotate_leaf(pair: TensorPair, checked: Checked) -> Finding:
     if not pair.assume_noise and any(map(_lost_accuracy, (finding, back))):
         # Nor may new's code excuse itself by being noisy. Its noise counts only where old is about as accurate.
         pair = replace(pair, assume_noise=True)
-        return _annotate_leaf(pair, {pair: judge_pair(pair)})
+        finding = _annotate_leaf(pair, {pair: judge_pair(pair)})
+        if finding.problems == ("values",) and back.passed and is_rounded(pair.old.run.tensors[pair.name]):
+            return as_uncovered(finding, "inconclusive", _ROUNDED_INPUTS, advice=_SAME_DTYPE)
+        return finding
     if back.passed is not False:
         return replace(finding, verdict="close")
     alone = judge_pair(replace(pair, reference=None))

@@ -116,6 +116,15 @@ def test_autocast_is_judged_by_olds_noise_alone(tmp_path):
     assert numdiff.compare(old, new, allow_dtype_change=True, strict=True).passed
 
 
+def test_a_replay_does_not_fail_for_the_rounding_of_its_inputs(tmp_path):
+    old = recorded(tmp_path / "old", nn.LayerNorm(64), X + 12)
+    for eps in (1e-5, 1.0):
+        model = nn.LayerNorm(64).bfloat16()
+        model.forward = lambda x, eps=eps: nn.functional.layer_norm(x, (64,), eps=eps)
+        new = recorded(tmp_path / str(eps), model, X.bfloat16(), inputs_from=old)
+        assert numdiff.compare(old, new, allow_dtype_change=True).status == (1 if eps == 1 else 2)
+
+
 def test_the_page_plots_the_relative_error_in_execution_order(folder):
     result = numdiff.compare(folder / "wide", folder / "narrow", allow_dtype_change=True)
     layers = layer_errors(result)
