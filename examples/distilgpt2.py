@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("--inputs-from", metavar="OLD", help="replay each module on this recording's inputs")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--eps", type=float, help="the fault: another epsilon in transformer.h.3.ln_2")
+    parser.add_argument("--no-noise", action="store_true", help="do not measure noise, which only old needs")
     options = parser.parse_args()
 
     model = AutoModelForCausalLM.from_pretrained(NAME).to(getattr(torch, options.dtype)).eval()
@@ -32,7 +33,8 @@ def main() -> None:
     if options.eps is not None:
         model.transformer.h[3].ln_2.eps = options.eps
 
-    with numdiff.record(model, options.snapshot, inputs_from=options.inputs_from):
+    noise = False if options.no_noise else None
+    with numdiff.record(model, options.snapshot, inputs_from=options.inputs_from, noise=noise):
         model(tokens, labels=tokens).loss.backward()
 
 
