@@ -38,8 +38,8 @@ def trained(path, make, dtype=torch.float32, device="cpu", loop=train, **options
     return path
 
 
-def adamw(change=None, **options):
-    """Return a maker of an AdamW whose second step secretly uses other settings."""
+def adamw(change=None, at=(2,), **options):
+    """Return a maker of an AdamW that secretly uses other settings in some of its steps."""
 
     class Faulty(torch.optim.AdamW):
         steps = 0
@@ -47,7 +47,7 @@ def adamw(change=None, **options):
         def step(self):
             self.steps += 1
             settings = dict(group := self.param_groups[0])
-            group.update(change if change and self.steps == 2 else {})
+            group.update(change if change and self.steps in at else {})
             super().step()
             group.update(settings)
 
@@ -77,6 +77,16 @@ def test_fused_adamw_passes_against_plain(against_plain, replay):
     assert result.passed, numdiff.render(result)
     assert sum(each.name == "update" and each.passed for each in result.findings) == 6
     assert sum("setting fused changed" in text for each in result.findings for text in each.warnings) == 1
+
+
+@both
+@pytest.mark.parametrize(("beta", "passes"), [(torch.tensor(0.999).item(), True), (0.9989, False)])
+def test_a_beta_may_be_rounded_to_float32_as_cuda_does_but_no_further(tmp_path, beta, passes, replay):
+    old = trained(tmp_path / "old", adamw(), noise=not replay)
+    new = trained(
+        tmp_path / "new", adamw({"betas": (0.9, beta)}, (1, 2, 3)), inputs_from=old if replay else None
+    )
+    assert (result := numdiff.compare(old, new)).status == (0 if passes else 1), numdiff.render(result)
 
 
 FAULTS = {
@@ -117,6 +127,23 @@ def test_without_noise_an_update_of_another_size_still_fails(tmp_path):
     old = trained(tmp_path / "old", adamw(foreach=False), torch.bfloat16)
     new = trained(tmp_path / "new", adamw({"lr": 6e-4}, fused=True), torch.bfloat16)
     assert numdiff.compare(old, new).first_divergence == FIRST.format(2)
+
+
+def test_adam_may_step_either_way_on_a_gradient_within_its_noise_of_zero(tmp_path):
+    def record(name, shift):
+        model = nn.Sequential(nn.Linear(1, 8), nn.Identity())
+        nn.init.ones_(model[0].weight), nn.init.ones_(model[0].bias)
+        model[1].forward = lambda x: x * torch.tensor([1e-7 + shift, *range(1, 8)]) / 3
+        optimizer = torch.optim.Adam(model.parameters(), eps=1e-12)
+        with numdiff.record(model, tmp_path / name, optimizer=optimizer):
+            model(torch.ones(1, 1)).sum().backward()
+            optimizer.step()
+        return tmp_path / name
+
+    result = numdiff.compare(record("old", 0), record("new", -2e-7))
+    assert result.passed, numdiff.render(result)
+    turned = next(each for each in result.findings if each.id == "0.bias/optimizer_step=1/update")
+    assert turned.assessment.max_abs_error == pytest.approx(2e-3, rel=0.01)
 
 
 def test_a_gradient_that_is_changed_before_the_step_is_blamed_there(tmp_path):

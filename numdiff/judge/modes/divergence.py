@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from numdiff.dtypes import DTYPES
 from numdiff.judge.modes import propagation
-from numdiff.judge.modes.steps import judge_update
+from numdiff.judge.modes.steps import judge_state, judge_update
 from numdiff.judge.modes.timeline import CallScope, TimelineEvent
 from numdiff.judge.modes.updates import Update, measure_update
 from numdiff.judge.pairs import TensorPair
@@ -171,15 +171,7 @@ class DivergenceTracer:
         given = outside and event.kind in ("input", "upstream") and not event.is_step
         if given and event.kind == "input" and not self._carries_drift(event) and _differs(finding):
             return _as_inputs(finding, "the model's input differs, so what follows says nothing")
-        is_resized = False
-        if event.is_step and finding.name == UPDATE and event.pair:
-            noise = propagation.noise_of(event.pair.old, UPDATE) if self._carries_drift(event) else None
-            drift = 0.0 if noise and self._noise_applies(event) else self._carried(event)
-            finding, is_resized = judge_update(finding, event.pair, noise, drift)
-        elif event.pair and propagation.is_undecided(finding) and (outside or not self.replay):
-            held = propagation.held_to_noise(event.pair, event.pair.old, carried=self._carries_drift(event))
-            if held and not held.reason and not held.too_noisy:
-                finding = propagation.with_measured_limits(finding, held)
+        finding, is_final = self._by_own_rule(event)
         if finding.passed and given and not self._unmeasured and event.pair:
             held = propagation.held_to_noise(event.pair, event.pair.old, carried=True)
             self._unmeasured = held is None or held.reason is not None
@@ -192,7 +184,7 @@ class DivergenceTracer:
             self._failure if outside and (self.replay or event.is_step) else None
         ):
             return replace(finding, follows=follows)
-        if event.pair and propagation.is_only_values(finding) and not is_resized:
+        if event.pair and propagation.is_only_values(finding) and not is_final:
             finding, is_measured = self._by_noise(event, finding)
             if finding.passed is not False:
                 return finding
@@ -205,6 +197,23 @@ class DivergenceTracer:
             what = "the model's input" if event.kind == "input" else "the gradient from the loss"
             return _as_inputs(finding, f"{what} differs, so what follows says nothing")
         return with_notes(finding, self._blame(event))
+
+    def _by_own_rule(self, event: TimelineEvent) -> tuple[Finding, bool]:
+        """Judge a step's result, or a value that the default rule left undecided. Also return whether that is final."""
+        finding, pair, carried = event.finding, event.pair, self._carries_drift(event)
+        if pair is None:
+            return finding, False
+        noise = propagation.noise_of(pair.old, pair.name) if carried else None
+        if event.is_step and finding.name == UPDATE:
+            drift = 0.0 if noise and self._noise_applies(event) else self._carried(event)
+            return judge_update(finding, pair, noise, drift)
+        if event.is_step and event.kind == "result":
+            finding = judge_state(finding, pair, noise)
+        if propagation.is_undecided(finding) and not (self.replay and event.maker[1]):
+            held = propagation.held_to_noise(pair, pair.old, carried=carried)
+            if held and (held.reason or not held.too_noisy):
+                finding = propagation.with_measured_limits(finding, held)
+        return finding, False
 
     def _by_noise(self, event: TimelineEvent, finding: Finding) -> tuple[Finding, bool]:
         """Hold a value that is beyond its limit to measured noise. Also return whether that is decisive."""

@@ -13,6 +13,7 @@ from numdiff.judge.pairs import TensorPair
 from numdiff.judge.pipeline import judge_pair
 from numdiff.judge.policy.rules import with_noise_kind
 from numdiff.judge.results import Finding, with_problem
+from numdiff.judge.tolerance.assessment import Assessment
 from numdiff.judge.tolerance.assumed_noise import step
 from numdiff.judge.tolerance.model_noise import Held, blocks, hold, score
 from numdiff.snapshot.ids import GRAD, PARAM, UPSTREAM, role
@@ -68,11 +69,19 @@ def with_measured_limits(finding: Finding, held: Held) -> Finding:
     """Return the finding with the limits that measured noise gave it, and with their verdict."""
     assert finding.assessment is not None and finding.tolerance is not None
     used = held.used if math.isfinite(held.used) else None
-    measured = replace(finding.assessment, limits=held.limits, limit_used=used, noise_used=True)
+    measured = replace(
+        without_limits(finding.assessment), limits=held.limits, limit_used=used, noise_used=True
+    )
     finding = replace(
         finding, assessment=measured, tolerance=with_noise_kind(finding.tolerance, measured=True)
     )
     return as_failure(finding, held.reason) if held.reason else as_close(finding)
+
+
+def without_limits(assessment: Assessment) -> Assessment:
+    """Return the figures without the default rule's limits, which no longer apply."""
+    worst = assessment.worst and replace(assessment.worst, allowed=None)
+    return replace(assessment, limits={}, limit_used=None, worst=worst)
 
 
 def as_close(finding: Finding) -> Finding:
@@ -118,6 +127,11 @@ def is_undecided(finding: Finding) -> bool:
     """Return whether the default rule could not tell if a tensor's values are right."""
     default = finding.tolerance is not None and finding.tolerance.rule is None
     return default and finding.gap == "inconclusive" and finding.assessment is not None
+
+
+def is_open(finding: Finding) -> bool:
+    """Return whether the default rule did not pass a tensor's values, and found nothing else wrong."""
+    return is_only_values(finding) or is_undecided(finding)
 
 
 def within_gain(finding: Finding, drift: float) -> bool:

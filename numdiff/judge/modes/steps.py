@@ -1,4 +1,4 @@
-"""Judging the update of a recorded optimizer step at its own scale, which is far below that of its weight."""
+"""Judging a recorded optimizer step. Its update is judged at its own scale, which is far below that of its weight."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numdiff.dtypes import DType
+from numdiff.dtypes import DTYPES, DType
 from numdiff.judge.modes import propagation
 from numdiff.judge.pairs import TensorPair
 from numdiff.judge.results import Finding
 from numdiff.judge.tolerance.assumed_noise import step
-from numdiff.judge.tolerance.model_noise import Held, Values, blocks, hold, limits_of, score
-from numdiff.snapshot.ids import PARAM
+from numdiff.judge.tolerance.model_noise import Held, Values, blocks, hold, limits_of, score, typical_of
+from numdiff.snapshot.ids import PARAM, role
 from numdiff.snapshot.manifest import Deviation, ModelNoise
-from numdiff.snapshot.recordings import GRADIENT
+from numdiff.snapshot.reader import RunRef
+from numdiff.snapshot.recordings import GRADIENT, SETTING
 
 # A fused optimizer rounds a weight once, and a plain one after each operation. So they may be so many epsilons apart.
 _WEIGHT_ROUNDINGS = 2
@@ -66,21 +67,22 @@ def judge_update(finding: Finding, pair: TensorPair, noise: ModelNoise | None, d
         drift: The relative error of those inputs, where the noise does not account for it.
     """
     arrays = propagation.dense_arrays(pair.name, pair.old, pair.new)
-    weight = propagation.dense_arrays(PARAM, pair.old.snapshot.run(pair.id._replace(backend="inputs")))
-    is_open = propagation.is_only_values(finding) or propagation.is_undecided(finding)
-    if not (is_open and arrays and weight and weight[0].shape == arrays[0].shape):
+    weight = propagation.dense_arrays(PARAM, _inputs(pair.old, pair))
+    if not (propagation.is_open(finding) and arrays and weight and weight[0].shape == arrays[0].shape):
         return JudgedUpdate(finding)
     summary, halves = pair.old.summary(pair.name), (_Sums(), _Sums())
     rms = summary.rms if summary else 0.0
     unsure = _unsure_gradients(pair, weight[0].shape) if noise else repeat(None)
-    beyond = _beyond_rounding(blocks(*arrays, *weight), unsure, weight[0].dtype.part, rms, *halves)
+    dtype = weight[0].dtype.part
+    rounding = _STEPS * step(dtype) + _rounding_of_settings(pair, dtype)
+    beyond = _beyond_rounding(blocks(*arrays, *weight), unsure, dtype, rounding, rms, halves)
     scored = score(beyond, noise.typical if noise else rms or 1)
     deviation = noise.total if noise else Deviation()
     limits, held, size = limits_of(deviation, scored.elements), hold(scored, deviation), scored.size or 1
     if held.reason and not noise:
         held = held._replace(reason="it differs by more than the rounding of its weight explains")
     # A weight decay that half precision rounds away changes the two halves in opposite ways. A wrong rate does not.
-    share = _STEPS * step(weight[0].dtype.part) + limits.bias / size + drift
+    share = rounding + limits.bias / size + drift
     low, high = sorted(each.growth(share) for each in halves)
     old, new = sum(each.old for each in halves), sum(each.new for each in halves)
     is_resized = max(low, -high) > 1 or (not new and scored.deviation.mean > 0)
@@ -90,6 +92,35 @@ def judge_update(finding: Finding, pair: TensorPair, noise: ModelNoise | None, d
         held = held._replace(reason="new's update moves the weight the other way", used=math.inf)
     judged = propagation.with_measured_limits(finding, held) if noise else _with_assumed_limits(finding, held)
     return JudgedUpdate(judged, is_resized)
+
+
+def judge_state(finding: Finding, pair: TensorPair, noise: ModelNoise | None) -> Finding:
+    """Pass a state that is off only by the rounding of the step's settings, and by ``noise`` if that is given."""
+    arrays = propagation.dense_arrays(pair.name, pair.old, pair.new) if propagation.is_open(finding) else None
+    if not arrays or not arrays[0].dtype.inexact:
+        return finding
+    scored = score(blocks(*arrays), noise.typical if noise else typical_of(arrays[0]))
+    slack = _rounding_of_settings(pair, arrays[0].dtype.part)
+    held = hold(scored, noise.total if noise else Deviation(), slack)
+    if held.reason or held.too_noisy or not scored.size:
+        return finding
+    return propagation.with_measured_limits(finding, held) if noise else _with_assumed_limits(finding, held)
+
+
+def _rounding_of_settings(pair: TensorPair, dtype: DType) -> float:
+    """Return the relative error that ``1 - beta`` may have, for any of old's settings between 0 and 1.
+
+    CUDA's fused Adam rounds beta to float32 and then subtracts, which moves 1 - 0.999 by 1.3e-5 of itself.
+    """
+    inputs, eps = _inputs(pair.old, pair), min(dtype.eps, DTYPES["float32"].eps)
+    numbers = (inputs.number(name) for name in inputs.run.values if role(name) == SETTING)
+    return max(
+        (eps / 2 / (1 - each) for each in numbers if isinstance(each, float) and 0 < each < 1), default=0.0
+    )
+
+
+def _inputs(side: RunRef, pair: TensorPair) -> RunRef:
+    return side.snapshot.run(pair.id._replace(backend="inputs"))
 
 
 def _resized(old: float, new: float) -> str:
@@ -103,7 +134,7 @@ def _unsure_gradients(update: TensorPair, shape: tuple[int, ...]) -> Iterator[Va
 
     Adam makes a full step in the gradient's direction however small it is, so the update may go either way there.
     """
-    sides = [each.snapshot.run(update.id._replace(backend="inputs")) for each in (update.old, update.new)]
+    sides = [_inputs(each, update) for each in (update.old, update.new)]
     noise, arrays = propagation.noise_of(sides[0], GRADIENT), propagation.dense_arrays(GRADIENT, *sides)
     if noise is None or arrays is None or arrays[0].shape != shape:
         return repeat(None)
@@ -115,25 +146,24 @@ def _beyond_rounding(
     values: Iterable[tuple[Values, ...]],
     unsure: Iterable[Values | None],
     dtype: DType,
+    rounding: float,
     rms: float,
-    outward: _Sums,
-    inward: _Sums,
+    halves: tuple[_Sums, _Sums],
 ) -> Iterator[tuple[Values, Values]]:
     """Yield old's values, and new's with as much of each error taken off as rounding explains. Add up the sums too.
 
-    ``values`` has blocks of old's update, new's update and the weight, whose dtype is ``dtype``.
+    ``values`` has blocks of old's update, new's update and the weight, whose dtype is ``dtype``. The update's own
+    arithmetic may be off by ``rounding`` of it.
     """
     for (was, now, before), marked in zip(values, unsure, strict=False):
         may_turn = np.zeros(len(was), bool) if marked is None else marked
         finite = np.isfinite(was) & np.isfinite(before)
         was, now, before = (np.where(finite, each, 0) for each in (was, now, before))
         is_outward = ((was + now) * np.sign(before).conj()).real >= 0
-        for sums, half in ((outward, is_outward), (inward, ~is_outward)):
+        for sums, half in zip(halves, (is_outward, ~is_outward), strict=True):
             sums.add(was[half], now[half], may_turn[half])
         largest = np.maximum(np.maximum(np.abs(before), np.abs(before + was)), 2.0**dtype.min_exponent)
-        share = (
-            _STEPS * step(dtype) + 2 * may_turn
-        )  # A step that is turned around is off by twice its length.
+        share = rounding + 2 * may_turn  # A step that is turned around is off by twice its length.
         allowed = _WEIGHT_ROUNDINGS * dtype.eps * largest + share * np.maximum(np.abs(was), rms)
         error = now - was
         yield was, was + error * (1 - allowed / np.maximum(np.abs(error), allowed))
@@ -141,5 +171,5 @@ def _beyond_rounding(
 
 def _with_assumed_limits(finding: Finding, held: Held) -> Finding:
     assert finding.assessment is not None
-    finding = replace(finding, assessment=replace(finding.assessment, limits={}, limit_used=None))
+    finding = replace(finding, assessment=propagation.without_limits(finding.assessment))
     return propagation.as_failure(finding, held.reason) if held.reason else propagation.as_close(finding)

@@ -105,18 +105,14 @@ def limits_of(noise: Deviation, count: int) -> Deviation:
     )
 
 
-def hold(scored: Scored, noise: Deviation) -> Held:
-    """Hold new's figures to the limits that old's noise gives."""
-    limits = asdict(limits_of(noise, scored.elements))
+def hold(scored: Scored, noise: Deviation, slack: float = 0.0) -> Held:
+    """Hold new's figures to the limits that old's noise gives. Each value may be off by ``slack`` of itself too."""
+    limits = {name: each + slack for name, each in asdict(limits_of(noise, scored.elements)).items()}
     used, name = max(
         (figure / limits[name] if limits[name] else math.inf if figure else 0.0, name)
         for name, figure in asdict(scored.deviation).items()
     )
-    beyond = (
-        f"is {times(used)} times what rounding explains"
-        if used < math.inf
-        else "is not zero, though rounding does not move it"
-    )
+    beyond = f"is {times(used)} times what rounding explains" if used < math.inf else "cannot be rounding"
     return Held(
         {f"noise_{name}": limit for name, limit in limits.items()},
         used,
