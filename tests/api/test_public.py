@@ -12,13 +12,14 @@ import numdiff
 SIGNATURES = {
     "Kernel": "name * inputs backends sweep full exclude reference tolerance slow_backends",
     "Rule": "* match dtype command rtol atol ulps min_sqnr mean_rel_error exact outliers unordered ignore reason",
-    "assert_close": "new old reference * rtol atol exact rule strict allow_inconclusive",
+    "assert_close": "new old reference * rtol atol exact rule strict allow_inconclusive map allow_dtype_change",
     "assert_equivalent": "candidate plain * args kwargs",
-    "compare": "old new * reference rtol atol exact only policy strict allow_inconclusive trust_digests ray progress",
+    "compare": "old new * reference rtol atol exact only policy strict allow_inconclusive map allow_dtype_change "
+    "trust_digests ray progress",
     "compiled": "function * options",
     "dump": "name tensor *",
     "record": "model path * include exclude depth inputs_from force noise optimizer",
-    "release": "old new * rtol atol exact only policy strict allow_inconclusive progress",
+    "release": "old new * rtol atol exact only policy strict allow_inconclusive map allow_dtype_change progress",
     "render": "comparison * everything",
     "verify": "snapshot * against max_rel_error rtol atol only policy strict allow_inconclusive progress",
 }
