@@ -319,12 +319,11 @@ def _remedy(comparison: Comparison, key: str) -> str:
             if recorded
             else "Capture new again on old's inputs, with --inputs-from."
         )
-    can_accept = key != "crashes" and comparison.new.manifest.kind == "capture"
+    accept = " If the change is intended, run 'numdiff accept' before that capture."
     return (
-        f"Fix the cause, and {'record' if recorded else 'capture'} new again. "
-        "To release without a fix, add a waiver to the policy."
-        + " If the change is intended, run 'numdiff accept' and then capture new again."
-        * can_accept
+        f"Fix the cause and {'record' if recorded else 'capture'} new again."
+        + accept * (key != "crashes" and comparison.new.manifest.kind == "capture")
+        + " To release without a fix, add a waiver to the policy."
     )
 
 

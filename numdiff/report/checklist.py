@@ -45,11 +45,10 @@ class OpenItem:
 
     item: ChecklistItem
     brief: list[Fact]  # The few worst. Like failures share a line.
-    left_out: int  # The findings and facts that ``brief`` does not speak of.
+    left_out: int  # The findings that ``brief`` does not speak of, or else the facts.
     evidence: list[Fact]  # A line for each finding or fact.
     explain: str  # The command that shows the worst finding in depth, or "".
     fix: str  # The command that follows the advice, where one is known, or "".
-    advice: str
 
 
 def heading(comparison: Comparison) -> tuple[str, list[str]]:
@@ -74,16 +73,11 @@ def state_word(comparison: Comparison, item: ChecklistItem) -> str:
 
 def open_items(comparison: Comparison, checklist: Checklist) -> list[OpenItem]:
     """Return the open items, those that failed before those that lack evidence."""
-    opened = []
-    advised: dict[str | None, str] = {}
-    for item in sorted(checklist.open_items, key=lambda item: item.state != "failed"):
-        first = advised.setdefault(item.advice, item.title)
-        advice = item.advice if first == item.title else f"Do the same as for '{first}'."
-        opened.append(_open_item(comparison, item, advice or ""))
-    return opened
+    items = sorted(checklist.open_items, key=lambda item: item.state != "failed")
+    return [_open_item(comparison, item) for item in items]
 
 
-def _open_item(comparison: Comparison, item: ChecklistItem, advice: str) -> OpenItem:
+def _open_item(comparison: Comparison, item: ChecklistItem) -> OpenItem:
     found = diagnose(comparison)
     failures: list[Finding] = []
     brief = []
@@ -101,10 +95,10 @@ def _open_item(comparison: Comparison, item: ChecklistItem, advice: str) -> Open
     others = [Fact(truncate(fact, _WIDTH)) for fact in item.evidence if fact not in told]
     brief += others
     shown = FACTS if len(brief) > FACTS + 1 else len(brief)  # A count of the rest would take a line too.
-    left_out = sum(fact.stands_for for fact in brief[shown:])
+    left_out = sum(fact.stands_for for fact in brief[shown:] if fact.id) or len(brief[shown:])
     explain = shell_line(overview.explain_command(comparison, findings[0]) if findings else ())
     fix = shell_line(findings[0].command if findings else ())
-    return OpenItem(item, brief[:shown], left_out, evidence + others, explain, fix, advice)
+    return OpenItem(item, brief[:shown], left_out, evidence + others, explain, fix)
 
 
 def _group_fact(
@@ -412,7 +406,7 @@ def _open_lines(comparison: Comparison, opened: OpenItem, everything: bool) -> I
         yield f"      ... and {opened.left_out:,} more (--all)"
     if opened.explain:
         yield f"      evidence: {opened.explain}"
-    yield f"      next: {opened.advice}"
+    yield f"      next: {item.advice}"
     if opened.fix:
         yield f"      {COMMAND_LABEL}: {opened.fix}"
 

@@ -149,7 +149,7 @@ def _open_item(comparison: Comparison, opened: gate.OpenItem, room: int) -> str:
     lines = [f"- [ ] **{state}: {item.title}.** {item.why} [Evidence](#{_anchor(item)})"]
     lines += [code(str(fact), width=min(room // len(opened.brief), 2 * _WIDTH)) for fact in opened.brief]
     lines += [f"And {opened.left_out:,} more."] * bool(opened.left_out)
-    return "\n  - ".join([*lines, f"Next: {opened.advice}" + f" {code(opened.fix)}" * bool(opened.fix)])
+    return "\n  - ".join([*lines, f"Next: {item.advice}" + f" {code(opened.fix)}" * bool(opened.fix)])
 
 
 def _closed_item(comparison: Comparison, item: ChecklistItem) -> str:

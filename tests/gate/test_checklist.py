@@ -347,7 +347,9 @@ def test_an_open_item_sums_up_like_failures_and_counts_the_rest(tmp_path):
         )
         for side, off in (("old", False), ("new", True))
     )
-    text = numdiff.render(released(tmp_path, old, new, "")[0]).partition("other items")[0]
+    text = numdiff.render(released(tmp_path, old, new, "[[rule]]\nmatch = 'e/*'\natol = 0.1")[0]).partition(
+        "other items"
+    )[0]
     assert re.findall(r"(\w)/n=1/triton/output.0 \(and 3 more like it", text) == ["a", "b", "c"]
     assert "in 20 results." in text and "... and 8 more" in text
 
