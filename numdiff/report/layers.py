@@ -45,8 +45,9 @@ def _relative_error(finding: Finding) -> float | None:
 
 
 def worst_layer(layers: Sequence[LayerError]) -> LayerError:
-    """Return the one with the worst verdict, and among those the one with the largest error."""
-    return max(layers, key=lambda each: (list(_STATES.values()).index(each.state), each.error))
+    """Return the one with the worst verdict. Among those, a cause goes before its effects, and then the largest."""
+    order = list(_STATES.values())
+    return max(layers, key=lambda each: (order.index(each.state), not each.finding.follows, each.error))
 
 
 def layer_table(comparison: Comparison, most: int | None = None) -> list[tuple[str, ...]]:
@@ -69,5 +70,6 @@ def layer_table(comparison: Comparison, most: int | None = None) -> list[tuple[s
             max((each.error for each in own if each.direction == way), default=None)
             for way in _PASSES.values()
         )
-        rows.append((worst.finding.kernel, *map(figure, errors), _MARKS[worst.state]))
+        mark = "downstream" if worst.finding.follows else _MARKS[worst.state]
+        rows.append((worst.finding.kernel, *map(figure, errors), mark))
     return rows

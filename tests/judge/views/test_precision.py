@@ -151,7 +151,8 @@ def test_the_table_of_layers_keeps_the_failure_when_it_is_shortened(folder):
         result, everything=True
     ) and "in execution order (worst" in numdiff.render(result)
     title, *few = layer_table(result, 3)
-    assert "worst of each 5" in title[0] and len(few) == 3 and few[1][3] == "fails"
+    assert "worst of each 5" in title[0] and len(few) == 3 and few[1] == wrong
+    assert [row[3] for row in few] == ["downstream", "fails", "downstream"]
     assert not layer_table(numdiff.compare(folder / "narrow", folder / "wrong", allow_dtype_change=True))
 
 
