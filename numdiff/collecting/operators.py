@@ -95,6 +95,8 @@ def _examine(collector: Collector, operator: Any) -> _Watched:
             collector.tally.definers[kernel] = module
         elif definer == "__main__":
             left_out = NOT_IMPORTABLE
+    if operators.is_elementwise(operator):
+        collector.tally.elementwise.append(kernel)
     tensors = [
         at for at, each in enumerate(schema.arguments) if str(each.type) in ("Tensor", "Optional[Tensor]")
     ]

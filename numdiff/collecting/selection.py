@@ -50,7 +50,7 @@ def select_calls(spool: Path, request: CollectRequest, device: str | None) -> Co
     kind = device or next((str(case.device) for case in cases if case.device != "cpu"), "cpu")
     here = [case for case in cases if case.device == kind] or cases  # Or they all move to that device.
     fitting = {case.id: fitted for case in here if (fitted := _within(case, request.max_bytes // CASE_SHARE))}
-    chosen = _choose(list(fitting.values()), request)
+    chosen = _choose(list(fitting.values()), set(total.elementwise), request)
     present = set(map(id, here))
     elsewhere = f"calls on another device than {kind}, which --device chooses"
     for case in cases:
@@ -104,6 +104,7 @@ def _joined(tallies: list[Tally]) -> Tally:
         list(dict.fromkeys(entry for tally in tallies if tally.calls for entry in tally.import_path)),
         sum(tally.compiled_graphs for tally in tallies),
         list(dict.fromkeys(each for tally in tallies for each in tally.unseen)),
+        [kernel for tally in tallies for kernel in tally.elementwise],
     )
 
 
@@ -135,11 +136,11 @@ def _within(case: Case, limit: int) -> Case | None:
     return case
 
 
-def _choose(cases: list[Case], request: CollectRequest) -> set[str]:
+def _choose(cases: list[Case], elementwise: set[str], request: CollectRequest) -> set[str]:
     """Return the ids of the cases that fit the budget.
 
-    Functions come before operators. Each kernel first gets one case. The rest go by their cost for each call that they
-    stand for, which counts for more the more cases their kernel has.
+    Functions come before operators. Each kernel first gets one case, and further cases of elementwise operators come
+    last. Otherwise cases go by their cost for each call that they stand for, times how many their kernel has by then.
     """
     least = request.max_bytes / request.max_cases  # A small case still uses up its share of --max-cases.
     costs = {
@@ -152,6 +153,7 @@ def _choose(cases: list[Case], request: CollectRequest) -> set[str]:
         turns[case.id] = (
             not is_function(case.kernel),
             taken[case.kernel] > 1,
+            case.kernel in elementwise,
             costs[case.id] * taken[case.kernel],
         )
     chosen: set[str] = set()

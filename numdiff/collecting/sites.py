@@ -30,12 +30,15 @@ def calling_frames() -> list[FrameType] | None:
     """Return the innermost frame of the user's code, and then a library's if that is further in.
 
     Return None if the call only looks at the program's values, as printing, ``assert_close`` and ``numdiff.record``
-    do. On autograd's thread for a GPU, the frames are those of the main thread, which waits in ``backward``.
+    do. For autograd's thread on a GPU, the user's frame is that of the main thread, which waits in ``backward``.
     """
     frames = _frames_from(inspect.currentframe())
-    if frames == [] and torch_private.current_backward_pass() != -1:
-        return _frames_from(sys._current_frames().get(threading.main_thread().ident or 0))
-    return frames
+    if frames is None or torch_private.current_backward_pass() == -1:
+        return frames
+    if frames and _owner(frames[0].f_code.co_filename) == "user":
+        return frames
+    waiting = _frames_from(sys._current_frames().get(threading.main_thread().ident or 0))
+    return waiting and list(dict.fromkeys([waiting[0], *(frames or waiting)]))
 
 
 def _frames_from(frame: FrameType | None) -> list[FrameType] | None:

@@ -42,6 +42,7 @@ class Tally:
     import_path: list[str] = field(default_factory=list)
     compiled_graphs: int = 0
     unseen: list[str] = field(default_factory=list)  # What could not even be counted.
+    elementwise: list[str] = field(default_factory=list)  # The operators that are.
 
 
 def write_tally(stem: Path, tally: Tally) -> None:

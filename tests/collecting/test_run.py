@@ -324,3 +324,19 @@ def test_a_program_that_computes_nothing_leaves_no_snapshot(tmp_path):
     done = numdiff("run", "-o", "old", "--", "idle.py", cwd=tmp_path, input="hello", status=2)
     assert done.stdout == "hello\n" and "no call was collected" in done.stderr
     assert not (tmp_path / "old").exists()
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_backward_thread_and_arguments_on_the_host_are_collected(tmp_path):
+    lines = [
+        "import torch",
+        "x = torch.randn(8, 8, device='cuda', requires_grad=True)",
+        "y = x.tanh() * torch.tensor(2.0)",
+        "y.backward(y.detach())",
+    ]
+    (tmp_path / "train.py").write_text("\n".join(lines))
+    numdiff("run", "-o", "old", "--jobs", 1, "--", "train.py", cwd=tmp_path, status=0)
+    old = Captured(tmp_path / "old")
+    assert old.cases("aten.tanh_backward")[0]["call"]["sites"] == [f"train.py:4: {lines[3]}"]
+    assert old.cases("aten.mul.Tensor")[0]["call"]["on_host"] == ["other"]
+    assert inside("verify", old.path).exit_code == 0

@@ -15,9 +15,10 @@ from numdiff.collecting.spool import CollectRequest
 def collect(tmp_path):
     """Collects calls, each given as a kernel and its arguments. The first argument stands for the result."""
 
-    def collect(calls, *, max_bytes=10**7, max_cases=100, sample=True, killed=False):
+    def collect(calls, *, max_bytes=10**7, max_cases=100, sample=True, killed=False, elementwise=()):
         request = CollectRequest([], ["*"], max_bytes, max_cases, sample=sample)
         collector = Collector(tmp_path, request)
+        collector.tally.elementwise += elementwise
         for kernel, *values in calls:
             arguments = {f"x{number}": value for number, value in enumerate(values)}
             if finish := collector.observe(SeenCall(kernel, arguments, len(values))):
@@ -67,6 +68,14 @@ def test_the_budget_goes_to_the_most_frequent_calls(collect):
     found = collect([*calls, ("aten.huge", torch.ones(10**5))], max_bytes=100_000, sample=False)
     assert [case.call.count for case in found.cases] == [7, 8, 9, 10]  # Each is 4 kB in and 16 kB of results.
     assert "too large for --max-size: 1 call of aten.huge" in found.left_out
+
+
+def test_further_cases_of_an_elementwise_operator_come_last(collect):
+    adds = [("aten.add", torch.ones(n)) for n in (1, 2, 3) for _ in range(9)]
+    found = collect(
+        [*adds, *(("aten.mm", torch.ones(n)) for n in (5, 6))], max_cases=3, elementwise=["aten.add"]
+    )
+    assert [case.kernel for case in found.cases] == ["aten.add", "aten.mm", "aten.mm"]
 
 
 def test_a_process_that_is_killed_keeps_its_cases_and_kernels(collect):

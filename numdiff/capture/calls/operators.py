@@ -37,6 +37,7 @@ _WHOLE = (
 _PARTS_OF_WHOLE = re.compile(
     r"\w*(scaled_dot_product|flash_attention|efficient_attention|rnn|batch_norm|embedding_bag|ctc_loss)\w*backward\w*"
 )
+_ELEMENTWISE_LISTS = re.compile(r"aten::_foreach_(?!norm|powsum|mm)")
 # The one result to keep. The others are scratch space, or vectors whose signs any version may choose anew.
 ONLY_RESULTS = {
     "aten.embedding_bag": 0,
@@ -66,6 +67,11 @@ def operator_finder(kernel: str) -> Callable[[], Any]:
 def is_whole(schema: Any) -> bool:
     """Return whether an operator is collected in place of the operators that it calls."""
     return schema.name.startswith("aten::") and schema.name.removeprefix("aten::") in _WHOLE
+
+
+def is_elementwise(operator: Any) -> bool:
+    """Return whether an operator treats each element alone, so that its rounding hardly depends on the shapes."""
+    return torch.Tag.pointwise in operator.tags or bool(_ELEMENTWISE_LISTS.match(operator.name()))
 
 
 def written_arguments(schema: Any) -> list[str]:
@@ -99,10 +105,10 @@ def why_not_replayed(operator: Any) -> str | None:
         return NOT_COMPUTING
     if is_internal(schema.name):
         return "PyTorch's operators outside ATen, such as collectives"
-    if torch.Tag.nondeterministic_seeded in operator.tags and not is_whole(schema):
-        return "random operators"
     if namespace == "aten" and _PARTS_OF_WHOLE.fullmatch(name):
         return IN_FORWARD_CASE
+    if torch.Tag.nondeterministic_seeded in operator.tags and not is_whole(schema):
+        return "random operators"
     return None
 
 
