@@ -282,9 +282,8 @@ def _alternates(axis: str, failing: Collection[Facts], passing: Collection[Facts
 
 def _same(failing: Collection[Facts], field: str) -> list[_Trait]:
     value, *others = {getattr(facts, field) for facts in failing}
-    return (
-        [] if others or not value else [_Trait(f"only {value}", lambda facts: getattr(facts, field) == value)]
-    )
+    text = f"only in {'the backend ' * (field == 'backend')}{value}"
+    return [] if others or not value else [_Trait(text, lambda facts: getattr(facts, field) == value)]
 
 
 def _of_axes(failing: Collection[Facts], tiles: set[int]) -> Iterator[_Trait]:

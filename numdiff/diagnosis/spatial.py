@@ -164,7 +164,8 @@ def rows_text(sample: Sample, hit: Mask) -> str:
     names = [np.unravel_index(row, leading) for row in rows[:_LISTED]]
     texts = [str(each[0]) if len(each) == 1 else f"[{', '.join(map(str, each))}]" for each in names]
     listed = ", ".join(shorten(texts, _LISTED, "...", total=len(rows)))
-    return f"{len(rows):,} of {len(sample.rows):,}{'' if sample.whole else ' sampled'} ({listed})"
+    among = f"{len(sample.rows):,}{'' if sample.whole else ' sampled'}"
+    return f"{len(rows):,} of {among} ({'row' if len(rows) == 1 else 'rows'} {listed})"
 
 
 def _periodic(sample: Sample) -> Pattern | None:

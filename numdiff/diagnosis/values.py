@@ -15,6 +15,7 @@ from numdiff.text import counted
 _FEWEST = 32  # Values, for a claim about their statistics.
 _WILD = 2.0**24  # Times larger or smaller than the values around it.
 _TWO_ROUNDINGS = 0.75  # In epsilons: about the most that rounding n, and then 1/n, shifts a value.
+_ALLOWED_TF32 = "TF32, which the settings allow, in a matmul"
 _FORMATS = {23: "float32", 10: "TF32 or float16", 7: "bfloat16", 3: "float8_e4m3", 2: "float8_e5m2"}
 
 
@@ -50,7 +51,7 @@ def value_pattern(sample: Sample, *, placed: bool, tf32: bool) -> Pattern | None
         return _junk(sample) or _scale(sample, placed)
     return (
         _junk(sample)
-        or _truncation(sample)
+        or _truncation(sample, tf32=tf32)
         or _short_mantissas(sample)
         or short_products(sample, tf32=tf32)
         or _rounded_factor(sample)
@@ -81,13 +82,13 @@ def _zeros(sample: Sample) -> Pattern | None:
         return None
     if not sample.new.any():
         said = f"every {'' if sample.whole else 'sampled '}value became zero"
-        return Pattern("zeros", f"new zeros: {said}")
+        return Pattern("zeros", said)
     tiny = sample.size[sample.bad].max() < 2.0 ** (sample.pair.new.dtype.min_exponent)
     cause = "subnormal values flushed to zero" * bool(tiny)
     said = (
         f"{'all' if zeros == wrong else 'nearly all'} the wrong values {'' if sample.whole else 'sampled '}"
     )
-    return Pattern("zeros", f"new zeros: {said}are exactly 0", cause)
+    return Pattern("zeros", f"{said}are exactly 0", cause)
 
 
 def _junk(sample: Sample) -> Pattern | None:
@@ -150,7 +151,7 @@ def _mantissa_bits(values: Floats, dtype: DType) -> int | None:
     return 53 - (used & -used).bit_length()
 
 
-def _truncation(sample: Sample) -> Pattern | None:
+def _truncation(sample: Sample, *, tf32: bool) -> Pattern | None:
     dtype, bits = sample.pair.new.dtype, _mantissa_bits(sample.new, sample.pair.new.dtype)
     if bits is None or bits not in (dtype.mantissa, *_FORMATS):
         return None
@@ -163,9 +164,12 @@ def _truncation(sample: Sample) -> Pattern | None:
         if _is_truncated(moves, np.abs(fractions) < 0.7):
             narrower = "" if bits == dtype.mantissa else f" {bits} mantissa bits"
             said = f"rounding toward zero{narrower and ' to'}{narrower}: values shrank by up to 1 ULP"
+            said += f", {-moves.clip(-2, 2).mean():.2f} on average"
+            if tf32 and narrower and bits == 10:  # A product with ones shows how tensor cores cut an operand.
+                return Pattern("precision", said, _ALLOWED_TF32)
             target = _FORMATS[bits] if narrower else dtype.name
             cause = f"a cast to {target} that truncates instead of rounding to nearest"
-            return Pattern("truncation", f"{said}, {-moves.clip(-2, 2).mean():.2f} on average", cause)
+            return Pattern("truncation", said, cause)
     return None
 
 
@@ -230,7 +234,7 @@ def short_products(sample: Sample, *, tf32: bool) -> Pattern | None:
     said = "precision fell to about {} mantissa bits: relative RMS error {:.1e}, spread evenly".format
     even = error.evenness > 0.1 and error.noise > error.total / 100
     if tf32 and even and _within(error.total * 2**10, _CHAIN_ERROR):
-        return Pattern("precision", said(10, error.total), "TF32, which the settings allow, in a matmul")
+        return Pattern("precision", said(10, error.total), _ALLOWED_TF32)
     for bits, name in _OPERANDS.items():
         certain = error.shrink > 5 * error.noise / math.sqrt(error.count)
         if error.is_of(bits) and certain and _within(error.shrink * 2**bits, _PRODUCT_SHRINK):

@@ -45,6 +45,7 @@ class VerdictInfo:
     """The properties of a verdict. Waivers, reports and the checklist ask these, and keep no lists of their own."""
 
     passed: bool | None  # None means that nothing was judged.
+    phrase: str = ""  # What follows a count of failures, if the verdict's own name would not be understood.
     checklist_item: str | None = None  # The key of the release checklist's item that this verdict fails.
     about_kernel: bool = True  # False if the snapshots are at fault. Then it cannot be waived or reproduced.
     broken: bool = False  # A file or a run broke. That is an error in JUnit, and it cannot be accepted.
@@ -60,14 +61,20 @@ VERDICTS: dict[Verdict, VerdictInfo] = {
     "added": VerdictInfo(passed=True),
     "waived": VerdictInfo(passed=True),
     "corrupt": VerdictInfo(passed=False, checklist_item="intact", about_kernel=False, broken=True),
-    "error": VerdictInfo(passed=False, checklist_item="crashes", broken=True),
+    "error": VerdictInfo(passed=False, phrase="crashed", checklist_item="crashes", broken=True),
     "missing": VerdictInfo(passed=False, checklist_item="missing"),
-    "inputs": VerdictInfo(passed=False, checklist_item="inputs", about_kernel=False),
-    "shape": VerdictInfo(passed=False, checklist_item="types"),
-    "dtype": VerdictInfo(passed=False, checklist_item="types", measured=True),
-    "nonfinite": VerdictInfo(passed=False, checklist_item="nonfinite", measured=True, numeric=True),
-    "mutation": VerdictInfo(passed=False, checklist_item="mutation"),
-    "values": VerdictInfo(passed=False, checklist_item="tolerance", measured=True, numeric=True),
+    "inputs": VerdictInfo(
+        passed=False, phrase="with other inputs", checklist_item="inputs", about_kernel=False
+    ),
+    "shape": VerdictInfo(passed=False, phrase="with another shape", checklist_item="types"),
+    "dtype": VerdictInfo(passed=False, phrase="with another dtype", checklist_item="types", measured=True),
+    "nonfinite": VerdictInfo(
+        passed=False, phrase="with NaN or infinity", checklist_item="nonfinite", measured=True, numeric=True
+    ),
+    "mutation": VerdictInfo(passed=False, phrase="with other writes to inputs", checklist_item="mutation"),
+    "values": VerdictInfo(
+        passed=False, phrase="with wrong values", checklist_item="tolerance", measured=True, numeric=True
+    ),
     "nondeterministic": VerdictInfo(passed=False, checklist_item="determinism", measured=True, numeric=True),
     "uncovered": VerdictInfo(passed=None),
 }

@@ -12,13 +12,19 @@ from numdiff.judge.results import Comparison, Finding, notes_of_kind
 from numdiff.judge.tolerance.assessment import Assessment, Element
 from numdiff.rule import limits_text
 from numdiff.snapshot.calls import describe_call
+from numdiff.snapshot.ids import GRAD_BROADCAST, MUTATED, role
 from numdiff.snapshot.tensors import TensorSpec
+from numdiff.snapshot.variations import describe_variation
 from numdiff.text import counted, distinct_figures, figure, index_text, shell_line, shorten, times
 
 Line = tuple[str, str]  # A label and a text.
 COMMAND_LABEL = "to fix"  # The line with this label is a command, so a report must never cut it short.
 
 _LISTED = 3
+_MEANINGS = {  # For the names that a newcomer cannot guess.
+    GRAD_BROADCAST: "the gradient of {} from output.sum(), whose upstream gradient is all ones with a stride of 0",
+    MUTATED: "{} as the call left it, after writing to it in place",
+}
 _LEAST_SQNR = 20  # In dB. With more error than a tenth of the values, no looser tolerance is worth naming.
 
 
@@ -29,7 +35,8 @@ def summary(finding: Finding, look: Inspection | None = None, context: Iterable[
     """
     if finding.reason and finding.tolerance and _exceeds(finding) and _is_default(finding):
         finding = replace(
-            finding, reason=f"{finding.reason} ({dtypes_text(finding)}, {finding.tolerance.noise} noise)"
+            finding,
+            reason=f"{finding.reason} ({dtypes_text(finding)}; limit from {finding.tolerance.noise} noise)",
         )
     return _lines(finding, look, context, _in_brief)
 
@@ -95,9 +102,14 @@ def notes_of(finding: Finding) -> tuple[str, ...]:
 
 
 def context_of(comparison: Comparison, finding: Finding, group: FailureGroup | None = None) -> Iterator[Line]:
-    """Yield where a program made the call, the order of execution, the code that changed, and the failures like it."""
+    """Yield where the call and its inputs came from, the order of execution, the changed code, and like failures."""
     if call := call_text(comparison, finding):
         yield "called at", call
+    case = comparison.new.case(finding.origin)
+    if case and case.inputs.variation:
+        yield "inputs", describe_variation(case.inputs.variation)
+    if meaning := _MEANINGS.get(role(finding.name or "")):
+        yield "tensor", meaning.format((finding.name or "").partition(".")[2])
     if finding.id == comparison.first_divergence:
         yield "first", "the first divergence in execution order"
     if finding.follows:
@@ -228,7 +240,7 @@ def _where(assessment: Assessment, side: TensorSpec | None) -> str:
     total = "" if -1 in shape else f" of {math.prod(shape):,}"
     said = f"{assessment.exceeding:,}{total} element{'' if total == ' of 1' else 's'}"
     if 0 < assessment.nonfinite < assessment.exceeding:
-        said += f" ({assessment.nonfinite:,} with a NaN or infinity unmatched)"
+        said += f" ({assessment.nonfinite:,} by a NaN or infinity, and the rest by finite errors)"
     if not assessment.region or len(assessment.region) != len(shape) or assessment.exceeding == 1:
         return said
     axes = [
@@ -267,7 +279,7 @@ def _figures(assessment: Assessment) -> Iterator[str]:
 def _use(assessment: Assessment) -> str:
     used = assessment.limit_used
     if assessment.nonfinite:
-        return "; no limit allows a NaN or infinity that the other side lacks"
+        return "; no limit allows a change in NaN or infinity"
     said = f"; the error is {times(used)} times the limit" if used and math.isfinite(used) else ""
     if assessment.verdict != "values" or (assessment.sqnr_db or 0) < _LEAST_SQNR:
         return said

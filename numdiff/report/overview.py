@@ -9,7 +9,7 @@ from typing import Any
 
 from numdiff.diagnosis.kernel_diff import changed_runs
 from numdiff.judge.results import Comparison, Finding, severity
-from numdiff.judge.verdicts import FAILING
+from numdiff.judge.verdicts import FAILING, VERDICTS
 from numdiff.rule import stated
 from numdiff.snapshot.manifest import CONTROL, RECORDING
 from numdiff.snapshot.reader import Snapshot
@@ -180,7 +180,7 @@ def _kernel_figures(findings: list[Finding]) -> dict[str, int | str]:
         "waived": counts["waived"],
         "added": counts["added"],
         "not judged": counts["uncovered"],
-        "max error": "NaN or inf" if nonfinite else figure(largest),
+        "max abs error": "NaN or inf" if nonfinite else figure(largest),
         "times limit": times(used) if 0 < used < math.inf and not nonfinite else "-",
     }
 
@@ -209,7 +209,9 @@ def of_findings(comparison: Comparison) -> tuple[str, str]:
     rest, gaps = ", ".join(_tally(comparison)), _gaps_text(comparison) * ("uncovered" in counts)
     incomplete = "a snapshot is incomplete" * bool(comparison.incomplete)
     if comparison.failures:
-        kinds = ", ".join(f"{counts[each]:,} {each}" for each in FAILING if each in counts)
+        kinds = ", ".join(
+            f"{counts[each]:,} {VERDICTS[each].phrase or each}" for each in FAILING if each in counts
+        )
         said = f"{len(comparison.failures):,} of {total} ({kinds})"
         return "FAILED", _clauses(said, rest, gaps, incomplete)
     proven = any(finding.is_evidence for finding in findings)
@@ -240,7 +242,10 @@ def _changed_text(comparison: Comparison) -> str:
 def _gaps_text(comparison: Comparison) -> str:
     """Return how much was not judged, and why."""
     gaps = Counter(each.gap for each in comparison.findings if each.gap)
-    words = {"failed": "failed on both sides" if comparison.old else "failed"}
+    words = {
+        "failed": "failed on both sides" if comparison.old else "failed",
+        "unread": "unreadable but unchanged",
+    }
     words["inconclusive"] = "inconclusive" + " and accepted by --allow-inconclusive" * bool(
         comparison.accepted_gaps
     )
@@ -268,7 +273,7 @@ def passing_code_changes(comparison: Comparison) -> list[str]:
     for run, change in sorted(changed_runs(comparison).items(), key=lambda item: item[0].kernel in kernels):
         if run not in failed and run._replace(backend=None) not in failed:
             runs[change.sentence].append(str(run))
-    return [f"{first_of(ids)}: no failure, with changed {sentence}" for sentence, ids in runs.items()]
+    return [f"{first_of(ids)}: passes, with changed {sentence}" for sentence, ids in runs.items()]
 
 
 def explain_command(comparison: Comparison, finding: Finding) -> tuple[str, ...]:

@@ -3,6 +3,34 @@
 from numdiff.snapshot.ids import EAGER, case_identity, case_key
 from numdiff.snapshot.manifest import Case, Run, Variation
 
+# What each variation of values does to the inputs, and then what each other kind does.
+_DESCRIPTIONS = {
+    "large": "values of 20 to 1,000, where an exponential may overflow",
+    "huge": "values up to the dtype's largest, where a square or a cast to an integer may overflow",
+    "small": "values scaled down, where an epsilon matters",
+    "tiny": "values scaled so far down that their squares underflow",
+    "subnormals": "values around the smallest normal one",
+    "quotients": "a first input that is far larger than the others",
+    "infinities": "some infinite values",
+    "nans": "some NaN values",
+    "signed_zeros": "zeros of both signs",
+    "ties": "many equal values",
+    "offset": "values whose mean is far larger than their spread",
+    "masked_rows": "rows that are fully or mostly masked",
+    "unit_scalars": "1.0 for each Python float",
+    "layout": "the same values with other strides or another alignment",
+    "overlap": "tensors that share memory",
+    "size": "another size along an axis",
+    "history": "the same values, after other calls",
+    "gradients": "the same values, requiring gradients",
+}
+
+
+def describe_variation(variation: Variation) -> str:
+    """Return in a few words what a variation's inputs are like."""
+    said = _DESCRIPTIONS.get(variation.name) or _DESCRIPTIONS.get(variation.kind)
+    return f"the variation {variation.name}" + f": {said}" * bool(said)
+
 
 def is_torch_code(backend: str, run: Run) -> bool:
     """Return whether a run is of PyTorch's own operators, eager or compiled by Inductor, and no handwritten kernel."""

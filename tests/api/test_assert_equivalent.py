@@ -44,7 +44,7 @@ def test_a_chain_with_kinks_and_cancellation_passes_and_a_wrong_factor_does_not(
     numdiff.assert_equivalent(fused(lambda x, w, b: chain(x.flip(1), w.flip(1), b)), chain, *args)
     factor = 1 + 10 * torch.finfo(dtype).eps * (100 if dtype.itemsize > 2 else 1)
     said = failure(fused(chain, lambda result: result * factor), chain, *args)
-    assert "times what rounding explains" in said and ", measured noise)" in said
+    assert "times what rounding explains" in said and "; limit from measured noise)" in said
 
 
 def test_a_fault_in_the_backward_pass_alone_is_named_by_its_argument():

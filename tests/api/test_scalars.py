@@ -11,7 +11,7 @@ def test_a_numpy_scalar_is_judged_in_its_own_dtype(kind, reference):
     old = kind(0.3)
     numdiff.assert_close(np.nextafter(old, kind(0)), old, reference)
     numdiff.assert_close(torch.from_numpy(np.asarray(old)), old, reference)
-    with pytest.raises(AssertionError, match=f"{kind.__name__}, assumed noise"):
+    with pytest.raises(AssertionError, match=f"{kind.__name__}; limit from assumed noise"):
         numdiff.assert_close(kind(0.32), old, reference)
 
 

@@ -37,7 +37,7 @@ def inside(folder, monkeypatch):
     [
         ("compare old close", 0, "PASSED  2 tensors: 1 identical, 1 close"),
         ("compare old close --exact", 1, "exact (flags)"),
-        ("compare old bad", 1, "FAILED  1 of 2 tensors (1 values); 1 identical"),
+        ("compare old bad", 1, "FAILED  1 of 2 tensors (1 with wrong values); 1 identical"),
         ("compare old bad --atol 40", 0, "zeros would pass"),
         ("compare old bad --only */eager/* --all", 0, "identical  op/n=1/eager/output  float32"),
         ("verify close", 0, "PASSED"),

@@ -32,7 +32,7 @@ def test_a_tail_on_a_reduced_axis_shows_in_what_its_cases_share(tmp_path):
     old, new = sums(tmp_path / "old", masked=True), sums(tmp_path / "new", masked=False)
     for result in (numdiff.compare(old, new), numdiff.verify(new)):
         text, record, html = reports(result)
-        trait = "only triton, only where cols is not a multiple of 128"
+        trait = "only in the backend triton, only where cols is not a multiple of 128"
         trait += "; likely the code for a partial tile, such as its tail mask, along cols"
         assert f"  fails      {trait}\n" in text and trait in html and "5 more like it" in text
         worst_first = sorted(result.failures, key=lambda each: -each.assessment.limit_used)
@@ -67,7 +67,7 @@ def test_only_gradients(tmp_path):
     good = {"output": X, "grad.x": X, "grad.w": X}
     result = numdiff.compare(*pair(tmp_path, good, good | {"grad.x": X * 2, "grad.w": X * 2}))
     assert [(each.pattern, each.traits) for each in groups.diagnose(result).groups] == [
-        ("scale", ("only gradients",))
+        ("scale", ("only in gradients",))
     ]
 
 
@@ -97,7 +97,7 @@ def test_a_tensor_that_became_zero_is_not_said_to_prove_little(tmp_path):
         source="reference",
     )
     text, record, _ = reports(numdiff.verify(new))
-    assert "new zeros" in text and "proves little" not in text + str(record)
+    assert "became zero" in text and "proves little" not in text + str(record)
 
 
 def test_a_failure_by_bias_alone_has_a_region(tmp_path):

@@ -89,7 +89,7 @@ FAULTS = {
     ),
     "one": (lambda x: planted(x, lambda x: x.view(-1)[3001:3002]), {"one_element": "one element"}),
     "last": (lambda x: planted(x, lambda x: x.view(-1)[-1:]), {"one_element": "one element"}),
-    "zeros": (lambda x: x * (normal(*x.shape, seed=3) > -1), {"zeros": "new zeros"}),
+    "zeros": (lambda x: x * (normal(*x.shape, seed=3) > -1), {"zeros": "are exactly 0"}),
     "all zero": (lambda x: x * 0, {"zeros": "value became zero"}),
     "nan rows": (lambda x: planted(x, lambda x: rows(x)[5:7], torch.nan), {"nan_rows": "NaN: 2 of"}),
     "offset": (lambda x: planted(x, lambda x: x.view(-1)[4096:]), {"offset": "flat offset 4,096 onward"}),

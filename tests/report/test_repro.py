@@ -354,7 +354,7 @@ def test_every_report_says_which_code_changed(result):
     text = numdiff.render(result, everything=True)
     assert (
         f"  code       changed {code['sentence']}\n" in text
-        and "note      tail/n=64/fast: no failure, with changed source" in text
+        and "note      tail/n=64/fast: passes, with changed source" in text
     )
     explained = explanation.render(result, finding)
     assert (

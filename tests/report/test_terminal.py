@@ -38,7 +38,7 @@ def test_a_failure_gives_its_place_its_figures_and_the_next_command(tmp_path):
         str(new),
         "op/n=1/triton/output",
     ]
-    assert lines[-1] == "FAILED  1 of 1 tensor (1 values)"
+    assert lines[-1] == "FAILED  1 of 1 tensor (1 with wrong values)"
 
 
 def test_the_tolerances_that_it_offers_do_pass(tmp_path):
@@ -81,7 +81,7 @@ def test_it_fits_one_screen_however_much_fails_and_all_lists_everything(tmp_path
     )
     lines = report(old, new).splitlines()
     assert len(lines) <= SCREEN_LINES and max(map(len, lines)) < 500
-    assert lines[-1].startswith("FAILED  60 of 120 findings (20 error, 20 missing, 20 values)")
+    assert lines[-1].startswith("FAILED  60 of 120 findings (20 crashed, 20 missing, 20 with wrong values)")
     everything = report(old, new, everything=True)
     assert all(finding.id in everything for finding in numdiff.compare(old, new).findings)
     assert "(--all)" not in everything

@@ -31,7 +31,7 @@ from numdiff.snapshot.ids import MUTATED, TensorId, follows_upstream, role, sele
 from numdiff.snapshot.integrity import trusting_digests
 from numdiff.snapshot.manifest import NO_RUN, RECORDING, STAGES, Run, StoredNote, float_of, leaf_names
 from numdiff.snapshot.reader import SafetensorsStore, Snapshot, require_matches
-from numdiff.snapshot.settings import environment_differences
+from numdiff.snapshot.settings import Environment, environment_differences
 from numdiff.text import counted
 
 
@@ -82,9 +82,7 @@ def compare_snapshots(
         old,
         new,
         [],
-        environment=environment_differences(
-            old.manifest.environment, new.manifest.environment, _shared_runs(cases)
-        ),
+        environment=environment_differences(*_environments(old, new), _shared_runs(cases)),
         only=policy.only,
         warnings=tuple(warnings),
         policy_file=policy.named,
@@ -136,6 +134,16 @@ def judge_cases(
 def _trust_digests(cases: CasePair) -> CasePair:
     old, new = (trusting_digests(*side) for side in cases.sides)
     return replace(cases, snapshots=(old, new))
+
+
+def _environments(old: Snapshot, new: Snapshot) -> tuple[Environment, Environment]:
+    """Return the environments to compare. A recording knows of Triton only if its program imported it."""
+    was, now = old.manifest.environment, new.manifest.environment
+    if any(
+        side.manifest.kind == RECORDING and "triton" not in side.manifest.environment for side in (old, new)
+    ):
+        was, now = ({name: each for name, each in side.items() if name != "triton"} for side in (was, now))
+    return was, now
 
 
 def _shared_runs(cases: Iterable[CasePair]) -> Iterator[tuple[Run, Run]]:

@@ -147,7 +147,7 @@ def build_assessment(pair: ArrayPair, result: RuleResult, first: ErrorStats) -> 
     reason = result.reason or None
     if stats.nonfinite:
         problems = ("nonfinite", *problems)
-        reason = "; ".join(filter(None, (_nonfinite_reason(stats.nonfinite), reason)))
+        reason = "; ".join(filter(None, (_nonfinite_reason(stats.nonfinite, pair.old_label), reason)))
     verdict: Verdict = problems[0] if problems else "improved" if result.improved else "close"
     inconclusive = result.too_noisy and not problems
     if inconclusive:
@@ -230,8 +230,8 @@ def _figures(pair: ArrayPair, stats: ErrorStats) -> dict[str, Any]:
     }
 
 
-def _nonfinite_reason(count: int) -> str:
-    return f"{count:,} {'element has' if count == 1 else 'elements have'} a NaN or infinity that the other side lacks"
+def _nonfinite_reason(count: int, old_label: str) -> str:
+    return f"{count:,} {'element differs' if count == 1 else 'elements differ'} from {old_label} by a NaN or infinity"
 
 
 def _worst(pair: ArrayPair, stats: ErrorStats) -> Element:

@@ -1,7 +1,19 @@
 """Whole cases and runs: what is absent, crashed, skipped, damaged or incomplete."""
 
 import pytest
-from snapshots import case, changed, crashed, normal, nudged, pair, run, verdicts, write, write_plain
+from snapshots import (
+    ENVIRONMENT,
+    case,
+    changed,
+    crashed,
+    normal,
+    nudged,
+    pair,
+    run,
+    verdicts,
+    write,
+    write_plain,
+)
 
 import numdiff
 
@@ -183,3 +195,12 @@ def test_more_tensors_than_a_batch_keep_their_own_verdicts(tmp_path):
     assert {finding.id for finding in result.failures} == {"t7", "t4100"}
     assert result.counts == {"identical": 4198, "values": 2}
     assert heard[-1] == (2 * 4200 * 64, 2 * 4200 * 64)
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("capture", ["triton.version"]), ("recording", [])])
+def test_a_recording_that_never_imported_triton_says_nothing_of_its_version(tmp_path, kind, changes):
+    without = {name: each for name, each in ENVIRONMENT.items() if name != "triton"}
+    call = case({"": OUT}, key="call=1")
+    old = write(tmp_path / "old", call, kind=kind, environment=without)
+    new = write(tmp_path / "new", call, kind=kind)
+    assert [each.path for each in numdiff.compare(old, new).environment] == changes
