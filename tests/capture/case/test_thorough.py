@@ -253,6 +253,15 @@ def test_kinks_and_gradients_that_are_stopped_on_purpose_pass(function):
     assert verified(normal("x", grad=True), "none", eager=function).passed
 
 
+@pytest.mark.parametrize("small", [1e-4, 3e-5, 1e-5])
+def test_a_step_that_spans_many_jumps_is_no_evidence(small):
+    def inputs(rng):
+        divisor = rng.normal(9).index_fill(0, torch.tensor(4), small)
+        return {"a": rng.normal(9), "b": divisor.requires_grad_()}
+
+    assert not verified(inputs, "none", eager=lambda a, b: a.fmod(b)).failures
+
+
 def test_an_output_that_becomes_its_input_fails():
     inputs = normal("x", scale=0.5)
     plain, shortcut = lambda x, scale: x / scale, lambda x, scale: x if scale == 1 else x / scale

@@ -194,10 +194,15 @@ def _contradiction(loss: _Loss, name: str, gradient: Tensor) -> Slope | None:
         expected = float((gradient * direction).sum())
         room = _WRONG * (max(abs(slope), typical) if len(some) == 1 else typical)
         if abs(slope - expected) > error + room:
-            if len(some) == 1:
+            if len(some) > 1:
+                waiting += some.tensor_split(2)
+                continue
+            # Beside a small element, that step may span many jumps, whose average looks smooth.
+            share = float(values.take(some).abs() / sizes.take(some))
+            finer, finer_error = loss.slope(name, values, direction * share)
+            if abs(finer - expected * share) > finer_error + room * share:
                 size, index = float(whole.take(some)), np.unravel_index(int(some), values.shape)
                 return Slope(list(map(int, index)), slope / size, (error + room) / abs(size))
-            waiting += some.tensor_split(2)
         elif (
             len(some) > 1
             and not error <= _UNCLEAR * typical
