@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from numdiff.capture.protocol import WorkerOptions
     from numdiff.collecting.selection import Collection
 
+_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _YOUR_DATA = (
     "note: it holds the program's own activations and weights, so share it only as you would share those"
@@ -92,6 +93,7 @@ def run(
     from numdiff.snapshot.writing.writer import check_destination
 
     command = program or []
+    script = script_of(command)
     functions = checked_functions(with_main_named(function or [], command))
     if no_ops and ops:
         raise NumdiffError("--ops and --no-ops contradict each other")
@@ -100,6 +102,9 @@ def run(
         raise NumdiffError("--no-ops without --function collects nothing: name a function, or leave out -o")
     request = CollectRequest(functions, globs, _bytes_of(max_size), max_cases, code, sample)
     devices = options.comma_separated([device] if device else None)
+    kind = devices[0].partition(":")[0].lower() if devices else None
+    if kind is not None and kind not in _DEVICES:
+        raise NumdiffError(f"--device takes one of {', '.join(_DEVICES)}, not {device!r}")
     workers = WorkerOptions(python, devices, options.checked_timeout(timeout), verbose=verbose, jobs=jobs)
     destination = OutputOptions(parse_location(output) if output else None, force)
     if destination.path is not None:  # Before a program that may run for hours.
@@ -111,11 +116,9 @@ def run(
             raise typer.Exit(status)
         with redirect_stdout(sys.stderr):
             try:
-                collection = select_calls(
-                    Path(spool), request, devices[0].partition(":")[0] if devices else None
-                )
+                collection = select_calls(Path(spool), request, kind)
                 asked = CaptureOptions(noise=noise, code=code)
-                _capture(collection, status, asked, workers, destination, script_of(command))
+                _capture(collection, status, asked, workers, destination, script)
             except NumdiffError as error:
                 if not status:
                     raise

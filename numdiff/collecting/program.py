@@ -1,6 +1,7 @@
 """Running the user's program with its own streams, and with the collector in each of its Python processes."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -44,9 +45,7 @@ def with_main_named(functions: list[str], command: list[str]) -> list[str]:
     """Return the values of ``--function``, with the program's own name in place of ``__main__``."""
     script = script_of(command)
     main = command[1] if script is None else str(script)
-    return [
-        main + each.removeprefix("__main__") if each.startswith("__main__:") else each for each in functions
-    ]
+    return [re.sub(r"(?<![^=])__main__(?=:)", lambda _: main, each) for each in functions]
 
 
 def check_interpreter(python: str | None) -> None:

@@ -106,7 +106,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ran(folder):
-    options = ("-o", "old", *FUNCTIONS, "--ops", "mm,_softmax,erf_,*svd,normal_,mylib::*,absent", "--jobs", 1)
+    functions = (*FUNCTIONS, "--function", "mylib.ops:scale=absent:scale")
+    options = ("-o", "old", *functions, "--ops", "mm,_softmax,erf_,*svd,normal_,mylib::*,absent", "--jobs", 1)
     return numdiff(
         "run",
         *options,
@@ -235,6 +236,11 @@ def test_a_recording_is_made_without_numdiffs_dependencies(folder, ran):
     assert shown.exit_code == 0 and "PASSED  the digests of" in shown.stdout
 
 
+def test_a_twin_that_cannot_be_imported_costs_only_its_reference(ran, old):
+    assert "cannot load absent" in ran.stderr and old.tensors("mylib.ops:scale", "own")
+    assert "cannot load absent" in old.run("mylib.ops:scale", "reference")["failure"]["message"]
+
+
 def test_verify_holds_a_function_to_its_twin_and_cannot_judge_one_without(old):
     findings = report("verify", old.path, "--only", "mylib.ops:*")["findings"]
     passed = {(each["id"].partition("/")[0], each["passed"]) for each in findings}
@@ -265,7 +271,7 @@ def test_a_repro_script_shows_the_fault(folder, old, new):
 def test_a_replay_imports_nothing_that_the_command_line_does_not_name(folder, old):
     for command in (["capture", "--inputs-from"], ["check", "--baseline"]):
         refused = inside(*command, old.path)
-        assert refused.exit_code == 2 and "--function 'mylib.ops:*'" in refused.output
+        assert refused.exit_code == 2 and "--function mylib.ops:Swish=mylib.plain:Swish" in refused.output
 
 
 def test_check_calls_no_absent_or_unsafe_operator_or_function_and_finds_them_missing(folder, old):
@@ -306,6 +312,7 @@ def test_check_calls_no_absent_or_unsafe_operator_or_function_and_finds_them_mis
         ("run -- absent.py", "there is no script absent.py"),
         ("run --max-size lots -- mylib/ops.py", "--max-size takes a size such as 500MB"),
         ("run --function mylib -- mylib/ops.py", "--function takes MODULE:NAME"),
+        ("run --device gpu -- mylib/ops.py", "cuda"),
         ("run --ops mm --no-ops -- mylib/ops.py", "contradict"),
         ("run -o old -- mylib/ops.py", "--force"),
         ("run --python absent-python -- mylib/ops.py", "absent-python"),

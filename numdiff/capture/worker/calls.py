@@ -3,6 +3,8 @@
 A snapshot gives only names. An operator is called if it computes, and a function if the command line names it.
 """
 
+import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -28,6 +30,7 @@ from numdiff.capture.plan.cases import CaseTask
 from numdiff.capture.plan.discovery import import_source
 from numdiff.capture.plan.sweep import SweepPoint
 from numdiff.capture.protocol import CaseJob
+from numdiff.capture_options import CaptureOptions
 from numdiff.compat import torch_dispatcher
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.ids import EAGER
@@ -43,19 +46,23 @@ _ALWAYS_FLOAT32 = ("state_steps", "lr", "grad_scale", "inv_scale", "found_inf")
 class CallRunner:
     """Holds the code that the command line names, and runs collected calls."""
 
-    def __init__(self, targets: list[str], import_path: list[str]) -> None:
+    def __init__(self, request: CaptureOptions, import_path: list[str]) -> None:
         """Import the targets, apart from globs over modules. Those are imported as the calls need them."""
         track_definitions()
         sys.path[:0] = import_path
-        self._targets = list(map(parse_target, targets))
-        named = (each for target in self._targets for each in (target, target.twin) if each)
-        self._modules = {
-            each.source: import_source(each.source) for each in named if not is_glob(each.source)
-        }
+        self._is_replay = request.inputs_from is not None
+        self._targets = list(map(parse_target, request.targets))
+        self._module = functools.cache(import_source)
         self._copied: set[str] = set()
         for target in self._targets:
-            if target.twin and not is_glob(target.twin.name or ""):
-                self._twin(target, "")
+            # A program may have run for hours, so there a wrong name only fails the cases that need it.
+            with contextlib.nullcontext() if self._is_replay else contextlib.suppress(NumdiffError):
+                if not is_glob(target.source):
+                    self._module(target.source)
+                if target.twin:
+                    self._module(target.twin.source)
+                    if not is_glob(target.twin.name or ""):
+                        self._twin(target, "")
 
     def run(self, job: CaseJob, context: WorkerContext, root: Path) -> tuple[Case, MemoryStore]:
         """Run the call under the program's precision flags. The inputs that it shares are copied to ``root``."""
@@ -66,15 +73,8 @@ class CallRunner:
             set_flags({name: value for name, value in job.call.flags.items() if name not in overridden})
             case, store = run_case(task, context)
         failure = next((run.failure for run in case.backends.values() if run.failure), None)
-        is_first = (
-            context.request.inputs_from is None
-        )  # In a replay, a backward pass that fails is a finding.
-        if (
-            is_first
-            and failure
-            and (failure.kind, failure.stage) == ("exception", "bwd")
-            and not job.call.no_backward
-        ):
+        has_no_backward = failure and (failure.kind, failure.stage) == ("exception", "bwd")
+        if failure and has_no_backward and not (self._is_replay or job.call.no_backward):
             return self.run(_forward_only(job, failure.message.partition("\n")[0]), context, root)
         return self._with_shared_inputs(replace(case, call=job.call), store, job, root), store
 
@@ -94,7 +94,9 @@ class CallRunner:
     def _function(self, kernel: str, targets: list[CodeTarget]) -> Any:
         module_name = kernel.partition(":")[0]
         for target in targets:
-            module = self._modules.get(target.source) or _import_if_present(module_name)
+            module = (
+                _import_if_present(module_name) if is_glob(target.source) else self._module(target.source)
+            )
             if module and (found := functions_in(module, module_name, target).get(kernel)):
                 return found
         raise Skip(f"there is no function {kernel}")
@@ -103,10 +105,11 @@ class CallRunner:
         assert target.twin is not None and target.twin.name is not None
         name = target.twin.name.replace("*", own_name)
         try:
-            return attrgetter(name)(self._modules[target.twin.source])
+            return attrgetter(name)(self._module(target.twin.source))
         except AttributeError:
             # Under a glob, some functions may well have no twin.
-            raise (Skip if own_name else NumdiffError)(f"{target.twin.source} has no twin {name!r}") from None
+            kind = Skip if is_glob(target.twin.name) else NumdiffError
+            raise kind(f"{target.twin.source} has no twin {name!r}") from None
 
     def _with_shared_inputs(self, case: Case, store: MemoryStore, job: CaseJob, root: Path) -> Case:
         """Return the case with its shared inputs in their own files again, and take them out of ``store``."""
@@ -124,7 +127,10 @@ class CallRunner:
 
 
 def _forward_only(job: CaseJob, reason: str) -> CaseJob:
-    """Return the job without gradients. A program may give weights to an operator that has no derivative."""
+    """Return the job without gradients. A program may give weights to an operator that has no derivative.
+
+    That is only for the first capture. In a replay, a backward pass that raises is a finding.
+    """
     assert job.call is not None and job.stored_inputs is not None
     tensors = {name: replace(each, requires_grad=False) for name, each in job.stored_inputs.tensors.items()}
     inputs = replace(job.stored_inputs, tensors=tensors)

@@ -169,7 +169,7 @@ def _load(
     prepare_device_sharing()
     home = os.getcwd()
     with DEVICE_LOCK.shared():
-        calls = CallRunner(request.targets, options.import_path) if request.collected else None
+        calls = CallRunner(request, options.import_path) if request.collected else None
         kernels = {} if calls else load_kernels(request.targets or list(QUICK_SET))
     folder = os.getcwd()
     os.chdir(home)  # While the targets' paths are in use.
