@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from numdiff.capture.leaves import Leaves, flatten, open_objects
 from numdiff.capture.modules import state_of
@@ -108,13 +109,15 @@ class StepRecorder:
             None  # With each case's parameter.
         )
         self._copies: dict[tuple[ModuleCall, str], Tensor] = {}  # Of the inputs that cannot be loaded back.
+        self._last_hooks: dict[Optimizer, RemovableHandle] = {}
 
     @contextmanager
     def watching(self, optimizers: Iterable[Optimizer]) -> Iterator[None]:
         with ExitStack() as stack:
             for number, optimizer in enumerate(optimizers):
                 stack.callback(optimizer.register_step_pre_hook(partial(self._before, number)).remove)
-                stack.callback(optimizer.register_step_post_hook(self._after).remove)
+                self._last_hooks[optimizer] = optimizer.register_step_post_hook(self._after)
+                stack.callback(self._last_hooks[optimizer].remove)
             yield
 
     def _before(
@@ -178,18 +181,17 @@ class StepRecorder:
             return
         (step, parameters), self._open = self._open, None
         self.steps += [step] if parameters else []
+        is_replayed = any(map(_has_other_tensors_than_old, parameters))
         for call, parameter in parameters.items():
             state = _state(optimizer, parameter)
-            step.left[call] = {
-                name: fingerprint(each) for name, each in {PARAM: parameter, **state.tensors}.items()
-            }
-            if call.old is None:
+            step.left[call] = _digests({PARAM: parameter, **torch_tensors(state)})
+            if call.old is None or not is_replayed:
                 before = self._copies.pop((call, PARAM), None)
                 before = self._own(call, PARAM) if before is None else before
                 self._store.put_opened(call.case, call.results, _results(parameter, before, state))
         self._copies.clear()
-        if any(call.old for call in parameters):
-            self._replay(step)
+        if is_replayed:
+            self._replay(step, has_hooks=len(self._last_hooks[optimizer].hooks_dict_ref() or ()) > 1)
 
     def _own(self, call: ModuleCall, name: str) -> Tensor:
         entry = call.case.inputs.tensors[name]
@@ -203,16 +205,25 @@ class StepRecorder:
         olds = load(entry, self._old, own.device)
         return own.copy_(olds) if own.layout == olds.layout == torch.strided else olds.to(own.dtype)
 
-    def _replay(self, step: OptimizerStep) -> None:
+    def _replay(self, step: OptimizerStep, *, has_hooks: bool) -> None:
+        """Make the step on old's tensors. The user's hooks would reach the real weights, so they do not run."""
+        replayed = [call for call in step.calls if call.old]
         try:
-            for call, results, _ in step.again(self._olds):
-                if call.old:
-                    self._store.put_opened(call.case, call.results, results)
+            if isinstance(step.attributes, Exception):
+                _skip(replayed, f"the optimizer cannot be copied ({step.attributes})")
+            elif has_hooks and any(
+                _digests(left) != step.left[call] for call, _, left in step.again(self._own)
+            ):
+                _skip(replayed, "a hook on the optimizer changes what its step does")
+            else:
+                for call, results, _ in step.again(self._olds):
+                    if call.old:
+                        self._store.put_opened(call.case, call.results, results)
         except NumdiffError:
             raise
         except Exception as error:
             message = f"when its step was replayed on old's gradients: {type(error).__name__}: {error}"
-            for call in filter(lambda call: call.old, step.calls):
+            for call in replayed:
                 call.case.backends[""] = Run(failure=Failure("exception", message))
         for call in () if self._has_olds_data() else step.calls:
             call.case.inputs.tensors.clear()  # They came from other data, so they say nothing.
@@ -234,6 +245,22 @@ class StepRecorder:
             if call in left:
                 digests.update(left[call].values())
                 names.add(call.case.kernel)
+
+
+def _has_other_tensors_than_old(call: ModuleCall) -> bool:
+    olds = call.old.inputs.tensors if call.old else {}
+    return any(
+        name in olds and olds[name].digest != each.digest for name, each in call.case.inputs.tensors.items()
+    )
+
+
+def _digests(tensors: Mapping[str, Tensor]) -> dict[str, str | None]:
+    return {name: fingerprint(each) for name, each in tensors.items()}
+
+
+def _skip(calls: Iterable[ModuleCall], reason: str) -> None:
+    for call in calls:
+        call.case.backends[""] = Run(skipped=reason)
 
 
 def _state(optimizer: Optimizer, parameter: Tensor) -> Leaves:

@@ -112,6 +112,17 @@ def test_a_fault_in_the_module_around_it_fails_there(tmp_path, old, make, wrong,
     assert result.first_divergence.startswith("head/" if module == "(model)" else module)
 
 
+def test_a_result_that_nothing_else_was_computed_from_may_not_be_dropped(tmp_path):
+    def model(*heads):
+        torch.manual_seed(0)
+        made = nn.ModuleDict({"main": nn.Linear(4, 4), "extra": nn.Linear(4, 4)})
+        made.forward = lambda x: {name: made[name](x) for name in heads}
+        return made
+
+    result = compared(tmp_path, model("main", "extra"), model("main"), lambda model: model(torch.ones(4)))
+    assert "(model)/call=1/output.extra" in [each.id for each in result.failures]
+
+
 def test_the_weights_of_a_fused_module_are_still_compared(tmp_path, old):
     (model := with_fused_mlp()).mlp.up.bias.data[0] += 1e-6
     assert "mlp/call=1/inputs/param.up.bias" in unfolded(against(old, model, tmp_path))

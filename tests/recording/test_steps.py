@@ -207,6 +207,21 @@ def test_a_replay_runs_the_step_on_olds_gradients(tmp_path):
     assert list(result.counts) == ["identical"], numdiff.render(result)
 
 
+@pytest.mark.parametrize(("scale", "first", "status"), [(1.0, 0, 0), (1.0, 7, 0), (0.5, 0, 1), (0.5, 7, 2)])
+def test_a_replay_does_not_overlook_a_hook_that_changes_the_step(tmp_path, scale, first, status):
+    def hooked(parameters):
+        weight, _ = parameters = list(parameters)
+        (optimizer := adamw()(parameters)).register_step_post_hook(lambda *_: weight.data.mul_(scale))
+        return optimizer
+
+    def on_batch(seed):
+        return lambda model, optimizer: (backward(model, seed), optimizer.step())
+
+    old = trained(tmp_path / "old", adamw(), loop=on_batch(0))
+    new = trained(tmp_path / "new", hooked, loop=on_batch(first), inputs_from=old)
+    assert (result := numdiff.compare(old, new)).status == status, numdiff.render(result)
+
+
 def test_what_is_no_optimizer_or_cannot_be_replayed_is_refused_before_the_block(tmp_path):
     with pytest.raises(numdiff.NumdiffError, match="or a list of them, not a str"):
         trained(tmp_path / "a", lambda parameters: "adam")

@@ -160,8 +160,12 @@ class Fusions:
         watched_alike, idle = filters_of(new) in (filters_of(old), NO_FILTERS), set(never_called(new))
         self._gone = {each.own: each for each in missing if watched_alike or each.finding.kernel in idle}
         cases = (old.case(each.finding.origin) for each in self._gone.values())
-        self._never_made = {
-            entry.digest for case in cases if case for entry in case.backends[""].tensors.values()
+        # The results of those calls that had a gradient. Whatever was computed from them is still compared.
+        self._fused_results = {
+            entry.digest
+            for case in filter(None, cases)
+            for name, entry in case.backends.get("", NO_RUN).tensors.items()
+            if f"{UPSTREAM}.{name}" in case.inputs
         }
         # For each finding that is set aside, the call whose own code decides.
         self._around = {place: scope for place, each in enumerate(events) if (scope := self._scope(each))}
@@ -193,7 +197,7 @@ class Fusions:
             return event.caller if _is_none_on_one_side(pair) else None
         # A model whose last layer is fused into its loss no longer returns that layer's result.
         entry = pair.old.run.tensors.get(pair.name)
-        is_gone = entry and entry.digest in self._never_made and finding.verdict == "missing"
+        is_gone = entry and entry.digest in self._fused_results and finding.verdict == "missing"
         return event.own if is_gone and any(role(name) == OUTPUT for name in pair.new.run.tensors) else None
 
     def _was_used_by_the_loss(self, pair: TensorPair) -> bool:

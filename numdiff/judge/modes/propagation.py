@@ -20,7 +20,8 @@ from numdiff.snapshot.ids import GRAD, PARAM, UPSTREAM, role
 from numdiff.snapshot.manifest import ModelNoise, Run
 from numdiff.snapshot.reader import RunRef
 
-# A sharp softmax or a sum that cancels multiplies a relative error. docs/models.md has the largest factor seen.
+# A sharp softmax or a sum that cancels multiplies a relative error: by up to 6.4 in a module of distilgpt2. Where
+# no noise was measured, this tells a failure from an inconclusive result.
 GAIN = 16
 # Drift flips a ReLU's mask or an argmax wherever a value lies within it of the threshold. The share of such
 # values is about the drift itself; this factor leaves room for values that crowd around the threshold.
