@@ -31,6 +31,9 @@ WITHOUT_OUT = {"_batch_norm_with_update", "histogramdd"}
 UNFIT_VARIATIONS = {
     "as_strided.*": ".*",  # They address memory by their own strides.
     ".*_polynomial_.*": "large|huge|quotients|infinities|nans",  # The second input is a degree.
+    ".*(polygamma|zeta).*": "huge|quotients",  # They take a step for each unit of a negative input.
+    # Their error goes with the largest element of the matrix, so it swamps the small ones.
+    r"(linalg\.)?(eig|svd|qr|geqrf|pinv|lstsq|cond|matrix_rank).*": "large|huge|quotients",
     "_segment_reduce.*": "axis.*",  # Its offsets would point outside the input, and it does not check them.
     ".*grid_sample.*": "small|tiny",  # The grid holds coordinates, which are added to the image's centre.
 }
