@@ -18,6 +18,25 @@ from numdiff.text import printable, shell_line, truncate
 _MESSAGE_WIDTH = 400
 _MAX_TEXT = 100_000  # libxml2, which many readers use, refuses a text of 10 MB.
 _ITEM_TAGS = {"failed": "failure", "unproven": "error", "not required": "skipped", "ticked": "system-out"}
+# A CI server knows a test's history by its name, so these never change, whatever the items' titles become.
+_ITEM_TESTS = {
+    "complete": "Both snapshots are complete",
+    "intact": "Both snapshots are intact",
+    "separate": "They are two separate captures",
+    "inputs": "The inputs are the same",
+    "coverage": "The required kernels, backends, dtypes and passes are covered",
+    "device": "New ran on the required device",
+    "missing": "Nothing is missing",
+    "types": "No dtype or shape changed",
+    "nonfinite": "No new NaN or infinity",
+    "crashes": "No new crash",
+    "mutation": "No new change to an input",
+    "determinism": "No new nondeterminism",
+    "tolerance": "All values are within tolerance",
+    "waivers": "No waiver has expired or is exceeded",
+    "upgrade": "The expected upgrade happened",
+    "environment": "Nothing else in the environment changed",
+}
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
@@ -116,4 +135,4 @@ def _overall(comparison: Comparison) -> Iterator[Element]:
 
 
 def _item(item: ChecklistItem, message: str, lines: Iterable[str]) -> Element:
-    return _case("numdiff.checklist", item.title, _ITEM_TAGS[item.state], item.state, message, lines)
+    return _case("numdiff.checklist", _ITEM_TESTS[item.key], _ITEM_TAGS[item.state], item.state, message, lines)

@@ -272,7 +272,7 @@ def test_the_command_puts_the_checklist_in_every_report(tmp_path):
         wanted += ["numdiff explain old new op/n=2/eager/output", "all NaN on both sides", "waiver 1"]
         assert [each for each in wanted if each not in text] == []
     cases = (tmp_path / "r.junit").read_text()
-    assert 'name="Values" time="0">\n   <failure type="failed" message="New differs from old by more' in cases
+    assert 'within tolerance" time="0">\n   <failure type="failed" message="New differs from old by' in cases
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,7 @@ def main():
         "fields": {line: fields(line) for line in REPORTED},
         "flags": {name: flags(command) for name, command in commands.items()},
         "signatures": signatures(),
+        "checklist": {item.key: item.title for item in numdiff.release("old", "new").checklist.items},
     }
     (HERE / "pinned").mkdir(exist_ok=True)
     for name, data in pinned.items():

@@ -1,7 +1,7 @@
 """A script that was written against the first release's command works in every later release.
 
-It may rely on the flags, the exit statuses, the first word of the last line, and the fields of the JSON report. A
-later release may add flags and fields. ``test_snapshots.py`` runs more of the commands.
+It may rely on the flags, the exit statuses, the first word of the last line, the fields of the JSON report and the
+names of JUnit's tests. A later release may add flags and fields. ``test_snapshots.py`` runs more of the commands.
 """
 
 import json
@@ -180,6 +180,14 @@ def test_a_release_passes_when_each_item_is_ticked_and_is_unproven_without_evide
     assert judged(line, tmp_path / "policy.toml", status=0)["passed"] is True
     report = judged("release old new --only views/*/output.same --policy", tmp_path / "policy.toml", status=2)
     assert {item["key"]: item["state"] for item in report["checklist"]["items"]}["tolerance"] == "unproven"
+
+
+def test_the_items_of_a_checklist_keep_their_keys_and_their_names_in_junit(tmp_path):
+    report = judged(f"release old new --only {WRONG} --junit", tmp_path / "junit", status=1)
+    tests = ElementTree.parse(tmp_path / "junit").findall(".//testcase[@classname='numdiff.checklist']")
+    released = json.loads((STORED.parent / "pinned/checklist.json").read_text())
+    assert {item["key"] for item in report["checklist"]["items"]} >= set(released)
+    assert {test.get("name") for test in tests} >= set(released.values())
 
 
 def test_accept_changes_nothing_in_a_dry_run_and_removes_when_told(tmp_path):
