@@ -30,8 +30,8 @@ def release(
     """As ``compare``, with the release checklist. The result passes only if every required item is ticked.
 
     >>> result = numdiff.release("snapshots/v1", "snapshots/v2")
-    >>> [item.title for item in result.checklist.open_items]
-    ['The expected upgrade happened']
+    >>> [item.key for item in result.checklist.open_items]
+    ['upgrade']
     """
     from numdiff.gate.checklist import fill_checklist
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from numdiff.gate.items import NOTHING_COMPARED, Objection, failed, not_required, ticked, unproven
 from numdiff.gate.requirements import coverage_item, device_item, environment_item, upgrade_item
@@ -20,16 +21,42 @@ from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.recordings import is_step, timing_of
 from numdiff.text import counted, first_of, times
 
-# For each item that failing findings keep open: the sentence that says why, and the noun for one such finding.
+
+class _Wording(NamedTuple):
+    """What an item says when failing findings keep it open."""
+
+    why: str  # The number of those findings goes in its braces.
+    noun: str  # For one of them.
+    remedy: str
+
+
 _FAILURES = {
-    "inputs": ("Old and new were given different inputs in {}, so they could not be compared there.", "case"),
-    "missing": ("New lacks {} that old has.", "result"),
-    "types": ("The dtype or the shape changed in {}.", "result"),
-    "nonfinite": ("One side has a NaN or an infinity that the other lacks, in {}.", "result"),
-    "crashes": ("New crashed or raised an exception in {}.", "run"),
-    "mutation": ("One side writes to an input that the other leaves alone, in {}.", "result"),
-    "determinism": ("New varies from run to run by more than the limit in {}.", "result"),
-    "tolerance": ("New differs from old by more than the limit in {}.", "result"),
+    "inputs": _Wording(
+        "Old and new were given different inputs in {}, so they could not be compared there.",
+        "case",
+        "Give new the same inputs as old",
+    ),
+    "missing": _Wording("New lacks {} that old has.", "result", "Bring back what is missing"),
+    "types": _Wording("The dtype or the shape changed in {}.", "result", "Restore old's dtype and shape"),
+    "nonfinite": _Wording(
+        "One side has a NaN or an infinity that the other lacks, in {}.",
+        "result",
+        "Fix the code in which the NaN or infinity arises",
+    ),
+    "crashes": _Wording("New crashed or raised an exception in {}.", "run", "Fix the crash"),
+    "mutation": _Wording(
+        "One side writes to an input that the other leaves alone, in {}.",
+        "result",
+        "Make new treat its inputs as old does",
+    ),
+    "determinism": _Wording(
+        "New varies from run to run by more than the limit in {}.",
+        "result",
+        "Remove the cause of the variation",
+    ),
+    "tolerance": _Wording(
+        "New differs from old by more than the limit in {}.", "result", "Fix what changed the values"
+    ),
 }
 
 
@@ -166,7 +193,7 @@ def _origins(snapshot: Snapshot) -> set[str | None]:
 def _inputs(comparison: Comparison, old: Snapshot) -> ChecklistItem:
     compared = {finding.case for finding in comparison.findings if finding.assessment}
     cases = [case for case in old.manifest.cases if case.id in compared]
-    said = f"equal bit for bit in the {counted(len(cases), 'case')} whose values were compared"
+    said = "equal bit for bit wherever values were compared"
     if old.manifest.kind == RECORDING:  # The inputs of the inner calls are the model's own results.
         cases = [case for case in old.manifest.cases if cases and not timing_of(case, old).parent]
         cases = [case for case in cases if not is_step(case.key)]
@@ -206,14 +233,18 @@ def _about_results(
     among, in_runs = f"among {counted(len(measured), 'result')}", f"in {counted(len(runs), 'run')}"
     item = partial(_item_without, comparison)
     gaps = comparison.only or "uncovered" in comparison.counts
-    yield item("missing", "none" + ", apart from what is not covered" * bool(gaps), nothing)
+    yield item(
+        "missing",
+        "new has every result that old has" + ", apart from what is not covered" * bool(gaps),
+        nothing,
+    )
     retyped = sum(bool(each.old and each.new and each.old.dtype != each.new.dtype) for each in measured)
     allowed = f"the dtype changed in {counted(retyped, 'result')}, which was allowed"
-    yield item("types", allowed if retyped else f"none changed {among}", nothing)
-    yield _with_unjudged_nonfinite(item("nonfinite", f"none is new {among}", nothing), unjudged)
-    yield item("crashes", f"none is new {in_runs}", nothing)
+    yield item("types", allowed if retyped else f"no changes {among}", nothing)
+    yield _with_unjudged_nonfinite(item("nonfinite", f"no new NaN or infinity {among}", nothing), unjudged)
+    yield item("crashes", f"no new crashes {in_runs}", nothing)
     unwatched = nothing or _plain_files(comparison, "record of what a kernel wrote to its inputs")
-    mutation = item("mutation", f"none is new {in_runs}", unwatched)
+    mutation = item("mutation", f"no new writes {in_runs}", unwatched)
     yield _with_unjudged(mutation, [each for each in unjudged if each.is_input], "is a changed input")
     unrepeated = nothing or _plain_files(comparison, "second run to compare with the first") or _once(runs)
     steady = item("determinism", f"no variation beyond the limit {in_runs}, each repeated", unrepeated)
@@ -299,10 +330,8 @@ def _item_without(comparison: Comparison, key: str, said: str, doubt: Objection 
         if any(VERDICTS[problem].checklist_item == key for problem in finding.problems)
     ]
     if failing := tuple(finding.id for finding in having if finding.passed is False):
-        why, noun = _FAILURES[key]
-        return failed(
-            key, Objection(why.format(counted(len(failing), noun)), _remedy(comparison, key), failing)
-        )
+        why = _FAILURES[key].why.format(counted(len(failing), _FAILURES[key].noun))
+        return failed(key, Objection(why, _advice(comparison, key), failing))
     if doubt:
         return unproven(key, doubt)
     return ticked(
@@ -310,21 +339,12 @@ def _item_without(comparison: Comparison, key: str, said: str, doubt: Objection 
     )
 
 
-def _remedy(comparison: Comparison, key: str) -> str:
-    """Return what to do about the failures of an item."""
-    recorded = comparison.new.manifest.kind == RECORDING
-    if key == "inputs":
-        return (
-            "Record new again with the inputs and weights that old had."
-            if recorded
-            else "Capture new again on old's inputs, with --inputs-from."
-        )
-    accept = " If the change is intended, run 'numdiff accept' before that capture."
-    return (
-        f"Fix the cause and {'record' if recorded else 'capture'} new again."
-        + accept * (key != "crashes" and comparison.new.manifest.kind == "capture")
-        + " To release without a fix, add a waiver to the policy."
-    )
+def _advice(comparison: Comparison, key: str) -> str:
+    """Return how to fix the failures of an item."""
+    kind = comparison.new.manifest.kind
+    again = {"capture": "capture", RECORDING: "record"}.get(kind, "write")
+    flag = " with --inputs-from" * (key == "inputs" and kind == "capture")
+    return f"{_FAILURES[key].remedy}, and {again} new again{flag}."
 
 
 def _waivers(comparison: Comparison) -> ChecklistItem:

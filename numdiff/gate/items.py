@@ -9,7 +9,7 @@ from numdiff.judge.results import ChecklistItem
 TITLES = {
     "complete": "Snapshot completeness",
     "intact": "Snapshot integrity",
-    "separate": "Snapshot independence",
+    "separate": "Separate captures",
     "inputs": "Inputs",
     "coverage": "Required coverage",
     "device": "Required device",
@@ -21,7 +21,7 @@ TITLES = {
     "determinism": "Determinism",
     "tolerance": "Values",
     "waivers": "Waivers",
-    "upgrade": "Expected upgrade",
+    "upgrade": "Required upgrade",
     "environment": "Environment",
 }
 

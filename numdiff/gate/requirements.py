@@ -57,11 +57,16 @@ def _gaps(required: Coverage, kernels: list[str], covered: Covered) -> Iterator[
     for pattern in required.kernels or ("*",):
         matching = [kernel for kernel in kernels if glob_matches(pattern, kernel)]
         if not matching:
-            yield f"{pattern}: no such kernel was captured"
+            yield f"no captured kernel matches {pattern}"
         for kernel in matching:
             for wanted in itertools.product(required.backends or [None], required.dtypes or [None], passes):
                 if wanted not in covered[kernel]:
-                    yield f"{kernel}: nothing was compared for {', '.join(filter(None, wanted))}"
+                    yield _gap_text(kernel, *wanted)
+
+
+def _gap_text(kernel: str, backend: str | None, dtype: str | None, direction: str) -> str:
+    where = f" in {dtype}" * bool(dtype) + f" on the backend {backend}" * bool(backend)
+    return f"the {direction} pass of the kernel {kernel} was not compared{where}"
 
 
 def _described(required: Coverage) -> str:
@@ -134,7 +139,7 @@ _IMPLIED = {
 def upgrade_item(old: Snapshot, new: Snapshot, upgrades: Sequence[Upgrade]) -> ChecklistItem:
     """Return the item that says whether the expected upgrade happened."""
     if not upgrades:
-        return not_required("upgrade", "the policy expects none")
+        return not_required("upgrade", "the policy requires none")
     if unrecorded := _unrecorded(old, new):
         return unproven("upgrade", unrecorded)
     _, now = comparable_settings(old.manifest.environment, new.manifest.environment)
@@ -145,7 +150,7 @@ def upgrade_item(old: Snapshot, new: Snapshot, upgrades: Sequence[Upgrade]) -> C
         faults += filter(None, [_fault(each, before, now.get(each.path))])
         happened.append(_change(each.path, before, now.get(each.path)) + when)
     if faults:
-        why = "The environment did not change in the way that the policy expects."
+        why = "The upgrade from old to new is not the one that the policy requires."
         advice = (
             "Capture new in the upgraded environment, or correct 'upgrade' under [release] in the policy."
         )

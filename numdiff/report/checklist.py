@@ -47,6 +47,7 @@ class OpenItem:
     brief: list[Fact]  # The few worst. Like failures share a line.
     left_out: int  # The findings that ``brief`` does not speak of, or else the facts.
     evidence: list[Fact]  # A line for each finding or fact.
+    advice: str  # The item's own, or a pointer to an earlier item that has the same.
     explain: str  # The command that shows the worst finding in depth, or "".
     fix: str  # The command that follows the advice, where one is known, or "".
 
@@ -74,10 +75,28 @@ def state_word(comparison: Comparison, item: ChecklistItem) -> str:
 def open_items(comparison: Comparison, checklist: Checklist) -> list[OpenItem]:
     """Return the open items, those that failed before those that lack evidence."""
     items = sorted(checklist.open_items, key=lambda item: item.state != "failed")
-    return [_open_item(comparison, item) for item in items]
+    opened = []
+    for item in items:
+        first = next(each for each in items if each.advice == item.advice)
+        advice = item.advice if first is item else f"The same as for {first.title}."
+        opened.append(_open_item(comparison, item, advice or ""))
+    return opened
 
 
-def _open_item(comparison: Comparison, item: ChecklistItem) -> OpenItem:
+def ways_without_a_fix(comparison: Comparison) -> list[str]:
+    """Return how else a release's failures can be settled. These hold for several items, so they are said once."""
+    verdicts = [VERDICTS[each.verdict] for each in comparison.failures]
+    waivable = [each for each in verdicts if each.about_kernel]
+    captured = all(side.manifest.kind == "capture" for side in comparison.sides.values())
+    accept = (
+        "If a change is intended, make it part of old with 'numdiff accept'. "
+        "Then capture new once more, since a release needs two separate captures."
+    )
+    waive = "To release with a known failure, add a waiver to the policy."
+    return [accept] * (captured and any(not each.broken for each in waivable)) + [waive] * bool(waivable)
+
+
+def _open_item(comparison: Comparison, item: ChecklistItem, advice: str) -> OpenItem:
     found = diagnose(comparison)
     failures: list[Finding] = []
     brief = []
@@ -98,7 +117,7 @@ def _open_item(comparison: Comparison, item: ChecklistItem) -> OpenItem:
     left_out = sum(fact.stands_for for fact in brief[shown:] if fact.id) or len(brief[shown:])
     explain = shell_line(overview.explain_command(comparison, findings[0]) if findings else ())
     fix = shell_line(findings[0].command if findings else ())
-    return OpenItem(item, brief[:shown], left_out, evidence + others, explain, fix)
+    return OpenItem(item, brief[:shown], left_out, evidence + others, advice, explain, fix)
 
 
 def _group_fact(
@@ -245,7 +264,7 @@ def not_covered(comparison: Comparison) -> list[str]:
     if comparison.checklist is None:
         return groups
     said = [*_beyond_release(comparison, comparison.checklist), *_left_out(comparison), *groups]
-    return said or ["Nothing that was captured: every result in old and new was judged."]
+    return said or ["Only what was not captured. Every result in old and new was judged."]
 
 
 def _beyond_release(comparison: Comparison, checklist: Checklist) -> Iterator[str]:
@@ -376,6 +395,7 @@ def terminal_sections(
     yield _section(
         "open items", [line for each in opened for line in _open_lines(comparison, each, everything)]
     )
+    yield _section("instead of a fix", ways_without_a_fix(comparison))
     closed = [
         f"[{_BOXES[state_word(comparison, item)]}] {item.title}: "
         + "not required, as " * (item.state != "ticked")
@@ -406,7 +426,7 @@ def _open_lines(comparison: Comparison, opened: OpenItem, everything: bool) -> I
         yield f"      ... and {opened.left_out:,} more (--all)"
     if opened.explain:
         yield f"      evidence: {opened.explain}"
-    yield f"      next: {item.advice}"
+    yield f"      next: {opened.advice}"
     if opened.fix:
         yield f"      {COMMAND_LABEL}: {opened.fix}"
 

@@ -135,4 +135,6 @@ def _overall(comparison: Comparison) -> Iterator[Element]:
 
 
 def _item(item: ChecklistItem, message: str, lines: Iterable[str]) -> Element:
-    return _case("numdiff.checklist", _ITEM_TESTS[item.key], _ITEM_TAGS[item.state], item.state, message, lines)
+    return _case(
+        "numdiff.checklist", _ITEM_TESTS[item.key], _ITEM_TAGS[item.state], item.state, message, lines
+    )

@@ -127,6 +127,7 @@ def _release(comparison: Comparison, checklist: Checklist) -> Iterator[str]:
     share = _OPEN_ITEMS // max(len(opened), 1)  # So that every open item is there, however many are.
     if opened:
         yield "\n".join(["### Open items\n", *(_open_item(comparison, each, share) for each in opened)])
+    yield _bullets("Instead of a fix", gate.ways_without_a_fix(comparison)).text(_SHARE)
     closed = [_closed_item(comparison, item) for item in gate.closed_items(checklist)]
     yield "\n".join([f"### {'Other items' if opened else 'Items'}\n", *closed]) if closed else ""
     yield from (each.text(_SHARE // 2) for each in _remark_lists(comparison))
@@ -149,7 +150,7 @@ def _open_item(comparison: Comparison, opened: gate.OpenItem, room: int) -> str:
     lines = [f"- [ ] **{state}: {item.title}.** {item.why} [Evidence](#{_anchor(item)})"]
     lines += [code(str(fact), width=min(room // len(opened.brief), 2 * _WIDTH)) for fact in opened.brief]
     lines += [f"And {opened.left_out:,} more."] * bool(opened.left_out)
-    return "\n  - ".join([*lines, f"Next: {item.advice}" + f" {code(opened.fix)}" * bool(opened.fix)])
+    return "\n  - ".join([*lines, f"Next: {opened.advice}" + f" {code(opened.fix)}" * bool(opened.fix)])
 
 
 def _closed_item(comparison: Comparison, item: ChecklistItem) -> str:

@@ -191,7 +191,7 @@ def verdict(comparison: Comparison) -> tuple[str, str]:
     if comparison.checklist is None:
         return word, counts
     required = [item for item in comparison.checklist.items if item.state != "not required"]
-    still_open = [item.key for item in comparison.checklist.open_items]
+    still_open = [item.title for item in comparison.checklist.open_items]
     said = f"{len(required) - len(still_open)} of {len(required)} items ticked"
     said += f" (open: {', '.join(still_open)})" * bool(still_open)
     if waivers := sum(bool(use.waived) for use in comparison.waivers):

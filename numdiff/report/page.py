@@ -140,6 +140,7 @@ def _gate(comparison: Comparison) -> dict[str, Any]:
         "lines": _LINES,
         "words": {item.key: checklist.state_word(comparison, item) for item in filled.items},
         "opened": checklist.open_items(comparison, filled),
+        "without_a_fix": checklist.ways_without_a_fix(comparison),
         "closed": [(item, checklist.facts(item, _SIGNED_LINES)) for item in checklist.closed_items(filled)],
         "sign_off": checklist.sign_off(comparison, filled),
         "worst": [

@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from command import numdiff as command
-from gating import EARLIER, X, edit_manifest, flip_last_byte, policy, twice, waiver
+from gating import EARLIER, X, edit_manifest, every_verdict, flip_last_byte, policy, twice, waiver
 from snapshots import ENVIRONMENT, case, changed, crashed, run, tensor, write, write_plain
 
 import numdiff
 from numdiff.formats.opening import open_snapshot
 from numdiff.gate.accepting import accept
+from numdiff.gate.items import TITLES
 from numdiff.report import json_report, junit, markdown
 
 POLICY = """
@@ -84,19 +85,24 @@ def test_each_item_fails_alone_on_a_change_to_the_snapshots(tmp_path, key, chang
 @pytest.mark.parametrize(
     ("key", "was", "now", "said"),
     [
-        ("coverage", '["op"]', '["op", "attention"]', "attention: no such kernel"),
+        ("coverage", '["op"]', '["op", "attention"]', "no captured kernel matches attention"),
         (
             "coverage",
             '["triton"]',
             '["triton", "compile"]',
-            "nothing was compared for compile, float32, forward",
+            "the forward pass of the kernel op was not compared in float32 on the backend compile",
         ),
-        ("coverage", '["fp32"]', '["fp32", "bf16"]', "triton, bfloat16, backward"),
+        (
+            "coverage",
+            '["fp32"]',
+            '["fp32", "bf16"]',
+            "backward pass of the kernel op was not compared in bfloat16",
+        ),
         (
             "coverage",
             "[[waiver]]",
             "[[release.require]]\nbackends = 'x'\n[[waiver]]",
-            "op: nothing was compared for x",
+            "kernel op was not compared on the backend x",
         ),
         ("device", "H100", "H10", "op ran on NVIDIA H100, not on H10"),
         ("device", "H100", "cpu", "not on cpu"),
@@ -135,7 +141,9 @@ def test_an_item_without_evidence_is_not_ticked(tmp_path, key, changes):
     result, unticked = released(tmp_path, *sides(tmp_path, **changes))
     assert (result.status, unticked) == (2, {key: "unproven"})
     assert (
-        numdiff.render(result).splitlines()[-1].startswith(f"UNPROVEN  15 of 16 items ticked (open: {key})")
+        numdiff.render(result)
+        .splitlines()[-1]
+        .startswith(f"UNPROVEN  15 of 16 items ticked (open: {TITLES[key]})")
     )
 
 
@@ -189,7 +197,7 @@ def test_what_a_filter_leaves_out_is_not_covered(tmp_path):
 
 def test_a_failed_item_does_not_deny_that_numbers_were_judged(tmp_path):
     result, _ = released(tmp_path, *sides(tmp_path, environment=ENVIRONMENT))
-    assert "(open: upgrade); 4 tensors: 4 identical" in numdiff.render(result).splitlines()[-1]
+    assert "(open: Required upgrade); 4 tensors: 4 identical" in numdiff.render(result).splitlines()[-1]
 
 
 def with_unjudged(folder, before, after, reference=None):
@@ -266,7 +274,7 @@ def test_the_command_puts_the_checklist_in_every_report(tmp_path):
     flags = [word for name in ("json", "markdown", "junit", "html") for word in (f"--{name}", f"r.{name}")]
     said = command("release", old.name, new.name, *flags, cwd=tmp_path, status=1).stdout
     checklist = json.loads((tmp_path / "r.json").read_text())["checklist"]
-    assert said.splitlines()[-1].startswith("FAILED  15 of 16 items ticked (open: tolerance)")
+    assert said.splitlines()[-1].startswith("FAILED  15 of 16 items ticked (open: Values)")
     for text in (said, (tmp_path / "r.markdown").read_text(), (tmp_path / "r.html").read_text()):
         wanted = [*(item["title"] for item in checklist["items"]), *checklist["digests"].values()]
         wanted += ["numdiff explain old new op/n=2/eager/output", "all NaN on both sides", "waiver 1"]
@@ -320,7 +328,8 @@ def test_open_items_come_first_and_the_sign_off_last_before_the_appendix(tmp_pat
         parts = [
             "open items",
             "scale factor of 2",
-            "next: fix the cause",
+            "next: fix what changed the values",
+            "instead of a fix",
             "other items",
             "not covered",
             "sign-off",
@@ -330,6 +339,18 @@ def test_open_items_come_first_and_the_sign_off_last_before_the_appendix(tmp_pat
         assert places == sorted(places)
     target = re.search(r"\[Evidence\]\(#(.*?)\)", markdown.render(result))[1]
     assert f'<a name="{target}"></a>Evidence: Values\n\n- `op/n=2/eager/output' in markdown.render(result)
+
+
+def test_no_advice_is_given_twice(tmp_path):
+    old, new, rules = every_verdict(tmp_path)
+    files = (write_plain(tmp_path / f"{n}.safetensors", x=X + n) for n in (0, 1))
+    captures, plain = numdiff.release(old, new, policy=rules), numdiff.release(*files, policy=[])
+    for text in layouts(captures):
+        assert len(set(re.findall("next: (.*)", text))) == len(captures.checklist.open_items) == 9
+        assert text.count("'numdiff accept'") == text.count("add a waiver") == 1
+    for text in layouts(plain):
+        assert text.count("to judge only the values") == 1 and "numdiff accept" not in text
+        assert text.count("next: the same as for snapshot integrity.") == 4
 
 
 def test_an_open_item_sums_up_like_failures_and_counts_the_rest(tmp_path):
@@ -374,10 +395,10 @@ def test_an_owner_must_be_text(tmp_path, owner):
 @pytest.mark.parametrize(
     ("changes", "text", "said"),
     [
-        ({}, "", "Nothing that was captured"),
-        ({}, "[release]\nkernels = ['attention']", "Required coverage: attention: no such kernel"),
+        ({}, "", "Only what was not"),
+        ({}, "[release]\nkernels = ['attention']", "Required coverage: no captured kernel matches"),
         ({"new": twice(GOOD, interpreted=True)}, "", "Triton kernels as compiled for a GPU"),
-        ({"old": twice(GOOD | {"output.1": 1}), "new": twice(GOOD | {"output.1": 2})}, "", "Nothing that"),
+        ({"old": twice(GOOD | {"output.1": 1}), "new": twice(GOOD | {"output.1": 2})}, "", "Only what"),
         ({"second": crashed()}, "", "the values of op/n=2/eager"),
         ({"second": run(GOOD)}, "", "Determinism, for which there is no evidence"),
     ],
