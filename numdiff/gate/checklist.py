@@ -34,7 +34,7 @@ _FAILURES = {
     "inputs": _Wording(
         "Old and new were given different inputs in {}, so they could not be compared there.",
         "case",
-        "Give new the same inputs as old",
+        "Give new the same inputs and weights as old",
     ),
     "missing": _Wording("New lacks {} that old has.", "result", "Bring back what is missing"),
     "types": _Wording("The dtype or the shape changed in {}.", "result", "Restore old's dtype and shape"),

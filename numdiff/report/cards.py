@@ -134,6 +134,9 @@ def _plots(comparison: Comparison, finding: Finding) -> dict[str, Any] | None:
     if not found or not found.worst:
         return None
     measured = finding.assessment
+    # Each element has its own limit, so the one that the card calls the worst need not have the largest error.
+    worst = measured.worst if measured and has_plain_positions(finding) else None
+    elements = [worst, *(each for each in found.worst if each.index != worst.index)] if worst else found.worst
     names, (height, width) = level_names(found), found.cells.shape
     return {
         "caption": map_caption(found) + ("" if has_plain_positions(finding) else " (the stored values)"),
@@ -147,7 +150,8 @@ def _plots(comparison: Comparison, finding: Finding) -> dict[str, Any] | None:
             (*bar, round(share * 100, 1))
             for bar, share in zip(found.histogram, bar_shares(found), strict=True)
         ],
-        "worst": worst_rows(found, finding)[:6],
+        "worst": worst_rows(replace(found, worst=elements), finding)[:6],
+        "worst_is_not_largest": elements[0].index != found.worst[0].index,
     }
 
 

@@ -73,15 +73,16 @@ def bar_shares(found: ErrorMap) -> list[float]:
 
 
 def map_caption(found: ErrorMap) -> str:
-    size, cell = ("{:,} x {:,}".format(*each) for each in (found.matrix, found.cell))
-    return f"{size}, " + (
-        "a cell for each element" if found.cell == (1, 1) else f"the largest in each {cell}"
-    )
+    """Return what a map shows, to follow the words "error map of"."""
+    size = f"{counted(found.matrix[0], 'row')} by {counted(found.matrix[1], 'column')}"
+    if found.cell == (1, 1):
+        return f"{size}, with a cell for each element"
+    return f"{size}; a cell shows the largest error among {math.prod(found.cell):,} neighbouring elements"
 
 
 def level_names(found: ErrorMap) -> list[str]:
     """For each level of the map, from 0."""
-    bounds = [f"to {figure(found.largest / 10**power)}" for power in reversed(range(LEVELS))]
+    bounds = [f"up to {figure(found.largest / 10**power)}" for power in reversed(range(LEVELS))]
     return ["equal", *bounds, "NaN or infinity"]
 
 

@@ -116,8 +116,9 @@ def _content(comparison: Comparison) -> dict[str, Any]:
 
 def _next(comparison: Comparison) -> Iterator[tuple[str, str]]:
     """Return the commands that the terminal's report ends with, each after what it is for."""
+    target = "first divergence" if comparison.first_divergence else "worst result"
     commands = {
-        "Next, look at the worst result in depth:": overview.next_command(comparison),
+        f"Next, look at the {target} in depth:": overview.next_command(comparison),
         "If the change is right, accept it into the baseline:": checklist.accept_command(comparison),
     }
     return ((purpose, shell_line(words)) for purpose, words in commands.items() if words)

@@ -16,6 +16,7 @@ import numdiff
 from numdiff.judge.modes.compare import compare_snapshots
 from numdiff.judge.policy.rules import Policy
 from numdiff.report import page
+from numdiff.text import printable
 
 ODD = '</script><img src="x.png" onerror="document.title=1">\u202e{{ 7*7 }} a+b&c%20#d'
 X = normal(300, 700)
@@ -174,6 +175,10 @@ def test_the_filter_takes_text_globs_and_verdicts_and_can_be_reset(tab, small):
         "T2": ["scaled/n=1/triton/t2"],
         "softmax/*/tri?on/s*": ["softmax/n=1/triton/small", "softmax/n=1/triton/same"],
         "error": ["log_softmax/n=1/triton"],
+        "failed log_": ["log_softmax/n=1/triton"],
+        "passed triton": ["softmax/n=1/triton/same"],
+        "nan": [f"softmax/n=1/triton/{printable(ODD)}"],
+        "*/triton/*<img src=*": [f"softmax/n=1/triton/{printable(ODD)}"],
         "values softmax": ["softmax/n=1/triton/small"],
         "*a" * 40 + "(": [],
     }.items():
@@ -236,6 +241,30 @@ def test_failures_downstream_of_a_first_divergence_have_cards(comparison):
     findings = [first, *(replace(each, follows=first.id) for each in others)]
     text = page.render(replace(comparison, findings=findings, first_divergence=first.id))
     assert re.findall(r'data-id="scaled/n=1/triton/(\w+)"', text) == ["t0", "t9", "t5"]
+
+
+def test_the_element_that_a_card_calls_worst_leads_its_table(tmp_path):
+    values = np.float32([1000, 1, 1, 1])
+    old = write(tmp_path / "old", case({"a": {"output": values}}))
+    new = write(tmp_path / "new", case({"a": {"output": values + np.float32([20, 0, 1, 0])}}))
+    text = page.render(numdiff.compare(old, new, atol=0, rtol=0.01, policy=[]))
+    assert "worst at [2]" in text and "the furthest past its limit, then" in text
+    assert re.findall(r"<tr><td>(\[\d\])</td>", text) == ["[2]", "[0]"]
+
+
+def test_a_model_s_page_names_the_first_divergence_and_the_largest_error(tmp_path):
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.LeakyReLU(0.1), torch.nn.Softshrink(0.01))
+    for side, slope in (("old", 0.1), ("new", 0.2)):
+        model[1].negative_slope = slope
+        with numdiff.record(model, tmp_path / side):
+            model(-torch.linspace(0.5, 1, 16))
+    text = page.render(numdiff.compare(tmp_path / "old", tmp_path / "new", policy=[]))
+    first, largest = re.findall(r'class="label".*?>(.*?)<', text)
+    assert first == "first divergence: 1.00e+00 in 1/call=1"
+    assert re.fullmatch(r"largest error: 1.\d+e\+00 in 2/call=1", largest)
+    assert "with the first divergence first" in text and 'id="overview"' not in text
 
 
 def printed(tab, paper):
@@ -315,7 +344,7 @@ def test_a_checklist_prints_whole_with_the_sign_off_on_one_page(tab, checklist, 
         "FAILED.Notreadytorelease",
         "Owner:Compilers",
         *release().checklist.digests.values(),
-        "Signature",
+        "Signature,fortheverdictFAILED",
     ]
     assert [each for each in wanted if each not in signed] == []
     assert pages[number + 1].lstrip().startswith("Appendix")

@@ -57,8 +57,15 @@ const verdictTest = (word) => (row) => row[VERDICT] === word || row[STATE] === w
 
 function wordTest(word) {
   if (/[*?]/.test(word)) return globTest(word);
-  if (verdicts.includes(word) || word === "fail") return verdictTest(word);
-  return (row) => `${row[ID]} ${row[DTYPE]} ${row[PATTERN]}`.toLowerCase().includes(word);
+  if (verdicts.includes(word)) return verdictTest(word);
+  if (/^(fail|pass)(ed)?$/.test(word)) return verdictTest(word.slice(0, 4));
+  return (row) => `${row[ID]} ${row[DTYPE]} ${row[PATTERN]} ${row[ABS] === "NaN/inf" ? row[ABS] : ""}`.toLowerCase().includes(word);
+}
+
+// An id may hold spaces, so the whole text is also tried as one glob.
+function filterTest(text) {
+  const words = text.toLowerCase().split(/\s+/).filter(Boolean).map(wordTest), whole = globTest(text.trim());
+  return (row) => words.every((test) => test(row)) || (words.length > 1 && whole(row));
 }
 
 const isFigure = (column) => column >= ABS && column <= LIMIT;
@@ -74,7 +81,7 @@ function size(row, column) {
 const sortOf = (shown) => (/^-?[0-8]$/.test(shown.sort) ? [Math.abs(shown.sort), shown.sort[0] === "-"] : [null, false]);
 
 function rowsOf(shown) {
-  const tests = shown.filter.toLowerCase().split(/\s+/).filter(Boolean).map(wordTest);
+  const tests = [filterTest(shown.filter)];
   if (shown.verdict) tests.push(verdictTest(shown.verdict));
   if (shown.case !== null) tests.push((row) => runs[row[RUN]][0] === shown.case && runs[row[RUN]][1] === (shown.backend ?? ""));
   const kept = rows.filter((row) => tests.every((test) => test(row)));
