@@ -3,7 +3,9 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -217,3 +219,12 @@ def test_the_backward_pass_is_seen_on_the_thread_that_runs_it(tmp_path, device, 
         result = numdiff.compare(old, recorded(model, tmp_path / name, inputs_from=source))
         assert result.first_divergence == "blocks.1.norm/call=1/grad.input.0"
         assert {each.kernel for each in result.failures if not each.follows} == {"blocks.1.norm"}
+
+
+def test_a_program_that_never_imported_triton_shows_no_change_of_its_version(tmp_path, monkeypatch):
+    for name, module in {"old": None, "new": SimpleNamespace(__version__="3.7", __file__=__file__)}.items():
+        monkeypatch.setitem(sys.modules, "triton", module)
+        monkeypatch.setattr("numdiff.compat.triton_private.is_interpreting", lambda: False)
+        recorded(nn.Identity(), tmp_path / name, lambda model: model(torch.ones(3)))
+    result = numdiff.compare(tmp_path / "old", tmp_path / "new")
+    assert result.new.manifest.environment["triton"]["version"] == "3.7" and result.environment == []

@@ -195,12 +195,3 @@ def test_more_tensors_than_a_batch_keep_their_own_verdicts(tmp_path):
     assert {finding.id for finding in result.failures} == {"t7", "t4100"}
     assert result.counts == {"identical": 4198, "values": 2}
     assert heard[-1] == (2 * 4200 * 64, 2 * 4200 * 64)
-
-
-@pytest.mark.parametrize(("kind", "changes"), [("capture", ["triton.version"]), ("recording", [])])
-def test_a_recording_that_never_imported_triton_says_nothing_of_its_version(tmp_path, kind, changes):
-    without = {name: each for name, each in ENVIRONMENT.items() if name != "triton"}
-    call = case({"": OUT}, key="call=1")
-    old = write(tmp_path / "old", call, kind=kind, environment=without)
-    new = write(tmp_path / "new", call, kind=kind)
-    assert [each.path for each in numdiff.compare(old, new).environment] == changes
