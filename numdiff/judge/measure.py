@@ -234,7 +234,15 @@ def _open_against_truth(pair: TensorPair) -> MeasuredPair:
     peak = floor_peak(pair.new, name, floor)
     noise = _open_noise(pair, pair.old, [each.array for each in runs])
     arrays = [
-        ArrayPair(base.array, each.array, rule=pair.tolerance.rule, floor=floor, floor_peak=peak, noise=noise)
+        ArrayPair(
+            base.array,
+            each.array,
+            rule=pair.tolerance.rule,
+            floor=floor,
+            floor_peak=peak,
+            noise=noise,
+            old_label=pair.old.label,
+        )
         for each in runs
     ]
     return MeasuredPair(true, own, base, arrays)

@@ -174,6 +174,11 @@ def test_a_reason_names_the_anchor(tmp_path):
     assert "against eager" in finding.reason
 
 
+def test_no_reason_speaks_of_an_old_that_verify_does_not_have(tmp_path):
+    (finding,) = verified(tmp_path, {"mine": GOOD * float("nan")}).findings
+    assert "from the reference" in finding.reason and "old" not in finding.reason.split()
+
+
 def test_another_anchor_than_the_one_asked_for_is_named(tmp_path):
     results, true = {"output": GOOD}, {"output": TRUE}
     both = case({"eager": results, "mine": results}, reference=true)
