@@ -136,7 +136,7 @@ def with_totals(old: Snapshot, new: Snapshot) -> tuple[Snapshot, Snapshot, int]:
     def promoted(call: CallId, case: Case) -> Case:
         run = case.backends.get(_RESULTS, NO_RUN)
         totals = {
-            f"{name}.{TOTAL}": replace(entry.parts[TOTAL], model_noise=entry.model_noise)
+            f"{name}.{TOTAL}": _total_of(entry)
             for name, entry in run.tensors.items()
             if TOTAL in entry.parts and (call, name) in shared
         }
@@ -152,6 +152,12 @@ def with_totals(old: Snapshot, new: Snapshot) -> tuple[Snapshot, Snapshot, int]:
         return replace(side.snapshot, manifest=replace(manifest, cases=[made[c.id] for c in manifest.cases]))
 
     return view(sides[0]), view(sides[1]), len(shared)
+
+
+def _total_of(share: Entry) -> Entry:
+    """Return the ``.grad`` that is stored with a share. It has the share's noise only if the share is all of it."""
+    total = share.parts[TOTAL]
+    return replace(total, model_noise=share.model_noise if total.digest == share.digest else None)
 
 
 @dataclass(eq=False)
