@@ -2,7 +2,6 @@
 
 import pytest
 from snapshots import (
-    ENVIRONMENT,
     case,
     changed,
     crashed,
