@@ -10,8 +10,10 @@ from torch import nn
 from torch.nn.utils import prune
 
 import numdiff
+from numdiff.formats.opening import open_snapshot
 from numdiff.judge.tolerance.model_noise import hold, score
 from numdiff.recording.noise import measuring
+from numdiff.recording.noise.tally import NoiseTally
 
 
 def deep(device, *, reordered=False):
@@ -96,6 +98,18 @@ def test_a_larger_error_never_uses_less_of_its_limit(seed):
     noise = score([(old, old + 1e-3 * one)], 0.5).deviation
     used = [hold(score([(old, old + size * other)], 0.5), noise).used for size in np.geomspace(1e-3, 1e3, 13)]
     assert used == sorted(used) and used[0] < 1 < used[2]
+
+
+@pytest.mark.parametrize(("shared", "is_noise"), [(slice(0, 1), True), (slice(None), False)])
+def test_what_all_runs_share_is_no_noise_unless_it_is_one_value_by_chance(tmp_path, shared, is_noise):
+    path = recorded(nn.Identity(), tmp_path, lambda model: model(torch.ones(4096)))
+    snapshot = open_snapshot(path)
+    results, tally = snapshot.manifest.cases[0].backends[""], NoiseTally(snapshot.store, {})
+    for count in (2, 4, 6):
+        moved = torch.ones(4096)
+        moved[shared] = moved[1:count] = 2
+        tally.add(results, "output", moved)
+    assert (tally.noise(results, "output") is not None) == is_noise
 
 
 class Stateful(nn.Module):

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from numdiff.capture.noise.random_rounding import operand_error
 from numdiff.compat import torch_private
 
-_PRODUCTS = frozenset(
-    ["mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward", "embedding_dense_backward"]
-)
+_MATRIX_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "grouped_mm", "scaled_mm")
+_PRODUCTS = frozenset([*_MATRIX_PRODUCTS, "convolution", "convolution_backward", "embedding_dense_backward"])
 _LARGE = 1 << 18  # A weight of so many elements is looked up, cast and summed with ordinary rounding.
 # In half precision a value moves by a whole last place or not at all. A factor within this many epsilons of 1 moves a
 # quarter of them, which is about the error of rounding both operands and the result once.
@@ -35,7 +34,7 @@ class NoisyProducts(torch_private.UntracedDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(each is not Tensor and each is not nn.Parameter for each in types):
             return NotImplemented  # A subclass comes back with its plain tensors.
-        name, kwargs = operator.name().removeprefix("aten::").partition(".")[0], kwargs or {}
+        name, kwargs = operator.name().removeprefix("aten::").lstrip("_").partition(".")[0], kwargs or {}
         tensors = [each for each in args if isinstance(each, Tensor)]
         is_plain = all(
             each.layout == torch.strided and not (each.is_nested or each.is_complex()) for each in tensors
@@ -47,8 +46,9 @@ class NoisyProducts(torch_private.UntracedDispatchMode):
 
     def _with_moved_factors(self, name: str, args: Any) -> list[Any]:
         """Return the arguments with each factor but the largest moved. Every result depends on one of those."""
-        first = 1 if "add" in name else 0  # The term that is added is no factor.
-        factors = [place for place, each in enumerate(args) if place >= first and _is_factor(each)]
+        # The term that is added is no factor, and nor is a scale.
+        places = range(1, 3) if "add" in name else range(2 if name in _MATRIX_PRODUCTS else len(args))
+        factors = [place for place in places if _is_factor(args[place])]
         moved = sorted(factors, key=lambda place: args[place].numel())[:-1]
         kind = "convolution" if "convolution" in name else "matmul"
         return [self._moved(each, kind) if place in moved else each for place, each in enumerate(args)]

@@ -17,6 +17,7 @@ _SAMPLE = 256  # So many errors of each run are kept, to tell how much of them t
 # Independent errors are further from each other than from zero. If they are this much nearer, the runs did not
 # repeat what was recorded, as where a cache has moved on since.
 _NOT_REPEATED = 1 / 16
+_ENOUGH = 16  # With fewer errors than this in the sample, the runs may share them by chance.
 
 
 @dataclass
@@ -61,9 +62,10 @@ class NoiseTally:
             return None
         errors = np.stack(runs.samples).astype(np.complex128)
         apart, away = np.abs(errors[:, None] - errors).mean(-1).max(), np.abs(errors).mean(-1).max()
-        if apart < _NOT_REPEATED * away:
+        means = [each.mean for each in runs.deviations]  # These show a difference that the sample missed.
+        if apart < _NOT_REPEATED * away and np.ptp(means) < _NOT_REPEATED * max(means):
             return None
-        share = min(1.0, 2 * apart / away) if away else 1.0
+        share = min(1.0, 2 * apart / away) if errors.any(0).sum() >= _ENOUGH else 1.0
         most = np.nan_to_num(np.max([astuple(each) for each in runs.deviations], axis=0), posinf=0)
         return Deviation(*(float(f"{share * each:.3g}") for each in most))
 
