@@ -220,6 +220,8 @@ class ModuleReplay:
 
     def _stored(self, entry: Entry | None, live: Tensor) -> Tensor:
         """Old's tensor in the dtype and on the device of the live one; or a copy of that, if old has none."""
+        if entry and (entry.dtype == "bool") != (live.dtype == torch.bool):
+            entry = None  # It is a mask in another form, which no cast would give.
         tensor = live.detach().clone() if entry is None else load(entry, self._rerun.store, live.device)
         if not (tensor.is_floating_point() or tensor.is_complex()):
             return tensor

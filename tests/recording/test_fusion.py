@@ -69,6 +69,10 @@ def with_mask(diagonal=0):
     return Net(torch.ones(12, 12, dtype=torch.bool).tril(diagonal))
 
 
+def with_added_mask(diagonal=0):
+    return Net(torch.full((12, 12), -torch.inf).triu(1 + diagonal))
+
+
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
     return recorded(Net(), tmp_path_factory.mktemp("fusion") / "old", run, noise=True)
@@ -110,6 +114,17 @@ def test_a_fault_in_the_module_around_it_fails_there(tmp_path, old, make, wrong,
     assert wrong in unfolded(result), numdiff.render(result)
     module = wrong.partition("/")[0]
     assert result.first_divergence.startswith("head/" if module == "(model)" else module)
+
+
+@both
+@pytest.mark.parametrize("makers", [(with_mask, with_added_mask), (with_added_mask, with_mask)])
+def test_a_mask_may_be_boolean_on_one_side_and_added_on_the_other(tmp_path, makers, replay):
+    old = recorded(makers[0](), tmp_path / "old", run)
+    result = against(old, makers[1](), tmp_path / "same", replay=replay)
+    assert result.passed, numdiff.render(result)
+    assert "attention/call=1/output" in unfolded(
+        against(old, makers[1](1), tmp_path / "wider", replay=replay)
+    )
 
 
 def test_a_result_that_nothing_else_was_computed_from_may_not_be_dropped(tmp_path):

@@ -1,4 +1,4 @@
-"""Two implementations of one model: modules that one side fused away, and arguments that only one side fills in.
+"""Two implementations of one model: modules that one side fused away, and arguments that the sides give in other forms.
 
 Neither is a fault in itself. Each is a note, unless the own code of the module around it fails.
 """
@@ -189,7 +189,7 @@ class Fusions:
             return scope if scope[1] and DUMP not in params_of(finding.key) else None
         if pair is None:
             return None
-        if role(pair.name) in (INPUT, HELD) and _is_none_on_one_side(pair):
+        if role(pair.name) in (INPUT, HELD) and (_is_none_on_one_side(pair) or _is_mask_in_two_forms(pair)):
             return event.own if event.timing.parent else None
         if role(pair.name) != OUTPUT or self._was_used_by_the_loss(pair):
             return None
@@ -224,6 +224,9 @@ class Fusions:
         finding = event.finding
         if event.kind != "call":
             judged_by = "its call" if event.kind == "input" else "the module around it"
+            if event.pair and _is_mask_in_two_forms(event.pair):
+                said = "it is a boolean mask on one side only, so its call is judged by its results"
+                return as_uncovered(replace(finding, assessment=None), "skipped", said)
             if event.timing.parent:
                 return as_uncovered(
                     finding, "skipped", f"{finding.reason}, so {judged_by} is judged by its results"
@@ -241,6 +244,12 @@ class Fusions:
 def _maker(event: TimelineEvent) -> CallScope | None:
     """Return the call whose own code made a value. No code made a weight or a setting."""
     return None if event.kind in ("weight", "setting") else event.own if event.kind == "call" else event.maker
+
+
+def _is_mask_in_two_forms(pair: TensorPair) -> bool:
+    """Return whether a tensor is boolean on one side only. Attention takes such a mask, or one that it adds."""
+    entries = [side.run.tensors.get(pair.name) for side in (pair.old, pair.new)]
+    return all(entries) and sum(each.dtype == "bool" for each in filter(None, entries)) == 1
 
 
 def _is_none_on_one_side(pair: TensorPair) -> bool:
