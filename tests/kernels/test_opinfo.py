@@ -7,7 +7,7 @@ from command import numdiff as command
 
 import numdiff
 
-OPERATORS = ("fmod", "linalg.svd", "randn", "__getitem__", "matmul")
+OPERATORS = ("fmod", "linalg.svd", "randn", "rand_like", "unbind_copy", "__getitem__", "matmul")
 # Another version of torch, without expecttest: fewer samples, other values, and singular vectors of the other sign.
 OTHER_VERSION = """
 sys.modules["expecttest"] = None
@@ -27,6 +27,9 @@ for entry in operator_entries():
 torch.backends.cudnn.benchmark = False  # Importing the database must not forbid this.
 other = Kernel("other", inputs=vector, backends={"eager": lambda x: x})
 """
+FAULTY = {
+    f"opinfo.matmul/sample=0,n=67,variant=out,dtype=float32{end}" for end in ("", ",variation=out_sliced")
+}
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +37,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("opinfo")
     targets = [f"opinfo.{name}" for name in OPERATORS]
     options = ["--device", "cpu", "--jobs", "1", "--no-space-check"]
+    options += ["--thorough", "--set", "variation=out_sliced,overlapping"]
     command("capture", *targets, "-o", "old", *options, cwd=folder, status=0)
     other = write_kernels(folder, OTHER_VERSION)
     command("capture", other, *targets, "--inputs-from", "old", "-o", "new", *options, cwd=folder, status=0)
@@ -57,17 +61,27 @@ def test_a_lengthened_sample_is_a_real_call_of_the_operator(folder):
     )
 
 
-def test_a_random_operator_is_skipped_with_the_reason(folder):
-    findings = numdiff.verify(folder / "old", only="opinfo.randn").findings
+def test_thorough_varies_lengthened_samples_and_never_lets_out_overlap_in_part(folder):
+    cases = Captured(folder / "old").manifest["cases"]
+    varied = [case["params"] for case in cases if "variation" in case["params"]]
+    assert all("n" in each for each in varied)
+    pairs = {(each["variant"], each["variation"]) for each in varied}
+    assert {("out", "out_sliced"), ("plain", "overlapping")} <= pairs
+    assert ("out", "overlapping") not in pairs
+
+
+@pytest.mark.parametrize(
+    "name", ["randn", "rand_like"]
+)  # The second has an empty sample, which draws nothing.
+def test_a_random_operator_is_skipped_with_the_reason(folder, name):
+    findings = numdiff.verify(folder / "old", only=f"opinfo.{name}").findings
     assert {each.gap for each in findings} == {"skipped"}
     assert all("random numbers" in each.reason for each in findings)
 
 
 def test_a_replay_ignores_other_samples_and_signs_but_not_a_fault(folder):
     result = numdiff.compare(folder / "old", folder / "new", only="opinfo.*")
-    assert {each.case for each in result.failures} == {
-        "opinfo.matmul/sample=0,n=67,variant=out,dtype=float32"
-    }
+    assert {each.case for each in result.failures} == FAULTY
     assert not result.unsettled
     assert {each.kernel for each in result.findings if each.is_evidence} >= {
         "opinfo.fmod",
@@ -77,4 +91,4 @@ def test_a_replay_ignores_other_samples_and_signs_but_not_a_fault(folder):
 
 def test_the_reference_does_not_share_a_fault_of_the_out_variant(folder):
     failures = numdiff.verify(folder / "new").failures
-    assert {each.case for each in failures} == {"opinfo.matmul/sample=0,n=67,variant=out,dtype=float32"}
+    assert {each.case for each in failures} == FAULTY

@@ -16,14 +16,20 @@ def blocked(x):
         os.abort()
     if x.shape[0] == 2:
         return x.sum().double()
-    return x[:BLOCK].sum()
+    return x[:8].sum()
 
-BLOCK = 8 if "OLD_SIDE" not in os.environ else 100
+BOUND = float("inf") if "OLD_SIDE" in os.environ else 1e6
 total = Kernel(
     "total",
     inputs=lambda n, rng: {"x": rng.uniform(n, 1, 2)},
     backends={"eager": lambda x: x.sum(), "blocked": blocked},
     sweep={"n": [6, 12]},
+)
+copy = Kernel(
+    "copy",
+    inputs=lambda n, rng: {"x": rng.normal(n)},
+    backends={"eager": lambda x: x + 0, "clipped": lambda x: x.clamp(-BOUND, BOUND)},
+    sweep={"n": [2]},
 )
 plain = Kernel("plain", inputs=vector, backends={"eager": lambda x: x})
 """
@@ -33,7 +39,9 @@ FINDING = "total/n=12/blocked/output"
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shrink")
-    capture(write_kernels(folder, KERNELS), folder / "new", "--jobs", "1")
+    capture(
+        write_kernels(folder, KERNELS), folder / "new", "--jobs", "1", "--thorough", "--set", "variation=huge"
+    )
     return folder
 
 
@@ -44,15 +52,16 @@ def test_a_finding_of_verify_is_shrunk_past_a_crash_and_another_fault(folder):
     assert "wrote repro.py" in numdiff(*shlex.split(lines[-1])[1:], cwd=folder, status=1).stdout
 
 
-def test_a_finding_of_compare_is_shrunk_with_both_interpreters(folder):
+def test_a_variation_is_shrunk_with_both_interpreters_and_has_the_plain_case_as_its_neighbour(folder):
     old = folder / "old-python"
     old.write_text(f'#!/bin/sh\nOLD_SIDE=1 exec {shlex.quote(sys.executable)} "$@"\n')
     old.chmod(0o755)
-    words = ["shrink", "new", FINDING, "kernels.py", "--old-python", old, "-o", "pair", "-j1"]
+    finding = "copy/n={},variation=huge/clipped/output"
+    words = ["shrink", "new", finding.format(2), "kernels.py", "--old-python", old, "-o", "pair", "-j1"]
     lines = numdiff(*words, cwd=folder, status=0).stdout.splitlines()
-    assert lines[0] == "smallest failing case: n=9"
-    assert "nearest passing case: n=8" in lines
-    assert lines[-1] == "  numdiff explain pair/old pair/new total/n=9/blocked/output --repro repro.py"
+    assert lines[0] == "smallest failing case: n=1,variation=huge"
+    assert "nearest passing case: n=1" in lines
+    assert lines[-1] == f"  numdiff explain pair/old pair/new {finding.format(1)} --repro repro.py"
 
 
 @pytest.mark.parametrize(
@@ -61,7 +70,7 @@ def test_a_finding_of_compare_is_shrunk_with_both_interpreters(folder):
         (["total/n=6/blocked/output", "kernels.py"], "does not fail in verify"),
         ([FINDING], "a snapshot never chooses code to import"),
         (["plain/x=8/eager/output"], "has no integer axis"),
-        (["total/*"], "lies in 2 cases"),
+        (["total/*"], "cases: give the id of one finding"),
         ([FINDING, "kernels.py", "-o", "new"], "does not exist yet"),
         ([FINDING, "kernels.py", "--exact"], "--exact is for a finding of compare"),
     ],

@@ -34,13 +34,17 @@ UNFIT_VARIATIONS = {
     ".*(polygamma|zeta).*": "huge|quotients",  # They take a step for each unit of a negative input.
     # Their error goes with the largest element of the matrix, so it swamps the small ones.
     r"(linalg\.)?(eig|svd|qr|geqrf|pinv|lstsq|cond|matrix_rank).*": "large|huge|quotients",
-    "_segment_reduce.*": "axis.*",  # Its offsets would point outside the input, and it does not check them.
+    "_segment_reduce.*|.*embedding_bag": "axis.*",  # Their offsets would not fit the input, and go unchecked.
+    # A power or a product overflows on the way, as torch's manual says of `round`.
+    r"round\.decimals.*|.*(dist|distance|triplet_margin_loss)": "huge|tiny|quotients",
+    r"(masked\.|linalg\.vector_|re)?norm|.*normalize|linalg\.norm": "huge|tiny|quotients",
+    r"(masked\.)?(cum)?prod": "large|offset",
     ".*grid_sample.*": "small|tiny",  # The grid holds coordinates, which are added to the image's centre.
 }
 # They add up or count many values. A very long axis costs as much as all other variations, and only these get one.
 ACCUMULATING = re.compile(
-    r"sum|mean|\b(cum)?prod|\bvar(_mean)?\b|\bstd|norm(?!al\b)|loss|entropy|kl_div|softm|dot\b|m[mv]\b|matmul|\.linear$|inner"
-    r"|dist|cov|corrcoef|trape?z|count|histc|argm|_add\b|embedding_bag|adaptive_avg|cosine_similarity"
+    r"sum|mean|\b(cum)?prod|\bvar(_mean)?\b|\bstd|norm(?!al\b)|loss|entropy|kl_div|softm|dot\b|m[mv]\b|matmul|inner"
+    r"|dist|cov|corrcoef|trape?z|count|histc|argm|_add\b|adaptive_avg|cosine_similarity|functional\.linear$"
 )
 
 # Their inputs are sorted, positive definite or factorised, which random values of another length would not be.
