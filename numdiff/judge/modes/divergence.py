@@ -226,7 +226,7 @@ class DivergenceTracer:
             noise = propagation.noise_of(pair.old, UPDATE)
             return finding, not carried or (trusted and noise is not None and not noise.scaled)
         held = propagation.held_to_noise(pair, pair.old, carried=carried)
-        if held and held.reason and _may_have_crossed_a_kink(event, pair):
+        if held and held.reason and _may_outgrow_scaled_noise(event, pair, held.used):
             held = None
         is_olds = held is not None
         held = held or propagation.held_to_noise(pair, pair.new, carried=carried)
@@ -432,14 +432,15 @@ def _is_stepped(event: TimelineEvent) -> bool:
     return all(each is not None and each.stepped for each in entries)
 
 
-def _may_have_crossed_a_kink(event: TimelineEvent, pair: TensorPair) -> bool:
+def _may_outgrow_scaled_noise(event: TimelineEvent, pair: TensorPair, used: float) -> bool:
     """Return whether a value may be beyond noise that was scaled up from a finer dtype, and still be right.
 
     Coarser rounding moves values across a ReLU's threshold, where a gradient jumps. New's own noise shows that.
+    The scale itself is known only within a factor of two, which matters if a value has ``used`` little over its limit.
     """
     noise, is_forward = propagation.noise_of(pair.old, pair.name), event.kind not in ("gradient", "upstream")
     has_own = propagation.noise_of(pair.new, pair.name) is not None
-    return noise is not None and noise.scaled and (has_own or event.is_step or not is_forward)
+    return noise is not None and noise.scaled and (has_own or event.is_step or not is_forward or used < 2)
 
 
 def _is_plain_input(event: TimelineEvent) -> bool:

@@ -110,6 +110,17 @@ def test_noise_that_is_coarse_already_is_not_scaled_up_as_that_of_float32_is(tmp
     assert growth(plain) == 16
 
 
+def test_elementwise_code_just_beyond_scaled_noise_does_not_fail(tmp_path):
+    for name, x in (("old", X), ("new", X.bfloat16())):
+        model = nn.Sequential(*(nn.Identity() for _ in range(12)))
+        scale = (1 + X[0].sigmoid() / 4).to(x.dtype)
+        for layer in model:
+            layer.forward = lambda x, scale=scale: x * scale + 0.3 * x.tanh()
+        recorded(tmp_path / name, model, x, noise=name == "old")
+    result = numdiff.compare(tmp_path / "old", tmp_path / "new", allow_dtype_change=True)
+    assert result.unsettled and not result.failures
+
+
 def test_autocast_is_judged_by_olds_noise_alone(tmp_path):
     old = recorded(tmp_path / "old", Model(1), X)
     new = recorded(tmp_path / "new", Model(1), X, autocast=True, noise=False)
