@@ -100,16 +100,19 @@ def test_a_larger_error_never_uses_less_of_its_limit(seed):
     assert used == sorted(used) and used[0] < 1 < used[2]
 
 
-@pytest.mark.parametrize(("shared", "is_noise"), [(slice(0, 1), True), (slice(None), False)])
-def test_what_all_runs_share_is_no_noise_unless_it_is_one_value_by_chance(tmp_path, shared, is_noise):
+@pytest.mark.parametrize(
+    ("shared", "counts", "largest"), [(1, (2, 4, 6), 1.0), (1, (1, 1, 1), 0.0), (4096, (2, 4, 6), None)]
+)
+def test_what_all_runs_share_is_no_noise(tmp_path, shared, counts, largest):
     path = recorded(nn.Identity(), tmp_path, lambda model: model(torch.ones(4096)))
     snapshot = open_snapshot(path)
     results, tally = snapshot.manifest.cases[0].backends[""], NoiseTally(snapshot.store, {})
-    for count in (2, 4, 6):
+    for count in counts:
         moved = torch.ones(4096)
-        moved[shared] = moved[1:count] = 2
+        moved[:shared] = moved[1:count] = 2
         tally.add(results, "output", moved)
-    assert (tally.noise(results, "output") is not None) == is_noise
+    noise = tally.noise(results, "output")
+    assert (noise and noise.local) == largest
 
 
 class Stateful(nn.Module):

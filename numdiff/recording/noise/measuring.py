@@ -1,6 +1,7 @@
 """Measuring how rounding noise grows through a recorded model, within a budget, once the user's block has ended."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -192,6 +193,8 @@ class _Measurement:
         with ExitStack() as stack:
             if torch_private.is_dynamo_loaded():
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")  # The user has seen those of the real run.
             stack.enter_context(keeping_objects(outer.call.module))
             stack.enter_context(self._announce(run))
             yield

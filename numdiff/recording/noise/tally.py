@@ -14,8 +14,8 @@ from numdiff.snapshot.manifest import Deviation, Entry, Run
 from numdiff.snapshot.tensors import Store
 
 _SAMPLE = 256  # So many errors of each run are kept, to tell how much of them the runs share.
-# Independent errors are further from each other than from zero. If they are this much nearer, the runs did not
-# repeat what was recorded, as where a cache has moved on since.
+# Independent errors are further from each other than from zero. If they are this much nearer in most values, the
+# runs did not repeat what was recorded, as where a cache has moved on since.
 _NOT_REPEATED = 1 / 16
 _ENOUGH = 16  # With fewer errors than this in the sample, the runs may share them by chance.
 
@@ -63,9 +63,11 @@ class NoiseTally:
         errors = np.stack(runs.samples).astype(np.complex128)
         apart, away = np.abs(errors[:, None] - errors).mean(-1).max(), np.abs(errors).mean(-1).max()
         means = [each.mean for each in runs.deviations]  # These show a difference that the sample missed.
-        if apart < _NOT_REPEATED * away and np.ptp(means) < _NOT_REPEATED * max(means):
+        is_shared = apart < _NOT_REPEATED * away and np.ptp(means) < _NOT_REPEATED * max(means)
+        moved = errors.any(0)
+        if is_shared and moved.mean() > 1 / 2:
             return None
-        share = min(1.0, 2 * apart / away) if errors.any(0).sum() >= _ENOUGH else 1.0
+        share = min(1.0, 2 * apart / away) if is_shared or moved.sum() >= _ENOUGH else 1.0
         most = np.nan_to_num(np.max([astuple(each) for each in runs.deviations], axis=0), posinf=0)
         return Deviation(*(float(f"{share * each:.3g}") for each in most))
 
