@@ -138,6 +138,22 @@ def test_a_result_that_nothing_else_was_computed_from_may_not_be_dropped(tmp_pat
     assert "(model)/call=1/output.extra" in [each.id for each in result.failures]
 
 
+@both
+def test_a_fusion_that_is_harmless_in_another_layer_is_not_blamed(tmp_path, replay):
+    def layers(*activations):
+        torch.manual_seed(0)
+        made = nn.Sequential(Mlp(), Mlp())
+        for mlp, activation in zip(made, activations, strict=False):
+            mlp.forward = lambda x, mlp=mlp, activation=activation: activation(mlp.up(x))
+        return made
+
+    def run(model):
+        model(torch.ones(16)).sum().backward()
+
+    result = compared(tmp_path, layers(), layers(functional.silu, functional.gelu), run, replay=replay)
+    assert result.first_divergence == "1/call=1/output"
+
+
 def test_the_weights_of_a_fused_module_are_still_compared(tmp_path, old):
     (model := with_fused_mlp()).mlp.up.bias.data[0] += 1e-6
     assert "mlp/call=1/inputs/param.up.bias" in unfolded(against(old, model, tmp_path))

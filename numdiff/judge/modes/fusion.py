@@ -207,11 +207,17 @@ class Fusions:
         """Yield the findings of all events, given those of the events that were not set aside."""
         judged = [(event, each) for event, each in zip(self._events, findings, strict=True) if each]
         at_fault = {_maker(event) for event, each in judged if each.passed is False and not each.follows}
+        # What is harmless in another layer is how new is written, and is not why this layer fails.
+        wrong = {_maker(event) for event, each in judged if each.passed is False and _is_forward(event)}
+        wrong |= at_fault
+        harmless = {
+            _in_any_layer(self._events[at]) for at, scope in self._around.items() if scope not in wrong
+        }
         first: dict[CallScope, str] = {}
         for place, (event, finding) in enumerate(zip(self._events, findings, strict=True)):
             if place not in self._around:
                 yield finding
-            elif (scope := self._around[place]) in at_fault:
+            elif (scope := self._around[place]) in at_fault and _in_any_layer(event) not in harmless:
                 said = "the module around it does not agree either, so this is no harmless rewrite"
                 follows = first.setdefault(scope, event.finding.id)
                 yield with_notes(
@@ -244,6 +250,16 @@ class Fusions:
 def _maker(event: TimelineEvent) -> CallScope | None:
     """Return the call whose own code made a value. No code made a weight or a setting."""
     return None if event.kind in ("weight", "setting") else event.own if event.kind == "call" else event.maker
+
+
+def _is_forward(event: TimelineEvent) -> bool:
+    return event.kind not in ("gradient", "upstream")
+
+
+def _in_any_layer(event: TimelineEvent) -> tuple[object, ...]:
+    """Return what a finding is about, without the numbers that tell one layer from another."""
+    finding = event.finding
+    return finding.name, finding.key, *(part for part in finding.kernel.split(".") if not part.isdigit())
 
 
 def _is_mask_in_two_forms(pair: TensorPair) -> bool:
