@@ -58,3 +58,15 @@ def test_stored_source_that_was_not_generated_is_never_run(line, tmp_path, monke
     with pytest.raises(numdiff.NumdiffError, match="is not run"):
         EAGER(template.format(line), x=torch.zeros(1))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("axes", "message"),
+    [
+        *(({"steps": each}, "some of the letters") for each in ("", "xyz", 3)),
+        *((each, "whole numbers") for each in ({"seed": "x"}, {"rows": -1}, {"cols": 1.5})),
+    ],
+)
+def test_a_bad_axis_is_named(axes, message):
+    with pytest.raises(ValueError, match=message):
+        inputs(**{"seed": 0} | axes)

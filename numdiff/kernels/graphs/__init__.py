@@ -17,7 +17,9 @@ from numdiff.kernels.graphs.source import function_of
 def inputs(seed: int, steps: str, rows: int, cols: int, dtype: torch.dtype) -> dict[str, Any]:
     if not dtype.is_floating_point or dtype.itemsize < 2:
         raise numdiff.Skip(f"graphs are not swept in {dtype}")
-    if not set(steps) <= set(STEPS):
+    if not all(type(each) is int and each >= 0 for each in (seed, rows, cols)):
+        raise ValueError(f"seed, rows and cols are whole numbers from 0, not {seed!r}, {rows!r} and {cols!r}")
+    if not (isinstance(steps, str) and steps and set(steps) <= set(STEPS)):
         raise ValueError(f"steps takes some of the letters {STEPS}, not {steps!r}")
     source, tensors = generate(seed, steps, rows, cols, dtype)
     return {"source": source, **tensors}

@@ -49,6 +49,8 @@ def sample_inputs(
     """
     if variant not in VARIANTS:
         raise ValueError(f"variant is plain, out or inplace, not {variant!r}")
+    if type(number) is not int or not (n is None or (type(n) is int and n >= 0)):
+        raise ValueError(f"sample is a whole number, and n one from 0, not {number!r} and {n!r}")
     if (variant == "out" and not entry.supports_out) or (variant == "inplace" and not entry.inplace_variant):
         raise numdiff.Skip(f"it has no {variant} variant")
     if dtype not in entry.supported_dtypes(device.type):
