@@ -149,4 +149,8 @@ def accept(
     baseline, source = open_snapshot(old), open_snapshot(new)
     done = accepting.accept(baseline, source, only=only or (), reason=reason, remove=remove, dry_run=dry_run)
     history = done.manifest.accepts if done.accepted else []
-    say(acceptance.render(baseline, source, history, done.kept, dry_run=dry_run, everything=everything))
+    say(
+        acceptance.render(
+            baseline, source, history, done.kept, done.wrong, dry_run=dry_run, everything=everything
+        )
+    )

@@ -250,7 +250,7 @@ def product_hint(sample: Sample) -> str | None:
         if error and error.is_of(bits) and abs(error.shrink) * 2**bits < _PRODUCT_SHRINK[0]:
             return (
                 f"even noise of relative RMS {error.total:.1e} is what {name} operands give a matmul or convolution;"
-                " only its size suggests it"
+                " only its size suggests it, so pass over this if the kernel has neither"
             )
     return None
 

@@ -10,9 +10,11 @@ from typing import Any
 from numdiff.capture.plan.replay import case_slot
 from numdiff.capture_options import CaptureOptions, sweep_of, values_in
 from numdiff.errors import NumdiffError
+from numdiff.gate.additions import wrong_additions
 from numdiff.gate.case_merge import MergedCase, merge_case
 from numdiff.gate.history import measure_changes
 from numdiff.judge.pairs import CasePair
+from numdiff.judge.policy.rules import Policy
 from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, OUTPUT, role, selects
 from numdiff.snapshot.integrity import first_fault
 from numdiff.snapshot.manifest import AcceptedChange, AcceptRecord, Case, KernelInfo, Manifest
@@ -29,6 +31,7 @@ class Acceptance:
     manifest: Manifest  # The baseline's, afterwards.
     accepted: AcceptRecord | None  # None: there was nothing to accept.
     kept: list[str]  # The ids that were chosen and that new lacks, but was not asked for.
+    wrong: Sequence[str] = ()  # A sentence for each added result that ``verify`` fails.
 
 
 def accept(
@@ -91,7 +94,8 @@ def accept(
         cases=cases,
         accepts=[*old.manifest.accepts, record],
     )
-    return Acceptance(manifest if dry_run else revise_snapshot(old, new, manifest), record, kept)
+    wrong = wrong_additions(new, [each.id for each in changes if each.verdict == "added"], Policy())
+    return Acceptance(manifest if dry_run else revise_snapshot(old, new, manifest), record, kept, wrong)
 
 
 def _check_sides(old: Snapshot, new: Snapshot, reason: str | None) -> None:

@@ -106,7 +106,8 @@ def _may_pick(only: Sequence[str], case_id: str) -> bool:
 def _lacking(what: str, names: list[str]) -> str:
     return (
         f"not checked, as the baseline lacks {counted(len(names), what)}: {'; '.join(shorten(names, 3))}. "
-        "Add to it with 'numdiff capture' and 'numdiff accept'"
+        "To add to it, run 'numdiff capture --inputs-from BASELINE -o NEW --verify' on your kernels, "
+        "and then 'numdiff accept BASELINE NEW'"
     )
 
 

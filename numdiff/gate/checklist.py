@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+from numdiff.gate.additions import wrong_additions
 from numdiff.gate.items import NOTHING_COMPARED, Objection, failed, not_required, ticked, unproven
 from numdiff.gate.requirements import coverage_item, device_item, environment_item, upgrade_item
 from numdiff.judge.pairs import case_pairs
@@ -96,7 +97,7 @@ def fill_checklist(comparison: Comparison, policy: Policy) -> Checklist:
         _inputs(comparison, old),
         coverage_item(comparison, measured, requirements.coverage),
         device_item(new, measured, requirements.device),
-        *_about_results(comparison, measured, _unjudged(comparison, old, policy)),
+        *_about_results(comparison, measured, _unjudged(comparison, old, policy), policy),
         _waivers(comparison),
         upgrade_item(old, new, requirements.upgrades),
         environment_item(comparison, old, requirements),
@@ -226,7 +227,7 @@ def _has_same_digest(case: Case, new: Snapshot, name: str) -> bool:
 
 
 def _about_results(
-    comparison: Comparison, measured: list[Finding], unjudged: list[_Unmatched]
+    comparison: Comparison, measured: list[Finding], unjudged: list[_Unmatched], policy: Policy
 ) -> Iterator[ChecklistItem]:
     nothing = None if measured else NOTHING_COMPARED
     runs = _runs(comparison.new, measured)
@@ -241,7 +242,12 @@ def _about_results(
     retyped = sum(bool(each.old and each.new and each.old.dtype != each.new.dtype) for each in measured)
     allowed = f"the dtype changed in {counted(retyped, 'result')}, which was allowed"
     yield item("types", allowed if retyped else f"no changes {among}", nothing)
-    yield _with_unjudged_nonfinite(item("nonfinite", f"no new NaN or infinity {among}", nothing), unjudged)
+    nonfinite = [
+        f"{each.id}: {each.nonfinite:,} in a result that old lacks" for each in unjudged if each.nonfinite
+    ]
+    yield _failed_by_additions(
+        item("nonfinite", f"no new NaN or infinity {among}", nothing), nonfinite, "has a NaN or an infinity"
+    )
     yield item("crashes", f"no new crashes {in_runs}", nothing)
     unwatched = nothing or _plain_files(comparison, "record of what a kernel wrote to its inputs")
     mutation = item("mutation", f"no new writes {in_runs}", unwatched)
@@ -252,6 +258,8 @@ def _about_results(
         steady = not_required("determinism", "a recording runs each call only once")
     yield _with_unjudged(steady, [each for each in unjudged if each.entry.repeats], "differs from run to run")
     tolerance = item("tolerance", _nearest(measured), _unsettled(comparison) or nothing)
+    wrong = wrong_additions(comparison.new, [each.id for each in unjudged], policy)
+    tolerance = _failed_by_additions(tolerance, wrong, "fails 'numdiff verify'")
     yield replace(tolerance, evidence=(*_accepted(comparison), *tolerance.evidence, *_own_limits(measured)))
 
 
@@ -274,19 +282,17 @@ def _accepted(comparison: Comparison) -> list[str]:
     return [f"{counted(count, 'result')} inconclusive, and accepted by --allow-inconclusive"] * bool(count)
 
 
-def _with_unjudged_nonfinite(item: ChecklistItem, unjudged: list[_Unmatched]) -> ChecklistItem:
-    found = tuple(
-        f"{each.id}: {each.nonfinite:,} in a result that old lacks" for each in unjudged if each.nonfinite
-    )
+def _failed_by_additions(item: ChecklistItem, found: list[str], fault: str) -> ChecklistItem:
+    """Fail an item if there are facts against results that old lacks."""
     if not found:
         return item
     if item.state == "failed":
         return replace(item, evidence=(*item.evidence, *found))
-    why = f"New has a NaN or an infinity in {counted(len(found), 'result')} that old lacks."
+    why = f"New {fault} in {counted(len(found), 'result')} that old lacks."
     advice = (
         "Fix the cause and capture new again. If the values are intended, give the result a rule with ignore."
     )
-    return failed(item.key, Objection(why, advice, found))
+    return failed(item.key, Objection(why, advice, tuple(found)))
 
 
 def _with_unjudged(item: ChecklistItem, unjudged: list[_Unmatched], what: str) -> ChecklistItem:

@@ -45,7 +45,7 @@ class VerdictInfo:
     """The properties of a verdict. Waivers, reports and the checklist ask these, and keep no lists of their own."""
 
     passed: bool | None  # None means that nothing was judged.
-    phrase: str = ""  # What follows a count of failures, if the verdict's own name would not be understood.
+    phrase: str = ""  # What follows a count of findings, if the verdict's own name would not be understood.
     checklist_item: str | None = None  # The key of the release checklist's item that this verdict fails.
     about_kernel: bool = True  # False if the snapshots are at fault. Then it cannot be waived or reproduced.
     broken: bool = False  # A file or a run broke. That is an error in JUnit, and it cannot be accepted.
@@ -58,7 +58,7 @@ VERDICTS: dict[Verdict, VerdictInfo] = {
     "identical": VerdictInfo(passed=True),
     "close": VerdictInfo(passed=True),
     "improved": VerdictInfo(passed=True),
-    "added": VerdictInfo(passed=True),
+    "added": VerdictInfo(passed=True, phrase="added and not compared"),
     "waived": VerdictInfo(passed=True),
     "corrupt": VerdictInfo(passed=False, checklist_item="intact", about_kernel=False, broken=True),
     "error": VerdictInfo(passed=False, phrase="crashed", checklist_item="crashes", broken=True),

@@ -20,6 +20,7 @@ def render(
     new: Snapshot,
     history: Sequence[AcceptRecord],
     kept: Sequence[str],
+    wrong: Sequence[str],
     *,
     dry_run: bool,
     everything: bool,
@@ -38,10 +39,12 @@ def render(
     header, *rows = table(
         [_COLUMNS, *(_row(change, found.get(change.id)) for change in ordered)], right=range(2, 6)
     )
-    warnings = [f"WARNING   {each.id}: {each}" for each in found.values() if each.grew]
+    warnings = [f"WARNING   added, but 'numdiff verify' fails it: {each}" for each in wrong]
+    warnings += [f"WARNING   {each.id}: {each}" for each in found.values() if each.grew]
     counts = ", ".join(
         f"{count:,} {verdict}" for verdict, count in Counter(each.verdict for each in ordered).items()
     )
+    doubt = f"; 'numdiff verify' fails {len(wrong):,} of those added" * bool(wrong)
     word = "WOULD ACCEPT" if dry_run else "ACCEPTED"
     return layout(
         [
@@ -55,7 +58,7 @@ def render(
                 "errors are relative RMS against the reference; the first is the first baseline's",
             ],
             [*cut(warnings, limit and 5, "WARNING   "), *notes],
-            [f"{word}  {counted(len(changes), 'change')} into {old.location} ({counts})"],
+            [f"{word}  {counted(len(changes), 'change')} into {old.location} ({counts}){doubt}"],
         ]
     )
 

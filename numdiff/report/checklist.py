@@ -202,7 +202,7 @@ def _exceptions(comparison: Comparison) -> Iterator[str]:
             f", {accepted:,} of them inconclusive and accepted by --allow-inconclusive" * bool(accepted)
         )
     if count := comparison.counts.get("added"):
-        yield f"{counted(count, 'result')} only in new, and compared with nothing"
+        yield f"{counted(count, 'result')} only in new, and not compared with old"
     if count := sum(
         bool(each.assessment and each.tolerance and each.tolerance.rule) for each in comparison.findings
     ):

@@ -224,7 +224,8 @@ def of_findings(comparison: Comparison) -> tuple[str, str]:
     if not proven:
         word = "NOTHING COMPARED" if comparison.old else "CANNOT VERIFY"
         return word, _clauses("no numbers were judged", rest, gaps)
-    return "PASSED", _clauses(f"{total}: {rest}", _changed_text(comparison), _gaps_text(comparison))
+    warned = f"see {counted(len(comparison.warnings), 'warning')}" * bool(comparison.warnings)
+    return "PASSED", _clauses(f"{total}: {rest}", _changed_text(comparison), _gaps_text(comparison), warned)
 
 
 def _clauses(*texts: str) -> str:
@@ -256,7 +257,7 @@ def _gaps_text(comparison: Comparison) -> str:
 def _tally(comparison: Comparison) -> Iterator[str]:
     for name, count in comparison.counts.items():
         if name not in (*FAILING, "uncovered"):
-            yield f"{count:,} {name}"
+            yield f"{count:,} {VERDICTS[name].phrase or name}"
     warned = sum(bool(finding.warnings) for finding in comparison.findings)
     if warned:
         yield f"{warned:,} with a warning"

@@ -207,6 +207,19 @@ def with_unjudged(folder, before, after, reference=None):
     return old, write(folder / "new", good, added, environment=UPGRADED)
 
 
+@pytest.mark.parametrize(("factor", "unticked"), [(1, {}), (1.5, {"tolerance": "failed"})])
+def test_a_case_that_old_lacks_is_held_to_its_reference(tmp_path, factor, unticked):
+    good = case({"triton": twice(GOOD)})
+    backends = {"eager": twice({"output": X}), "mine": twice({"output": X * np.float32(factor)})}
+    added = case(backends, key="n=2", reference={"output": X.astype(float)})
+    old, new = write(tmp_path / "old", good), write(tmp_path / "new", good, added, environment=UPGRADED)
+    result, found = released(tmp_path, old, new)
+    assert found == unticked and ("op/n=2/mine/output" in evidence(result, "tolerance")) == bool(unticked)
+    assert "1 added and not compared" in numdiff.render(result).splitlines()[-1]
+    said = command("accept", old, new, status=0).stdout
+    assert ("fails 1 of those added" in said.splitlines()[-1]) == bool(unticked)
+
+
 @pytest.mark.parametrize("before", [None, crashed(), run(skipped="no"), twice({"output.0": X})])
 def test_a_nan_in_a_result_that_old_lacks_is_new(tmp_path, before):
     both = with_unjudged(tmp_path, before, {"output.0": X, "output.1": changed(X, (0, 0), np.nan)})

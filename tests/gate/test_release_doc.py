@@ -46,7 +46,7 @@ def test_the_guide_leads_to_a_passed_release_and_the_workflow_agrees(tmp_path):
         else:
             assert all(without_figures(part) in without_figures(said) for part in text.split("...\n")), said
     report = json.loads((tmp_path / "release.json").read_text())
-    assert (list(report["counts"]), len(report["accepts"])) == (["identical"], 1)
+    assert (list(report["counts"]), len(report["accepts"])) == (["identical"], 2)
     assert {"key": "coverage", "state": "ticked"}.items() <= report["checklist"]["items"][4].items()
 
     for line in re.findall(r"run: (numdiff .*)", blocks("release", "yaml")[0][1]):

@@ -239,7 +239,7 @@ def _join(pair: ArrayPair, whole: Assessment, parts: Sequence[Assessment], fills
             proves_nothing=whole.proves_nothing,
         )
     regions = [part.region for part in parts if part.region]
-    note = f"values of about {fills_from:.2g} or more in size stand apart as fills do, and set no scale for the rest"
+    note = f"values of about {fills_from:.2g} or more were judged apart from the far smaller ones, as a mask's would be"
     return replace(
         shown,
         problems=tuple(sorted({problem for part in parts for problem in part.problems})),
