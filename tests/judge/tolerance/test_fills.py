@@ -197,7 +197,7 @@ def test_fills_and_other_values_share_the_outliers_that_a_rule_allows():
 
 def test_assert_close_fails_beside_a_mask():
     old, new = (normal(24, 64, seed=seed).masked_fill(MASKS["padding"], -1e9).float() for seed in (1, 2))
-    with pytest.raises(AssertionError, match="set no scale"):
+    with pytest.raises(AssertionError, match="judged apart"):
         numdiff.assert_close(new, old)
 
 
