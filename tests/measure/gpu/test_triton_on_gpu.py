@@ -213,5 +213,5 @@ def test_a_mask_on_the_device_sets_no_scale(dtype):
     for each in (old, close, wrong):
         each[:, 500:] = -1e9
     numdiff.assert_close(close, old)
-    with pytest.raises(AssertionError, match="set no scale"):
+    with pytest.raises(AssertionError, match="judged apart"):
         numdiff.assert_close(wrong, old)
