@@ -17,6 +17,7 @@ _DESCRIPTIONS = {
     "ties": "many equal values",
     "offset": "values whose mean is far larger than their spread",
     "masked_rows": "rows that are fully or mostly masked",
+    "huge_integers": "integers up to the dtype's largest, where a sum, a product or a cast may overflow",
     "unit_scalars": "1.0 for each Python float",
     "layout": "the same values with other strides or another alignment",
     "overlap": "tensors that share memory",

@@ -13,7 +13,7 @@ _RESIZED_AXES = 4
 _NAMES_BY_KIND = {
     "values": (
         *("large", "small", "offset", "masked_rows", "huge", "tiny", "quotients"),
-        *("infinities", "signed_zeros", "ties", "nans", "subnormals", "unit_scalars"),
+        *("infinities", "signed_zeros", "ties", "nans", "subnormals", "huge_integers", "unit_scalars"),
     ),
     "layout": (
         *("transposed", "sliced", "misaligned", "channels_last", "expanded"),

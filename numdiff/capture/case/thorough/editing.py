@@ -18,6 +18,7 @@ from numdiff.snapshot.manifest import Entry
 from numdiff.snapshot.tensors import MemoryStore
 
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 class Inapplicable(Skip):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from numdiff.capture.case.thorough.editing import FLOATS
+from numdiff.capture.case.thorough.editing import FLOATS, INTEGERS
 from numdiff.compat.torch_private import UntracedDispatchMode, storage_id
 
 # These only copy or make values.
@@ -23,15 +23,24 @@ _OF_ANY_RANGE = re.compile(
     r"|index_select|take|embedding|flip|roll|repeat|tri[lu]|.*pad.*|.*softmax|log(cum)?sumexp|any|all|.*_copy"
     r"|_local_scalar_dense|(select|slice)_(scatter|backward)"
 )
-# Which of several equal values these return the index of is not specified.
-_ANY_OF_EQUALS = {
-    "topk": 2,
-    "sort": 1,
-    "kthvalue": 2,
-    "median": 1,
-    "nanmedian": 1,
-    "mode": 1,
-}  # The place of dim.
+# Which of several equal values these return the index of is not specified. Each has the place of its ``dim``.
+_ANY_OF_EQUALS = {"topk": 2, "sort": 1, "kthvalue": 2, "median": 1, "nanmedian": 1, "mode": 1}
+# On integers these may overflow, which their float64 results show.
+INTEGER_ARITHMETIC = {
+    "add",
+    "sub",
+    "rsub",
+    "mul",
+    "neg",
+    "sum",
+    "cumsum",
+    "mm",
+    "bmm",
+    "mv",
+    "dot",
+    "_to_copy",
+    "copy",
+}
 _READS_STORAGE = re.compile(r".*(empty|as_strided|resize|set_to|storage).*|set")
 _WORK_OF_A_CALL = 1 << 14  # In elements. It keeps a Python loop from running along a very long axis.
 
@@ -81,6 +90,7 @@ class ExactOperators(UntracedDispatchMode):
         super().__init__()
         self._tolerated, self._shaken = tolerated, shaken
         self.operators: set[Any] = set()  # Those that got floating-point values, apart from views.
+        self.integer_operators: set[Any] = set()  # Those that got none.
         self.out_of_range: set[str] = set()
         self.overwrites_operand = False  # Some call's ``out`` lay in the memory of one of its operands.
         self.work = 0  # Of all operators, in elements that are read or written.
@@ -93,7 +103,7 @@ class ExactOperators(UntracedDispatchMode):
         if not (operands and _computes(operator)):
             return operator(*args, **kwargs)
         floats = [each for each in operands if each.dtype.to_real() in FLOATS]
-        self.operators.update([operator] if floats else [])
+        (self.operators if floats else self.integer_operators).add(operator)
         if not all(map(_is_dense, operands)):
             return operator(*args, **kwargs)
         # Attention has this tag for its dropout, which is seldom on.
@@ -106,13 +116,13 @@ class ExactOperators(UntracedDispatchMode):
         exact = _exact_results(operator, args, kwargs, shaken=self._shaken and _accumulates(operator))
         fits = _fits(operator, [each for each in floats if each is not kwargs.get("out")], kwargs)
         fits &= not (floats and self._has_coarse_scores(operator, floats))
+        fits &= bool(floats) or not _wraps(operator, args, kwargs, exact)
         # A sum of infinities depends on how it is made, so PyTorch's own way counts.
         own_counts = not is_pointwise(operator) and not all(each.isfinite().all() for each in floats)
         returned = operator(*args, **kwargs)
         for own, true in zip(tensors_in(returned), exact, strict=False):
-            if (
-                _is_dense(own) and own.shape == true.shape and own.dtype != torch.uint8
-            ):  # Bytes may be a workspace.
+            # Bytes may be a workspace.
+            if _is_dense(own) and own.shape == true.shape and own.dtype != torch.uint8:
                 # The later results are statistics for the backward pass, which shows whether they suffice.
                 fits &= not (true is exact[0] and _accumulates(operator) and _overflows(true, own.dtype))
                 if not own_counts or "out" in kwargs:
@@ -171,16 +181,34 @@ def _accumulates(operator: Any) -> bool:
 def _fits(operator: Any, floats: list[Tensor], kwargs: Any) -> bool:
     """Return whether an operator's floating-point operands are such that all correct implementations agree."""
     dtype = kwargs.get("dtype")
-    if name_of(operator) == "_to_copy" and dtype is not None and floats:
-        # What an integer becomes is undefined out of its range, and an 8-bit float may saturate or not.
-        info = torch.finfo if dtype.is_floating_point else torch.iinfo
-        if dtype.to_real() not in (*FLOATS, torch.bool) and not floats[0].is_complex():
-            values = floats[0].double()
-            return bool(((values > info(dtype).min - 1) & (values < info(dtype).max + 1.0)).all())
+    casts = name_of(operator) == "_to_copy" and floats and not floats[0].is_complex()
+    # What an integer becomes is undefined out of its range, and an 8-bit float may saturate or not.
+    if casts and dtype is not None and dtype.to_real() not in (*FLOATS, torch.bool):
+        return _holds(dtype, floats[0].double())
     if not _accumulates(operator):
         return True
     sizes = ((magnitude(each), *safe_range(each.dtype.to_real())) for each in floats)
     return all(size == 0 or low <= size <= high for size, low, high in sizes)
+
+
+def _holds(dtype: torch.dtype, values: Tensor) -> bool:
+    """Return whether float64 values are within the range of a dtype."""
+    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return bool(((values > info.min - 1.0) & (values < info.max + 1.0)).all())
+
+
+def _wraps(operator: Any, args: Any, kwargs: Any, results: list[Tensor]) -> bool:
+    """Return whether an operator on integers has a result that its dtype cannot hold."""
+    if name_of(operator) not in INTEGER_ARITHMETIC or not results or results[0].dtype not in INTEGERS:
+        return False
+
+    def as_float(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(torch.float64, copy=True)
+        return torch.float64 if isinstance(value, torch.dtype) else value
+
+    args, kwargs = map_aggregate((args, kwargs), as_float)
+    return not _holds(results[0].dtype, operator(*args, **kwargs))
 
 
 def _overflows(true: Tensor, dtype: torch.dtype) -> bool:

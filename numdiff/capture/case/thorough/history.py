@@ -18,7 +18,7 @@ from numdiff.capture.case.thorough.editing import (
     with_plain_values,
     with_values,
 )
-from numdiff.capture.case.thorough.sizes import sizes_of
+from numdiff.capture.case.thorough.sizes import may_be_index, sizes_of
 from numdiff.capture.case.thorough.trials import PlainCode
 from numdiff.capture.case.thorough.values import is_ordinary, meaning_of
 from numdiff.snapshot.manifest import EarlierCall
@@ -78,7 +78,7 @@ def _may_be_indexed(inputs: CaseInputs, size: int) -> bool:
     for name, entry in inputs.run.tensors.items():
         if entry.same_as is None and (name not in own or entry.layout != "strided") and size in entry.shape:
             return True
-    integers = (each for name in own if (each := values_of(inputs, name)).dtype in (torch.int32, torch.int64))
+    integers = (each for name in own if may_be_index(each := values_of(inputs, name)))
     counts = (each for each in inputs.run.values.values() if type(each) is int)
     return any(size - max(_STEPS) <= each.max() <= size for each in integers) or any(
         each > size and each % size == 0 for each in counts

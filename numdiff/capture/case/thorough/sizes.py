@@ -7,7 +7,7 @@ cut or extended.
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -53,8 +53,11 @@ _OVERWRITING = {
 
 def sizes_of(inputs: CaseInputs) -> list[int]:
     """Return the distinct sizes above 1 among the arguments' axes, in order."""
-    shapes = (entry.full_shape or entry.shape for entry in arguments(inputs).values())
-    return list(dict.fromkeys(size for shape in shapes for size in shape if size > 1))
+    return list(dict.fromkeys(size for shape in _shapes(inputs).values() for size in shape if size > 1))
+
+
+def _shapes(inputs: CaseInputs) -> dict[str, list[int]]:
+    return {name: entry.full_shape or entry.shape for name, entry in arguments(inputs).items()}
 
 
 @dataclass(frozen=True)
@@ -73,10 +76,7 @@ def with_other_size(plain: PlainCode, name: str) -> CaseInputs:
     axis = _equal_axes(plain.base) if which == "equal_axes" else _axis(plain, int(which.removeprefix("axis")))
     if axis is None or axis.size == new or axis.size > new == LONG:
         raise Inapplicable("the inputs have no such axis, or it has that size")
-    rest = [size for size, _ in _numbered_axes(plain.base)]
-    rest.remove(axis.size)
-    most = _NARROW if len(rest) < 2 else _NARROWER
-    narrow = {each: most for each in rest if each > most}
+    narrow = _beside_long(_shapes(plain.base).values(), axis.size)
     for others in [narrow, {}] if new == LONG and narrow else [{}]:
         with plain.rejections():
             resized = partial(_resized, plain, axis, others)
@@ -87,28 +87,51 @@ def with_other_size(plain: PlainCode, name: str) -> CaseInputs:
     raise Inapplicable("the plain code does not take that size, or the case would be too large")
 
 
+def _beside_long(shapes: Iterable[list[int]], size: int) -> dict[int, int]:
+    """Return the new sizes of the other axes, by their present ones, when an axis of this size is made long."""
+    rest = [each for each, _ in _numbered_axes(shapes)]
+    rest.remove(size)
+    most = _NARROW if len(rest) < 2 else _NARROWER
+    return {each: most for each in rest if each > most}
+
+
+def long_shapes(shapes: list[list[int]], name: str, fixed: Collection[int]) -> list[list[int]] | None:
+    """Return the likely shapes in a variation such as ``axis0_long`` without running anything, or None if it will be
+    left out. ``fixed`` has the sizes that a module's weights have.
+    """
+    axes, number = _numbered_axes(shapes), int(name.removeprefix("axis").removesuffix("_long"))
+    if number >= len(axes) or axes[number][0] >= LONG or axes[number][0] in fixed:
+        return None
+    size, narrow = axes[number][0], _beside_long(shapes, axes[number][0])
+    others = {} if narrow.keys() & set(fixed) else narrow
+    resized = [[others.get(each, each) for each in shape] for shape in shapes]
+    for old, new in zip(shapes, resized, strict=True):
+        if size in old:
+            new[old.index(size)] = LONG
+    return resized if sum(map(math.prod, resized)) <= _MOST_INPUT_ELEMENTS else None
+
+
 def _places(inputs: CaseInputs, size: int) -> dict[str, list[int]]:
     """Return where the shape of each argument has this size."""
-    shapes = {name: entry.full_shape or entry.shape for name, entry in arguments(inputs).items()}
-    return {name: [at for at, each in enumerate(shape) if each == size] for name, shape in shapes.items()}
+    shapes = _shapes(inputs).items()
+    return {name: [at for at, each in enumerate(shape) if each == size] for name, shape in shapes}
 
 
-def _numbered_axes(inputs: CaseInputs) -> list[tuple[int, int]]:
+def _numbered_axes(shapes: Iterable[list[int]]) -> list[tuple[int, int]]:
     """Return each axis as its size, and the number of later places of that size in the same shape."""
-    shapes = (entry.full_shape or entry.shape for entry in arguments(inputs).values())
     found = ((size, shape[at + 1 :].count(size)) for shape in shapes for at, size in enumerate(shape))
     return list(dict.fromkeys(each for each in found if each[0] > 1))
 
 
 def _equal_axes(inputs: CaseInputs) -> _Axis | None:
     """Return the last axes that are as long as each other in one tensor, such as an image's height and width."""
-    sizes = [size for size, later in _numbered_axes(inputs) if later]
+    sizes = [size for size, later in _numbered_axes(_shapes(inputs).values()) if later]
     return _Axis(sizes[-1]) if sizes else None
 
 
 def _axis(plain: PlainCode, number: int) -> _Axis | None:
     """Return an axis by its number. Where a shape has its size twice, the plain code shows which places match."""
-    axes = _numbered_axes(plain.base)
+    axes = _numbered_axes(_shapes(plain.base).values())
     if number >= len(axes):
         return None
     size, later = axes[number]
@@ -196,7 +219,7 @@ def _cut_or_extended(
             apart = axis.apart.get(name, ())
             shape = [beside if at in apart else sizes.get(size, size) for at, size in enumerate(entry.shape)]
             tensors[name] = _with_shape(values, shape, bounds, Rng(f"{inputs.task.seed}/{name}"))
-            if operators & _OVERWRITING and _is_index(values) and _gains_repeats(values, tensors[name]):
+            if operators & _OVERWRITING and may_be_index(values) and _gains_repeats(values, tensors[name]):
                 raise Inapplicable("its indices would repeat")
         elif sizes.keys() & {*entry.shape, *(entry.full_shape or ())}:
             raise Inapplicable("a tensor of that size cannot be resized")
@@ -213,7 +236,8 @@ def _cut_or_extended(
     return with_plain_values(with_values(inputs, tensors), changed)
 
 
-def _is_index(values: Tensor) -> bool:
+def may_be_index(values: Tensor) -> bool:
+    """Return whether a tensor has a dtype that PyTorch indexes with."""
     return values.dtype in (torch.int32, torch.int64)
 
 
@@ -226,7 +250,7 @@ def _with_shape(values: Tensor, shape: list[int], sizes: Mapping[int, int], rng:
     grows, is_float = math.prod(shape) > values.numel(), values.dtype in FLOATS
     if math.prod(shape) > _MOST_INPUT_ELEMENTS:
         raise Inapplicable("the case would be too large")
-    if _is_index(values):
+    if may_be_index(values):
         values = _within(values, sizes, resized=shape != list(values.shape))
     if is_float and (
         (grows and is_structured(values)) or (is_normalised(values) and shape[-1] != values.shape[-1])

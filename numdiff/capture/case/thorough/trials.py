@@ -161,7 +161,7 @@ class PlainCode:
     def accepts(self, inputs: CaseInputs, *, backward: bool, nan: bool = False) -> bool:
         """Return whether the code gives the true results for these inputs. A new NaN counts only with ``nan``."""
         backward &= self.backward
-        if self.is_opaque and not (_is_moderate(inputs) or not _is_moderate(self.base)):
+        if self.is_opaque and not _is_moderate(inputs) and _is_moderate(self.base):
             return False
         with self.rejections():
             trial, own = self.run(inputs, backward=backward, screened=True), self._own(backward).results

@@ -1,7 +1,7 @@
 """The variations that give a case other values, and keep its shapes and strides.
 
-Integers are never changed, since they may be indices. A floating-point input keeps what it seems to mean: its zeros,
-its masks, its sign and its range. Each variation offers several changes, and takes those that the plain code accepts.
+A floating-point input keeps what it seems to mean: its zeros, its masks, its sign and its range. Each variation offers
+several changes, and takes those that the plain code accepts. Only ``integers.py`` changes the size of integers.
 """
 
 import math
@@ -32,7 +32,7 @@ from numdiff.snapshot.ids import OUTPUT, role
 Tensors = dict[str, Tensor]
 Change = Callable[[Tensors], Tensors]  # Returns the tensors that it changes.
 
-_PLANTED_SHARE = 1 / 4  # Of a tensor's elements. The rest keep the scale that errors are judged at.
+PLANTED_SHARE = 1 / 4  # Of a tensor's elements. The rest keep the scale that errors are judged at.
 _FEWEST_FOR_A_PATTERN = 4  # Fewer values are sorted or whole by chance.
 _MASK_DTYPES = (torch.bool, torch.uint8, torch.int32, torch.int64, *FLOATS)
 
@@ -95,7 +95,7 @@ def is_structured(values: Tensor) -> bool:
     return is_symmetric(values) or is_sorted(values)
 
 
-class _Values:
+class InputValues:
     """The inputs whose values may be changed, with ways to change them."""
 
     def __init__(self, plain: PlainCode) -> None:
@@ -142,28 +142,32 @@ class _Values:
     def plant(
         self, value_of: Callable[[torch.finfo], list[float]], *, share: float, jitter: float = 0.0
     ) -> list[Change]:
-        """Return a change for each value, which puts it in random places of every input that is free to take it.
-
-        Half of the places are the same in all inputs, so that the values meet each other as well as ordinary ones.
-        """
+        """Return a change for each value, which puts it in random places of every input that is free to take it."""
         count = len(value_of(torch.finfo(torch.float32)))
 
         def change(number: int, tensors: Tensors) -> Tensors:
             changed = {}
             for name in self.free:
                 tensor = tensors[name]
-                each = max(int(tensor.numel() * share / count / 2), 1)
-                places = torch.cat(
-                    [self._order(seed, tensor.numel()).roll(-number * each)[:each] for seed in ("", name)]
-                )
-                where = torch.zeros(tensor.numel(), dtype=torch.bool).index_fill_(0, places, True)
                 value = value_of(torch.finfo(tensor.dtype))[number]
                 moved = Rng(f"{self._seed}/{name}").uniform(tensor.shape, -1, 1, dtype=torch.float64)
                 new = value + jitter * moved if jitter else value
-                changed[name] = self.put(name, tensor, new, where.view(tensor.shape))
+                changed[name] = self.put(name, tensor, new, self.places(name, number, share / count))
             return changed
 
         return [partial(change, number) for number in range(count)]
+
+    def places(self, name: str, number: int, share: float) -> Tensor:
+        """Return a random mask of an input's elements, which is another one for each number.
+
+        Half of the places are the same in all inputs, so that planted values meet each other as well as ordinary ones.
+        """
+        shape = self.all[name].shape
+        each = max(int(shape.numel() * share / 2), 1)
+        places = torch.cat(
+            [self._order(seed, shape.numel()).roll(-number * each)[:each] for seed in ("", name)]
+        )
+        return torch.zeros(shape.numel(), dtype=torch.bool).index_fill_(0, places, True).view(shape)
 
     def _order(self, name: str, count: int) -> Tensor:
         return Rng(f"{self._seed}/places/{name}").integers(count, high=2**62).argsort(stable=True)
@@ -192,47 +196,49 @@ def _both_signs(magnitudes: Iterable[float]) -> list[float]:
     return [sign * each for each in magnitudes for sign in (1, -1)]
 
 
-def _large(values: _Values) -> CaseInputs:
+def _large(values: InputValues) -> CaseInputs:
     """Plant values around those where exp(x) and exp(2x) overflow, in the input's dtype and in float32."""
 
     def magnitudes(info: torch.finfo) -> list[float]:
         own, single = math.log(info.max), math.log(torch.finfo(torch.float32).max)
         return _both_signs([20, own / 2 + 0.35, own - 0.35, own + 0.35, single + 0.35, 120, 1000])
 
-    changes = values.plant(magnitudes, share=_PLANTED_SHARE, jitter=0.25)
+    changes = values.plant(magnitudes, share=PLANTED_SHARE, jitter=0.25)
     return _with_gradients_if_possible(values, values.choose(changes))
 
 
-def _with_gradients_if_possible(values: _Values, inputs: CaseInputs) -> CaseInputs:
+def _with_gradients_if_possible(values: InputValues, inputs: CaseInputs) -> CaseInputs:
     return with_details(inputs, backward=values.plain.accepts(inputs, backward=True))
 
 
-def _huge(values: _Values) -> CaseInputs:
+def _huge(values: InputValues) -> CaseInputs:
     """Plant values past the range of exact integers, of int32 and int64, of a square, and near the largest."""
 
     def magnitudes(info: torch.finfo) -> list[float]:
         wanted = [1.3 * 2**24, 1.3 * 2**31, 1.3 * 2**63, 1.3 * math.sqrt(info.max), info.max / 50]
         return _both_signs([*(min(each, info.max / 3) for each in wanted), 0.75 * info.max])
 
-    return values.choose(values.plant(magnitudes, share=_PLANTED_SHARE))
+    return values.choose(values.plant(magnitudes, share=PLANTED_SHARE))
 
 
-def _scaled_down(values: _Values, powers: Sequence[float], *, backward: bool) -> CaseInputs:
+def _scaled_down(values: InputValues, powers: Sequence[float], *, backward: bool) -> CaseInputs:
     """Scale all inputs, or else the first, by the first of these powers of the smallest normal value that does."""
+
+    def factor(power: float, info: torch.finfo) -> float:
+        return float(min(info.tiny**power, info.eps**0.5))
+
     names = [name for name in values.meanings if backward or not values.all[name].is_complex()]
-    options = (
-        [values.scale(some, partial(lambda power, info: min(info.tiny**power, info.eps**0.5), power))]
-        for power in powers
-        for some in (names, *[names[:1]] * (len(names) > 1))
-    )
+    choices = [names, names[:1]] if len(names) > 1 else [names]
+    options = ([values.scale(some, partial(factor, power))] for power in powers for some in choices)
     return values.first(options, backward=backward)
 
 
-def _quotients(values: _Values) -> CaseInputs:
+def _quotients(values: InputValues) -> CaseInputs:
     """Make the first input far larger than the others, by another factor in each part of it."""
-    if not values.free:
-        raise Inapplicable("no input can take such values")
-    first, *others = values.free
+    has_divisor = values.plain.is_pointwise and bool(python_floats(values.plain.base))
+    if len(values.free) < (1 if has_divisor else 2):
+        raise Inapplicable("it takes two floating-point inputs")
+    first = values.free[0]
 
     def change(part: int, power: float, tensors: Tensors) -> Tensors:
         changed = {}
@@ -245,35 +251,33 @@ def _quotients(values: _Values) -> CaseInputs:
             )
         return changed
 
-    if not others and not (values.plain.is_pointwise and python_floats(values.plain.base)):
-        raise Inapplicable("it takes two floating-point inputs")
     return values.choose([partial(change, *each) for each in enumerate((0.15, 0.12, 0.3, 0.3, 0.9, 0.6))])
 
 
-def _infinities(values: _Values) -> CaseInputs:
-    share = _PLANTED_SHARE / 4 if values.plain.is_pointwise else 0
+def _infinities(values: InputValues) -> CaseInputs:
+    share = PLANTED_SHARE / 4 if values.plain.is_pointwise else 0
     return values.choose(values.plant(lambda info: [math.inf, -math.inf], share=share))
 
 
-def _nans(values: _Values) -> CaseInputs:
+def _nans(values: InputValues) -> CaseInputs:
     """Plant NaN. Pointwise code also gets the infinities that it makes NaN of."""
     pointwise = values.plain.is_pointwise
     planted = [math.nan, math.inf, -math.inf] if pointwise else [math.nan]
-    changes = values.plant(lambda info: planted, share=_PLANTED_SHARE / 4 if pointwise else 0)
+    changes = values.plant(lambda info: planted, share=PLANTED_SHARE / 4 if pointwise else 0)
     return with_details(values.choose(changes, nan=True), torch_only=True)
 
 
-def _subnormals(values: _Values) -> CaseInputs:
+def _subnormals(values: InputValues) -> CaseInputs:
     if not values.plain.is_pointwise:
         raise Inapplicable("beside ordinary values in a sum, they would not show")
-    changes = values.plant(lambda info: _both_signs([info.tiny / 4, info.tiny * 1.5]), share=_PLANTED_SHARE)
+    changes = values.plant(lambda info: _both_signs([info.tiny / 4, info.tiny * 1.5]), share=PLANTED_SHARE)
     return with_details(values.choose(changes), torch_only=True)
 
 
-def _signed_zeros(values: _Values) -> CaseInputs:
+def _signed_zeros(values: InputValues) -> CaseInputs:
     """Plant zeros. Their sign counts in an output that passes through zero there, unlike that of a ReLU."""
     plain = values.plain
-    inputs = values.choose(values.plant(lambda info: [-0.0, 0.0], share=_PLANTED_SHARE))
+    inputs = values.choose(values.plant(lambda info: [-0.0, 0.0], share=PLANTED_SHARE))
     if not plain.is_pointwise or any(map(_may_give_either_zero, plain.operators)):
         return inputs
     zeros = {name: values_of(inputs, name) for name in values.free}
@@ -295,7 +299,7 @@ def _may_give_either_zero(operator: str) -> bool:
     return "max" in operator or "min" in operator or (hasattr(functional, operator) and operator != "tanh")
 
 
-def _ties(values: _Values) -> CaseInputs:
+def _ties(values: InputValues) -> CaseInputs:
     """Round to a few values, which halves are among. Also make the first row constant."""
 
     def rounded(name: str, tensors: Tensors) -> Tensors:
@@ -315,7 +319,7 @@ def _ties(values: _Values) -> CaseInputs:
     return values.choose(changes + [partial(constant_row, name) for name in values.free[:1]])
 
 
-def _offset(values: _Values) -> CaseInputs:
+def _offset(values: InputValues) -> CaseInputs:
     """Move an input so far from zero that the mean of its squares says nothing of its variance."""
 
     def moved(name: str, power: float, tensors: Tensors) -> Tensors:
@@ -340,7 +344,7 @@ def _row(tensor: Tensor, number: int, share: float = 1.0) -> Tensor:
     return where.view(tensor.shape)
 
 
-def _masked_rows(values: _Values) -> CaseInputs:
+def _masked_rows(values: InputValues) -> CaseInputs:
     """Mask whole rows in each input that is a mask. Without one, put minus infinity into the first input."""
 
     def filled(name: str, number: int, share: float, fill: float, tensors: Tensors) -> Tensors:
@@ -364,7 +368,7 @@ def _masked_rows(values: _Values) -> CaseInputs:
     return _with_gradients_if_possible(values, values.choose(changes))
 
 
-def _unit_scalars(values: _Values) -> CaseInputs:
+def _unit_scalars(values: InputValues) -> CaseInputs:
     """Set each Python float to 1, which a compiler may take for an operation that does nothing."""
     plain = values.plain
     ones = {name: 1.0 for name, value in python_floats(plain.base).items() if value != 1}
@@ -374,7 +378,7 @@ def _unit_scalars(values: _Values) -> CaseInputs:
     return _with_gradients_if_possible(values, inputs)
 
 
-_VARIATIONS: dict[str, Callable[[_Values], CaseInputs]] = {
+_VARIATIONS: dict[str, Callable[[InputValues], CaseInputs]] = {
     "large": _large,
     "small": partial(_scaled_down, powers=[0.0], backward=True),
     "offset": _offset,
@@ -393,4 +397,4 @@ _VARIATIONS: dict[str, Callable[[_Values], CaseInputs]] = {
 
 def with_other_values(plain: PlainCode, name: str) -> CaseInputs:
     """Return the inputs of one variation of the values. Raises ``Inapplicable``."""
-    return _VARIATIONS[name](_Values(plain))
+    return _VARIATIONS[name](InputValues(plain))

@@ -18,6 +18,7 @@ from numdiff.capture.case.thorough.editing import (
 )
 from numdiff.capture.case.thorough.exact_operators import ExactOperators
 from numdiff.capture.case.thorough.history import after_other_calls
+from numdiff.capture.case.thorough.integers import with_huge_integers
 from numdiff.capture.case.thorough.memory import contiguous, in_other_layout, with_shared_memory
 from numdiff.capture.case.thorough.sizes import with_other_size
 from numdiff.capture.case.thorough.trials import PlainCode
@@ -49,8 +50,12 @@ def _with_gradients(plain: PlainCode, name: str) -> CaseInputs:
     raise Inapplicable("the case has gradients already, or can have none")
 
 
+def _with_values(plain: PlainCode, name: str) -> CaseInputs:
+    return with_huge_integers(plain) if name == "huge_integers" else with_other_values(plain, name)
+
+
 _MAKERS: dict[str, Callable[[PlainCode, str], CaseInputs]] = {
-    "values": with_other_values,
+    "values": _with_values,
     "layout": in_other_layout,
     "overlap": with_shared_memory,
     "size": with_other_size,
@@ -101,9 +106,8 @@ def has_slopes_checked(inputs: CaseInputs) -> bool:
 def held_in_own_range(entry: Entry, store: MemoryStore, dtype_name: str) -> None:
     """Replace the true values that a result's dtype cannot hold by the infinities that they round to."""
     dtype = getattr(torch, dtype_name, None)
-    if (
-        entry.dtype == "float64" and dtype in FLOATS and entry.noise is None
-    ):  # Measuring the noise does so too.
+    # Measuring the noise does so too.
+    if entry.dtype == "float64" and dtype in FLOATS and entry.noise is None:
         true = dense_values(store.array(entry), torch.device("cpu"))
         rounded = true.to(dtype).double()
         is_mask = true.abs() == torch.finfo(torch.float64).max
@@ -127,9 +131,8 @@ def _is_rejection(failure: Failure | None, variation: Variation | None) -> bool:
         return False
     # While the inputs are made, only the plain code runs. On a GPU, it checks its arguments by asserting.
     kinds = ("device_error", "timeout", "out_of_memory") if failure.stage == "inputs" else ()
-    if (
-        variation.kind == "history" and not kinds
-    ):  # These inputs are ordinary, so the earlier calls are to blame.
+    # These inputs are ordinary, so the earlier calls are to blame.
+    if variation.kind == "history" and not kinds:
         return False
     return failure.kind in ("exception", *kinds)
 
