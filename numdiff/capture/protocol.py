@@ -40,6 +40,7 @@ class CaseJob:
     failures: dict[str, Failure] = field(default_factory=dict)  # Steps that ended a worker: not run again.
     neighbours: int = 0  # How many other workers may be using the device while it runs.
     call: ProgramCall | None = None  # A collected call is in no worker's plan, so its job says all.
+    is_variation: bool = False  # ``--thorough`` added it, and leaves it out if the inputs do not allow it.
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from numdiff.capture.driver.output_folder import latest_sibling
 from numdiff.capture.plan.calls import target_words
-from numdiff.capture.protocol import CapturePlan, SizeEstimate
+from numdiff.capture.protocol import CapturePlan, CaseJob, SizeEstimate
 from numdiff.capture_options import CaptureOptions, replay_flags
 from numdiff.cli.output import say
 from numdiff.snapshot.ids import join_id
@@ -27,12 +27,19 @@ def print_lines(lines: list[str]) -> None:
     say("".join(f"{printable(line)}\n" for line in lines))
 
 
+def _cases_text(jobs: list[CaseJob]) -> str:
+    """Return the number of cases. Which variations their inputs allow is known only once they run."""
+    variations = sum(job.is_variation for job in jobs)
+    cases = counted(len(jobs) - variations, "case")
+    return f"{cases} and up to {counted(variations, 'variation')}" if variations else cases
+
+
 def opening_lines(location: str, plan: CapturePlan, done: int) -> list[str]:
     environment = plan.environment
     versions = [
         f"{name} {environment[name]['version']}" for name in ("torch", "triton") if name in environment
     ]
-    what = f"{counted(len(plan.jobs), 'case')} of {counted(len(plan.kernels), 'kernel')}"
+    what = f"{_cases_text(plan.jobs)} of {counted(len(plan.kernels), 'kernel')}"
     resumed = f", {done:,} already stored" if done else ""
     lines = [
         f"capturing {what} into {location}{resumed} ({', '.join([*versions, environment['device']['name']])})"
@@ -170,9 +177,7 @@ def listing_lines(plan: CapturePlan, estimates: dict[int, SizeEstimate], others:
         jobs = list(group)
         idle = [name for name in plan.kernels[kernel].backends if name not in jobs[0].backends]
         left_out = f" (not run: {', '.join(idle)})" if idle else ""
-        lines.append(
-            f"{kernel}: {counted(len(jobs), 'case')}; backends {', '.join(jobs[0].backends)}{left_out}"
-        )
+        lines.append(f"{kernel}: {_cases_text(jobs)}; backends {', '.join(jobs[0].backends)}{left_out}")
         for job in jobs:
             estimate = estimates.get(job.index)
             size = size_text(estimate.stored_bytes) if estimate else "?"
@@ -180,7 +185,11 @@ def listing_lines(plan: CapturePlan, estimates: dict[int, SizeEstimate], others:
     total = size_text(sum(estimate.stored_bytes for estimate in estimates.values()))
     unknown = len(plan.jobs) - len(estimates)
     rest = f", without {unknown:,} of unknown size" if unknown else ""
-    lines.append(f"{counted(len(plan.jobs), 'case')}, about {total} on disk{rest}")
+    lines.append(f"{_cases_text(plan.jobs)}, about {total} on disk{rest}")
+    if any(job.is_variation for job in plan.jobs):
+        lines.append(
+            "note: a capture leaves out the variations that the inputs do not allow, usually about half"
+        )
     lines += [f"note: {note}" for note in plan.notes]
     if others:
         lines.append(f"also available by name: {', '.join(others)}")

@@ -53,6 +53,7 @@ def old(tmp_path_factory):
 def test_a_replay_inherits_the_variations_and_their_inputs(old):
     new = capture(old.path.with_name("kernels.py"), old.path.with_name("new"), "--inputs-from", old.path)
     assert "left out 6 variations" in old.said and "left out 6 variations" in new.said
+    assert "capturing 4 cases and up to 16 variations of 4 kernels" in old.said
     assert "made anew" not in new.said
     result = numdiff.compare(old.path, new.path, strict=True)
     assert result.passed and result.same_inputs == 14

@@ -45,8 +45,9 @@ class _Variant(NamedTuple):
         self, index: int, kernel: Kernel, backends: list[str], folder: str, folders: FileNames
     ) -> CaseTask:
         key = case_key(self.params) if self.point.texts else ""
+        folder += f"/{folders[key]}" if key else ""
         job = CaseJob(
-            index, kernel.name, key, self.params, backends, folder + (f"/{folders[key]}" if key else "")
+            index, kernel.name, key, self.params, backends, folder, is_variation=bool(self.variation)
         )
         return CaseTask(job, kernel, self.point, self.layout, self.variation)
 

@@ -12,6 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from numdiff.capture.case.inputs import call_inputs, shape_key
+from numdiff.capture.case.thorough.sizes import long_shapes
+from numdiff.capture.case.thorough.varying import options_in
 from numdiff.capture.leaves import flatten
 from numdiff.capture.modules import module_of, state_of
 from numdiff.capture.plan.cases import CaseTask
@@ -20,6 +22,7 @@ from numdiff.capture.rng import Rng
 from numdiff.capture_options import CaptureOptions
 from numdiff.compat import torch_private
 from numdiff.snapshot.serde import dumps, from_json
+from numdiff.snapshot.variations import is_long
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.randint)
 _LARGEST_REAL = 1 << 22
@@ -77,16 +80,24 @@ def _estimate(task: CaseTask, request: CaptureOptions) -> SizeEstimate | None:
     with _LargeOnMeta() as mode:
         try:
             leaves = flatten(call_inputs(task, Rng(task.seed, _sizes_only=True), torch.device("cpu")))
-            tensors = [
-                *leaves.tensors.values(),
-                *_weights([*leaves.objects.values(), *task.kernel.backends.values()]),
-            ]
+            tensors = list(leaves.tensors.values())
+            weights = list(_weights([*leaves.objects.values(), *task.kernel.backends.values()]))
             key = key or shape_key(task, {name: _shape(tensor) for name, tensor in leaves.tensors.items()})
         except Exception:  # It needed the values. What it had drawn by then is the best guess.
-            tensors = mode.large
+            tensors, weights = mode.large, []
             if not tensors:
                 return None
-    sizes = [(_nbytes(tensor), tensor.requires_grad) for tensor in tensors]
+    if task.variation and is_long(task.variation):
+        fixed = {size for each in weights for size in each.shape}
+        if (shapes := long_shapes(list(map(_shape, tensors)), task.variation.name, fixed)) is None:
+            return SizeEstimate(key, 0, 0)
+        tensors = [
+            torch.empty(shape, dtype=each.dtype, device="meta", requires_grad=each.requires_grad)
+            for shape, each in zip(shapes, tensors, strict=True)
+            if -1 not in shape
+        ]
+    request = options_in(task.variation, request)
+    sizes = [(_nbytes(tensor), tensor.requires_grad) for tensor in (*tensors, *weights)]
     total, output = sum(size for size, _ in sizes), max((size for size, _ in sizes), default=0)
     gradients = (
         sum(size for size, needed in sizes if needed) * (1 + request.broadcast) * (request.mode != "fwd")
