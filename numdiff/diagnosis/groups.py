@@ -191,6 +191,10 @@ def _variation_group(
     members: list[Finding], looks: dict[str, Inspection], varied: VariedFailures
 ) -> FailureGroup:
     """Return the group of failures that only variations of one kind expose, with the names of those variations."""
+    if varied.is_absent(members[0]):
+        return FailureGroup(
+            members, None, ("only in variations of --thorough that new was captured without",)
+        )
     variations = [each for each in map(varied.variation_of, members) if each]
     *others, last = dict.fromkeys(each.name for each in variations)
 

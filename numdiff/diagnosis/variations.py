@@ -2,7 +2,7 @@
 
 Where a case fails itself, its variations inherit that fault, and join its group. The other failures of one kernel
 have one cause for each kind of variation, whatever their verdicts and patterns are: a kernel that ignores a stride
-gives wrong values in one layout and NaN in another.
+gives wrong values in one layout and NaN in another. Those that new was captured without have one cause too.
 """
 
 from collections import defaultdict
@@ -28,7 +28,9 @@ class VariedFailures:
         for finding in failures:
             if (variation := self.variation_of(finding)) is None:
                 continue
-            if origin := own.get(self._result(finding)):
+            if self.is_absent(finding):
+                alike[finding.kernel, "absent"].append(finding)
+            elif origin := own.get(self._result(finding)):
                 self._heirs[origin.id].append(finding)
             else:
                 alike[finding.kernel, variation.kind].append(finding)
@@ -37,6 +39,10 @@ class VariedFailures:
     def variation_of(self, finding: Finding) -> Variation | None:
         case = self._cases.get(finding.case)
         return case.inputs.variation if case else None
+
+    def is_absent(self, finding: Finding) -> bool:
+        """Return whether new has no such case as the one that a finding is in."""
+        return self._comparison.new.case(finding.origin) is None
 
     def inherited_from(self, findings: list[Finding]) -> list[Finding]:
         """Return the failures in variations that have the fault of one of these."""

@@ -242,8 +242,9 @@ def _whole_case(cases: CasePair, backends: list[RunPair]) -> list[Finding]:
     id, old, new = cases.case.run_id(), cases.old, cases.new
     stopped = _stopped(id, old.inputs if old else None, new.inputs if new else None)
     assert stopped is not None
-    if stopped.verdict == "added" and any(runs.new.run.stop_reason("") for runs in backends):
-        return [finding for runs in backends if (finding := _whole_run(runs, cases.only))]
+    held = [runs for runs in backends if not runs.new.run.inapplicable]
+    if stopped.verdict == "added" and any(runs.new.run.stop_reason("") for runs in held):
+        return [finding for runs in held if (finding := _whole_run(runs, cases.only))]
     never_ran = all(runs.old.run.skipped is not None and not runs.old.run.tensors for runs in backends)
     if stopped.verdict == "missing" and backends and never_ran:
         stopped = make_uncovered(id, "skipped", "every backend was skipped in old")

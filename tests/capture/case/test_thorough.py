@@ -12,6 +12,7 @@ import numdiff
 from numdiff.capture.case.running import WorkerContext, run_case
 from numdiff.capture.environment import flags
 from numdiff.capture.plan.cases import describe_kernel, plan_tasks
+from numdiff.capture.worker.estimate import estimate_all
 from numdiff.capture_options import CaptureOptions
 from numdiff.diagnosis.groups import diagnose
 from numdiff.judge.modes.compare import compare_snapshots
@@ -163,6 +164,37 @@ def test_a_fault_that_normal_inputs_hide_fails_in_its_variation(name):
     assert {each.backend for each in result.failures} == {"mine"}
 
 
+def integers(*names, low=-100, dtype=torch.int32):
+    return lambda rng: {name: rng.integers((6, 19), low, 100, dtype=dtype) for name in names}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "plain", "faulty"),
+    [
+        (integers("a", "b", low=0), lambda a, b: (a & b) + ((a ^ b) >> 1), lambda a, b: (a + b) >> 1),
+        (integers("a", "b"), lambda a, b: a < b, lambda a, b: a - b < 0),
+        (integers("a"), lambda a: a.sum(-1), lambda a: a.sum(-1, dtype=torch.int32).long()),
+        (integers("a", dtype=torch.int64), lambda a: a // 7, lambda a: (a.double() / 7).floor().long()),
+    ],
+)
+def test_integer_overflow_fails_unless_the_plain_code_has_it(inputs, plain, faulty):
+    assert failing(verified(inputs, "huge_integers", eager=plain, mine=faulty)) == {"huge_integers"}
+    assert verified(inputs, "huge_integers", eager=faulty, mine=plain).passed
+
+
+@pytest.mark.parametrize(
+    ("low", "function"),
+    [
+        (-100, lambda a: torch.arange(100)[a]),
+        (-100, lambda a: a * torch.ones(19)),
+        (0, lambda a: 1 << a.clamp(max=8)),
+        (0, lambda a: a.cumsum(-1)),
+    ],
+)
+def test_integers_that_may_be_indices_lengths_or_quantised_values_keep_their_size(low, function):
+    assert not ran(captured(integers("a", low=low), "huge_integers", noise=False, eager=function))
+
+
 def test_a_call_must_not_depend_on_the_calls_before_it():
     caches = {}
 
@@ -204,6 +236,15 @@ def test_the_variations_of_a_failing_case_join_its_group():
     )
     (group,) = diagnose(result).groups
     assert len(group.findings) == 4 and variation_of(result, group.findings[0]) is None
+
+
+def test_a_capture_without_variations_against_one_with_them():
+    backends = {"eager": lambda x: x.sin(), "mine": lambda x: x.sin()}
+    plain, varied = (captured(normal("x"), each, **backends) for each in ("none", "nans transposed axis0_1"))
+    result = compare_snapshots(plain, varied, Policy(strictness="strict"))
+    assert result.passed and result.counts == {"identical": 2, "added": 3}
+    (group,) = diagnose(compare_snapshots(varied, plain, Policy())).groups
+    assert len(group.findings) == 3 and "new was captured without" in group.traits[0]
 
 
 class WrongSlope(torch.autograd.Function):
@@ -334,7 +375,16 @@ def test_a_limit_that_was_stated_for_ordinary_inputs_gives_way_to_measured_noise
     )
     result = verify_snapshot(snapshot, Policy(flags=numdiff.Rule(rtol=0, atol=1e-5)))
     assert [each.backend for each in result.failures] == ["off", "off"]
-    assert any("past the stated limit" in note for each in result.findings for note in each.notes)
+    assert any("past the stated limit" in said for each in result.findings for said in each.warnings)
+
+
+def test_a_limit_of_zero_holds_in_every_variation():
+    def nudged(x):
+        return x.sin().nextafter(x) if len(x) == 3 and x.dtype == torch.float32 else x.sin()
+
+    old, new = (captured(normal("x"), "axis0_3", eager=each) for each in (lambda x: x.sin(), nudged))
+    assert compare_snapshots(old, new, Policy(flags=numdiff.Rule(rtol=0, atol=1e-12))).passed
+    assert failing(compare_snapshots(old, new, Policy(flags=numdiff.Rule(rtol=0, atol=0)))) == {"axis0_3"}
 
 
 def test_a_correct_kernel_passes_every_variation():
@@ -430,6 +480,17 @@ def test_variations_are_the_same_each_time_and_idle_ones_get_no_finding():
 
 def torch_mul(a, b):
     return a * b
+
+
+@pytest.mark.parametrize("shape", [(6, 19), (8, 8), (3, 5, 7)])
+def test_the_estimate_of_a_long_axis_has_the_size_of_its_inputs(shape):
+    kernel = numdiff.Kernel("op", inputs=normal("x", shape=shape), backends={"eager": lambda x: x.sin()})
+    chosen = "axis0_long axis1_long axis3_long"
+    options = CaptureOptions(thorough=True, axes={"variation": chosen.split()})
+    estimates = estimate_all(plan_tasks([kernel], options, on_cpu=True), options)
+    cases = captured(kernel.inputs, chosen, noise=False, **kernel.backends).manifest.cases
+    stored = [sum(each.nbytes for each in case.inputs.tensors.values()) for case in cases]
+    assert [each.input_bytes for each in estimates.values()] == stored and stored[1] > 10**6
 
 
 def test_a_kernels_own_axis_keeps_the_name_variation():
