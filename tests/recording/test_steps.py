@@ -76,7 +76,8 @@ def test_fused_adamw_passes_against_plain(against_plain, replay):
     result = against_plain(adamw(fused=True), replay)
     assert result.passed, numdiff.render(result)
     assert sum(each.name == "update" and each.passed for each in result.findings) == 6
-    assert sum("setting fused changed" in text for each in result.findings for text in each.warnings) == 1
+    assert sum("setting fused changed" in text for text in result.warnings) == 1
+    assert "uncovered" not in result.counts
 
 
 @both
@@ -220,6 +221,16 @@ def test_a_replay_does_not_overlook_a_hook_that_changes_the_step(tmp_path, scale
     old = trained(tmp_path / "old", adamw(), loop=on_batch(0))
     new = trained(tmp_path / "new", hooked, loop=on_batch(first), inputs_from=old)
     assert (result := numdiff.compare(old, new)).status == status, numdiff.render(result)
+
+
+def test_a_replay_blames_no_step_for_a_fault_in_a_module(tmp_path):
+    def faulty(model, optimizer):
+        model.register_forward_hook(lambda module, args, output: output * 1.01)
+        train(model, optimizer)
+
+    old = trained(tmp_path / "old", adamw())
+    result = numdiff.compare(old, trained(tmp_path / "new", adamw(), loop=faulty, inputs_from=old))
+    assert {each.kernel for each in result.failures} == {"(model)"}
 
 
 def test_what_is_no_optimizer_or_cannot_be_replayed_is_refused_before_the_block(tmp_path):

@@ -67,6 +67,7 @@ class DivergenceTracer:
     bypassed: set[CallScope]  # Calls whose gradients have, on one side only, a part that no replay has.
     absorbing: set[CallScope]  # Calls whose own code makes, in new, the roundings of modules that old called.
     replay_advice: str
+    changed_switches: dict[str, None] = field(default_factory=dict)  # A sentence for each of an optimizer's.
     # The failure that has reached each call's code.
     _faults: dict[CallScope, str] = field(default_factory=dict)
     # Code that was given values which are not identical, and code that was given inconclusive ones.
@@ -104,6 +105,8 @@ class DivergenceTracer:
             return self._about_setting(event)
         else:
             finding = self._about_weight(event) if event.kind == "weight" else self._about_value(event)
+            if self.replay and event.is_step and event.kind == "input" and finding.follows:
+                return None  # It comes from the user's own run, and the step was replayed without it.
             self._propagate(event, finding)
         return None if finding.passed and not finding.cause and not _is_computed(event) else finding
 
@@ -406,8 +409,8 @@ class DivergenceTracer:
         """Report a change once for all parameters. A rate that one side keeps in a float32 tensor has not changed."""
         old, new = pair.old.number(pair.name), pair.new.number(pair.name)
         if old is None and new is None:
-            is_first = self._reported.setdefault(said, event.finding.id) == event.finding.id
-            return with_warnings(pair.uncovered("skipped", said), [said]) if is_first else None
+            self.changed_switches[said] = None
+            return None
         if old is not None and new is not None and cmath.isclose(old, new, rel_tol=_SINGLE_PRECISION):
             return None
         return self._as_changed_setting(event, self._once(pair.finding("values", said), pair.name))

@@ -57,7 +57,11 @@ def judge_recordings(
         findings=findings,
         first_divergence=first,
         notes=(*comparison.notes, *_notes(old, new, replay=replay), *_noise_note(findings, replay=replay)),
-        warnings=(*comparison.warnings, *_advice(findings, old, new, advice or replaying, replay=replay)),
+        warnings=(
+            *comparison.warnings,
+            *tracer.changed_switches,
+            *_advice(findings, old, new, advice or replaying, replay=replay),
+        ),
     )
 
 

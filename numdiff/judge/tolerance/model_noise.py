@@ -31,7 +31,7 @@ _WHAT = {
     "mean": "the mean error",
     "tile": "the mean error in part of it",
     "local": "an element's error",
-    "bias": "the change in its size",
+    "bias": "the change in its magnitude",
 }
 
 
