@@ -243,21 +243,21 @@ def _changed_text(comparison: Comparison) -> str:
 def _gaps_text(comparison: Comparison) -> str:
     """Return how much was not judged, and why."""
     gaps = Counter(each.gap for each in comparison.findings if each.gap)
+    accepted = " and accepted by --allow-inconclusive" * bool(comparison.accepted_gaps)
     words = {
         "failed": "failed on both sides" if comparison.old else "failed",
         "unread": "unreadable but unchanged",
+        "inconclusive": f"inconclusive{accepted}",
     }
-    words["inconclusive"] = "inconclusive" + " and accepted by --allow-inconclusive" * bool(
-        comparison.accepted_gaps
-    )
     why = ", ".join(f"{count:,} {words.get(gap, gap)}" for gap, count in gaps.items())
     return f"{gaps.total():,} not judged" + f" ({why})" * bool(why)
 
 
 def _tally(comparison: Comparison) -> Iterator[str]:
-    for name, count in comparison.counts.items():
-        if name not in (*FAILING, "uncovered"):
-            yield f"{count:,} {VERDICTS[name].phrase or name}"
+    counts = comparison.counts
+    for name, info in VERDICTS.items():
+        if info.passed and name in counts:
+            yield f"{counts[name]:,} {info.phrase or name}"
     warned = sum(bool(finding.warnings) for finding in comparison.findings)
     if warned:
         yield f"{warned:,} with a warning"
