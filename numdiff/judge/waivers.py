@@ -14,7 +14,7 @@ from numdiff.judge.results import Comparison, Finding, with_notes, with_warnings
 from numdiff.judge.tolerance.assessment import ArrayPair, Assessment
 from numdiff.judge.tolerance.values import assess
 from numdiff.rule import Rule
-from numdiff.snapshot.ids import id_matches
+from numdiff.snapshot.ids import id_matches, selects
 
 
 def with_waivers(comparison: Comparison, policy: Policy, *, on: date | None = None) -> Comparison:
@@ -48,16 +48,21 @@ def with_waivers(comparison: Comparison, policy: Policy, *, on: date | None = No
 def _in_scope(comparison: Comparison, policy: Policy) -> Iterator[tuple[str, Waiver]]:
     """Yield the waivers for this command, by name. Skip those whose findings ``--only`` left out."""
     for number, waiver in enumerate(policy.waivers, 1):
-        seen = not comparison.only or any(id_matches(waiver.match, each.id) for each in comparison.findings)
+        seen = not comparison.only or any(_matches(waiver, each) for each in comparison.findings)
         if seen and waiver.command in (None, comparison.command):
             yield ", ".join(filter(None, (policy.path, f"waiver {number}"))), waiver
+
+
+def _matches(waiver: Waiver, finding: Finding) -> bool:
+    """Return whether a waiver names the finding. A joined tensor's id may be given with or without its rank."""
+    return selects([waiver.match], [finding.id, str(finding.origin)])
 
 
 def _objections_by_waiver(
     comparison: Comparison, finding: Finding, waivers: dict[str, Waiver], on: date
 ) -> dict[str, str | None]:
     """Return, for each waiver that matches the finding, why it does not hold, or None if it does."""
-    names = [name for name, waiver in waivers.items() if id_matches(waiver.match, finding.id)]
+    names = [name for name, waiver in waivers.items() if _matches(waiver, finding)]
     runs = _assessments(comparison, finding) if names else []
     return {name: next(_objections(waivers[name], finding, runs, on), None) for name in names}
 

@@ -166,9 +166,14 @@ def _glob_pieces(pattern: str) -> list[re.Pattern[str]]:
     return [re.compile(piece, re.DOTALL) for piece in pieces]
 
 
+def is_glob(pattern: str) -> bool:
+    """Return whether a pattern has a wildcard."""
+    return "*" in pattern or "?" in pattern
+
+
 def id_matches(pattern: str, id: str) -> bool:
     """Return whether a pattern picks an id. One without wildcards also picks everything below the id that it names."""
-    if "*" in pattern or "?" in pattern:
+    if is_glob(pattern):
         return glob_matches(pattern, id)
     return id == pattern or id.startswith(pattern.removesuffix("/") + "/")
 

@@ -77,7 +77,7 @@ def test_the_steps_of_an_optimizer_pass_against_one_process(compare, kind):
     assert "mlp.up.weight/optimizer_step=2/update" in {
         each.id for each in result.findings if each.is_evidence
     }
-    assert not any("not compared" in note for note in result.notes)
+    assert not result.warnings
 
 
 def test_a_shard_that_is_not_updated_fails_at_its_step_and_rank(compare):
@@ -125,6 +125,49 @@ def test_a_summed_loss_fails_only_where_the_gradients_are_averaged(compare):
     failures = compare("single-summed", "ddp-summed").failures
     assert len(failures) == 7
     assert all(each.name.endswith(".total") for each in failures)
+
+
+@pytest.mark.parametrize("old", ["single", "fsdp"])
+def test_a_gradient_that_is_never_reduced_does_not_pass(compare, old):
+    result = compare(old, "fsdp-unreduced")
+    assert result.status == 2
+    assert {(each.kernel, each.name) for each in result.unsettled} == {
+        ("mlp.up", f"grad.param.{name}.total") for name in ("weight", "bias")
+    }
+    (finding,) = compare(old, "fsdp-unreduced", only=[result.unsettled[0].id]).findings
+    assert finding.reason.startswith("new has no .grad") and "zero_grad" in finding.advice
+    assert compare(old, "fsdp-unreduced", only=["head"]).passed
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("ddp-zeroed", "single"), ("ddp-zeroed", "ddp"), ("ddp", "ddp-replay")]
+)
+def test_a_reduction_that_cannot_be_seen_is_a_warning(compare, old, new):
+    result = compare(old, new)
+    assert result.passed and "was not compared" in result.warnings[0]
+
+
+@pytest.mark.parametrize("new", ["two-dtypes", "one-empty"])
+def test_replicas_in_two_dtypes_or_shapes_fail(compare, new):
+    (failure,) = compare("single-identity", new).failures
+    assert "do not fit together" in failure.reason
+
+
+@pytest.mark.parametrize("id", ["head/rank=1,call=1/output", "head/call=1/output"])
+def test_an_id_works_with_and_without_its_rank(compare, tmp_path, id):
+    printed, policy = "head/rank=1,call=1/output", tmp_path / "policy.toml"
+    assert [each.id for each in compare("single", "tp-replica", only=[id]).findings] == [printed]
+    waiver = "reason = 'known'\nexpires = 2999-01-01\nmin_sqnr = 30"
+    for table, keys, verdict in (("rule", "rtol = 0.02", "close"), ("waiver", waiver, "waived")):
+        policy.write_text(f"[[{table}]]\nmatch = '{id}'\n{keys}")
+        result = compare("single", "tp-replica", only=[id], policy=policy)
+        assert result.counts == {verdict: 1} and not result.warnings
+
+
+def test_a_rule_for_all_of_one_rank_does_not_reach_joined_tensors(compare, tmp_path):
+    (policy := tmp_path / "policy.toml").write_text("[[rule]]\nmatch = '*/rank=0,*'\nignore = true")
+    result = compare("single", "tp-fault", policy=policy)
+    assert result.failures and "matches nothing" in result.warnings[0]
 
 
 def test_an_edited_replica_is_judged_and_a_lost_one_is_corrupt(folder, tmp_path):

@@ -187,6 +187,17 @@ def on_each_rank(rank):
     record("ddp-summed", DistributedDataParallel(Model()), split=True, loss=summed)
     record("unreduced", Model(), split=True)
     record("tp-replica", kinds["tp"](on_rank_1(Model(), "head")))
+    unsynchronised = kinds["fsdp"](Model())
+    unsynchronised.mlp.up.set_requires_gradient_sync(False)
+    record("fsdp-unreduced", unsynchronised, split=True)
+    with numdiff.record(model := DistributedDataParallel(Model()), FOLDER / "ddp-zeroed"):
+        model(X.chunk(2)[rank])["loss"].backward()
+        model.zero_grad()
+    for name, change in (("two-dtypes", torch.Tensor.double), ("one-empty", lambda x: x[:0])):
+        model = nn.Identity()
+        model.forward = change if rank else torch.clone
+        with numdiff.record(model, FOLDER / name):
+            model(X)
     record("hand-unreduced", by_hand(Model(), forward=None))
     record("hand-averaged", by_hand(Model(), forward=0.5))
     record("hand-unreduced-gradient", by_hand(Model(), backward=None))
@@ -221,5 +232,7 @@ if __name__ == "__main__":
     record("single", Model())
     record("single-summed", Model(), loss=summed)
     record("single-twice", Model(), passes=2)
+    with numdiff.record(identity := nn.Identity(), FOLDER / "single-identity"):
+        identity(X)
     train("single-steps", Model())
     multiprocessing.start_processes(on_each_rank, nprocs=2, start_method="fork")

@@ -64,7 +64,7 @@ def compare_snapshots(
     """Judge ``new`` against ``old`` under the policy, waivers included."""
     views = make_views(old, new, policy)
     stored = {} if views.old is old and views.new is new else {"old": old, "new": new}
-    old, new = views.old, views.new
+    old, new, policy = views.old, views.new, views.policy
     require_matches(policy.only, [old, new])
     warnings = [
         *views.warnings,

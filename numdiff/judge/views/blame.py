@@ -90,7 +90,7 @@ def check_replicas(comparison: Comparison, calls: RankedCalls) -> Comparison:
 
 def _differing_replicas(calls: RankedCalls) -> Iterator[tuple[TensorId, int, int]]:
     """Yield each tensor that is declared to be replicated, with a rank that differs and the first of its group."""
-    for id in (id for call in calls.calls for id in calls.tensor_ids(call)):
+    for id in calls.all_tensor_ids():
         entries = calls.entries(id)
         placements = {rank: each.placement for rank, each in entries.items() if each.placement}
         if not placements or (grid := grid_of(placements)) is None:

@@ -103,7 +103,9 @@ class Parts:
             return [MeshAxis(REPLICATE)]
         if is_batch and freedom.always_batch_term:
             return [MeshAxis(SUM)]
-        dims = range(len(next(iter(self.entries.values())).shape))
+        sizes = zip(*(each.shape for each in self.entries.values()), strict=False)
+        # Where one rank has every row and the others have none, they have lost their replicas.
+        dims = (dim for dim, each in enumerate(sizes) if is_batch or not 1 < max(each) == sum(each))
         choices = [MeshAxis(REPLICATE), *(MeshAxis(SHARD, dim=dim) for dim in dims)]
         if is_batch and freedom.batch_term:
             return [*choices, MeshAxis(SUM), *[MeshAxis(AVERAGE)] * (not freedom.follows_loss)]
@@ -154,13 +156,14 @@ def best_match(old: Parts, new: Parts, *, averaged: bool) -> Match | None:
     """
     pairs = product(wholes(old, averaged=averaged), wholes(new, averaged=averaged))
     fitting = [(a + b, Match(was, now)) for (a, was), (b, now) in pairs if was.array.shape == now.array.shape]
-    fitting = [
-        (cost, match)
+    possible = [
+        (cost, option)
         for cost, match in fitting
         if not any(side.parts.are_replicas_summed(side.layout) for side in match)
+        and (option := _with_each_replica(match))
     ]
-    least = min((cost for cost, _ in fitting), default=0)
-    options = [_with_each_replica(match) for cost, match in fitting if cost == least]
+    least = min((cost for cost, _ in possible), default=0)
+    options = [option for cost, option in possible if cost == least]
     if sum(map(len, options)) <= 1:
         return options[0][0] if options else None
     furthest = [
@@ -171,12 +174,11 @@ def best_match(old: Parts, new: Parts, *, averaged: bool) -> Match | None:
 
 
 def _with_each_replica(match: Match) -> list[Match]:
-    pairs = product(*map(each_replica, match))
-    return [Match(was, now) for was, now in pairs if was.array.shape == now.array.shape]
+    return [Match(was, now) for was, now in product(*map(each_replica, match))]
 
 
 def each_replica(whole: Whole) -> Sequence[Whole]:
-    """Return the tensor once for each choice among replicas that differ. There is none if their shapes differ."""
+    """Return the tensor for each choice among replicas that differ. There is none if their shapes or dtypes do."""
     layouts = whole.layout.with_each_replica(whole.parts.contents)
     arrays = [(layout, layout.join(whole.parts.arrays)) for layout in layouts]
     found = [

@@ -12,18 +12,14 @@ from numdiff.judge.results import Comparison
 from numdiff.judge.views.blame import check_replicas, name_ranks
 from numdiff.judge.views.precision import Rounder
 from numdiff.judge.views.proposal import propose_maps
-from numdiff.judge.views.ranks import Joiner, RankedCalls, are_split_alike, with_totals
-from numdiff.judge.views.renaming import Renamer
-from numdiff.snapshot.ids import GRAD, PARAM
+from numdiff.judge.views.ranks import Joiner, RankedCalls, are_split_alike, without_rank
+from numdiff.judge.views.renaming import Renamer, with_stored_name
+from numdiff.judge.views.totals import Totals
+from numdiff.snapshot.ids import is_glob
 from numdiff.snapshot.manifest import RECORDING
 from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.recordings import is_step
 from numdiff.text import counted, shell_line, shorten
 
-_NO_TOTALS = (
-    "the parameters' .grad after the reduction over ranks was not compared: "
-    "record with optimizer=..., or begin the block without gradients and end it before zero_grad()"
-)
 _ONE_PROCESS = (
     "record the model in one process, which measures its noise, and compare each job with that as old"
 )
@@ -36,8 +32,10 @@ class Views:
 
     old: Snapshot
     new: Snapshot
+    policy: Policy  # With the ids that the views have.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    totals: Totals | None = None
     joiner: Joiner | None = None
     by_rank: RankedCalls | None = None  # New's calls, if each rank is held to the same rank of old.
     rounder: Rounder | None = None
@@ -48,6 +46,8 @@ class Views:
         if self.rounder:
             findings = list(map(self.rounder.as_stored, comparison.findings))
             comparison = replace(comparison, findings=findings, dtypes_differ=bool(self.rounder.stored))
+        if self.totals:
+            comparison = replace(comparison, findings=list(map(self.totals.with_reason, comparison.findings)))
         if self.joiner:
             comparison = name_ranks(comparison, self.joiner)
         if self.by_rank:
@@ -55,7 +55,7 @@ class Views:
         # In a recording, renamed modules may pass for fused ones, and then nothing is added.
         may_be_renamed = self.old.manifest.kind == RECORDING or "added" in comparison.counts
         if may_be_renamed and (maps := propose_maps(self.old, self.new)):
-            flags = shell_line(word for each in maps for word in ("--map", str(each)))
+            flags = shell_line(word for each in maps for word in ("--map", str(with_stored_name(each))))
             note = f"names differ where order and shapes agree: if they are the same, add {flags}"
             return replace(comparison, notes=(*comparison.notes, note))
         return comparison
@@ -63,9 +63,9 @@ class Views:
 
 def make_views(old: Snapshot, new: Snapshot, policy: Policy) -> Views:
     """Return views of the snapshots in which the tensors that belong together have one name, shape and dtype."""
-    views = Views(old, new)
+    views = Views(old, new, policy)
     if policy.maps:
-        _rename(views, policy)
+        _rename(views)
     if old.manifest.kind == new.manifest.kind == RECORDING and any(
         "ranks" in side.manifest.request for side in (old, new)
     ):
@@ -75,27 +75,29 @@ def make_views(old: Snapshot, new: Snapshot, policy: Policy) -> Views:
     return views
 
 
-def _rename(views: Views, policy: Policy) -> None:
-    renamer = Renamer(views.old, views.new, MapIndex(policy.maps))
+def _rename(views: Views) -> None:
+    renamer = Renamer(views.old, views.new, MapIndex(views.policy.maps))
     views.new = renamer.view()
     if renamer.renamed:
         views.advice = _LESS_ROUNDING
         views.notes.append(f"the maps gave {counted(renamer.renamed, 'name')} in new the one that old has")
     views.warnings += [
         f"the map {str(each)!r} pairs nothing: it needs a name in old, then '=' and a name in new"
-        for each in policy.maps
+        for each in views.policy.maps
         if each not in renamer.used
     ]
 
 
 def _join(views: Views) -> None:
-    views.old, views.new, totals = with_totals(views.old, views.new)
+    views.totals = Totals(RankedCalls(views.old), RankedCalls(views.new))
+    views.old, views.new = views.totals.views()
+    views.warnings += views.totals.warnings()
     old, new = RankedCalls(views.old), RankedCalls(views.new)
     views.advice = _ONE_PROCESS if old.ranks[1:] else _LESS_ROUNDING
     if are_split_alike(old, new):
         views.by_rank = new
         return
-    views.joiner = Joiner(old, new)
+    views.joiner, views.policy = Joiner(old, new), _for_joined_ranks(views.policy)
     views.old, views.new = views.joiner.views()
     sides = (
         f"{name}'s {len(side.ranks)} ranks" for name, side in (("old", old), ("new", new)) if side.ranks[1:]
@@ -108,9 +110,19 @@ def _join(views: Views) -> None:
                 f"{name}'s ranks have different data: the batch is theirs in rank order, "
                 f"and the loss is the {loss} of theirs"
             )
-    has_shares = any((id.name or "").startswith(f"{GRAD}.{PARAM}.") for id in views.joiner.matches)
-    has_steps = any(is_step(id.key) for id in views.joiner.matches)  # They have the reduced gradients.
-    views.notes += [_NO_TOTALS] * (has_shares and not totals and not has_steps)
+
+
+def _for_joined_ranks(policy: Policy) -> Policy:
+    """Return the policy with the rank taken out of each id that was pasted from a report.
+
+    A glob keeps its rank, or a rule for ``*/rank=1,*`` would apply to everything.
+    """
+
+    def joined(pattern: str) -> str:
+        return pattern if is_glob(pattern) else without_rank(pattern)
+
+    rules = tuple(replace(rule, match=joined(rule.match)) for rule in policy.rules)
+    return replace(policy, rules=rules, only=tuple(map(joined, policy.only)))
 
 
 def _round(views: Views) -> None:

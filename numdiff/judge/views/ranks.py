@@ -1,6 +1,7 @@
 """Viewing the recordings of distributed jobs as those of one process."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -28,6 +29,11 @@ CallId = tuple[str, str]  # A case's kernel, and its key without the rank.
 def ranks_text(ranks: list[int]) -> str:
     """Return "rank 1" or "ranks 0, 1"."""
     return f"rank{'s' * (len(ranks) > 1)} {listed(list(map(str, sorted(ranks))), 8)}"
+
+
+def without_rank(id: str) -> str:
+    """Return the id that a rank's call or tensor has once the ranks are joined."""
+    return re.sub(rf"/{_RANK}=\d+,", "/", id)
 
 
 def is_total(name: str) -> bool:
@@ -69,6 +75,9 @@ class RankedCalls:
                 TensorId(*call, label, name) for name in {n: None for run in runs for n in run.tensors}
             )
 
+    def all_tensor_ids(self) -> Iterator[TensorId]:
+        return (id for call in self.calls for id in self.tensor_ids(call))
+
     def first_case(self, call: CallId) -> Case:
         return next(iter(self.calls[call].values()))
 
@@ -91,7 +100,7 @@ class RankedCalls:
     def _finest_grid(self) -> Grid:
         """Return the grid of the device mesh that tells the most kinds of parallelism apart."""
         grids = [np.array(self.ranks)]
-        for id in (id for call in self.calls for id in self.tensor_ids(call)) if len(self.ranks) > 2 else ():
+        for id in self.all_tensor_ids() if len(self.ranks) > 2 else ():
             placements = {rank: each.placement for rank, each in self.entries(id).items() if each.placement}
             if len(placements) == len(self.ranks) and (grid := grid_of(placements)) is not None:
                 grids.append(grid)
@@ -106,58 +115,15 @@ def are_split_alike(old: RankedCalls, new: RankedCalls) -> bool:
         return True
     # The first release did not store placements.
     placed = all(side.snapshot.manifest.request.get("placements") for side in (old, new))
-    names = (id for call in old.calls for id in old.tensor_ids(call))
     for id in (
         *old.given(),
-        *(id for id in names if role(id.name or "") == PARAM or is_total(id.name or "")),
+        *(id for id in old.all_tensor_ids() if role(id.name or "") == PARAM or is_total(id.name or "")),
     ):
         was, now = old.entries(id), new.entries(id)
         for rank in was.keys() & now.keys():
             if was[rank].shape != now[rank].shape or (placed and was[rank].placement != now[rank].placement):
                 return False
     return True
-
-
-def with_totals(old: Snapshot, new: Snapshot) -> tuple[Snapshot, Snapshot, int]:
-    """Return views in which each ``.grad`` that both recordings stored is a result, and the number of those."""
-    sides = RankedCalls(old), RankedCalls(new)
-    stored = [
-        {
-            (call, name)
-            for call, cases in side.calls.items()
-            for case in cases.values()
-            for name, entry in case.backends.get(_RESULTS, NO_RUN).tensors.items()
-            if TOTAL in entry.parts
-        }
-        for side in sides
-    ]
-    shared = stored[0] & stored[1]
-
-    def promoted(call: CallId, case: Case) -> Case:
-        run = case.backends.get(_RESULTS, NO_RUN)
-        totals = {
-            f"{name}.{TOTAL}": _total_of(entry)
-            for name, entry in run.tensors.items()
-            if TOTAL in entry.parts and (call, name) in shared
-        }
-        return (
-            replace(case, backends={_RESULTS: replace(run, tensors=run.tensors | totals)}) if totals else case
-        )
-
-    def view(side: RankedCalls) -> Snapshot:
-        made = {
-            case.id: promoted(call, case) for call, cases in side.calls.items() for case in cases.values()
-        }
-        manifest = side.snapshot.manifest
-        return replace(side.snapshot, manifest=replace(manifest, cases=[made[c.id] for c in manifest.cases]))
-
-    return view(sides[0]), view(sides[1]), len(shared)
-
-
-def _total_of(share: Entry) -> Entry:
-    """Return the ``.grad`` that is stored with a share. It has the share's noise only if the share is all of it."""
-    total = share.parts[TOTAL]
-    return replace(total, model_noise=share.model_noise if total.digest == share.digest else None)
 
 
 @dataclass(eq=False)
@@ -171,7 +137,7 @@ class Joiner:
 
     def views(self) -> tuple[Snapshot, Snapshot]:
         """Return both recordings, each with one case for a call and with whole tensors."""
-        for id in (id for call in self.old.calls for id in self.old.tensor_ids(call)):
+        for id in self.old.all_tensor_ids():
             with suppress(DamagedError):
                 old, new = self._parts(self.old, id), self._parts(self.new, id)
                 if old and new and (match := best_match(old, new, averaged=self.is_loss_averaged)):
@@ -192,7 +158,7 @@ class Joiner:
             timing = timings[id.kernel, id.key]
             return timing.backward, -(timing.exit if id.backend == _INPUTS else timing.enter)
 
-        for id in sorted((id for call in timings for id in self.old.tensor_ids(call)), key=order):
+        for id in sorted(self.old.all_tensor_ids(), key=order):
             old, new = self._parts(self.old, id), self._parts(self.new, id)
             if not (old and new and old.freedom.follows_loss):
                 continue
@@ -240,7 +206,8 @@ class Joiner:
 
     def _view(self, side: RankedCalls) -> Snapshot:
         snapshot, store = side.snapshot, DerivedStore(side.snapshot.store)
-        if len(side.ranks) == 1 and all(each.id == "/".join(call) for call, each in self._firsts(side)):
+        firsts = {call: side.first_case(call) for call in side.calls}
+        if len(side.ranks) == 1 and all(each.id == "/".join(call) for call, each in firsts.items()):
             return snapshot
         cases = [
             replace(
@@ -251,14 +218,11 @@ class Joiner:
                 backends={_RESULTS: self._run(side, TensorId(*call, _RESULTS), store)},
                 reference=None,
             )
-            for call, first in self._firsts(side)
+            for call, first in firsts.items()
         ]
         manifest = snapshot.manifest
         planned = len(cases) if manifest.planned == len(manifest.cases) else manifest.planned
         return replace(snapshot, manifest=replace(manifest, cases=cases, planned=planned), store=store)
-
-    def _firsts(self, side: RankedCalls) -> list[tuple[CallId, Case]]:
-        return [(call, side.first_case(call)) for call in side.calls]
 
     def _run(self, side: RankedCalls, id: TensorId, store: DerivedStore) -> Run:
         runs = side.runs(id)
