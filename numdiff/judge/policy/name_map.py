@@ -45,9 +45,20 @@ def read_maps(given: Any) -> tuple[NameMap, ...]:
 
 
 def _from_text(text: Any) -> NameMap:
-    if not isinstance(text, str) or text.count("=") != 1:
+    """Split at the middle ``=``, since names such as ``epoch=3.ckpt`` have one too."""
+    if not isinstance(text, str) or text.count("=") % 2 == 0:
         raise NumdiffError(f"a map is one old and one new name, as in 'up_proj=w1', not {text!r}")
-    return NameMap(*(side.strip() for side in text.split("=")))
+    pieces = text.split("=")
+    middle = len(pieces) // 2
+    return NameMap("=".join(pieces[:middle]).strip(), "=".join(pieces[middle:]).strip())
+
+
+def can_be_typed(old: str, new: str) -> bool:
+    """Return whether "OLD=NEW" is read back as these two names."""
+    try:
+        return _from_text(f"{old}={new}") == NameMap(old, new)
+    except NumdiffError:
+        return False
 
 
 def _from_table(table: Mapping[Any, Any], prefix: str = "") -> Iterator[NameMap]:

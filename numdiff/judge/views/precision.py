@@ -9,7 +9,7 @@ from numdiff.arrays import Array
 from numdiff.dtypes import DTYPES, DType
 from numdiff.errors import DamagedError
 from numdiff.judge.results import Finding, with_warnings
-from numdiff.judge.views.derived import DerivedStore, Values, can_encode, computed
+from numdiff.judge.views.derived import DerivedStore, Values, can_encode, computed, widened
 from numdiff.snapshot.ids import TensorId
 from numdiff.snapshot.manifest import RECORDING, Case, Deviation, Entry, ModelNoise, Run
 from numdiff.snapshot.reader import Snapshot, paired_cases
@@ -21,9 +21,10 @@ _UNROUNDED = "unrounded"  # The part of a rounded entry that is the stored one.
 # Noise is measured more generously in float32 than in half precision: a rounding counts 16 times, and the terms of a
 # sum 8 times more. So the margin is about 16 for elementwise code, and about 64 for a model of matrix products.
 _WIDE_MARGIN = 32
-_TF32_ROUNDING = (
-    2.0**-11
-)  # It is half of float16's epsilon: TF32 rounds the operands, and float16 the result too.
+# It is half of float16's epsilon: TF32 rounds the operands, and float16 the result too.
+_TF32_ROUNDING = 2.0**-11
+# From this share of its dtype's largest value, a number is a mask. One that went through bfloat16 has lost 2**-8 of it.
+_MASK = 1 - 2.0**-7
 
 
 @dataclass(eq=False)
@@ -44,8 +45,7 @@ class Rounder:
         changed: list[dict[TensorId, Entry]] = [{}, {}]
         for was, now in pairs:
             for id, old, new, dtype in self._targets(was, now):
-                both = _rounded(old, dtype, stores[0]), _rounded(new, dtype, stores[1])
-                if both[0] is None or both[1] is None:
+                if (both := _rounded_pair((old, new), dtype, stores)) is None:
                     continue
                 if {old.dtype, new.dtype} != {dtype.name}:
                     self.stored[id] = old.dtype, new.dtype
@@ -89,9 +89,11 @@ def is_rounded(entry: Entry) -> bool:
 def _entry_pairs(old: Case, new: Case) -> Iterator[tuple[TensorId, Entry, Entry]]:
     for label in (_INPUTS, *old.backends):
         was, now = old.run(label), new.run(label)
-        for name in was.tensors if was and now else ():
-            if was and now and name in now.tensors:
-                yield old.run_id(label).leaf(name), was.tensors[name], now.tensors[name]
+        if was and now:
+            names = (name for name in was.tensors if name in now.tensors)
+            yield from (
+                (old.run_id(label).leaf(name), was.tensors[name], now.tensors[name]) for name in names
+            )
 
 
 def _dtype(entry: Entry) -> DType | None:
@@ -151,34 +153,61 @@ def _scaled(noise: ModelNoise | None, growth: float | None) -> ModelNoise | None
 def _vanishes(entry: Entry, dtype: DType, store: DerivedStore) -> bool:
     """Return whether a tensor that is not zero rounds to zero throughout, as a float16 gradient may without scaling."""
     least = 2.0**dtype.min_exponent * dtype.eps / 2
-    return entry.dtype != dtype.name and 0 < (entry.summary or summarise(store.array(entry))).max_abs <= least
+    return entry.dtype != dtype.name and 0 < _largest(entry, store) <= least
 
 
-def _rounded(entry: Entry, dtype: DType, store: DerivedStore) -> Entry | None:
-    """Return the entry in a dtype, or None if that cannot hold its values. Damage is left for judging to report."""
-    if entry.dtype == dtype.name:
-        return entry
+def _rounded_pair(
+    entries: Sequence[Entry], dtype: DType, stores: Sequence[DerivedStore]
+) -> list[Entry] | None:
+    """Return both entries in a dtype, or None if that cannot hold their values. Judging reports any damage."""
+    sides = list(zip(entries, stores, strict=True))
+    if all(entry.dtype == dtype.name for entry in entries):
+        return list(entries)
     try:
-        array = store.array(entry)
-        largest = (entry.summary or summarise(array)).max_abs if dtype.max < array.dtype.max else 0.0
-        if array.dtype.kind != dtype.kind or dtype.max < largest < array.dtype.max / 2:
+        # A narrow dtype's largest value is an ordinary number, unless it stands against a wider dtype's mask.
+        masked = any(_has_mask(*side) for side in sides if DTYPES[side[0].dtype].max >= dtype.max)
+        if any(_overflows(entry, dtype, store) for entry, store in sides):
             return None
-        repeats = [_rounded(each, dtype, store) or each for each in entry.repeats]
-        return replace(store.add(_in_dtype(array, dtype), {_UNROUNDED: entry}, dtype.name), repeats=repeats)
+        return [_rounded(entry, dtype, store, masked=masked) for entry, store in sides]
     except DamagedError:
         return None
 
 
-def _in_dtype(array: Array, dtype: DType) -> Array:
-    """Return the array in a coarser dtype. A mask made of ``finfo.min`` becomes that dtype's own."""
+def _largest(entry: Entry, store: DerivedStore) -> float:
+    return (entry.summary or summarise(store.array(entry))).max_abs
+
+
+def _has_mask(entry: Entry, store: DerivedStore) -> bool:
+    dtype = DTYPES[entry.dtype]
+    return dtype.kind == "float" and _largest(entry, store) >= _MASK * dtype.max
+
+
+def _overflows(entry: Entry, dtype: DType, store: DerivedStore) -> bool:
+    """Return whether any value is too large for a dtype, apart from a mask."""
+    if _has_mask(entry, store):
+        array = store.array(entry)
+        return summarise(_in_dtype(array, array.dtype, mask=0.0)).max_abs > dtype.max
+    return _largest(entry, store) > dtype.max
+
+
+def _rounded(entry: Entry, dtype: DType, store: DerivedStore, *, masked: bool) -> Entry:
+    """Return the entry in a dtype. If the pair is ``masked``, its ``finfo.min`` becomes that dtype's own."""
+    if entry.dtype == dtype.name or (array := store.array(entry)).dtype.kind != dtype.kind:
+        return entry
+    repeats = [_rounded(each, dtype, store, masked=masked) for each in entry.repeats]
+    rounded = _in_dtype(array, dtype, mask=dtype.max if masked else None)
+    return replace(store.add(rounded, {_UNROUNDED: entry}, (dtype.name, masked)), repeats=repeats)
+
+
+def _in_dtype(array: Array, dtype: DType, *, mask: float | None) -> Array:
+    """Return the array in a dtype. If ``mask`` is given, it takes the place of ``finfo.max``, with either sign."""
 
     def compute(start: int, stop: int) -> Values:
         values = array.values(start, stop)
-        if dtype.max >= array.dtype.max or dtype.kind == "complex":
+        if mask is None:
             return values
-        return np.where(
-            np.isfinite(values) & (abs(values) > array.dtype.max / 2), np.sign(values) * dtype.max, values
-        )
+        is_mask = np.isfinite(values) & (abs(values) >= _MASK * array.dtype.max)
+        return np.where(is_mask, np.sign(widened(values)) * mask, values)
 
     return computed(dtype, array.shape, compute)
 

@@ -9,7 +9,7 @@ from operator import eq
 from typing import NamedTuple
 
 from numdiff.errors import DamagedError
-from numdiff.judge.policy.name_map import NameMap, old_names
+from numdiff.judge.policy.name_map import NameMap, can_be_typed, old_names
 from numdiff.snapshot.ids import OUTPUT, PARAM, role
 from numdiff.snapshot.manifest import NO_RUN, RECORDING, Case, Entry, Run
 from numdiff.snapshot.reader import Snapshot
@@ -150,7 +150,7 @@ def _shortest_maps(pairs: dict[str, str]) -> list[NameMap]:
     for name in sorted(pairs, key=lambda name: name.count(".")):
         if (result(name, maps) or name) == pairs[name] or len(maps) > _MOST_MAPS:
             continue
-        for candidate in _candidates(pairs[name], name):
+        for candidate in (NameMap(*each) for each in _candidates(pairs[name], name) if can_be_typed(*each)):
             tried = [*maps, candidate]
             touched = (each for each in pairs if any(old_names(each, [candidate])))
             if result(name, tried) == pairs[name] and all(
@@ -161,18 +161,17 @@ def _shortest_maps(pairs: dict[str, str]) -> list[NameMap]:
     return maps
 
 
-def _candidates(old: str, new: str) -> Iterator[NameMap]:
-    """Yield maps for one pair of names, the most general first."""
-    if "*" in old + new or "=" in old + new or not old or not new:
-        return
+def _candidates(old: str, new: str) -> Iterator[tuple[str, ...]]:
+    """Yield both sides of each map for one pair of names, the most general first."""
     was, now = old.split("."), new.split(".")
     shared = sum(takewhile(bool, map(eq, reversed(was), reversed(now))))
     if shared and shared in (len(was), len(now)):  # One name has a prefix that the other lacks.
-        yield NameMap(*(".".join([*parts[:-shared], "*"]) for parts in (was, now)))
+        yield tuple(".".join([*parts[:-shared], "*"]) for parts in (was, now))
     shared = min(shared, len(was) - 1, len(now) - 1)
     was, now = was[: len(was) - shared], now[: len(now) - shared]
-    yield from [NameMap(was[-1], now[-1])] * (not was[-1].isdigit() and not now[-1].isdigit())
+    if not was[-1].isdigit() and not now[-1].isdigit():
+        yield was[-1], now[-1]
     if list(filter(str.isdigit, was)) == list(filter(str.isdigit, now)):
-        yield NameMap(*(".".join("*" if part.isdigit() else part for part in parts) for parts in (was, now)))
-    yield NameMap(".".join(was), ".".join(now))
-    yield NameMap(old, new)
+        yield tuple(".".join("*" if part.isdigit() else part for part in parts) for parts in (was, now))
+    yield ".".join(was), ".".join(now)
+    yield old, new

@@ -117,6 +117,11 @@ class Renamer:
         return map_runs(replace(case, kernel=kernel), renamed)
 
 
+def with_stored_name(pair: NameMap) -> NameMap:
+    """Return a map that was proposed for the view, with the name that new stores."""
+    return replace(pair, new=pair.new.removesuffix(_DISPLACED))
+
+
 def _leaves(snapshot: Snapshot) -> dict[str, dict[str, None]]:
     """Return the names of the leaves in all the cases of each kernel, module or file."""
     found: dict[str, dict[str, None]] = defaultdict(dict)

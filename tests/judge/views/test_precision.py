@@ -17,6 +17,7 @@ from numdiff.report.layer_plot import layer_plot
 from numdiff.report.layers import layer_errors, layer_table
 
 X = torch.from_numpy(normal(64, 64))
+MASK = torch.finfo(X.dtype).min
 
 
 class Model(nn.Module):
@@ -180,14 +181,30 @@ def test_tensors_are_judged_at_the_coarser_dtype(dtype):
     [
         (X * 1e5, (X * 1e5).half()),
         (X * 1e5, (X * 1e5).clamp(-65504, 65504).half()),
+        (torch.tensor([MASK, 1e5]), torch.tensor([-65504, 1e5]).half()),
+        (torch.tensor([2e38]), torch.tensor([65504]).half()),
         (X.long(), X.int()),
         (X.round(), X.round().int()),
     ],
-    ids=["overflow", "saturation", "integers", "float to integer"],
+    ids=["overflow", "saturation", "beside a mask", "short of a mask", "integers", "float to integer"],
 )
 def test_other_changes_still_fail(old, new):
     with pytest.raises(AssertionError):
         numdiff.assert_close(new, old, allow_dtype_change=True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (torch.tensor([1, torch.finfo(torch.bfloat16).min]).bfloat16(), torch.tensor([1, -65504]).half()),
+        (torch.tensor([MASK, 2e38]), torch.tensor([torch.finfo(torch.bfloat16).min, 2e38]).bfloat16()),
+        (torch.tensor([448]).to(torch.float8_e5m2), torch.tensor([448]).to(torch.float8_e4m3fn)),
+    ],
+    ids=["two half precisions", "a large number", "a narrow dtype's largest"],
+)
+def test_masks_are_told_from_large_numbers(old, new):
+    numdiff.assert_close(new, old, allow_dtype_change=True, exact=True)
+    numdiff.assert_close(old, new, allow_dtype_change=True, exact=True)
 
 
 @pytest.mark.parametrize(("size", "warnings"), [(2.0**-25, 1), (2.0**-24, 0), (0.0, 0)])

@@ -168,6 +168,24 @@ def test_the_proposed_map_pairs_a_checkpoint_whose_file_is_sorted_by_name(folder
     assert numdiff.compare(*sides, map=maps).counts == {"identical": len(CHECKPOINT)}
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "given"),
+    [
+        (["my layer.w", "-b.w"], ["it's $x.w", "-d.w"], []),
+        (["epoch=1.w", "b.w"], ["epoch=2.w", "d.w"], []),
+        (["k=1.a.w", "k=1.b.w"], ["k=1.c.w", "k=1.d.w"], []),
+        (["a*.w", "b.w"], ["c*.w", "d.w"], []),
+        (["a.w", "b.w"], ["b.w", "a.w"], ["a=b"]),
+    ],
+)
+def test_a_proposal_can_be_pasted_whatever_the_names(tmp_path, old, new, given):
+    seeds = [{name: at for at, name in enumerate(names)} for names in (old, new)]
+    assert "missing" in paired(tmp_path, *seeds, given).values()
+    note = numdiff.compare(tmp_path / "old.safetensors", tmp_path / "new.safetensors", map=given).notes[-1]
+    maps = shlex.split(note[note.index("--map") :])[1::2]
+    assert paired(tmp_path, *seeds, given + maps) == dict.fromkeys(old, "identical")
+
+
 def test_nothing_is_proposed_where_shapes_differ(tmp_path):
     old, new = (
         write_plain(tmp_path / "a.safetensors", a=normal(3)),
