@@ -5,6 +5,7 @@ take other algorithms, and ``torch.compile`` does not compile. Kernels at a disp
 change neither. The key lies above autocast and autograd, and autograd hands it on to its own threads.
 """
 
+import contextlib
 import sys
 from collections.abc import Callable
 from functools import cache, partial
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from numdiff.compat.torch_private import _get
+from numdiff.compat.torch_private import _get, is_inside_transform, skip_frame
 
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = _get(torch, "_C._dispatch_key_parse")(_KEY_NAME)
@@ -28,6 +29,16 @@ def start_watching() -> None:
     # Operators such as ``torch.cond`` and flex attention are dispatched in Python, which knows no such fallback.
     module, keys_of = _get(torch, "_ops"), _get(torch, "_ops._compute_keyset")
     module._compute_keyset = lambda *args, **kwargs: keys_of(*args, **kwargs).remove(_KEY)
+    run_backward = _get(torch, "autograd._engine_run_backward")
+
+    def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        # ``torch.func.grad`` saves the 2 of ``x * 2`` as a tensor without storage, which cannot be handed to Python.
+        is_transformed = any(map(is_inside_transform, filter(torch.is_tensor, outputs)))
+        with unwatched() if is_transformed else contextlib.nullcontext():
+            return run_backward(outputs, *args, **kwargs)
+
+    skip_frame(backward, with_callees=False)
+    vars(torch.autograd)["_engine_run_backward"] = backward
 
 
 def watch_operator(name: str, handler: Callable[..., Any]) -> None:

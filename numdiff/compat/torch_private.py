@@ -326,8 +326,7 @@ def compiler_stance() -> tuple[str, Any]:
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Do as ``torch.compiler.disable`` does, without the seconds that importing Dynamo takes."""
-    frames = _get(torch, "_C._dynamo.eval_frame")
-    set_callback = _get(frames, "set_eval_frame")
+    set_callback = _get(torch, "_C._dynamo.eval_frame.set_eval_frame")
 
     def call(*args: Any, **kwargs: Any) -> Any:
         callback = set_callback(None)
@@ -336,12 +335,19 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             set_callback(callback)
 
+    skip_frame(call, with_callees=True)
+    return call
+
+
+def skip_frame(function: Callable[..., Any], *, with_callees: bool) -> None:
+    """Keep Dynamo from compiling a function that is called between graphs."""
+    frames = _get(torch, "_C._dynamo.eval_frame")
     if hasattr(frames, "set_code_exec_strategy"):
         skip = _get(frames, "_FrameAction.SKIP")
-        frames.set_code_exec_strategy(call.__code__, _get(frames, "_FrameExecStrategy")(skip, skip))
+        callees = skip if with_callees else _get(frames, "_FrameAction.DEFAULT")
+        frames.set_code_exec_strategy(function.__code__, _get(frames, "_FrameExecStrategy")(skip, callees))
     else:  # torch 2.6.
-        _get(frames, "skip_code")(call.__code__)
-    return call
+        _get(frames, "skip_code")(function.__code__)
 
 
 class UntracedDispatchMode(TorchDispatchMode):
