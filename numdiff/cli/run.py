@@ -25,6 +25,10 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _YOUR_DATA = (
     "note: it holds the program's own activations and weights, so share it only as you would share those"
 )
+_CAPTURING = [
+    "note: the program has ended. Each case now runs many times, for its reference and noise, which can take minutes",
+    "  (--ops, a lower --max-size or a lower --max-cases shortens this. Ctrl-C discards the calls that are left)",
+]
 
 
 def run(
@@ -164,9 +168,8 @@ def _capture(
         ]
     )
     if not collected.cases:
-        raise NumdiffError(
-            "no snapshot was written, as no call was collected. A child process is seen only if it keeps PYTHONPATH"
-        )
+        raise NumdiffError("no snapshot was written, as no call was collected")
+    print_lines(_CAPTURING)
     request = replace(asked, targets=collection.targets, collected=True, left_out=left_out)
     workers = replace(
         workers, devices=workers.devices or [collection.device], import_path=collection.import_path

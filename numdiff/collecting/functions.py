@@ -14,7 +14,7 @@ import torch
 from numdiff.capture.calls.functions import functions_in, is_autograd_function
 from numdiff.capture.calls.targets import CodeTarget
 from numdiff.collecting.collector import Collector, Finish, SeenCall
-from numdiff.compat import torch_private
+from numdiff.compat import torch_dispatcher, torch_private
 
 _Observer = Callable[[tuple[Any, ...], dict[str, Any]], Finish | None]
 
@@ -39,8 +39,10 @@ def enclosing({free}):
 class FunctionWatcher:
     """Sends the calls of the functions that some targets name to a collector."""
 
-    def __init__(self, collector: Collector, targets: list[CodeTarget]) -> None:
-        self._collector, self._targets = collector, targets
+    def __init__(
+        self, collector: Collector, targets: list[CodeTarget], watch_operator: Callable[[str, str], None]
+    ) -> None:
+        self._collector, self._targets, self._watch_operator = collector, targets, watch_operator
         self._watched: set[Any] = set()
         self._autograd: dict[type, _Observer] = {}
         # Now, before any module has bound it, as in ``softmax = Softmax.apply``.
@@ -53,7 +55,9 @@ class FunctionWatcher:
                 if function in self._watched:
                     continue
                 self._watched.add(function)
-                if is_autograd_function(function):
+                if operator := torch_dispatcher.custom_operator_name(function):
+                    self._watch_operator(operator, kernel)  # It may also be called through ``torch.ops``.
+                elif is_autograd_function(function):
                     has_context = function.setup_context is torch.autograd.Function.setup_context
                     self._autograd[function] = self._observer(
                         kernel, _parameters(function.forward)[has_context:]
@@ -98,7 +102,6 @@ def _intercept(function: Any, observe: _Observer) -> None:
 
     function.__signature__ = inspect.signature(function)
     function.__code__ = made["enclosing"](*code.co_freevars).__code__.replace(co_name=code.co_name)
-    function.__defaults__ = None
     function.__kwdefaults__ = {
         "numdiff_hooks": (
             original,

@@ -32,9 +32,13 @@ class _Watched:
     tensors_only: list[int]  # The arguments that Python must not give as numbers.
 
 
-def watch_operators(collector: Collector, globs: list[str]) -> None:
-    """Send the operators that the globs pick to the collector, on this thread and on those that start later."""
-    examined = functools.cache(functools.partial(_examine, collector))
+def watch_operators(collector: Collector, globs: list[str]) -> Callable[[str, str], None]:
+    """Send the operators that the globs pick to the collector, on this thread and on those that start later.
+
+    Return a function that makes one operator's calls those of a function, given ``mylib::rope`` and ``mylib.ops:rope``.
+    """
+    functions: dict[str, str] = {}
+    examined = functools.cache(functools.partial(_examine, collector, functions))
 
     def handle(find: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
         # The program's own ``__torch_function__`` has seen this call already.
@@ -57,14 +61,20 @@ def watch_operators(collector: Collector, globs: list[str]) -> None:
     handler = torch_private.untraced(handle)
 
     def watch(name: str) -> None:
-        if _is_watched(name, globs):
-            find = operators.operator_finder(operators.kernel_name(name))
-            torch_dispatcher.watch_operator(name, functools.partial(handler, find))
+        find = operators.operator_finder(operators.kernel_name(name))
+        torch_dispatcher.watch_operator(name, functools.partial(handler, find))
+
+    def watch_as_function(name: str, kernel: str) -> None:
+        if name not in functions and not _is_watched(name, globs):
+            watch(name)
+        functions.setdefault(name, kernel)
+        examined.cache_clear()
 
     torch_dispatcher.start_watching()
-    operators.track_definitions(watch)
+    operators.track_definitions(lambda name: watch(name) if _is_watched(name, globs) else None)
     torch_dispatcher.watch_this_thread()
     threading.setprofile(_watch_new_thread)
+    return watch_as_function
 
 
 def _watch_new_thread(*_: Any) -> None:
@@ -86,10 +96,12 @@ def _is_watched(name: str, globs: list[str]) -> bool:
     return is_named or operators.is_whole(schema) or not torch_dispatcher.is_composite(name)
 
 
-def _examine(collector: Collector, operator: Any) -> _Watched:
+def _examine(collector: Collector, functions: dict[str, str], operator: Any) -> _Watched:
     schema = torch_dispatcher.schema_of(operator)
     kernel, left_out = operators.kernel_name(operator.name()), operators.why_not_replayed(operator)
-    if left_out is None and operator.namespace != "aten":
+    if operator.name() in functions:
+        kernel = functions[operator.name()]
+    elif left_out is None and operator.namespace != "aten":
         definer = operators.definer_of(schema.name)
         if (module := importable_name(definer)) is not None:
             collector.tally.definers[kernel] = module

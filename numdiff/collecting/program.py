@@ -13,7 +13,7 @@ from numdiff.capture.calls.targets import parse_target
 from numdiff.capture.driver.process import PACKAGE_VARIABLE, interpreter
 from numdiff.capture.worker import bootstrap
 from numdiff.collecting import sitecustomize
-from numdiff.collecting.spool import REQUEST, CollectRequest
+from numdiff.collecting.spool import REQUEST, STARTUP, CollectRequest
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.serde import dumps
 from numdiff.snapshot.storage.borrowed_hash import LENDER_VARIABLE
@@ -62,7 +62,7 @@ def check_interpreter(python: str | None) -> None:
 
 def run_program(command: list[str], python: str | None, request: CollectRequest, spool: Path) -> int:
     """Run the program, and return its exit status as a shell gives it."""
-    executable, startup = interpreter(python), spool / "startup"
+    executable, startup = interpreter(python), spool / STARTUP
     startup.mkdir()
     shutil.copy(sitecustomize.__file__, startup)
     functions = [  # The program may change its working directory.

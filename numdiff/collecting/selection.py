@@ -204,9 +204,11 @@ def _left_out(total: Tally, reduced: Counter[str]) -> Iterator[str]:
 
 def _unmatched(request: CollectRequest, total: Tally) -> Iterator[str]:
     called = [*total.calls, *(kernel for kernels in total.left_out.values() for kernel in kernels)]
+    outside = " outside torch.compile" * bool(total.compiled_graphs)
     for text in request.functions:
         if not any(map(parse_target(text).picks, called)):
-            yield f"--function {text} matches no Python function or autograd Function that the program called"
+            kinds = "Python function, autograd Function or custom_op"
+            yield f"--function {text} matches no {kinds} that the program called{outside}"
     for glob in request.operators:
         if glob != "*" and not any(picks_operator(glob, each) for each in called if not is_function(each)):
-            yield f"--ops {glob} matches no operator that the program called"
+            yield f"--ops {glob} matches no operator that the program called{outside}"

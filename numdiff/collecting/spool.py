@@ -12,6 +12,7 @@ from pathlib import Path
 from numdiff.snapshot.serde import dumps
 
 REQUEST = "request.json"
+STARTUP = "startup"  # The folder on ``PYTHONPATH`` through which a process begins to collect.
 JOURNAL_SUFFIX, TALLY_SUFFIX = ".jsonl", ".tally"
 CASE_SHARE = 4  # No case takes more than a quarter of the budget.
 # What is left out is described by these words, or by an operator's kind.

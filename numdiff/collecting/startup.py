@@ -15,8 +15,9 @@ from types import ModuleType
 from typing import Any
 
 from numdiff.capture.calls.targets import parse_target
+from numdiff.collecting.children import report_unreached
 from numdiff.collecting.main_module import NOT_IMPORTABLE, at_main_guard, importable_name, main_name
-from numdiff.collecting.spool import REQUEST, CollectRequest, Tally, process_stem, write_tally
+from numdiff.collecting.spool import REQUEST, STARTUP, CollectRequest, Tally, process_stem, write_tally
 from numdiff.snapshot.serde import from_json
 
 
@@ -36,17 +37,41 @@ class _Process:
         self._targets = list(map(parse_target, request.functions))
         self._waiting: list[tuple[ModuleType, str]] = []  # The named modules that were imported before torch.
         self._watch: Callable[[ModuleType, str], None] = lambda *named: self._waiting.append(named)
+        self._after_import: dict[str, Callable[[Any], None]] = {
+            "torch": lambda torch: self._begin(),
+            "subprocess": lambda module: report_unreached(module, self._spool / STARTUP, self._report_unseen),
+            "multiprocessing.spawn": self._watch_spawned_main,
+        }
 
     def watch_imports(self) -> None:
-        """Act after the import of torch and of each named module, whichever finder or path leads to it."""
+        """Act after the import of each module that matters here, whichever finder or path leads to it."""
         for kind in (importlib.machinery.SourceFileLoader, importlib.machinery.SourcelessFileLoader):
             kind.create_module = lambda loader, spec: self._before_import(loader, spec)  # type: ignore
         if (name := main_name()) and self._is_named(name):
-            at_main_guard(
-                lambda: self._watch(sys.modules["__main__"], name) if importable_name("__main__") else None
-            )
-        if "torch" in sys.modules:
-            self._begin()
+            at_main_guard(self._watch_main)
+        for name in self._after_import.keys() & sys.modules.keys():
+            self._after_import[name](sys.modules[name])
+
+    def _watch_main(self) -> None:
+        if (name := main_name()) and self._is_named(name):
+            if importable_name("__main__"):
+                self._watch(sys.modules["__main__"], name)
+            else:
+                self._report_unseen(NOT_IMPORTABLE)
+
+    def _watch_spawned_main(self, spawn: Any) -> None:
+        """Watch the script's functions in a child of ``multiprocessing``, which runs the script as it prepares."""
+        prepare = spawn.prepare
+
+        def prepare_and_watch(data: Any) -> None:
+            prepare(data)
+            self._watch_main()
+
+        spawn.prepare = prepare_and_watch
+
+    def _report_unseen(self, what: str) -> None:
+        with contextlib.suppress(OSError):
+            write_tally(process_stem(self._spool), Tally(unseen=[what]))
 
     def _is_named(self, module: str) -> bool:
         return any(target.picks_module(module) for target in self._targets)
@@ -56,14 +81,14 @@ class _Process:
         name = next(
             (each.module for each in files if each.source == os.path.abspath(spec.origin or "")), spec.name
         )
-        if name != "torch" and not self._is_named(name):
+        if name not in self._after_import and not self._is_named(name):
             return
 
         def exec_module(module: ModuleType) -> None:
             del loader.exec_module
             loader.exec_module(module)
-            if name == "torch":
-                self._begin()
+            if name in self._after_import:
+                self._after_import[name](module)
             if self._is_named(name):
                 self._watch(module, name)
 
@@ -73,9 +98,8 @@ class _Process:
         try:
             self._collect()
         except Exception as error:  # A child may be in an environment without NumPy, say. It must still run.
-            reason = f"a process in which nothing could be collected ({type(error).__name__}: {error})"
-            with contextlib.suppress(OSError):
-                write_tally(process_stem(self._spool), Tally(unseen=[reason]))
+            cause = f"{type(error).__name__}: {error}"
+            self._report_unseen(f"a process in which nothing could be collected ({cause})")
 
     def _collect(self) -> None:
         from numdiff.collecting.collector import Collector
@@ -83,14 +107,11 @@ class _Process:
         from numdiff.collecting.operators import watch_operators
 
         collector = Collector(self._spool, self._request)
-        if self._request.operators:
-            watch_operators(collector, self._request.operators)
+        watch_as_function = watch_operators(collector, self._request.operators)
         if self._targets:
-            self._watch = FunctionWatcher(collector, self._targets).watch
+            self._watch = FunctionWatcher(collector, self._targets, watch_as_function).watch
         for module, name in self._waiting:
             self._watch(module, name)
-        if (main := main_name()) and self._is_named(main) and not importable_name("__main__"):
-            collector.tally.unseen.append(NOT_IMPORTABLE)
         os.register_at_fork(after_in_child=collector.begin_process)
         atexit.register(collector.save_tally)
         end_process = os._exit

@@ -84,6 +84,12 @@ def schema_of(operator: Any) -> Any:
     return _get(operator, "_schema")
 
 
+def custom_operator_name(value: Any) -> str | None:
+    """Return a name such as ``mylib::rope`` if ``torch.library.custom_op`` or ``triton_op`` made the value."""
+    is_custom = issubclass(type(value), _get(torch, "_library.custom_ops.CustomOpDef"))
+    return _get(value, "_qualname") if is_custom else None
+
+
 def is_composite(name: str) -> bool:
     """Return whether an operator only calls other operators, on every device."""
     has_kernel = _get(torch, "_C._dispatch_has_kernel_for_dispatch_key")

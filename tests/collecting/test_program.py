@@ -1,9 +1,11 @@
 """Collecting from a test suite, whose tests also check that nothing disturbs them."""
 
 import os
+from pathlib import Path
 
 import pytest
 
+from numdiff.collecting.children import UNREACHED, is_unreached
 from numdiff.collecting.program import run_program
 from numdiff.collecting.selection import select_calls
 from numdiff.collecting.spool import CollectRequest
@@ -30,6 +32,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 def test_double(value):
     assert double(torch.full((3,), value)).tolist() == [2 * value] * 3
     assert str(inspect.signature(double)) == "(x, factor=2)" and "x * factor" in inspect.getsource(double)
+    assert double.__defaults__ == (2,)
+
+
+def test_torch_func_differentiates_a_product_with_a_number():
+    x = torch.ones(2)
+    assert torch.func.grad(lambda x: (x * 3.0).sum())(x).tolist() == [3, 3]
+    assert torch.func.vjp(lambda x: x * 3.0, x)[1](x)[0].tolist() == [3, 3]
 
 
 def test_a_dispatch_mode_sees_only_the_programs_operators():
@@ -76,6 +85,32 @@ def test_a_thread():
     thread.start()
     thread.join()
 """
+SPAWNING = """
+import multiprocessing, subprocess, sys
+
+
+def step(x):
+    return x + 1
+
+
+def child():
+    import torch
+    from library import half
+
+    half(step(torch.ones(2)))
+
+
+if __name__ == "__main__":
+    subprocess.run([sys.executable, "-I", "-c", ""], check=True)
+    multiprocessing.get_context("spawn").Process(target=child).start()
+"""
+CUSTOM_OPERATOR = """
+import torch
+
+@torch.library.custom_op("library::half", mutates_args=())
+def half(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+"""
 
 
 @pytest.fixture(scope="module")
@@ -114,3 +149,33 @@ def test_compiled_code_is_reported_as_unseen(collected):
 def test_threads_and_dispatch_modes_are_seen_but_no_printing_and_no_call_that_raised(collected):
     operators = {name for name in collected.snapshot.manifest.kernels if name.startswith("aten.")}
     assert operators == {"aten.mul.Tensor", "aten.exp", "aten.cos", "aten.sin", "aten.sinh"}
+
+
+def test_a_spawned_child_has_the_scripts_functions_and_an_isolated_one_is_reported(
+    tmp_path, tmp_path_factory
+):
+    (script := tmp_path / "spawning.py").write_text(SPAWNING)
+    (tmp_path / "library.py").write_text(CUSTOM_OPERATOR)
+    spool, request = (
+        tmp_path_factory.mktemp("spool"),
+        CollectRequest([f"{script}:step", "library:*"], [], 10**6, 9),
+    )
+    assert run_program([str(script)], None, request, spool) == 0
+    collected = select_calls(spool, request, None)
+    assert list(collected.snapshot.manifest.kernels) == ["library:half", "spawning:step"]
+    assert collected.left_out == [UNREACHED]
+
+
+@pytest.mark.parametrize(
+    ("command", "path", "is_missed"),
+    [
+        (["python3.12", "train.py", "-I"], ["src", "startup"], False),
+        (["python", "-m", "pytest", "-S"], ["startup"], False),
+        (["git", "status"], [], False),
+        ([Path("bin/python"), "train.py"], ["src"], True),
+        (["python", "-u", "-sE", "train.py"], ["startup"], True),
+        ("torchrun train.py", [], True),
+    ],
+)
+def test_a_python_child_is_missed_if_it_ignores_or_loses_the_path(command, path, is_missed):
+    assert is_unreached(command, {"PYTHONPATH": os.pathsep.join(path)}, Path("startup")) == is_missed

@@ -48,14 +48,22 @@ def configured(x, settings):
 
 
 @torch.library.custom_op("mylib::cube", mutates_args=())
-def cube(x: torch.Tensor) -> torch.Tensor:
+def _cube(x: torch.Tensor) -> torch.Tensor:
     return x**3 * (1 + ERROR)
+
+
+@torch.library.custom_op("mylib::square", mutates_args=())
+def square(x: torch.Tensor) -> torch.Tensor:
+    return x**2
 """
 PLAIN = """
 import torch
 
 def Swish(x):
     return torch.nn.functional.silu(x)
+
+def square(x):
+    return x * x
 """
 PROGRAM = """
 import multiprocessing
@@ -66,7 +74,7 @@ sys.modules["xxhash"] = None  # As in an environment that has nothing of numdiff
 import torch
 
 import numdiff
-from mylib.ops import configured, cube, scale as renamed, swish
+from mylib.ops import _cube as cube, configured, scale as renamed, swish
 
 torch.manual_seed(0)
 weight, x = torch.randn(160, 128), torch.randn(4, 160, requires_grad=True)
@@ -79,6 +87,7 @@ with torch.no_grad():
     torch.randn(1, 160) @ weight
     renamed(torch.randn(3, 5).t(), 3.0, shift=1.0)
     configured(x, object())
+    torch.ops.mylib.square(x)
     for length in range(1, 21):
         torch.randn(2, length).softmax(-1)
     torch.linalg.svd(torch.randn(4, 4))
@@ -92,7 +101,8 @@ with numdiff.record(model, "recorded"):
     model(x)
 sys.exit(3)
 """
-FUNCTIONS = ("--function", "mylib.ops:*", "--function", "mylib.ops:Swish=mylib.plain:Swish")
+TWINS = ("--function", "mylib.ops:Swish=mylib.plain:Swish", "--function", "mylib.ops:square=mylib.plain:*")
+FUNCTIONS = ("--function", "mylib.ops:*", *TWINS)
 
 
 @pytest.fixture(scope="module")
@@ -227,6 +237,7 @@ def test_it_says_what_it_left_out_and_whose_data_it_holds(ran, old):
         assert re.search(r"left out: random operators: \d+ calls of aten.normal_", said)
         assert "left out: any calls after the program's exit with status 3" in said
     assert "WARNING --ops absent matches no operator" in ran.stderr
+    assert re.search(r"the program has ended.*\n.*--max-cases shortens this.*\ncapturing", ran.stderr)
     assert "the program's own activations and weights" in ran.stderr
     assert "y = swish(x @ weight) (3 calls)" in inside("show", old.path, "mylib.ops:Swish/*").stdout
 
@@ -241,10 +252,10 @@ def test_a_twin_that_cannot_be_imported_costs_only_its_reference(ran, old):
     assert "cannot load absent" in old.run("mylib.ops:scale", "reference")["failure"]["message"]
 
 
-def test_verify_holds_a_function_to_its_twin_and_cannot_judge_one_without(old):
+def test_verify_holds_a_function_or_custom_operator_to_its_twin_and_cannot_judge_one_without(old):
     findings = report("verify", old.path, "--only", "mylib.ops:*")["findings"]
     passed = {(each["id"].partition("/")[0], each["passed"]) for each in findings}
-    assert passed == {("mylib.ops:Swish", True), ("mylib.ops:scale", None)}
+    assert passed == {("mylib.ops:Swish", True), ("mylib.ops:square", True), ("mylib.ops:scale", None)}
 
 
 def test_compare_names_the_faults_with_their_lines_and_the_most_frequent_first(old, new):

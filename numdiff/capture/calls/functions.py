@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
+from numdiff.capture.calls.operators import definer_of
 from numdiff.capture.calls.targets import CodeTarget, is_glob
+from numdiff.compat.torch_dispatcher import custom_operator_name
 
 
 def functions_in(module: ModuleType, module_name: str, target: CodeTarget) -> dict[str, Any]:
-    """Return the module's Python functions and autograd Functions that the target picks, by ``MODULE:NAME``.
+    """Return the module's functions, autograd Functions and custom operators that the target picks, by ``MODULE:NAME``.
 
     A glob leaves out what the module imported from another package, so it never reaches ``os.system`` or torch.
     """
@@ -23,7 +25,7 @@ def functions_in(module: ModuleType, module_name: str, target: CodeTarget) -> di
         found = {
             name: value
             for name, value in values.items()
-            if _is_collectable(value) and str(value.__module__).partition(".")[0] == package
+            if _is_collectable(value) and _module_of(value).partition(".")[0] == package
         }
     else:
         try:
@@ -34,6 +36,11 @@ def functions_in(module: ModuleType, module_name: str, target: CodeTarget) -> di
     return {name: value for name, value in named.items() if target.picks(name)}
 
 
+def _module_of(value: Any) -> str:
+    operator = custom_operator_name(value)
+    return definer_of(operator) if operator else str(value.__module__)
+
+
 def _without_apply(value: Any) -> Any:
     """Return the autograd Function whose ``apply`` a value is, as in ``softmax = Softmax.apply``, or else the value."""
     is_apply = inspect.ismethod(value) and value.__name__ == "apply" and is_autograd_function(value.__self__)
@@ -41,11 +48,11 @@ def _without_apply(value: Any) -> Any:
 
 
 def _is_collectable(value: Any) -> bool:
-    """Return whether a value is an autograd Function, or a function that does its work when it is called."""
+    """Return whether a value is an autograd Function, a custom operator, or a function that does its work at once."""
     later = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
-    return is_autograd_function(value) or (
-        inspect.isfunction(value) and not any(each(value) for each in later)
-    )
+    if inspect.isfunction(value):
+        return not any(each(value) for each in later)
+    return is_autograd_function(value) or custom_operator_name(value) is not None
 
 
 def is_autograd_function(value: Any) -> bool:
