@@ -37,7 +37,8 @@ def record(
         inputs_from: An earlier recording. Each module is run on its stored inputs, and again in float64.
         force: Replace the snapshot that is at ``path``.
         noise: Whether to measure rounding noise, for which the model runs five more times when the block ends. By
-            default it does within a budget, and a replay does for each module that has a result which is not old's.
+            default it does within a budget, unless those runs may have effects that cannot be undone. A replay does for
+            each module that has a result which is not old's.
         optimizer: An optimizer, or a list of them. Each step's settings, gradients, updates and state are stored too.
     """
     from numdiff.recording.session import recording

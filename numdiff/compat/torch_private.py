@@ -190,6 +190,17 @@ def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
     return {name: _get(module, name) for name in names}
 
 
+def has_global_module_hooks() -> bool:
+    """Return whether a hook is registered around the calls of all modules."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return any(_get(nn.modules.module, f"_global_{kind}_hooks") for kind in kinds)
+
+
+def keeping_version_counter(tensor: Tensor) -> AbstractContextManager[None]:
+    """Afterwards, autograd does not know of the writes to a tensor. Their values must have been undone too."""
+    return _get(torch.autograd.grad_mode, "_unsafe_preserve_version_counter")(tensor)  # type: ignore[no-any-return]
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Return whether the module came from ``torch.compile``, or was compiled in place."""
     return COMPILED_CHILD in dict(module.named_children()) or _get(module, _CALL_SLOT) is not None

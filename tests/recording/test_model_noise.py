@@ -1,5 +1,9 @@
 """Measuring how rounding grows through a model, and judging a plain recording by that."""
 
+import io
+import itertools
+import logging
+import queue
 import random
 
 import numpy as np
@@ -172,3 +176,85 @@ def test_a_block_that_cannot_be_measured_is_still_recorded_and_says_why(tmp_path
             patch.setattr(measuring, limit, 0)
             assert "over the budget" in why(nn.Tanh(), limit, noise=None)
             assert why(hooked, f"{limit} lifted", noise=True) is None
+
+
+class Doing(nn.Module):
+    def __init__(self, effect):
+        super().__init__()
+        self.linear, self.effect = nn.Linear(4, 4), effect
+        self.unused = iter([])  # No code names it, so it does not matter.
+
+    def forward(self, x, *arguments):
+        self.effect(*arguments)
+        return self.linear(x)
+
+
+def why_no_noise(model, path, *arguments, noise=None):
+    recorded(model, path, lambda model: model(torch.ones(2, 4) / 3, *arguments), noise=noise)
+    return open_snapshot(str(path)).manifest.request.get("no_noise")
+
+
+CALLS = 0
+
+
+def count_call():
+    global CALLS
+    CALLS += 1
+
+
+def test_state_outside_the_model_is_put_back(tmp_path, capsys, caplog):
+    class Statistics:
+        calls = 0
+
+    before, calls, other, generator = CALLS, 0, nn.Identity(), np.random.default_rng(0)
+    listed, long, unique, array, tensor, given = [], [0] * 5000, set(), np.zeros(1), torch.zeros(1), []
+    other.calls = 0
+
+    def effect(callback):
+        nonlocal calls
+        count_call()
+        calls += 1
+        Statistics.calls += 1
+        other.calls += 1
+        array[0] += 1
+        tensor.numpy()[0] += 1
+        for add in (listed.append, long.append, unique.add, callback):
+            add(generator.random())
+        print("printed")
+        logging.getLogger("user").warning("logged")
+
+    assert why_no_noise(Doing(effect), tmp_path, given.append) is None
+    assert [CALLS - before, calls, Statistics.calls, other.calls, array[0], tensor.item()] == [1] * 6
+    assert [len(listed), len(long) - 5000, len(unique), len(given)] == [1] * 4
+    assert generator.random() == np.random.default_rng(0).random(5)[-1]
+    logging.getLogger("user").warning("later")
+    assert capsys.readouterr().out == "printed\n" and caplog.messages == ["logged", "later"]
+
+
+def test_a_model_with_a_lasting_effect_runs_again_only_on_request(tmp_path):
+    counter, file, items, norm = itertools.count(), io.StringIO(), queue.Queue(), nn.BatchNorm1d(1)
+    log = tmp_path / "log"
+    assert "an iterator" in why_no_noise(Doing(next), tmp_path / "argument", (each for each in [1]))
+    for name, effect in {
+        "a count": lambda: next(counter),
+        "a StringIO": lambda: file.write("x"),
+        "a Queue": lambda: items.put(1),
+        "write a file": lambda: log.write_text(log.read_text() + "x" if log.exists() else "x"),
+        "a module outside it": lambda: norm(torch.ones(2, 1)),
+    }.items():
+        assert name in why_no_noise(Doing(effect), tmp_path / name)
+    assert [next(counter), file.tell(), items.qsize(), len(log.read_text()), norm.num_batches_tracked] == [
+        1
+    ] * 5
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert "global module hook" in why_no_noise(nn.Tanh(), tmp_path / "hook")
+    assert why_no_noise(Doing(lambda: next(counter)), tmp_path / "asked", noise=True) is None
+
+
+def test_a_backward_pass_after_the_block_may_use_what_the_model_wrote_in_place(tmp_path):
+    model, scale, x = nn.Identity(), torch.zeros(4), torch.ones(4, requires_grad=True)
+    model.forward = lambda x: x * scale.add_(2)
+    with numdiff.record(model, tmp_path):
+        y = model(x)
+    y.sum().backward()
+    assert x.grad.tolist() == [2] * 4

@@ -1,7 +1,6 @@
 """Measuring how rounding noise grows through a recorded model, within a budget, once the user's block has ended."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -16,8 +15,15 @@ from numdiff.compat import torch_private
 from numdiff.errors import IncompatibleError
 from numdiff.recording.call import ModuleCall
 from numdiff.recording.choosing import ModuleSelection
-from numdiff.recording.noise.isolation import has_hooks, keeping_objects
+from numdiff.recording.noise.isolation import (
+    has_hooks,
+    keeping_objects,
+    keeping_values,
+    keeping_variables,
+    quietly,
+)
 from numdiff.recording.noise.products import NoisyProducts
+from numdiff.recording.noise.reach import Reach, reach_of
 from numdiff.recording.noise.runs import NoiseRun, OuterCall, Shadow
 from numdiff.recording.noise.tally import NoiseTally
 from numdiff.recording.steps import OptimizerStep
@@ -68,6 +74,7 @@ class _Plan:
     """What the first run of an outer call found out, for the later ones."""
 
     operators: Operators
+    reach: Reach
     hooks: bool  # The user's hooks change its outputs, so they must run.
     libraries: bool = True
 
@@ -156,7 +163,7 @@ class _Measurement:
 
         run = NoiseRun(outer, self._choice, shadow, tally, own=seed >= TOTAL_RUNS)
         try:
-            with self._isolated(outer, run), run.forward(around, hooks=plan.hooks) as outputs:
+            with self._isolated(outer, run, plan.reach), run.forward(around, hooks=plan.hooks) as outputs:
                 run.backward(outputs, around)
         except NeedsOwnKernels:
             if not plan.libraries:
@@ -166,35 +173,39 @@ class _Measurement:
 
     def _plan(self, outer: OuterCall) -> _Plan:
         assert outer.call.module is not None
-        hooks = has_hooks(outer.call.module) and not self._hooks_only_watch(outer)
+        reach = reach_of(outer.call.module, outer.arguments.shared.values())
+        if self._limited and (effect := reach.lasting_effect(outer.call.module)):
+            raise CannotMeasure(f"the model may {effect}, so it runs again only with noise=True")
+        hooks = has_hooks(outer.call.module) and not self._hooks_only_watch(outer, reach)
         if hooks and self._limited:
             raise CannotMeasure("its results may depend on its hooks, which run again only with noise=True")
         dtypes = {each.dtype for each in _entries(outer.calls)}
         half = next((getattr(torch, name) for name in ("bfloat16", "float16") if name in dtypes), None)
         operators = Operators(self._budget.spend, allowed_tf32(self._device), half)
-        return _Plan(operators, hooks)
+        return _Plan(operators, reach, hooks)
 
-    def _hooks_only_watch(self, outer: OuterCall) -> bool:
+    def _hooks_only_watch(self, outer: OuterCall, reach: Reach) -> bool:
         """Return whether the call gives the recorded outputs without the user's hooks, which then need not run."""
         run = NoiseRun(outer, self._choice, Shadow(self._store, set()), None)
         recorded = {
             name: each.digest for name, each in outer.call.results.tensors.items() if role(name) == OUTPUT
         }
         try:
-            with self._isolated(outer, run), run.forward(nullcontext, hooks=False) as outputs:
+            with self._isolated(outer, run, reach), run.forward(nullcontext, hooks=False) as outputs:
                 found = {name: fingerprint(each) for name, each in outputs.items()}
         except Exception:  # A hook may make a weight or an argument.
             return False
         return bool(found) and found.items() <= recorded.items()
 
     @contextmanager
-    def _isolated(self, outer: OuterCall, run: NoiseRun) -> Iterator[None]:
+    def _isolated(self, outer: OuterCall, run: NoiseRun, reach: Reach) -> Iterator[None]:
         assert outer.call.module is not None
         with ExitStack() as stack:
             if torch_private.is_dynamo_loaded():
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(warnings.catch_warnings())
-            warnings.simplefilter("ignore")  # The user has seen those of the real run.
+            stack.enter_context(quietly())
+            stack.enter_context(keeping_variables(reach.variables))
+            stack.enter_context(keeping_values(reach.values.values()))
             stack.enter_context(keeping_objects(outer.call.module))
             stack.enter_context(self._announce(run))
             yield
