@@ -198,7 +198,7 @@ def has_global_module_hooks() -> bool:
 
 def keeping_version_counter(tensor: Tensor) -> AbstractContextManager[None]:
     """Afterwards, autograd does not know of the writes to a tensor. Their values must have been undone too."""
-    return _get(torch.autograd.grad_mode, "_unsafe_preserve_version_counter")(tensor)  # type: ignore[no-any-return]
+    return _get(torch.autograd.grad_mode, "_unsafe_preserve_version_counter")(tensor)
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -50,7 +50,6 @@ def recording(
     if old:
         require_replayable(model, old)
         _require_repeatable_steps(optimizers)
-        require_replayable(model, old)
     accumulating = with_gradients(choice)
     request = filters | {"inputs_from": old.manifest.id if old else None, "argument_writes": True}
     request |= {"optimizer": True} if optimizers else {}

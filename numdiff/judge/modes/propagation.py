@@ -21,7 +21,8 @@ from numdiff.snapshot.manifest import ModelNoise, Run
 from numdiff.snapshot.reader import RunRef
 
 # A sharp softmax or a sum that cancels multiplies a relative error: by up to 6.4 in a module of distilgpt2. Where
-# no noise was measured, this tells a failure from an inconclusive result.
+# no noise was measured, this tells a failure from an inconclusive result. Without such a factor, either every fault
+# after the first rounding difference would be inconclusive, or the accumulated rounding of a deep model would fail.
 GAIN = 16
 # Drift flips a ReLU's mask or an argmax wherever a value lies within it of the threshold. The share of such
 # values is about the drift itself; this factor leaves room for values that crowd around the threshold.
@@ -31,6 +32,7 @@ _NO_CHANCE = 1e-3  # With fewer flips than this to expect, even one changed inte
 _GROSS = 1 / 2  # Beyond this relative error, little is left of a tensor.
 MANY = 16  # The tensor's energy, in units of its largest element's. A peaked softmax's gradient has about 2.
 _CANCELLED = 1 / 8  # A sum of unrelated terms is rarely this much smaller than their norm.
+_SPREAD = 16  # What rounding leaves of terms that cancel varies so much, between elements and between runs.
 _SLIGHT = 1 / 32  # An error up to this share of a gradient leaves its size and direction as they were.
 _NOISY = 1 / 8  # Two computations of a gradient that are this far apart do not tell its value.
 
@@ -210,7 +212,7 @@ def is_within_terms(finding: Finding, pair: TensorPair, upstream: UpstreamSize, 
     if not is_parameter_gradient(finding) or old is None or measured is None or old.rms >= _CANCELLED * terms:
         return False
     limit = max(_step(finding), drift) * terms
-    return (measured.rms_error or 0) <= limit and (measured.max_abs_error or 0) <= GAIN * limit
+    return (measured.rms_error or 0) <= limit and (measured.max_abs_error or 0) <= _SPREAD * limit
 
 
 def is_negligible(finding: Finding, pair: TensorPair) -> bool:
@@ -227,7 +229,7 @@ def is_zero_in_float64(finding: Finding, pair: TensorPair) -> bool:
     old, new, true = (side.summary(pair.name) if side else None for side in sides)
     if old is None or new is None or true is None or finding.assessment is None:
         return False
-    alike = old.rms / GAIN <= new.rms and (finding.assessment.max_abs_error or 0) <= GAIN * old.max_abs
+    alike = old.rms / _SPREAD <= new.rms and (finding.assessment.max_abs_error or 0) <= _SPREAD * old.max_abs
     return alike and true.rms < _CANCELLED * min(old.rms, new.rms)
 
 

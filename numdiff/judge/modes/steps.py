@@ -90,8 +90,7 @@ def judge_update(finding: Finding, pair: TensorPair, noise: ModelNoise | None, d
         held = held._replace(reason=_resized(old, new), used=max(low, -high, held.used))
     elif not held.reason and sum(each.turned for each in halves) > (_TURNED + limits.mean / size) * old:
         held = held._replace(reason="new's update moves the weight the other way", used=math.inf)
-    judged = propagation.with_measured_limits(finding, held) if noise else _with_assumed_limits(finding, held)
-    return JudgedUpdate(judged, is_resized)
+    return JudgedUpdate(_with_limits(finding, held, noise), is_resized)
 
 
 def judge_state(finding: Finding, pair: TensorPair, noise: ModelNoise | None) -> Finding:
@@ -104,7 +103,7 @@ def judge_state(finding: Finding, pair: TensorPair, noise: ModelNoise | None) ->
     held = hold(scored, noise.total if noise else Deviation(), slack)
     if held.reason or held.too_noisy or not scored.size:
         return finding
-    return propagation.with_measured_limits(finding, held) if noise else _with_assumed_limits(finding, held)
+    return _with_limits(finding, held, noise)
 
 
 def _rounding_of_settings(pair: TensorPair, dtype: DType) -> float:
@@ -169,7 +168,9 @@ def _beyond_rounding(
         yield was, was + error * (1 - allowed / np.maximum(np.abs(error), allowed))
 
 
-def _with_assumed_limits(finding: Finding, held: Held) -> Finding:
+def _with_limits(finding: Finding, held: Held, noise: ModelNoise | None) -> Finding:
+    if noise:
+        return propagation.with_measured_limits(finding, held)
     assert finding.assessment is not None
     finding = replace(finding, assessment=propagation.without_limits(finding.assessment))
     return propagation.as_failure(finding, held.reason) if held.reason else propagation.as_close(finding)
