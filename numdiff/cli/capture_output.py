@@ -104,6 +104,11 @@ def _warnings(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
             for case in manifest.cases
             if case.call and case.call.no_backward
         ],
+        "the backward pass from a broadcast gradient is left out, as it raised an exception, for": [
+            f"{case.id} ({case.call.no_broadcast})"
+            for case in manifest.cases
+            if case.call and case.call.no_broadcast
+        ],
         "no float64 reference could be computed for": [
             f"{name} ({failure.message.splitlines()[0]})" for name, failure in references.items() if failure
         ],

@@ -5,7 +5,6 @@ take other algorithms, and ``torch.compile`` does not compile. Kernels at a disp
 change neither. The key lies above autocast and autograd, and autograd hands it on to its own threads.
 """
 
-import contextlib
 import sys
 from collections.abc import Callable
 from functools import cache, partial
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 
-from numdiff.compat.torch_private import _get, is_inside_transform, skip_frame
+from numdiff.compat.torch_private import _get, is_inside_transform, skip_frame, untraced
 
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = _get(torch, "_C._dispatch_key_parse")(_KEY_NAME)
@@ -30,11 +29,13 @@ def start_watching() -> None:
     module, keys_of = _get(torch, "_ops"), _get(torch, "_ops._compute_keyset")
     module._compute_keyset = lambda *args, **kwargs: keys_of(*args, **kwargs).remove(_KEY)
     run_backward = _get(torch, "autograd._engine_run_backward")
+    is_transformed = untraced(lambda outputs: any(map(is_inside_transform, filter(torch.is_tensor, outputs))))
 
     def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_transformed(outputs):
+            return run_backward(outputs, *args, **kwargs)
         # ``torch.func.grad`` saves the 2 of ``x * 2`` as a tensor without storage, which cannot be handed to Python.
-        is_transformed = any(map(is_inside_transform, filter(torch.is_tensor, outputs)))
-        with unwatched() if is_transformed else contextlib.nullcontext():
+        with unwatched():
             return run_backward(outputs, *args, **kwargs)
 
     skip_frame(backward, with_callees=False)

@@ -16,11 +16,16 @@ def describe_call(call: ProgramCall) -> str:
 def left_out(snapshot: Snapshot) -> list[str]:
     """Return a sentence for each kind of call that ``numdiff run`` left out. Any details follow a colon."""
     calls = [(case.kernel, case.call) for case in snapshot.manifest.cases if case.call]
-    kernels = list(dict.fromkeys(kernel for kernel, call in calls if call.no_backward))
-    forward_only = (
-        [f"backward passes that raised an exception: of {listed(kernels, _LISTED)}"] if kernels else []
-    )
-    return [*forward_only, *stored_options(snapshot)[0].left_out] if calls else []
+    raised = {
+        "backward passes": [kernel for kernel, call in calls if call.no_backward],
+        "backward passes from a broadcast gradient": [kernel for kernel, call in calls if call.no_broadcast],
+    }
+    passes = [
+        f"{kind} that raised an exception: of {listed(list(dict.fromkeys(kernels)), _LISTED)}"
+        for kind, kernels in raised.items()
+        if kernels
+    ]
+    return [*passes, *stored_options(snapshot)[0].left_out] if calls else []
 
 
 def left_out_notes(snapshot: Snapshot) -> list[str]:

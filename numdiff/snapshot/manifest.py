@@ -338,6 +338,7 @@ class ProgramCall:
     written: list[str] = field(default_factory=list)  # Arguments that it changes, which a replay copies.
     only: int | None = None  # The one result that is kept, if the others are not well defined.
     no_backward: str | None = None  # The error of its backward pass, if it is therefore only run forward.
+    no_broadcast: str | None = None  # Likewise, if only the pass from a broadcast gradient is left out.
     result_bytes: int = 0
 
 

@@ -65,6 +65,12 @@ def test_compiled_code_is_one_graph_and_is_not_compiled_again():
     assert graphs == [["cos"]]
 
 
+def test_a_backward_pass_between_graphs_runs_nothing_of_ours_under_dynamo():
+    x = torch.ones(2, requires_grad=True)
+    torch.compile(lambda: x.backward(x), backend="eager")()
+    assert not any("functorch" in each for each in torch._dynamo.utils.counters["graph_break"])
+
+
 def test_a_higher_order_operator_runs():
     branches = (lambda x: x.sin(), lambda x: x.tan())
     assert torch.ops.higher_order.cond(torch.tensor(True), *branches, (torch.zeros(1),)).item() == 0

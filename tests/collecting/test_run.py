@@ -39,6 +39,18 @@ class Swish(torch.autograd.Function):
 swish = Swish.apply
 
 
+class Dense(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        if not grad.is_contiguous():
+            raise ValueError("the gradient is strided")
+        return grad * 2
+
+
 def scale(x, factor=2.0, *, shift=0.0):
     return x * factor + shift
 
@@ -74,7 +86,7 @@ sys.modules["xxhash"] = None  # As in an environment that has nothing of numdiff
 import torch
 
 import numdiff
-from mylib.ops import _cube as cube, configured, scale as renamed, swish
+from mylib.ops import Dense, _cube as cube, configured, scale as renamed, swish
 
 torch.manual_seed(0)
 weight, x = torch.randn(160, 128), torch.randn(4, 160, requires_grad=True)
@@ -82,6 +94,7 @@ for _ in range(3):
     y = swish(x @ weight)
 y.backward(y.detach())
 print(x.grad.flatten().tolist()[::99])
+Dense.apply(x)
 cube(x)  # It has no derivative.
 with torch.no_grad():
     torch.randn(1, 160) @ weight
@@ -209,6 +222,16 @@ def test_an_operator_without_a_derivative_is_captured_forward_and_that_is_said(r
     )
 
 
+def test_a_call_that_refuses_a_broadcast_gradient_loses_only_that_pass(ran, old, new):
+    for side in (old, new):
+        run = side.run("mylib.ops:Dense", "own")
+        assert list(run["tensors"]) == ["output", "grad.x"] and "failure" not in run
+    assert "the gradient is strided" in ran.stderr
+    assert (
+        "broadcast gradient that raised an exception: of mylib.ops:Dense" in inside("show", old.path).stdout
+    )
+
+
 def test_growing_shapes_are_sampled(old):
     lengths = [case["inputs"]["tensors"]["self"]["shape"][1] for case in old.cases("aten._softmax")]
     assert lengths == [1, 2, 3, 4, 8, 16]
@@ -255,7 +278,12 @@ def test_a_twin_that_cannot_be_imported_costs_only_its_reference(ran, old):
 def test_verify_holds_a_function_or_custom_operator_to_its_twin_and_cannot_judge_one_without(old):
     findings = report("verify", old.path, "--only", "mylib.ops:*")["findings"]
     passed = {(each["id"].partition("/")[0], each["passed"]) for each in findings}
-    assert passed == {("mylib.ops:Swish", True), ("mylib.ops:square", True), ("mylib.ops:scale", None)}
+    assert passed == {
+        ("mylib.ops:Swish", True),
+        ("mylib.ops:square", True),
+        ("mylib.ops:scale", None),
+        ("mylib.ops:Dense", None),
+    }
 
 
 def test_compare_names_the_faults_with_their_lines_and_the_most_frequent_first(old, new):

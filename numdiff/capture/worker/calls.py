@@ -34,7 +34,7 @@ from numdiff.capture_options import CaptureOptions
 from numdiff.compat import torch_dispatcher
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.ids import EAGER
-from numdiff.snapshot.manifest import NO_RUN, Case
+from numdiff.snapshot.manifest import NO_RUN, Case, Failure
 from numdiff.snapshot.storage.folder import LocalFolder, copy_files
 from numdiff.snapshot.tensors import MemoryStore
 from numdiff.snapshot.writing.own_files import is_shared
@@ -69,13 +69,14 @@ class CallRunner:
         assert job.call is not None
         overridden = TF32_FLAGS if context.request.tf32 is not None else ()
         task = CaseTask(job, self._kernel(job), SweepPoint({}, job.params), None)
+        if job.call.no_broadcast is not None:
+            context = replace(context, request=replace(context.request, broadcast=False))
         with restored_state():
             set_flags({name: value for name, value in job.call.flags.items() if name not in overridden})
             case, store = run_case(task, context)
         failure = next((run.failure for run in case.backends.values() if run.failure), None)
-        has_no_backward = failure and (failure.kind, failure.stage) == ("exception", "bwd")
-        if failure and has_no_backward and not (self._is_replay or job.call.no_backward):
-            return self.run(_forward_only(job, failure.message.partition("\n")[0]), context, root)
+        if failure and not self._is_replay and (reduced := _without_failed_pass(job, failure)):
+            return self.run(reduced, context, root)
         return self._with_shared_inputs(replace(case, call=job.call), store, job, root), store
 
     def _kernel(self, job: CaseJob) -> Kernel:
@@ -126,12 +127,18 @@ class CallRunner:
         return replace(case, inputs=replace(case.inputs, tensors=tensors))
 
 
-def _forward_only(job: CaseJob, reason: str) -> CaseJob:
-    """Return the job without gradients. A program may give weights to an operator that has no derivative.
+def _without_failed_pass(job: CaseJob, failure: Failure) -> CaseJob | None:
+    """Return the job without the backward pass that raised, so that the rest is judged. Return None if none did.
 
+    A program may give weights to an operator that has no derivative, or that refuses a gradient with stride 0.
     That is only for the first capture. In a replay, a backward pass that raises is a finding.
     """
     assert job.call is not None and job.stored_inputs is not None
+    stage, reason = failure.stage if failure.kind == "exception" else None, failure.message.partition("\n")[0]
+    if stage == "bwd_broadcast" and job.call.no_broadcast is None:
+        return replace(job, call=replace(job.call, no_broadcast=reason))
+    if stage != "bwd" or job.call.no_backward is not None:
+        return None
     tensors = {name: replace(each, requires_grad=False) for name, each in job.stored_inputs.tensors.items()}
     inputs = replace(job.stored_inputs, tensors=tensors)
     return replace(job, call=replace(job.call, no_backward=reason), stored_inputs=inputs)
