@@ -6,8 +6,11 @@ A replay gives each call old's inputs. That would hide a loop which picks the wr
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from numdiff.recording.tensor_store import fingerprint
-from numdiff.snapshot.manifest import Case
+import torch
+
+from numdiff.recording.tensor_store import fingerprint, load
+from numdiff.snapshot.manifest import Case, Entry
+from numdiff.snapshot.tensors import Store
 
 
 class Feedback:
@@ -35,10 +38,23 @@ class Feedback:
             if not (name in stored and stored[name].digest in self._old and fingerprint(each) in self._new)
         }
 
-    def arguments(self, tensors: Mapping[str, Any], old: Case) -> dict[str, Any]:
+    def arguments(self, tensors: Mapping[str, Any], old: Case, store: Store) -> dict[str, Any]:
         """Return the model's arguments to compare. There are none if the run began from other data than old's."""
         stored = old.inputs.tensors
         shared = {name: each for name, each in tensors.items() if name in stored}
         if self._same_start is None:
-            self._same_start = all(fingerprint(each) == stored[name].digest for name, each in shared.items())
+            self._same_start = all(_is_same_data(each, stored[name], store) for name, each in shared.items())
         return self.not_fed_back(shared, old) if self._same_start else {}
+
+
+def _is_same_data(tensor: Any, entry: Entry, store: Store) -> bool:
+    """Return whether a tensor is the stored one. Floats of two dtypes are compared in the coarser one."""
+    if fingerprint(tensor) == entry.digest:
+        return True
+    if not (isinstance(tensor, torch.Tensor) and tensor.is_floating_point()):
+        return False
+    olds = load(entry, store, tensor.device)
+    if olds.dtype == tensor.dtype or not olds.is_floating_point():
+        return False
+    coarser = max(olds.dtype, tensor.dtype, key=lambda dtype: torch.finfo(dtype).eps)
+    return fingerprint(olds.to(coarser)) == fingerprint(tensor.detach().to(coarser))

@@ -232,7 +232,9 @@ class Recorder:
         leaves = input_leaves(call.module, args, kwargs)
         inputs = distinct(torch_tensors(leaves))
         given, buffers = opened_arguments(leaves), self._choice.buffers(call.module)
-        given.tensors = {} if call.parent else self._feedback.arguments(given.tensors, call.old)
+        given.tensors = (
+            {} if call.parent else self._feedback.arguments(given.tensors, call.old, self._old.store)
+        )
         self._store_inputs(call, given, self._feedback.not_fed_back(buffers, call.old))
         buffered = set(map(fingerprint, buffers.values()))
         watch = WriteWatch(call.module, args, kwargs)

@@ -67,6 +67,7 @@ class DivergenceTracer:
     bypassed: set[CallScope]  # Calls whose gradients have, on one side only, a part that no replay has.
     absorbing: set[CallScope]  # Calls whose own code makes, in new, the roundings of modules that old called.
     replay_advice: str
+    may_replay: bool  # A replay of old is possible, and this is not one yet.
     changed_switches: dict[str, None] = field(default_factory=dict)  # A sentence for each of an optimizer's.
     # The failure that has reached each call's code.
     _faults: dict[CallScope, str] = field(default_factory=dict)
@@ -326,7 +327,8 @@ class DivergenceTracer:
         if event.is_step and event.kind == "input":
             notes.append("made from the modules' gradients by the code before the optimizer's step")
         if self._carries_drift(event):
-            notes.append("its inputs differ by rounding, though far less than this: a replay would make sure")
+            said = "its inputs differ by rounding, though far less than this"
+            notes.append(f"{said}: a replay would make sure" if self.may_replay else said)
         return notes
 
     def _is_unchanged(self, event: TimelineEvent) -> bool:

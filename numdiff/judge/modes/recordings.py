@@ -45,7 +45,9 @@ def judge_recordings(
     replaying = f"replay with numdiff.record(..., inputs_from={old.location!r})"
     settling = advice or f"{replaying}, and compare old with the replay"
     fusions = Fusions(events, old, new)
-    tracer = DivergenceTracer(replay, names, _bypassed(old, new), fusions.absorbing, settling)
+    tracer = DivergenceTracer(
+        replay, names, _bypassed(old, new), fusions.absorbing, settling, may_replay=not (replay or advice)
+    )
     traced = [None if place in fusions else tracer.trace(event) for place, event in enumerate(events)]
     findings = _note_changed_settings(events, list(fusions.settle(traced)))
     findings = _narrow(findings, comparison.only)

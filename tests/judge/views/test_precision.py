@@ -137,6 +137,43 @@ def test_a_replay_does_not_fail_for_the_rounding_of_its_inputs(tmp_path):
         assert numdiff.compare(old, new, allow_dtype_change=True).status == (1 if eps == 1 else 2)
 
 
+def test_a_replay_judges_an_optimizers_steps_on_rounded_data(tmp_path):
+    def trained(name, dtype, rise=1, **options):
+        torch.manual_seed(0)
+        model = nn.Linear(64, 16).to(dtype)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        with numdiff.record(model, tmp_path / name, optimizer=optimizer, **options):
+            model(X.to(dtype)).float().square().mean().backward()
+            model.weight.grad *= rise
+            optimizer.step()
+        return tmp_path / name
+
+    old = trained("old", torch.float32)
+    right, wrong = (
+        numdiff.compare(
+            old, trained(str(rise), torch.bfloat16, rise, inputs_from=old), allow_dtype_change=True
+        )
+        for rise in (1, 2)
+    )
+    assert right.passed, numdiff.render(right)
+    assert wrong.first_divergence == "weight/optimizer_step=1/inputs/gradient"
+
+
+def test_a_replay_is_suggested_only_where_it_can_work(folder, tmp_path):
+    def notes(new, **options):
+        return " ".join(
+            numdiff.compare(folder / "wide", new, allow_dtype_change=True, **options).failures[0].notes
+        )
+
+    model = Model(1.1).bfloat16()
+    model.blocks[2].add_module("last", model.blocks[2].pop(2))
+    with numdiff.record(model, tmp_path, noise=False):
+        model(X.bfloat16())[1].backward()
+    assert "a replay would make sure" in notes(folder / "wrong")
+    said = notes(tmp_path, map="blocks.2.2=blocks.2.last")
+    assert "its inputs differ by rounding" in said and "replay" not in said
+
+
 def test_the_page_plots_the_relative_error_in_execution_order(folder):
     result = numdiff.compare(folder / "wide", folder / "narrow", allow_dtype_change=True)
     layers = layer_errors(result)
