@@ -27,18 +27,22 @@ NO_REFERENCE = {
 # The database lists these on a CPU, or with `out=`, and torch's own tests then leave that out.
 CUDA_ONLY = re.compile(r"jiterator_.*")
 WITHOUT_OUT = {"_batch_norm_with_update", "histogramdd"}
+# Their samples hold one triangle of a matrix, and their gradient's formula needs both. So they get no gradients.
+HERMITIAN = re.compile(r".*\.hermitian")
 # The variations of `--thorough` that change what an operator's inputs mean. Both are regular expressions.
 UNFIT_VARIATIONS = {
     "as_strided.*": ".*",  # They address memory by their own strides.
     ".*_polynomial_.*": "large|huge|quotients|infinities|nans",  # The second input is a degree.
     ".*(polygamma|zeta).*": "huge|quotients",  # They take a step for each unit of a negative input.
     # Their error goes with the largest element of the matrix, so it swamps the small ones.
-    r"(linalg\.)?(eig|svd|qr|geqrf|pinv|lstsq|cond|matrix_rank).*": "large|huge|quotients",
+    r"(linalg\.)?(eig|svd|qr|geqrf|p?inv|lstsq|cond|matrix_rank).*": "large|huge|quotients",
     "_segment_reduce.*|.*embedding_bag": "axis.*",  # Their offsets would not fit the input, and go unchecked.
     # A power or a product overflows on the way, as torch's manual says of `round`.
-    r"round\.decimals.*|.*(dist|distance|triplet_margin_loss)": "huge|tiny|quotients",
+    r"round\.decimals.*|addc(div|mul)|.*(dist|distance|triplet_margin_loss)": "huge|tiny|quotients",
     r"(masked\.|linalg\.vector_|re)?norm|.*normalize|linalg\.norm": "huge|tiny|quotients",
     r"(masked\.)?(cum)?prod": "large|offset",
+    ".*batch_norm.*": "same_as.*|overlapping",  # They would write their running statistics over another input.
+    HERMITIAN.pattern: "gradients",
     ".*grid_sample.*": "small|tiny",  # The grid holds coordinates, which are added to the image's centre.
 }
 # They add up or count many values. A very long axis costs as much as all other variations, and only these get one.
@@ -53,7 +57,7 @@ NOT_LENGTHENED = {
     *("bucketize", "searchsorted", "histogram", "histogramdd", "nn.functional.ctc_loss"),
     *("cholesky", "cholesky_inverse", "cholesky_solve", "linalg.cholesky", "linalg.cholesky_ex"),
     *("linalg.eigh", "linalg.eigvalsh", "linalg.pinv.hermitian", "linalg.matrix_rank.hermitian"),
-    *("linalg.pinv.singular", "linalg.householder_product", "ormqr", "matrix_exp"),
+    *("linalg.pinv.singular", "linalg.householder_product", "ormqr", "matrix_exp", "logdet"),
     *(
         "lu_solve",
         "lu_unpack",

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import numdiff
 from numdiff.kernels.opinfo.arguments import encoded, is_storable, leaves_of, mapped
+from numdiff.kernels.opinfo.exceptions import HERMITIAN
 
 Shape = tuple[int, ...]
 
@@ -56,6 +57,7 @@ def sample_inputs(
     if dtype not in entry.supported_dtypes(device.type):
         raise numdiff.Skip(f"torch does not support it in {dtype} on {device.type}")
     differentiable = variant == "plain" and dtype in entry.supported_backward_dtypes(device.type)
+    differentiable &= not HERMITIAN.fullmatch(entry.full_name)
     reason = "torch has no sample of it"
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
