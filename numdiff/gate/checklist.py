@@ -143,7 +143,7 @@ def _complete(comparison: Comparison) -> ChecklistItem:
 
 def _intact(comparison: Comparison) -> ChecklistItem:
     sides = (comparison.stored or comparison.sides).values()
-    if plain := _plain_files(comparison, "digests that would reveal a later change"):
+    if plain := _plain_files(comparison, "digests that would reveal a later change", of_runs=False):
         return unproven("intact", plain)
     damage = [fault for side in sides for fault in integrity_faults(side, side.manifest.cases)]
     damage += [each.reason or each.id for each in comparison.findings if "corrupt" in each.problems]
@@ -156,7 +156,7 @@ def _intact(comparison: Comparison) -> ChecklistItem:
 
 def _separate(comparison: Comparison, old: Snapshot) -> ChecklistItem:
     new = comparison.new
-    if plain := _plain_files(comparison, "record of which run made them"):
+    if plain := _plain_files(comparison, "record of which run made them", of_runs=False):
         return unproven("separate", plain)
     if _origins(old).isdisjoint(_origins(new)):
         return ticked(
@@ -171,12 +171,15 @@ def _separate(comparison: Comparison, old: Snapshot) -> ChecklistItem:
     return failed("separate", Objection(why, "Capture new again.", (fact,)))
 
 
-def _plain_files(comparison: Comparison, lacking: str) -> Objection | None:
-    """Return an objection if a side is only tensor files, which hold none of what ``lacking`` names."""
+def _plain_files(comparison: Comparison, lacking: str, *, of_runs: bool = True) -> Objection | None:
+    """Return an objection if a side is only stored tensors, which hold none of what ``lacking`` names.
+
+    A pytest baseline has an id and digests, and lacks only a record of runs.
+    """
     facts = tuple(
-        f"{side.location} was not made by numdiff"
+        f"{side.location} is neither a capture nor a recording"
         for side in comparison.sides.values()
-        if side.manifest.id is None or side.manifest.kind not in ("capture", RECORDING)
+        if side.manifest.id is None or (of_runs and side.manifest.kind not in ("capture", RECORDING))
     )
     advice = (
         "Make both sides with 'numdiff capture', 'numdiff run' or numdiff.record. "
