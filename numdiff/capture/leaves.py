@@ -149,15 +149,22 @@ def encode_value(value: Any) -> Any:
         return {"bytes": value.hex()}
     if type_name(value) == "torch.dtype":
         return {"dtype": str(value).removeprefix("torch.")}
-    if type_name(value) in ("torch.memory_format", "torch.layout"):
-        return {"constant": str(value).removeprefix("torch.")}
     if type_name(value) == "torch.device":  # Which one is no part of a case.
         return {"device": None}
     return NotImplemented
 
 
+def encode_constant(value: Any) -> dict[str, str] | None:
+    """Return a layout or a memory format as JSON, for a program's call, which has no ``inputs`` to make it anew.
+
+    Everywhere else they stay objects, as they are in the snapshots that users already have.
+    """
+    is_constant = type_name(value) in ("torch.memory_format", "torch.layout")
+    return {"constant": str(value).removeprefix("torch.")} if is_constant else None
+
+
 def decode_value(encoded: Any, device: str) -> Any:
-    """Undo ``encode_value``. A stored device becomes ``device``."""
+    """Undo ``encode_value`` or ``encode_constant``. A stored device becomes ``device``."""
     if not isinstance(encoded, dict):
         return encoded
     import torch

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from numdiff.arrays import Array
-from numdiff.capture.leaves import encode_value, flatten, type_name
+from numdiff.capture.leaves import encode_constant, encode_value, flatten, type_name
 from numdiff.capture.materialize import extent
 from numdiff.capture.plan.axes import axis_text
 from numdiff.capture.tensors import describe_tensor, on_host
@@ -65,7 +65,12 @@ class CallSignature:
                 self._add(value.values())
             elif kind is torch.device:
                 self.form.append(value.type)
-            elif value is None or kind is bool or encode_value(value) is not NotImplemented:
+            elif (
+                value is None
+                or kind is bool
+                or encode_constant(value)
+                or encode_value(value) is not NotImplemented
+            ):
                 self.form.append(value)
             elif not torch.is_tensor(self._unstorable):
                 self._unstorable = value
@@ -112,7 +117,8 @@ def copy_inputs(arguments: dict[str, Any]) -> tuple[Run, dict[str, Array]]:
         entries[name] = replace(entry, storage=storage, parameter=isinstance(tensor, torch.nn.Parameter))
         arrays[name] = on_host(copies[name])
     widths = {name: tensor.element_size() for name, tensor in leaves.tensors.items()}
-    return Run(_in_least_storage(entries, widths), leaves.values, tree=leaves.tree), arrays
+    values = leaves.values | {name: encode_constant(each) for name, each in leaves.objects.items()}
+    return Run(_in_least_storage(entries, widths), values, tree=leaves.tree), arrays
 
 
 def _with_plain_tuples(value: Any) -> Any:
