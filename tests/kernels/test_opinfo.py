@@ -1,5 +1,8 @@
 """The operators of ``op_db``. Importing it changes a process, so these tests look only at what a capture stores."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from captures import Captured, write_kernels
@@ -92,3 +95,13 @@ def test_a_replay_ignores_other_samples_and_signs_but_not_a_fault(folder):
 def test_the_reference_does_not_share_a_fault_of_the_out_variant(folder):
     failures = numdiff.verify(folder / "new").failures
     assert {each.case for each in failures} == FAULTY
+
+
+@pytest.mark.slow
+def test_the_script_of_a_finding_runs_its_copy_of_the_catalogue_beside_an_installed_numdiff(folder):
+    finding = f"{min(FAULTY)}/eager/output"
+    command("explain", "old", "new", finding, "--repro", "repro.py", cwd=folder, status=1)
+    done = subprocess.run([sys.executable, "repro.py"], cwd=folder, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "FIXED: the fault is gone\n"), (
+        done.stderr
+    )  # This torch is right.

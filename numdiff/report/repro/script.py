@@ -25,6 +25,8 @@ from numdiff.snapshot.storage.safetensors_io import write_tensors
 
 _TEMPLATE = Path(__file__).parents[1] / "templates" / "repro.py.txt"
 _PACKAGE = Path(__file__).parents[2]
+# A package of which only some files are copied must not hide the others from an installed numdiff's rule.
+_EXTEND_PATH = "\nimport pkgutil\n\n__path__ = pkgutil.extend_path(__path__, __name__)\n"
 _HELPERS = ("placed", "weights", "objects", "nested", "layouts", "bits", "earlier")
 # A snapshot may come from anyone: only settings of precision are taken from it, never paths or options.
 _VARIABLES = re.compile(
@@ -174,6 +176,8 @@ def _built_in_sources(target: str) -> dict[str, str]:
         name = f"{path}/__init__.py" if (_PACKAGE / path).is_dir() else f"{path}.py"
         if module != "numdiff" and name not in sources:
             text = sources[name] = (_PACKAGE / name).read_text(encoding="utf-8")
+            if name.endswith("__init__.py") and not module.startswith("numdiff.kernels"):
+                sources[name] += _EXTEND_PATH
             pending += [
                 module.rpartition(".")[0],
                 *re.findall(r"^from (numdiff\S+) import", text, re.MULTILINE),
