@@ -75,6 +75,7 @@ def shrink(
     """
     from numdiff.api.snapshots import policy_of
     from numdiff.capture.driver.executor import fork_server
+    from numdiff.capture.driver.output_folder import HOME
     from numdiff.capture.protocol import WorkerOptions
     from numdiff.gate.checking import open_baseline
     from numdiff.judge.policy.rules import flags_rule
@@ -94,7 +95,7 @@ def shrink(
     stored = open_baseline(snapshot)
     case, wanted = shrinking.case_to_shrink(stored, id)
     devices = options.comma_separated([device or _device_type(case.device)])
-    folder = cache(lambda: Path(output).expanduser() if output else _fresh_folder())
+    folder = cache(lambda: Path(output).expanduser() if output else HOME / _free_name("shrunk", HOME))
     workers = WorkerOptions(python, devices, options.checked_timeout(timeout), verbose=verbose, jobs=jobs)
     with ExitStack() as stack:
         scratch = stack.enter_context(
@@ -129,7 +130,7 @@ def shrink(
         *flags,
         *["--exact"] * exact,
         "--repro",
-        "repro.py",
+        f"{_free_name('repro', Path(), ('.py', '.safetensors', '_code'))}.py",
     ]
     lines = [*_lines(shrunk), f"tried {counted(shrunk.tried, 'case')}; for a script that shows the smallest:"]
     say("".join(f"{printable(line)}\n" for line in [*lines, f"  {shell_line(explain)}"]))
@@ -140,11 +141,10 @@ def _device_type(stored: str | None) -> str:
     return (stored or "cpu").partition(" ")[0].partition(":")[0]
 
 
-def _fresh_folder() -> Path:
-    from numdiff.capture.driver.output_folder import HOME
-
-    folders = (HOME / ("shrunk" if count == 1 else f"shrunk-{count}") for count in itertools.count(1))
-    return next(folder for folder in folders if not folder.exists())
+def _free_name(stem: str, folder: Path, endings: tuple[str, ...] = ("",)) -> str:
+    """Return the first of "stem", "stem-2" and so on that the folder does not have with any of the endings."""
+    names = (stem if count == 1 else f"{stem}-{count}" for count in itertools.count(1))
+    return next(name for name in names if not any((folder / f"{name}{end}").exists() for end in endings))
 
 
 def _lines(shrunk: "Shrunk") -> Iterator[str]:

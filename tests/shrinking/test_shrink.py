@@ -46,10 +46,11 @@ def folder(tmp_path_factory):
 
 
 def test_a_finding_of_verify_is_shrunk_past_a_crash_and_another_fault(folder):
+    (folder / "repro.py").write_text("# From an earlier finding.")
     lines = numdiff("shrink", "new", FINDING, "kernels.py", "-j1", cwd=folder, status=0).stdout.splitlines()
     assert lines[:2] == ["smallest failing case: n=9", "  values  total/n=9/blocked/output"]
     assert "nearest passing case: n=8" in lines
-    assert "wrote repro.py" in numdiff(*shlex.split(lines[-1])[1:], cwd=folder, status=1).stdout
+    assert "wrote repro-2.py" in numdiff(*shlex.split(lines[-1])[1:], cwd=folder, status=1).stdout
 
 
 def test_a_variation_is_shrunk_with_both_interpreters_and_has_the_plain_case_as_its_neighbour(folder):
@@ -61,7 +62,7 @@ def test_a_variation_is_shrunk_with_both_interpreters_and_has_the_plain_case_as_
     lines = numdiff(*words, cwd=folder, status=0).stdout.splitlines()
     assert lines[0] == "smallest failing case: n=1,variation=huge"
     assert "nearest passing case: n=1" in lines
-    assert lines[-1] == f"  numdiff explain pair/old pair/new {finding.format(1)} --repro repro.py"
+    assert lines[-1].startswith(f"  numdiff explain pair/old pair/new {finding.format(1)} --repro repro")
 
 
 @pytest.mark.parametrize(
