@@ -111,7 +111,8 @@ def _load(target: str) -> list[Kernel]:
     if chosen not in groups and family:
         return family
     if chosen not in groups:
-        raise unknown("kernel", chosen, groups)
+        ending = f".{chosen.rpartition('.')[2]}"  # ``opinfo.gelu`` is meant as ``opinfo.nn.functional.gelu``.
+        raise unknown("kernel", chosen, [name for name in groups if name.endswith(ending)] or groups)
     return groups[chosen]
 
 

@@ -101,6 +101,11 @@ def test_another_package_adds_kernels_through_an_entry_point(importable):
         ("", "mine.py", "mine.py has no numdiff.Kernel"),
         (TWO, "mine.py:shapd", "did you mean 'shaped'"),
         (
+            "all = [Kernel(name, inputs=dict, backends={'eager': abs}) for name in ('ops.lu', 'ops.nn.f.gelu')]",
+            "mine.py:ops.gelu",
+            "did you mean 'ops.nn.f.gelu'",
+        ),
+        (
             "import no_such_package",
             "mine",
             r"cannot load mine: ModuleNotFoundError.*no_such_package.*mine.py, line 9",
