@@ -33,8 +33,8 @@ LONG = 67  # Two 512-bit vectors of a 16-bit dtype, and a remainder.
 DTYPES = (torch.float32, torch.int64, torch.complex64, torch.bfloat16, torch.float16, torch.float8_e4m3fn)
 FULL_DTYPES = (torch.float32, torch.int64, torch.bfloat16, torch.float16)
 # The variations of `--thorough` that the other variants get. Torch promises nothing for an `out` that partly overlaps.
-_OF_MEMORY = ("transposed", "out_sliced", "out_transposed", "same_as_first", "same_as_last")
-VARIATIONS = {"out": _OF_MEMORY, "inplace": (*_OF_MEMORY, "overlapping")}
+_MEMORY_VARIATIONS = ("transposed", "out_sliced", "out_transposed", "same_as_first", "same_as_last")
+VARIATIONS = {"out": _MEMORY_VARIATIONS, "inplace": (*_MEMORY_VARIATIONS, "overlapping")}
 
 
 def sweep(entry: Any, samples: tuple[int, int], dtypes: list[torch.dtype]) -> Iterator[dict[str, Any]]:
@@ -115,7 +115,7 @@ def reference(entry: Any, /, **inputs: Any) -> Any:
     elif inputs["variant"] == "plain" and not any(map(is_inexact, dtypes)):
         raise numdiff.Skip("without floating-point inputs it would be the same computation")
 
-    def apart(*args: Any, out: Any = None, **kwargs: Any) -> Any:
+    def on_copies(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         if out is None:
             return entry.op(*args, **kwargs)
         args, kwargs = mapped(lambda each: each.clone() if torch.is_tensor(each) else each, (args, kwargs))
@@ -124,9 +124,9 @@ def reference(entry: Any, /, **inputs: Any) -> Any:
         return out
 
     def in_place(input: Any, *args: Any, **kwargs: Any) -> Any:
-        return apart(input, *args, out=input, **kwargs)
+        return on_copies(input, *args, out=input, **kwargs)
 
-    return caller(entry.full_name, apart, in_place)(**inputs)
+    return caller(entry.full_name, on_copies, in_place)(**inputs)
 
 
 def is_inexact(dtype: Any) -> bool:

@@ -70,12 +70,12 @@ def sample_inputs(
             if n is not None
             for each in _lengthened(sample, n, dtype, rng, square=variant != "plain")
         )
-        for most, candidates in ((MOST_ROWS * (n or 0), guesses), (None, samples)):
+        for max_elements, candidates in ((MOST_ROWS * (n or 0), guesses), (None, samples)):
             for sample in candidates:
                 if reason == _RANDOM and not all(each.numel() for each in sample.tensors()[:1]):
                     continue  # It would draw no numbers only because it is empty.
                 try:
-                    inputs = _prepared(entry, sample, variant, most)
+                    inputs = _prepared(entry, sample, variant, max_elements)
                 except Unfit as unfit:
                     reason = str(unfit)
                 else:
@@ -96,8 +96,8 @@ def _samples(
     return sorted(samples, key=lambda sample: any(each.numel() < 2 for each in sample.tensors()[:1]))
 
 
-def _prepared(entry: Any, sample: OperatorCall, variant: str, most: int | None) -> dict[str, Any]:
-    """Try the plain call, and return the inputs for the variant. Only a guess has a ``most`` for its result's size."""
+def _prepared(entry: Any, sample: OperatorCall, variant: str, max_elements: int | None) -> dict[str, Any]:
+    """Try the plain call, and return the inputs for the variant. Only a guess has ``max_elements`` for its result."""
     if not all(map(is_storable, leaves_of(sample))):
         raise Unfit("its samples hold objects, which a snapshot cannot store")
     inputs = {"input": sample.input, "args": sample.args, "kwargs": sample.kwargs}
@@ -106,13 +106,13 @@ def _prepared(entry: Any, sample: OperatorCall, variant: str, most: int | None) 
     try:
         result = entry.op(input, *args, **kwargs)
     except Exception as error:
-        if most is not None:
+        if max_elements is not None:
             raise Unfit("it rejects the sample") from error
         return inputs  # Torch's own sample should run, so the backend is left to report this.
     if _generator_states() != before:
         raise Unfit(_RANDOM)
-    if most is not None and any(
-        isinstance(each, Tensor) and each.numel() > most for each in leaves_of(result)
+    if max_elements is not None and any(
+        isinstance(each, Tensor) and each.numel() > max_elements for each in leaves_of(result)
     ):
         raise Unfit("its result is too large")
     if variant == "out":
