@@ -4,6 +4,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,8 +42,9 @@ def watch_operators(collector: Collector, globs: list[str]) -> Callable[[str, st
     examined = functools.cache(functools.partial(_examine, collector, functions))
 
     def handle(find: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
-        # The program's own ``__torch_function__`` has seen this call already.
-        with torch_dispatcher.unwatched(), torch_private.without_function_modes():
+        with torch_dispatcher.unwatched(), ExitStack() as stack:
+            # The program's own ``__torch_function__`` has seen this call already.
+            stack.enter_context(torch_private.without_function_modes())
             operator = find()
             known, finish = examined(operator), None
             if known.tensors_only:
@@ -53,6 +55,8 @@ def watch_operators(collector: Collector, globs: list[str]) -> Callable[[str, st
                 finish = collector.observe(_seen(known, args, kwargs))
             elif known.left_out not in _NO_LOSS and not torch_dispatcher.is_tracing():
                 collector.leave_out(known.left_out, known.kernel)
+            if operator.namespace != "aten":  # Its Python code may enter modes of its own.
+                stack.close()
             result = operator(*args, **kwargs)
         if finish:
             finish(result)

@@ -115,6 +115,8 @@ import torch
 
 @torch.library.custom_op("library::half", mutates_args=())
 def half(x: torch.Tensor) -> torch.Tensor:
+    with torch.device("meta"):  # A mode works in here as it does without numdiff.
+        assert torch.ones(1).is_meta
     return x / 2
 """
 
