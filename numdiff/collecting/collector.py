@@ -80,6 +80,7 @@ class Collector:
         self._stem = process_stem(self._spool)
         self._lock = threading.RLock()
         self._saved_at = time.monotonic()
+        self._earlier_graphs = torch_dispatcher.compiled_graph_count()  # Those are the parent's to count.
         self.tally = Tally()
 
     def observe(self, call: SeenCall) -> Finish | None:
@@ -97,7 +98,7 @@ class Collector:
         with self._lock, contextlib.suppress(OSError, RuntimeError):
             self._saved_at = time.monotonic()
             self.tally.import_path = [os.path.abspath(each) for each in sys.path if isinstance(each, str)]
-            self.tally.compiled_graphs = torch_dispatcher.compiled_graph_count()
+            self.tally.compiled_graphs = torch_dispatcher.compiled_graph_count() - self._earlier_graphs
             write_tally(self._stem, self.tally)
 
     def _guarded(self, kernel: str, work: Callable[[Any], Finish | None], argument: Any) -> Finish | None:
