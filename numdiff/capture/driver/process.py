@@ -237,8 +237,8 @@ def _environment(worker_options: WorkerOptions, python: str) -> dict[str, str]:
             environment.pop(name, None)
         environment["PYTHONDONTWRITEBYTECODE"] = "1"
         environment["PATH"] = os.pathsep.join([os.path.dirname(python), environment.get("PATH", os.defpath)])
-    if (worker_options.jobs or 1) > 1:  # Idle threads would otherwise spin on the other workers' cores.
-        environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Idle threads would otherwise spin, on the cores that the supervisor and the other workers need.
+    environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if worker_options.compile_cache is not None:
         environment["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(worker_options.compile_cache, "inductor")
         environment["TRITON_CACHE_DIR"] = os.path.join(worker_options.compile_cache, "triton")
