@@ -1,0 +1,68 @@
+"""Writes snapshots that use the additions to format 1. It was run once: later code must read the files as they are.
+
+Each folder has a correct side, ``old``, and a faulty one, ``new``.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+KERNELS = """
+import os, numdiff
+softmax = numdiff.Kernel(
+    "softmax",
+    inputs=lambda rng: {"x": rng.normal((2, 8)).requires_grad_()},
+    backends={
+        "eager": lambda x: x.softmax(-1),
+        "mine": lambda x: x.exp() / x.exp().sum(-1, True) if os.environ["SIDE"] == "new" else x.softmax(-1),
+    },
+)
+"""
+LIBRARY = """
+import os
+def scale(x, factor):
+    return x * factor * (1.5 if os.environ["SIDE"] == "new" else 1)
+"""
+PROGRAM = """
+import torch, library
+library.scale(torch.linspace(-1, 1, 16), 3.0).softmax(-1)
+"""
+MODEL = """
+import os, sys, torch, numdiff
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(4, 4, bias=False), torch.nn.Tanh())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+if os.environ["SIDE"] == "new":
+    model[1].forward = torch.sigmoid
+with numdiff.record(model, sys.argv[1], optimizer=optimizer):
+    model(torch.linspace(-1, 1, 8).view(2, 4)).sum().backward()
+    optimizer.step()
+"""
+COMMANDS = [
+    "-m numdiff capture kernels.py --thorough --set variation=large,transposed -o {root}/variations/old",
+    "-m numdiff capture kernels.py --inputs-from {root}/variations/old -o {root}/variations/new",
+    "-m numdiff run --function library:scale --ops *softmax -o {root}/calls/old -- program.py",
+    "-m numdiff capture --function library:scale --inputs-from {root}/calls/old -o {root}/calls/new",
+    "model.py {root}/steps/old",
+    "model.py {root}/steps/new",
+]
+
+if __name__ == "__main__":
+    root = Path(__file__).resolve().parent
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in {
+            "kernels": KERNELS,
+            "library": LIBRARY,
+            "program": PROGRAM,
+            "model": MODEL,
+        }.items():
+            Path(folder, f"{name}.py").write_text(text)
+        for line, side in zip(COMMANDS, ["old", "new"] * 3, strict=True):
+            words = [word.format(root=root) for word in line.split()]
+            subprocess.run([sys.executable, *words], cwd=folder, env=os.environ | {"SIDE": side}, check=True)
+    for file in root.rglob("manifest.json"):  # Only --resume reads the writer's own paths.
+        manifest = {name: each for name, each in json.loads(file.read_text()).items() if name != "sources"}
+        file.write_text(json.dumps(manifest, indent=1))
