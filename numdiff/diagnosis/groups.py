@@ -96,8 +96,9 @@ def diagnose(comparison: Comparison, limit: int | None = GLANCE) -> Diagnosis:
     for finding in (
         each for group in groups if group.blames_tail and group.pattern != "tail" for each in group.findings
     ):
-        look = looks[finding.id]
-        looks[finding.id] = replace(look, patterns=tuple(replace(each, cause="") for each in look.patterns))
+        if look := looks.get(finding.id):  # A failure that a variation inherits can be past the budget.
+            patterns = tuple(replace(each, cause="") for each in look.patterns)
+            looks[finding.id] = replace(look, patterns=patterns)
     made.append(Diagnosis(looks, groups, unexamined, followers))
     return made[-1]
 

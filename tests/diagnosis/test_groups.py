@@ -1,13 +1,15 @@
 import json
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
-from snapshots import ENVIRONMENT, case, changed, normal, pair, tensor, write, write_plain
+from snapshots import ENVIRONMENT, case, changed, normal, pair, run, tensor, write, write_plain
 
 import numdiff
 from numdiff.diagnosis import groups
 from numdiff.report import json_report, page
+from numdiff.snapshot.manifest import Variation
 
 X = normal(16, 130)
 
@@ -16,16 +18,18 @@ def reports(result):
     return numdiff.render(result), json.loads(json_report.render(result)), page.render(result)
 
 
-def sums(root, *, masked, sizes=(128, 129, 200, 512, 1000)):
+def sums(root, *, masked, sizes=(128, 129, 200, 512, 1000), variations=()):
     """A row sum whose Triton backend drops the last partial tile of 128."""
 
-    def one(cols, dtype):
+    def one(cols, dtype, name):
         x = normal(48, cols, seed=cols, dtype=np.float64)
         true, lossy = x.sum(1), x[:, : cols if masked else cols // 128 * 128].sum(1)
         backends = {"eager": {"output": true.astype(dtype)}, "triton": {"output": lossy.astype(dtype)}}
-        return case(backends, key=f"cols={cols},dtype={dtype}", reference={"output": true})
+        key = f"cols={cols},dtype={dtype}" + (f",variation={name}" if name else "")
+        inputs = run({"x": x}, variation=Variation("variation", name, "layout")) if name else None
+        return case(backends, key=key, inputs=inputs, reference={"output": true})
 
-    return write(root, *(one(cols, dtype) for cols in sizes for dtype in ("float32", "float16")))
+    return write(root, *(one(*each) for each in product(sizes, ("float32", "float16"), (None, *variations))))
 
 
 def test_a_tail_on_a_reduced_axis_shows_in_what_its_cases_share(tmp_path):
@@ -39,6 +43,14 @@ def test_a_tail_on_a_reduced_axis_shows_in_what_its_cases_share(tmp_path):
         assert record["groups"] == [
             {"pattern": None, "traits": [trait], "ids": [each.id for each in worst_first]}
         ]
+
+
+def test_a_tail_is_reported_though_more_variations_inherit_it_than_are_looked_at(tmp_path):
+    result = numdiff.verify(sums(tmp_path / "new", masked=False, variations=[f"v{n}" for n in range(12)]))
+    assert len(result.failures) > groups.GLANCE
+    assert "tail mask, along cols" in numdiff.render(result)
+    (group,) = groups.diagnose(result).groups
+    assert {each.id for each in group.findings} == {each.id for each in result.failures}
 
 
 def test_a_lost_tail_gives_one_group_and_one_cause_though_it_looks_like_a_factor(tmp_path):
