@@ -45,8 +45,7 @@ def check_zero_signs(pair: TensorPair, finding: Finding, old: Array, new: Array)
 
 def accept_planted_nan(pair: TensorPair, finding: Finding) -> Finding:
     """Pass a result that is all NaN on both sides, where a variation put NaN into the inputs to see it come out."""
-    variation = variation_of(pair)
-    if finding.gap != "failed" or variation is None or variation.name != "nans":
+    if finding.gap != "failed" or (variation := variation_of(pair)) is None or variation.name != "nans":
         return finding
     return with_notes(pair.finding("identical"), ["proves little: it is all NaN, as its inputs make it"])
 

@@ -15,8 +15,10 @@ _WHY = "past the stated limit, but within what rounding explains for this variat
 
 def unless_rounding_explains(pair: TensorPair, finding: Finding) -> Finding:
     """Return a finding that fails a stated limit as the default rule judges it, if that passes by measured noise."""
+    if finding.problems != ("values",):
+        return finding
     rule, variation = pair.tolerance.rule, variation_of(pair)
-    if finding.problems != ("values",) or variation is None or variation.kind not in _HARDER:
+    if variation is None or variation.kind not in _HARDER:
         return finding
     is_stated = pair.tolerance.has_limits or pair.max_rel_error is not None
     if not is_stated or (rule is not None and _holds_for_any_inputs(rule)):
