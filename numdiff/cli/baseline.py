@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from numdiff.cli import capture_options as options
-from numdiff.cli.capture import DEFAULT_TIMEOUT, Functions
+from numdiff.cli.capture import DEFAULT_TIMEOUT
 from numdiff.cli.output import progress_bar, say
 from numdiff.cli.reports import AllowInconclusive, Atol, Exact, Only, PolicyFile, Rtol, Strict, judging
 from numdiff.errors import NumdiffError
@@ -36,7 +36,7 @@ def check(
             "--output", "-o", metavar="DIR", help="Keep the new capture here. Default: in .numdiff/."
         ),
     ] = None,
-    function: Functions = None,
+    function: options.Functions = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a snapshot at -o.")] = False,
     bisect: Annotated[
         bool, typer.Option("--bisect", help="Exit 125, not 2, where this commit cannot be tested.")

@@ -17,31 +17,13 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 600.0
 
-Functions = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--function",
-        metavar="MODULE:NAME",
-        help="A function or autograd Function whose calls are cases; globs work. "
-        "Add =MODULE:NAME for its plain PyTorch twin. Repeatable.",
-    ),
-]
-
 
 @options.takes_capture_options
 def capture(
     given: dict[str, Any],
-    output: Annotated[
-        str | None,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="DIR",
-            help="The snapshot, or its URL. Default: a fresh folder in snapshots/.",
-        ),
-    ] = None,
+    output: options.Output = None,
     inputs_from: options.InputsFrom = None,
-    function: Functions = None,
+    function: options.Functions = None,
     device: options.Device = None,
     jobs: options.Jobs = None,
     python: options.Python = None,
@@ -150,7 +132,7 @@ def _request(
 def list_cases(
     given: dict[str, Any],
     inputs_from: options.InputsFrom = None,
-    function: Functions = None,
+    function: options.Functions = None,
     device: options.Device = None,
     python: options.Python = None,
     shard: options.ShardOption = None,

@@ -28,6 +28,24 @@ Sets = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="AXIS=V[,V]", help="Fix an axis; the others are still swept. Repeatable."),
 ]
+Functions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--function",
+        metavar="MODULE:NAME",
+        help="A function or autograd Function whose calls are cases; globs work. "
+        "Add =MODULE:NAME for its plain PyTorch twin. Repeatable.",
+    ),
+]
+Output = Annotated[
+    str | None,
+    typer.Option(
+        "--output",
+        "-o",
+        metavar="DIR",
+        help="The snapshot, or its URL. Default: a fresh folder in snapshots/.",
+    ),
+]
 InputsFrom = Annotated[
     str | None,
     typer.Option("--inputs-from", metavar="OLD", help="Replay this snapshot's inputs, bit for bit."),

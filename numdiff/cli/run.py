@@ -12,7 +12,7 @@ import typer
 
 from numdiff.capture_options import CaptureOptions
 from numdiff.cli import capture_options as options
-from numdiff.cli.capture import DEFAULT_TIMEOUT, Functions
+from numdiff.cli.capture import DEFAULT_TIMEOUT
 from numdiff.errors import NumdiffError
 
 if TYPE_CHECKING:
@@ -36,16 +36,8 @@ def run(
         list[str] | None,
         typer.Argument(metavar="-- SCRIPT.py|-m MODULE [ARG]...", help="The program.", show_default=False),
     ] = None,
-    output: Annotated[
-        str | None,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="DIR",
-            help="The snapshot, or its URL. Default: a fresh folder in snapshots/.",
-        ),
-    ] = None,
-    function: Functions = None,
+    output: options.Output = None,
+    function: options.Functions = None,
     ops: Annotated[
         list[str] | None,
         typer.Option(metavar="GLOB", help="Collect only these operators, such as 'aten.*mm'. Repeatable."),

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from numdiff.capture.calls import operators
-from numdiff.capture.calls.targets import is_glob, picks_operator
+from numdiff.capture.calls.targets import picks_operator
 from numdiff.collecting.collector import Collector, SeenCall
 from numdiff.collecting.main_module import NOT_IMPORTABLE, importable_name
 from numdiff.compat import torch_dispatcher, torch_private
+from numdiff.snapshot.ids import is_glob
 
 _NO_LOSS = (operators.NOT_COMPUTING, operators.IN_FORWARD_CASE)  # So these are not counted.
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from numdiff.capture.calls.operators import definer_of
-from numdiff.capture.calls.targets import CodeTarget, is_glob
+from numdiff.capture.calls.targets import CodeTarget
 from numdiff.compat.torch_dispatcher import custom_operator_name
+from numdiff.snapshot.ids import is_glob
 
 
 def functions_in(module: ModuleType, module_name: str, target: CodeTarget) -> dict[str, Any]:

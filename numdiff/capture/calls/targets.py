@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.ids import glob_matches
+from numdiff.snapshot.ids import glob_matches, is_glob
 
 _FORM = "MODULE:NAME, such as mylib.ops:softmax or 'mylib.ops:*'"
 
@@ -32,11 +32,6 @@ class CodeTarget:
         if self.name is None or (name.startswith("_") and not self.name.startswith("_")):
             return False
         return self.picks_module(module) and glob_matches(self.name, name)
-
-
-def is_glob(text: str) -> bool:
-    """Return whether a text has a wildcard."""
-    return "*" in text or "?" in text
 
 
 def is_function(kernel: str) -> bool:

@@ -20,7 +20,7 @@ from numdiff.capture.calls.calling import make_call
 from numdiff.capture.calls.functions import functions_in, is_autograd_function
 from numdiff.capture.calls.operators import operator_finder, track_definitions, why_not_replayed
 from numdiff.capture.calls.precision import TF32_FLAGS, set_flags
-from numdiff.capture.calls.targets import CodeTarget, is_function, is_glob, parse_target
+from numdiff.capture.calls.targets import CodeTarget, is_function, parse_target
 from numdiff.capture.case.process_state import restored_state
 from numdiff.capture.case.running import WorkerContext, run_case
 from numdiff.capture.kernel import Kernel, Skip
@@ -33,7 +33,7 @@ from numdiff.capture.protocol import CaseJob
 from numdiff.capture_options import CaptureOptions
 from numdiff.compat import torch_dispatcher
 from numdiff.errors import NumdiffError
-from numdiff.snapshot.ids import EAGER
+from numdiff.snapshot.ids import EAGER, is_glob
 from numdiff.snapshot.manifest import NO_RUN, Case, Failure
 from numdiff.snapshot.storage.folder import LocalFolder, copy_files
 from numdiff.snapshot.tensors import MemoryStore

@@ -24,6 +24,7 @@ from numdiff.capture.case.thorough.values import is_ordinary, is_symmetric
 from numdiff.capture.case.widening import run_in_float64
 from numdiff.capture.materialize import dense_values
 from numdiff.capture.noise.measuring import plainly
+from numdiff.capture.noise.random_rounding import parts_of
 from numdiff.capture.rng import Rng
 from numdiff.compat.torch_private import UntracedDispatchMode
 from numdiff.snapshot.ids import GRAD, OUTPUT, UPSTREAM, role
@@ -107,7 +108,7 @@ class _Loss:
 
 
 def _parts(tensor: Tensor) -> Tensor:
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().cpu()
+    return parts_of(tensor).double().cpu()
 
 
 def _whole(parts: Tensor, entry: Entry) -> Tensor:
