@@ -17,6 +17,7 @@ from numdiff.judge.verdicts import VERDICTS
 from numdiff.report import overview
 from numdiff.report.details import COMMAND_LABEL, call_text, headline, multiple_text, range_text
 from numdiff.report.failures import failure_groups, rank
+from numdiff.snapshot import calls
 from numdiff.snapshot.manifest import leaf_names
 from numdiff.text import counted, cut, figure, first_of, index_text, listed, shell_line, times, truncate
 
@@ -272,8 +273,8 @@ def _beyond_release(comparison: Comparison, checklist: Checklist) -> Iterator[st
     if comparison.interpreted:
         sides = " and ".join(comparison.interpreted)
         yield f"Triton kernels as compiled for a GPU: in {sides} they ran in the interpreter"
-    for left_out in comparison.old.manifest.request.get("left_out", ()) if comparison.old else ():
-        yield f"calls that 'numdiff run' left out: {left_out}"
+    for each in calls.left_out(comparison.old) if comparison.old else ():
+        yield f"calls that 'numdiff run' left out: {each}"
     for item in checklist.open_items:
         if item.key in ("coverage", "device"):
             yield truncate(f"{item.title}: {listed(item.evidence, FACTS, '; ')}", _WIDTH)

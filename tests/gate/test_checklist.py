@@ -421,12 +421,15 @@ def test_not_covered_says_nothing_only_when_that_is_true(tmp_path, changes, text
     assert f"not covered\n  {said}" in numdiff.render(result)
 
 
-def test_calls_that_a_run_left_out_are_not_covered(tmp_path):
+def test_calls_and_backward_passes_that_a_run_left_out_are_not_covered(tmp_path):
     old, new = sides(tmp_path)
-    edit_manifest(old, request={"left_out": ["random operators: 5 calls of aten.normal_"]})
-    assert "not covered\n  calls that 'numdiff run' left out: random" in numdiff.render(
-        released(tmp_path, old, new)[0]
-    )
+    cases = json.loads((old / "manifest.json").read_text())["cases"]
+    cases[0]["call"] = {"no_backward": "it has no derivative"}
+    edit_manifest(old, cases=cases, request={"left_out": ["random operators: 5 calls of aten.normal_"]})
+    assert (
+        "not covered\n  calls that 'numdiff run' left out: backward passes that raised an exception: of op\n"
+        "  calls that 'numdiff run' left out: random operators"
+    ) in numdiff.render(released(tmp_path, old, new)[0])
 
 
 def test_an_allowed_change_of_dtype_is_stated(tmp_path):
