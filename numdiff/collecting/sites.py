@@ -30,7 +30,8 @@ def calling_frames() -> list[FrameType] | None:
     """Return the innermost frame of the user's code, and then a library's if that is further in.
 
     Return None if the call only looks at the program's values, as printing, ``assert_close`` and ``numdiff.record``
-    do. For autograd's thread on a GPU, the user's frame is that of the main thread, which waits in ``backward``.
+    do, or if torch makes it while it imports a module of its own. For autograd's thread on a GPU, the user's frame is
+    that of the main thread, which waits in ``backward``.
     """
     frames = _frames_from(inspect.currentframe())
     if frames is None or torch_private.current_backward_pass() == -1:
@@ -47,12 +48,17 @@ def _frames_from(frame: FrameType | None) -> list[FrameType] | None:
         owner = _owner(frame.f_code.co_filename)
         if owner == "user":
             return [frame, *found]
-        if owner == "observer" and not found:
+        if (owner == "observer" and not found) or _is_importing_torch(frame):
             return None
         if owner == "library" and not found:
             found.append(frame)
         frame = frame.f_back
     return found
+
+
+def _is_importing_torch(frame: FrameType) -> bool:
+    is_top_level = frame.f_code.co_name == "<module>"
+    return is_top_level and str(frame.f_globals.get("__name__")).partition(".")[0] == "torch"
 
 
 @functools.cache
