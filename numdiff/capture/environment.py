@@ -12,7 +12,6 @@ import warnings
 from collections.abc import Callable
 from enum import Enum
 from importlib import metadata
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ import numpy as np
 import torch
 
 from numdiff.capture import devices
+from numdiff.capture.torch_flags import FLAGS, RECORDED, flags_for
 from numdiff.compat import torch_private, triton_private
 from numdiff.errors import IncompatibleError
 from numdiff.snapshot.settings import SCHEMA
@@ -65,25 +65,6 @@ VARIABLES = (
     *("TORCHINDUCTOR_EMULATE_PRECISION_CASTS", "TORCHINDUCTOR_USE_FAST_MATH"),
 )
 
-# Under torch.backends. A version lacks some, and the older TF32 getters raise once the newer setters were used.
-_BACKEND_FLAGS = (
-    *("fp32_precision", "cuda.matmul.fp32_precision", "cudnn.fp32_precision", "cudnn.conv.fp32_precision"),
-    *("cudnn.rnn.fp32_precision", "mkldnn.fp32_precision", "mkldnn.matmul.fp32_precision"),
-    *("cuda.matmul.allow_tf32", "cudnn.allow_tf32", "cuda.matmul.allow_fp16_accumulation"),
-    "cuda.matmul.allow_fp16_reduced_precision_reduction",
-    "cuda.matmul.allow_bf16_reduced_precision_reduction",
-    "cuda.matmul.allow_bf16_reduced_precision_reduction_split_k",
-    *("cuda.flash_sdp_enabled", "cuda.mem_efficient_sdp_enabled", "cuda.math_sdp_enabled"),
-    *("cuda.cudnn_sdp_enabled", "cuda.fp16_bf16_reduction_math_sdp_allowed"),
-    *("cuda.preferred_blas_library", "cuda.preferred_linalg_library"),
-    *("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "mkldnn.enabled", "mkldnn.deterministic"),
-)
-# Each of these inherits from one before it, unless it was set itself.
-_PRECISION_OWNERS = (
-    *("backends", "backends.cudnn", "backends.cuda.matmul", "backends.cudnn.conv", "backends.cudnn.rnn"),
-    *("backends.mkldnn.matmul", "backends.mkldnn.conv", "backends.mkldnn.rnn"),
-)
-
 
 def describe_environment(device: torch.device, *, code_folder: str = ".") -> dict[str, Any]:
     """Return the environment of this process. The git commit is that of ``code_folder``."""
@@ -110,15 +91,9 @@ def describe_environment(device: torch.device, *, code_folder: str = ".") -> dic
 
 def flags() -> dict[str, Any]:
     """Return the precision and determinism settings now in force, and the compiler's that were changed in Python."""
-    getters: dict[str, Callable[[], Any]] = {
-        "float32_matmul_precision": torch.get_float32_matmul_precision,
-        "deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
-        "default_dtype": torch.get_default_dtype,
-    }
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        found = {name: _plain_value(getter) for name, getter in getters.items()}
-        found |= {name: _plain_value(_backend_flag, name) for name in _BACKEND_FLAGS}
+        found = {name: _plain_value(flag.read) for name, flag in flags_for(RECORDED).items()}
     for name, value, start in torch_private.compiler_settings():
         if _stable(value) != _stable(start):
             found[name] = _stable(value)
@@ -131,9 +106,9 @@ def set_tf32(allowed: bool) -> None:
         torch.backends.cuda.matmul.allow_tf32 = allowed
         torch.backends.cudnn.allow_tf32 = allowed
         # From torch 2.9 on, False only makes cuDNN inherit its precision, which may be TF32 again.
-        for owner in () if allowed else _PRECISION_OWNERS:
-            if _guarded(attrgetter(f"{owner}.fp32_precision"), torch) == "tf32":
-                attrgetter(owner)(torch).fp32_precision = "ieee"
+        for name, flag in () if allowed else FLAGS.items():
+            if name.endswith("fp32_precision") and _guarded(flag.read) == "tf32":
+                flag.write("ieee")
 
 
 def _stable(value: Any) -> bool | int | str:
@@ -150,20 +125,15 @@ def _stable(value: Any) -> bool | int | str:
     return str(getattr(value, "__qualname__", type(value).__qualname__))
 
 
-def _backend_flag(path: str) -> Any:
-    value = attrgetter(path)(torch.backends)
-    return value() if callable(value) else value
-
-
-def _guarded(getter: Callable[..., Any], *arguments: Any) -> Any:
+def _guarded(getter: Callable[[], Any]) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return _plain_value(getter, *arguments)
+        return _plain_value(getter)
 
 
-def _plain_value(getter: Callable[..., Any], *arguments: Any) -> Any:
+def _plain_value(getter: Callable[[], Any]) -> Any:
     try:
-        value = getter(*arguments)
+        value = getter()
     except (AttributeError, RuntimeError, AssertionError):
         return None
     return value if value is None or isinstance(value, bool | int | str) else str(value).rpartition(".")[2]

@@ -4,76 +4,32 @@ Flags that the program left alone are not stored, so a replay has the new versio
 """
 
 import contextlib
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-
+from numdiff.capture.torch_flags import FLAGS, REPLAYED, flags_for
 from numdiff.compat import torch_private
 
-_Flag = tuple[Callable[[], Any], Callable[[Any], object]]  # Its getter and its setter.
-TF32_FLAGS = ("float32_matmul_precision", "cudnn.allow_tf32")
-
-
-def _attribute(owner: Any, name: str) -> _Flag:
-    return partial(getattr, owner, name, None), partial(setattr, owner, name)
-
-
-def _matmul_precision() -> str:
-    try:
-        return torch.get_float32_matmul_precision()
-    except RuntimeError:  # The older getters raise once the newer setters were used.
-        return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
-
-
-def _cudnn_allows_tf32() -> bool:
-    cudnn: Any = torch.backends.cudnn
-    try:
-        return bool(cudnn.allow_tf32)
-    except RuntimeError:
-        return bool(cudnn.conv.fp32_precision == "tf32")
-
-
-_CUDA = torch.backends.cuda
-# By the names that an environment has them under. A snapshot can set no others.
-_FLAGS: dict[str, _Flag] = {
-    "float32_matmul_precision": (_matmul_precision, torch.set_float32_matmul_precision),
-    "cudnn.allow_tf32": (_cudnn_allows_tf32, partial(setattr, torch.backends.cudnn, "allow_tf32")),
-    "deterministic_algorithms": (
-        torch.are_deterministic_algorithms_enabled,
-        partial(torch.use_deterministic_algorithms, warn_only=True),
-    ),
-    "default_dtype": (
-        lambda: str(torch.get_default_dtype()).removeprefix("torch."),
-        lambda name: torch.set_default_dtype(getattr(torch, name)),
-    ),
-    **{
-        f"cuda.matmul.allow_{name}": _attribute(_CUDA.matmul, f"allow_{name}")
-        for name in (
-            "fp16_accumulation",
-            "fp16_reduced_precision_reduction",
-            "bf16_reduced_precision_reduction",
-        )
-    },
-    **{
-        f"cuda.{kind}_sdp_enabled": (
-            getattr(_CUDA, f"{kind}_sdp_enabled"),
-            getattr(_CUDA, f"enable_{kind}_sdp"),
-        )
-        for kind in ("flash", "mem_efficient", "math", "cudnn")
-    },
-    **{
-        f"cudnn.{name}": _attribute(torch.backends.cudnn, name)
-        for name in ("enabled", "benchmark", "deterministic")
-    },
-    "mkldnn.enabled": _attribute(torch.backends.mkldnn, "enabled"),
+# For each older name for TF32: the newer flag that says the same, and the older one's values with and without TF32.
+TF32_FLAGS = {
+    "float32_matmul_precision": ("cuda.matmul.fp32_precision", "high", "highest"),
+    "cudnn.allow_tf32": ("cudnn.conv.fp32_precision", True, False),
 }
+_FLAGS = flags_for(REPLAYED)  # A snapshot can set no others.
 
 
 def read_flags() -> tuple[Any, ...]:
-    """Return the present value of each flag."""
-    return tuple([read() for read, _ in _FLAGS.values()])
+    """Return the present value of each flag, or None where this version of torch lacks it."""
+    values = []
+    for name, flag in _FLAGS.items():
+        try:
+            values.append(flag.read())
+        except AttributeError:
+            values.append(None)
+        except RuntimeError:  # The older getters raise once the newer setters were used.
+            newer, with_tf32, without = TF32_FLAGS[name]
+            values.append(with_tf32 if FLAGS[newer].read() == "tf32" else without)
+    return tuple(values)
 
 
 def changed_flags(start: tuple[Any, ...], now: tuple[Any, ...]) -> dict[str, Any]:
@@ -86,4 +42,4 @@ def set_flags(flags: Mapping[str, Any]) -> None:
     with torch_private.unfrozen_flags():
         for name in flags.keys() & _FLAGS.keys():
             with contextlib.suppress(AttributeError):
-                _FLAGS[name][1](flags[name])
+                _FLAGS[name].write(flags[name])

@@ -5,26 +5,15 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, reduce
-from operator import attrgetter
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from numdiff.capture.torch_flags import FLAGS
 from numdiff.compat import torch_private
 
-# Under torch.backends. A level of ``fp32_precision`` comes before those that inherit from it.
-_PRECISIONS = ("", "cudnn.", "cuda.matmul.", "cudnn.conv.", "cudnn.rnn.")
-_PRECISIONS_OF_CPU = ("mkldnn.", "mkldnn.matmul.", "mkldnn.conv.", "mkldnn.rnn.")
-_SWITCHES = (
-    *("cuda.matmul.allow_tf32", "cudnn.allow_tf32", "mkldnn.allow_tf32"),
-    "cuda.matmul.allow_fp16_accumulation",
-    "cuda.matmul.allow_fp16_reduced_precision_reduction",
-    "cuda.matmul.allow_bf16_reduced_precision_reduction",
-    *("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "mkldnn.enabled", "mkldnn.deterministic"),
-    *("opt_einsum.enabled", "opt_einsum.strategy"),
-)
 # Libraries note in such variables, once, where their tools and caches are. They would not set them again.
 _PLACES = ("_PATH", "_DIR")
 _PLAIN = (bool, int, float, str, type(None))
@@ -68,17 +57,6 @@ def _read_all(settings: list[_Setting]) -> list[Any]:
             except (AttributeError, RuntimeError, FileNotFoundError):
                 continue
     return values
-
-
-def _backend_flag(path: str) -> _Setting:
-    *owners, name = path.split(".")
-    owner = partial(reduce, getattr, owners, torch.backends)
-    return _Setting(partial(attrgetter(path), torch.backends), lambda value: setattr(owner(), name, value))
-
-
-def _cuda_option(getter: str, setter: str) -> _Setting:
-    cuda = torch.backends.cuda
-    return _Setting(lambda: getattr(cuda, getter)(), lambda value: getattr(cuda, setter)(value))
 
 
 def _changed_compiler_settings() -> dict[str, tuple[Any, Any]]:
@@ -127,23 +105,7 @@ def _set_stream(stream: torch.cuda.Stream) -> None:
 
 
 _SETTINGS = [
-    *(_backend_flag(f"{level}fp32_precision") for level in (*_PRECISIONS, *_PRECISIONS_OF_CPU)),
-    _Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    *map(_backend_flag, _SWITCHES),
-    *(
-        _cuda_option(f"{kind}_sdp_enabled", f"enable_{kind}_sdp")
-        for kind in ("flash", "mem_efficient", "math", "cudnn")
-    ),
-    _cuda_option("fp16_bf16_reduction_math_sdp_allowed", "allow_fp16_bf16_reduction_math_sdp"),
-    *(_cuda_option(name, name) for name in ("preferred_blas_library", "preferred_linalg_library")),
-    _Setting(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
-    _Setting(
-        lambda: (
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        ),
-        lambda mode: torch.use_deterministic_algorithms(mode[0], warn_only=mode[1]),
-    ),
+    *(_Setting(flag.read, flag.write) for flag in FLAGS.values()),
     _Setting(
         lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
         lambda mode: torch.set_anomaly_enabled(*mode),
@@ -158,7 +120,6 @@ _SETTINGS = [
     ),
     _Setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
     _Setting(_autocast_depth, _leave_autocast),
-    _Setting(torch.get_default_dtype, torch.set_default_dtype),
     _Setting(torch_private.default_device, torch.set_default_device),
     _Setting(torch_private.mode_depths, torch_private.leave_modes),
     _Setting(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),  # torch has no getter.

@@ -114,14 +114,15 @@ def _run_all(
     )
     runs = []
     arounds: list[Around] = [partial(plainly, mode, libraries=libraries) for mode in modes]
-    for around in (*arounds, _uncompiled):
+    for around in (*arounds, without_compiling):
         results = run(around)
         runs.append({name: results[name].to(each.dtype) for name, each in wanted.items() if name in results})
     return runs
 
 
 @contextmanager
-def _uncompiled() -> Iterator[None]:
+def without_compiling() -> Iterator[None]:
+    """Make compiled functions run eagerly. Dynamo is not imported for this, since that takes seconds."""
     with torch.compiler.set_stance("force_eager") if torch_private.is_dynamo_loaded() else nullcontext():
         yield
 
@@ -130,7 +131,7 @@ def _uncompiled() -> Iterator[None]:
 def plainly(mode: AbstractContextManager[Any], *, libraries: bool = True) -> Iterator[None]:
     """Enter a dispatch mode, with nothing compiled, and attention as separate operators in its own dtype."""
     backends = torch.backends
-    with _uncompiled(), ExitStack() as stack:
+    with without_compiling(), ExitStack() as stack:
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         allow = backends.cuda.allow_fp16_bf16_reduction_math_sdp
         stack.callback(allow, backends.cuda.fp16_bf16_reduction_math_sdp_allowed())

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from numdiff.capture.noise.measuring import allowed_tf32, plainly
+from numdiff.capture.noise.measuring import allowed_tf32, plainly, without_compiling
 from numdiff.capture.noise.random_rounding import CannotMeasure, NeedsOwnKernels, Operators, RandomRounding
-from numdiff.compat import torch_private
 from numdiff.errors import IncompatibleError
 from numdiff.recording.call import ModuleCall
 from numdiff.recording.choosing import ModuleSelection
@@ -201,8 +200,7 @@ class _Measurement:
     def _isolated(self, outer: OuterCall, run: NoiseRun, reach: Reach) -> Iterator[None]:
         assert outer.call.module is not None
         with ExitStack() as stack:
-            if torch_private.is_dynamo_loaded():
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(without_compiling())
             stack.enter_context(quietly())
             stack.enter_context(keeping_variables(reach.variables))
             stack.enter_context(keeping_values(reach.values.values()))
