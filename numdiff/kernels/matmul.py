@@ -40,7 +40,8 @@ def matmul_tiles(
         inner = start + tl.arange(0, BLOCK_K)
         a = load_tile(a_ptr, row, inner, m, K, a_m_stride, a_k_stride)
         b = load_tile(b_ptr, inner, col, K, n, b_k_stride, b_n_stride)
-        c = tl.dot(a, b, c, input_precision=PRECISION)
+        # Hopper's tensor cores add float8 products with fewer bits than float32 has, so each block's sum is taken out.
+        c = tl.dot(a, b, c, input_precision=PRECISION, max_num_imprecise_acc=BLOCK_K)
     if scale_ptr is not None:
         c *= tl.load(scale_ptr)
     if bias_ptr is not None:

@@ -20,7 +20,7 @@ from catalogue import (
 from command import environment
 
 import numdiff
-from numdiff.kernels import _triton, matmul
+from numdiff.kernels import _triton, float8_linear, matmul
 
 HERE = Path(__file__).parent
 HOPPER_SHARED_MEMORY = 227 * 1024
@@ -121,3 +121,13 @@ def test_the_autotuners_choice_moves_no_bit(monkeypatch, case):
         monkeypatch.setattr(matmul.matmul_tiles, "configs", [config])
         products.append(matmul.launch_matmul(**inputs))
     assert torch.equal(*products)
+
+
+@pytest.mark.gpu
+def test_a_long_float8_product_is_summed_in_float32():
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randn(16, 70_001, generator=generator).cuda().to(torch.float8_e4m3fn) for _ in range(2))
+    if not float8_linear.has_float8_units(a):
+        pytest.skip("the GPU has no float8 units")
+    true = a.double() @ b.double().T
+    assert (matmul.launch_matmul(a, b.T, dtype=torch.float32) - true).norm() < 1e-3 * true.norm()
