@@ -294,6 +294,18 @@ def test_kinks_and_gradients_that_are_stopped_on_purpose_pass(function):
     assert verified(normal("x", grad=True), "none", eager=function).passed
 
 
+@pytest.mark.parametrize("value", [0.51, 0.7, 1.1, 1.9])
+def test_a_norm_of_one_element_gets_no_backward_pass_whatever_that_element_is(value):
+    # Its gradient is 0, and a fused multiply-add leaves one rounding of it, times 1 / sqrt(eps).
+    def inputs():
+        return {"x": torch.arange(5.0).add(value).view(1, 5).requires_grad_()}
+
+    def eager(x):
+        return functional.layer_norm(x, x.shape[-1:], None, torch.ones(x.shape[-1]))
+
+    assert not ran(captured(inputs, "axis0_1", eager=eager))["axis0_1"].inputs.variation.backward
+
+
 @pytest.mark.parametrize("small", [1e-4, 3e-5, 1e-5])
 def test_a_step_that_spans_many_jumps_is_no_evidence(small):
     def inputs(rng):

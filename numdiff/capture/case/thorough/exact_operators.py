@@ -238,13 +238,16 @@ def _with_other_ties(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
 
 
 def _shaken(value: Any) -> Any:
-    """Widen an operand, and move each element by up to one rounding. torch's own generators are not touched."""
+    """Widen an operand, and move each element up or down by one rounding. torch's own generators are not touched.
+
+    A smaller move could be rounded away again, and a sum of a few terms would then seem to be exact.
+    """
     wide = _widened(value)
     if not (isinstance(value, Tensor) and value.dtype.to_real() in FLOATS):
         return wide
     chance = torch.empty(wide.shape, dtype=torch.float64, device=wide.device)
     chance.uniform_(-0.5, 0.5, generator=torch.Generator(wide.device).manual_seed(wide.numel()))
-    return wide.mul_(1 + chance * _sum_rounding(value.dtype))
+    return wide.mul_(1 + chance.sign_() * _sum_rounding(value.dtype) / 2)
 
 
 def _widened(value: Any) -> Any:
