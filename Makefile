@@ -11,7 +11,7 @@ LOWER_BOUNDS = $(shell sed -nE '/^dependencies/,/^\[project.scripts/s/.*"([a-z0-
 TEST_TOOLS := pytest pytest-xdist hypothesis jsonschema junitparser markdown-it-py ml_dtypes
 # The tests that reach the private names in numdiff/compat/, and those that reach each other dependency.
 TORCH_TESTS ?= tests/compat tests/capture/hooks tests/capture/worker tests/capture/case tests/capture/test_*.py tests/recording \
-	tests/collecting/test_run.py
+	tests/collecting
 BOUNDS_TESTS ?= tests/api tests/cli tests/report tests/capture/case/test_stored_tensors.py tests/measure/cpu \
 	tests/snapshot/test_*.py tests/cluster tests/test_pytest_plugin.py
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -83,6 +84,28 @@ class Array:
         nbytes = self.nbytes
         for start in range(0, nbytes, BLOCK_BYTES):
             yield self.source.read(start, min(start + BLOCK_BYTES, nbytes))
+
+
+def permuted(array: Array, axes: Sequence[int]) -> Array:
+    """Return an array of whole bytes with its axes in another order, as ``torch.permute`` does."""
+    return Array(array.dtype, tuple(array.shape[axis] for axis in axes), _Permuted(array, axes))
+
+
+@dataclass(frozen=True, eq=False)
+class _Permuted:
+    """Any range lies all over the original, which may be at a URL. So that is read once, when first needed."""
+
+    array: Array
+    axes: Sequence[int]
+
+    def read(self, start: int, stop: int) -> Bytes:
+        return self._data[start:stop]
+
+    @cached_property
+    def _data(self) -> Bytes:
+        array, width = self.array, self.array.dtype.bits // 8
+        elements = array.raw(0, array.size).view(f"u{width}" if width <= 8 else f"V{width}")
+        return elements.reshape(array.shape).transpose(self.axes).flatten().view(np.uint8)
 
 
 def device_bytes(array: Array) -> Any:

@@ -21,7 +21,7 @@ class WorkerOptions:
     verifying: str | None = None  # The folder in which workers leave the findings of ``--verify``.
     scratch: str | None = None  # A temporary folder, which the workers delete if their supervisor is killed.
     jobs: int | None = None  # The most workers at a time. By default, as the cores and the memory allow.
-    import_path: list[str] = field(default_factory=list)  # That of a program whose calls are captured.
+    import_path: list[str] = field(default_factory=list)  # Folders that come first on ``sys.path``.
 
 
 @dataclass(frozen=True)

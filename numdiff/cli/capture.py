@@ -1,5 +1,6 @@
 """``numdiff capture`` and ``numdiff list``."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -27,6 +28,10 @@ def capture(
     device: options.Device = None,
     jobs: options.Jobs = None,
     python: options.Python = None,
+    import_path: Annotated[
+        list[str] | None,
+        typer.Option(metavar="DIR", help="Look for modules here first, also under --python. Repeatable."),
+    ] = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
     compile_cache: Annotated[
         str | None,
@@ -76,7 +81,13 @@ def capture(
     request, old = _request(given, inputs_from, function)
     devices = options.comma_separated([device] if device else None)
     worker_options = WorkerOptions(
-        python, devices, options.checked_timeout(timeout), compile_cache, verbose, jobs=jobs
+        python,
+        devices,
+        options.checked_timeout(timeout),
+        compile_cache,
+        verbose,
+        jobs=jobs,
+        import_path=list(map(os.path.abspath, import_path or [])),
     )
     destination = supervisor.OutputOptions(
         parse_location(output) if output else None, force, resume, space_check
@@ -111,7 +122,7 @@ def capture(
     if part and part.count > 1:
         print_lines([f"next, with all {part.count:,} shards: numdiff merge PART... -o DIR"])
     elif not verify or output is None:
-        print_lines(next_steps(path, request, old.location if old else None))
+        print_lines(next_steps(path, request, old.location if old and request.inputs_from else None))
     raise typer.Exit(status)
 
 

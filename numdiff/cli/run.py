@@ -2,23 +2,29 @@
 
 import os
 import re
+import shutil
 import sys
 import tempfile
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from numdiff.capture_options import CaptureOptions
+from numdiff.capture_options import CaptureOptions, replay_flags
 from numdiff.cli import capture_options as options
 from numdiff.cli.capture import DEFAULT_TIMEOUT
+from numdiff.cli.output import say
 from numdiff.errors import NumdiffError
+from numdiff.text import counted, printable, shell_line
 
 if TYPE_CHECKING:
     from numdiff.capture.driver.supervisor import OutputOptions
     from numdiff.capture.protocol import WorkerOptions
     from numdiff.collecting.selection import Collection
+    from numdiff.snapshot.reader import Snapshot
+    from numdiff.snapshot.storage.urls import Url
 
 _DEVICES = ("cpu", "cuda", "xpu", "mps")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -27,7 +33,7 @@ _YOUR_DATA = (
 )
 _CAPTURING = [
     "note: the program has ended. Each case now runs many times, for its reference and noise, which can take minutes",
-    "  (--ops, a lower --max-size or a lower --max-cases shortens this. Ctrl-C discards the calls that are left)",
+    "  (--ops, a lower --max-size or a lower --max-cases shortens this)",
 ]
 
 
@@ -81,10 +87,16 @@ def run(
     from numdiff.capture.calls.targets import checked_functions
     from numdiff.capture.driver.supervisor import OutputOptions
     from numdiff.capture.protocol import WorkerOptions
-    from numdiff.cli.capture_output import print_lines
-    from numdiff.collecting.program import check_interpreter, run_program, script_of, with_main_named
+    from numdiff.collecting.program import (
+        check_interpreter,
+        run_program,
+        script_of,
+        surviving_interrupts,
+        with_main_named,
+    )
     from numdiff.collecting.selection import select_calls
     from numdiff.collecting.spool import CollectRequest
+    from numdiff.collecting.stored_calls import store_calls
     from numdiff.snapshot.storage.urls import parse_location
     from numdiff.snapshot.writing.writer import check_destination
 
@@ -106,19 +118,26 @@ def run(
     if destination.path is not None:  # Before a program that may run for hours.
         check_destination(destination.path, force=force, resume=False)
     check_interpreter(python)
-    with tempfile.TemporaryDirectory(prefix="numdiff-run-", ignore_cleanup_errors=True) as spool:
-        status = run_program(command, python, request, Path(spool))
-        if not (functions or globs):
-            raise typer.Exit(status)
+    spooling = tempfile.TemporaryDirectory(prefix="numdiff-run-", ignore_cleanup_errors=True)
+    status = 0
+    try:
         with redirect_stdout(sys.stderr):
-            try:
+            # Until the calls are stored, since a second Ctrl-C that was meant for the program would discard them.
+            with surviving_interrupts(), spooling as spool:
+                status = run_program(command, python, request, Path(spool))
+                if not (functions or globs):
+                    raise typer.Exit(status)
                 collection = select_calls(Path(spool), request, kind)
-                asked = CaptureOptions(noise=noise, code=code)
-                _capture(collection, status, asked, workers, destination, script)
-            except NumdiffError as error:
-                if not status:
-                    raise
-                print_lines([f"error: {error}"])
+                asked = _request(collection, status, CaptureOptions(noise=noise, code=code))
+                calls = store_calls(collection.snapshot, asked, destination.path)
+            workers = replace(
+                workers, devices=devices or [collection.device], import_path=collection.import_path
+            )
+            _capture(calls, asked, workers, destination, script)
+    except NumdiffError as error:
+        if not status:
+            raise
+        say(f"error: {printable(str(error))}\n", sys.stderr)
     raise typer.Exit(status)
 
 
@@ -132,20 +151,9 @@ def _bytes_of(text: str) -> int:
     return round(size)
 
 
-def _capture(
-    collection: "Collection",
-    status: int,
-    asked: CaptureOptions,
-    workers: "WorkerOptions",
-    destination: "OutputOptions",
-    script: Path | None,
-) -> None:
-    from dataclasses import replace
-
-    from numdiff.capture.driver import supervisor
-    from numdiff.cli.capture_output import closing_lines, next_steps, print_lines
-    from numdiff.cli.capture_progress import shown_progress
-    from numdiff.text import counted
+def _request(collection: "Collection", status: int, asked: CaptureOptions) -> CaptureOptions:
+    """Say what was collected, and return the options that capture it. Raise if there is nothing."""
+    from numdiff.cli.capture_output import print_lines
 
     collected = collection.snapshot.manifest
     left_out = [*[f"any calls after the program's exit with status {status}"] * bool(status)]
@@ -156,21 +164,64 @@ def _capture(
             f"numdiff: collected {counted(len(collected.cases), 'case')} from {counted(calls, 'call')}",
             "left out: views, copies, new tensors, collectives, and calls that raised an exception",
             *(f"left out: {each}" for each in left_out),
+            *(f"WARNING left out: {each}" for each in collection.unseen),
             *(f"WARNING {each}" for each in collection.unmatched),
         ]
     )
     if not collected.cases:
         raise NumdiffError("no snapshot was written, as no call was collected")
-    print_lines(_CAPTURING)
-    request = replace(asked, targets=collection.targets, collected=True, left_out=left_out)
-    workers = replace(
-        workers, devices=workers.devices or [collection.device], import_path=collection.import_path
-    )
-    with shown_progress() as observer:
-        path, manifest = supervisor.capture(
-            request, workers, destination, inputs_from=collection.snapshot, observer=observer
-        )
+    return replace(asked, targets=collection.targets, collected=True, left_out=collection.unseen + left_out)
+
+
+def _capture(
+    calls: "Snapshot",
+    request: CaptureOptions,
+    workers: "WorkerOptions",
+    destination: "OutputOptions",
+    script: Path | None,
+) -> None:
+    """Capture the stored calls, and then delete them. If that is cut short, say how to finish it."""
+    from numdiff.capture.driver import supervisor
+    from numdiff.cli.capture_output import closing_lines, next_steps, print_lines
+    from numdiff.cli.capture_progress import shown_progress
+
+    def finishing(output: "Path | Url | None") -> list[str]:
+        command = _finishing_command(calls, request, workers, replace(destination, path=output))
+        return [
+            f"to finish the capture without the program, and then delete {calls.location}:",
+            f"  {command}",
+        ]
+
+    reminder, observer = Path(calls.location, "finish.txt"), None  # A killed process prints nothing.
+    try:
+        reminder.write_text("".join(f"{printable(line)}\n" for line in finishing(destination.path)), "utf-8")
+        print_lines([*_CAPTURING, f"  (if it is interrupted, {reminder} says how to finish it)"])
+        with shown_progress() as observer:
+            path, manifest = supervisor.capture(
+                request, workers, destination, inputs_from=calls, observer=observer
+            )
+    except BaseException:
+        print_lines(finishing((observer and observer.path) or destination.path))
+        raise
+    shutil.rmtree(calls.location, ignore_errors=True)
     lines = [*closing_lines(str(path), manifest), _YOUR_DATA, *next_steps(path, request, None)]
     if request.targets and script and not script.parent.samefile(os.curdir):
-        lines.append(f"  (with {script.parent} on PYTHONPATH, for the modules beside the script)")
+        option = shell_line(["--import-path", str(script.parent)])
+        lines.append(f"  (capture with {option} for the modules beside the script)")
     print_lines(lines)
+
+
+def _finishing_command(
+    calls: "Snapshot", request: CaptureOptions, workers: "WorkerOptions", destination: "OutputOptions"
+) -> str:
+    """Return the command that does what is left of the capture. It keeps the cases that are stored."""
+    from numdiff.capture.plan.calls import target_words
+
+    words = ["numdiff", "capture", *target_words(request), *replay_flags(request)]
+    words += ["--inputs-from", calls.location, "--device", ",".join(workers.devices)]
+    words += [word for folder in workers.import_path for word in ("--import-path", folder)]
+    words += ["--python", workers.python] if workers.python else []
+    words += ["--jobs", str(workers.jobs)] if workers.jobs else []
+    words += ["--timeout", f"{workers.timeout:g}"] if workers.timeout != DEFAULT_TIMEOUT else []
+    words += ["-o", str(destination.path), "--resume"] if destination.path else []
+    return shell_line([*words, *["--force"] * destination.force])

@@ -11,7 +11,7 @@ from numdiff.arrays import Array
 from numdiff.capture.leaves import encode_constant, encode_value, flatten, type_name
 from numdiff.capture.materialize import extent
 from numdiff.capture.plan.axes import axis_text
-from numdiff.capture.tensors import describe_tensor, on_host
+from numdiff.capture.tensors import describe_tensor, dtype_of, on_host
 from numdiff.compat import torch_private
 from numdiff.snapshot.manifest import Entry, Run
 
@@ -112,13 +112,27 @@ def copy_inputs(arguments: dict[str, Any]) -> tuple[Run, dict[str, Array]]:
         if (first := first_names.setdefault(id(tensor), name)) != name:
             entries[name], arrays[name] = replace(entries[first], key=name, same_as=first), arrays[first]
             continue
-        entry, copies = describe_tensor(tensor, "", name, copy=True)
+        entry, arrays[name] = _copy(tensor, name)
         storage = storages.setdefault(torch_private.storage_id(tensor), len(storages))
         entries[name] = replace(entry, storage=storage, parameter=isinstance(tensor, torch.nn.Parameter))
-        arrays[name] = on_host(copies[name])
     widths = {name: tensor.element_size() for name, tensor in leaves.tensors.items()}
     values = leaves.values | {name: encode_constant(each) for name, each in leaves.objects.items()}
     return Run(_in_least_storage(entries, widths), values, tree=leaves.tree), arrays
+
+
+def _copy(tensor: torch.Tensor, name: str) -> tuple[Entry, Array]:
+    """Copy a tensor with its axes in the order that they have in memory. A transpose then has its weight's bytes."""
+    axes = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    if axes == sorted(axes) or tensor.is_contiguous() or dtype_of(tensor).bits < 8:
+        entry, copies = describe_tensor(tensor, "", name, copy=True)
+        return entry, on_host(copies[name])
+    entry, copies = describe_tensor(tensor.detach().permute(axes), "", name, copy=True)
+    layout: dict[str, Any] = {
+        "shape": list(tensor.shape),
+        "stride": list(tensor.stride()),
+        "stored_axes": axes,
+    }
+    return replace(entry, requires_grad=tensor.requires_grad, **layout), on_host(copies[name])
 
 
 def _with_plain_tuples(value: Any) -> Any:

@@ -1,38 +1,146 @@
-"""Noticing that a program starts a Python process whose calls cannot be collected."""
+"""Watching a program's processes through ``/proc``, to name those whose calls are not collected.
+
+The collector reaches a process through its environment, which a shell script or ``exec`` may change in any way. So
+nothing here predicts what a command will do. It looks at which processes have loaded torch, and have no collector.
+"""
 
 import contextlib
-import functools
+import ctypes
+import itertools
 import os
-import re
-from collections.abc import Callable, Mapping, Sequence
+import sys
+import time
+from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-UNREACHED = "Python processes that the program started without its PYTHONPATH, or with -I, -E or -S"
+from numdiff.capture.driver.process import PACKAGE_VARIABLE
+from numdiff.collecting.reach import is_marked
+from numdiff.text import listed, truncate
 
-_LAUNCHERS = re.compile(r"python[\d.]*|pytest|torchrun|.*\.py")
-_ISOLATING = re.compile(r"(-[bBdOPqsuv]+ )*-[bBdOPqsuv]*[IES]")
+PAUSE = (
+    0.1  # Seconds between looks. Importing torch goes on for several times that after its library is loaded.
+)
+
+_UNREACHED = (
+    "the calls of {}, which loaded torch without the collector: "
+    f"a child process must inherit {PACKAGE_VARIABLE} and PYTHONPATH, as in PYTHONPATH=.:$PYTHONPATH, "
+    "and run Python 3.10 or later without -I, -E or -S"
+)
+_UNREADABLE = "any calls of {}, which numdiff may not inspect: run it as the same user as the program"
+_OUTLIVING = "any later calls of {}, which outlived the program: make the program wait for its children"
+_UNWATCHED = (
+    "any child process that did not inherit PYTHONPATH: this system does not let numdiff watch for those"
+)
+_LIBRARY = b"/libtorch_python."
+_GRACE = 3.0  # Seconds for helpers, such as multiprocessing's, to notice that the program has ended.
+_SET_CHILD_SUBREAPER = 36
+_NAMED, _WIDTH = 3, 60
 
 
-def report_unreached(subprocess: Any, startup: Path, report: Callable[[str], None]) -> None:
-    """Make the ``subprocess`` module report each Python that it starts and that will not import from ``startup``."""
-    start = subprocess.Popen.__init__
+class _Image(NamedTuple):
+    """A process as it runs one executable. After an ``exec`` it has the same id, and is another image."""
 
-    @functools.wraps(start)
-    def start_and_report(process: Any, *args: Any, **kwargs: Any) -> None:
-        start(process, *args, **kwargs)
-        with contextlib.suppress(Exception):  # The program must not see an error of ours.
-            if is_unreached(process.args, kwargs.get("env"), startup):
-                report(UNREACHED)
-
-    subprocess.Popen.__init__ = start_and_report
+    pid: int
+    command: bytes
+    addresses: tuple[bytes, ...]  # Of its code, stack, arguments and environment.
 
 
-def is_unreached(command: str | Sequence[Any], environment: Mapping[str, str] | None, startup: Path) -> bool:
-    """Return whether ``Popen``'s arguments start a Python that will not have ``startup`` on its path."""
-    program, *words = command.split() if isinstance(command, str) else map(os.fsdecode, command)
-    if not _LAUNCHERS.fullmatch(name := os.path.basename(program)):
+class ChildWatcher:
+    """Watches all the processes that this one starts from now on, and those that they start."""
+
+    def __init__(self, spool: Path) -> None:
+        self._spool = spool
+        self._can_watch = _adopt_orphans(True)
+        self._is_ours = dict.fromkeys(self._pids(), False)
+        self._collected: set[_Image] = set()
+        self._sightings: dict[_Image, Counter[str]] = {}  # Of each image that is not collected, and why.
+        self._running: list[_Image] = []
+
+    def close(self) -> None:
+        """Stop adopting orphans."""
+        _adopt_orphans(False)
+
+    def look(self, program: int | None) -> None:
+        """Look at each process once. The status of the one with the id ``program`` is left for the caller."""
+        pids = self._pids()
+        self._is_ours = {pid: ours for pid, ours in self._is_ours.items() if pid in pids}
+        self._running = []
+        for pid in pids:
+            with contextlib.suppress(OSError):  # It has just ended.
+                if self._descends(pid):
+                    self._inspect(pid)
+                    if pid != program:  # An orphan that has ended is this process's to clear away.
+                        os.waitpid(pid, os.WNOHANG)
+
+    def unseen(self) -> list[str]:
+        """Return a sentence for each kind of process that was not collected. The program must have ended."""
+        if not self._can_watch:
+            return [_UNWATCHED]
+        deadline = time.monotonic() + _GRACE
+        self.look(None)
+        while any(self._is_ours.values()) and time.monotonic() < deadline:
+            time.sleep(PAUSE)
+            self.look(None)
+        # One sighting proves nothing, since the list of mappings is cut short if the process ends meanwhile.
+        images = {
+            why: [image for image, seen in self._sightings.items() if seen[why] > 1]
+            for why in (_UNREACHED, _UNREADABLE)
+        }
+        images[_OUTLIVING] = self._running
+        names = {why: list(dict.fromkeys(_name(each.command) for each in images[why])) for why in images}
+        return [why.format(listed(each, _NAMED)) for why, each in names.items() if each]
+
+    def _pids(self) -> set[int]:
+        return {int(name) for name in os.listdir("/proc") if name.isdecimal()} if self._can_watch else set()
+
+    def _descends(self, pid: int) -> bool:
+        """Return whether a process is below this one. That never changes, since orphans are adopted."""
+        if pid not in self._is_ours:
+            parent = int(_status(pid)[1])
+            self._is_ours[pid] = parent == os.getpid() or (parent > 0 and self._descends(parent))
+        return self._is_ours[pid]
+
+    def _inspect(self, pid: int) -> None:
+        status = _status(pid)
+        image = _Image(pid, Path(f"/proc/{pid}/cmdline").read_bytes(), (*status[23:26], *status[45:49]))
+        if not image.command:  # It has ended, or is in the middle of an ``exec``.
+            return
+        self._running.append(image)
+        if image in self._collected:
+            return
+        try:
+            maps = Path(f"/proc/{pid}/maps").read_bytes()
+        except PermissionError:
+            self._sightings.setdefault(image, Counter())[_UNREADABLE] += 1
+            return
+        if is_marked(maps, self._spool):
+            self._collected.add(image)
+            self._sightings.pop(image, None)  # A ``.pth`` file may import torch before the collector starts.
+        elif _LIBRARY in maps:
+            self._sightings.setdefault(image, Counter())[_UNREACHED] += 1
+
+
+def _adopt_orphans(adopting: bool) -> bool:
+    """Choose whether a descendant whose parent ends becomes this process's child, in place of init's.
+
+    Return whether this system can do that, and lists its processes.
+    """
+    if sys.platform != "linux" or not os.path.exists(f"/proc/{os.getpid()}/maps"):
         return False
-    path = (os.environ if environment is None else environment).get("PYTHONPATH", "")
-    is_isolated = name.startswith("python") and _ISOLATING.match(" ".join(words))
-    return bool(is_isolated) or str(startup) not in path.split(os.pathsep)
+    return bool(ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (adopting, 0, 0, 0))) == 0)
+
+
+def _status(pid: int) -> list[bytes]:
+    """Return the fields of ``/proc/PID/stat`` from the third on. The second is a name, which may hold anything."""
+    if fields := Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split():
+        return fields
+    raise ProcessLookupError(pid)
+
+
+def _name(command: bytes) -> str:
+    """Return the start of a command. Snapshots get shared, so it has no absolute path, and no option such as a key."""
+    words = command.decode(errors="replace").rstrip("\0").split("\0")
+    start = itertools.takewhile(lambda word: not word.startswith("--"), words)
+    shown = " ".join(os.path.basename(word) if os.path.isabs(word) else word for word in start)
+    return f"'{truncate(shown, _WIDTH)}'"

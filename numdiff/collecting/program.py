@@ -1,11 +1,14 @@
 """Running the user's program with its own streams, and with the collector in each of its Python processes."""
 
+import contextlib
 import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
+import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +16,8 @@ from numdiff.capture.calls.targets import parse_target
 from numdiff.capture.driver.process import PACKAGE_VARIABLE, interpreter
 from numdiff.capture.worker import bootstrap
 from numdiff.collecting import sitecustomize
-from numdiff.collecting.spool import REQUEST, STARTUP, CollectRequest
+from numdiff.collecting.children import PAUSE, ChildWatcher
+from numdiff.collecting.spool import REQUEST, STARTUP, CollectRequest, report_unseen
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.serde import dumps
 from numdiff.snapshot.storage.borrowed_hash import LENDER_VARIABLE
@@ -79,22 +83,36 @@ def run_program(command: list[str], python: str | None, request: CollectRequest,
         environment["PATH"] = os.pathsep.join(
             [os.path.dirname(executable), environment.get("PATH", os.defpath)]
         )
-    try:
-        process = subprocess.Popen([executable, *command], env=environment, close_fds=False)
-    except OSError as error:
-        raise NumdiffError(f"cannot run {executable}: {error.strerror}") from None
-    status = _wait(process)
+    with contextlib.closing(ChildWatcher(spool)) as children:
+        try:
+            process = subprocess.Popen([executable, *command], env=environment, close_fds=False)
+        except OSError as error:
+            raise NumdiffError(f"cannot run {executable}: {error.strerror}") from None
+        status = _wait(process, children)
+        if request.functions or request.operators:
+            report_unseen(spool, children.unseen())
     return status if status >= 0 else 128 - status
 
 
-def _wait(process: subprocess.Popen[bytes]) -> int:
-    """Wait for the program. The terminal sends it Ctrl-C itself, and it decides whether to end."""
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+@contextlib.contextmanager
+def surviving_interrupts() -> Iterator[None]:
+    """Let Ctrl-C pass this process by. The terminal sends it to the program too, which decides whether to end."""
+    handler = signal.getsignal(signal.SIGINT)
+    if handler != signal.SIG_IGN:  # Unlike a handler, that would be inherited.
+        signal.signal(signal.SIGINT, lambda *_: None)
     try:
-        return process.wait()
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def _wait(process: subprocess.Popen[bytes], children: ChildWatcher) -> int:
+    try:
+        while process.poll() is None:
+            children.look(process.pid)
+            time.sleep(PAUSE)
+        return process.returncode
     except SystemExit:  # This process was told to end.
         process.terminate()
         process.wait()
         raise
-    finally:
-        signal.signal(signal.SIGINT, handler)

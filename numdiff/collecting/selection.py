@@ -1,4 +1,4 @@
-"""Joining what a program's processes collected, fitting it into the budget, and making it a snapshot of inputs."""
+"""Joining what a program's processes collected, and fitting it into the budget."""
 
 import json
 from collections import Counter, defaultdict
@@ -12,20 +12,20 @@ from numdiff.collecting.spool import (
     CASE_SHARE,
     JOURNAL_SUFFIX,
     OVER_BUDGET,
+    SHARED_FROM,
+    STARTUP,
     TALLY_SUFFIX,
     TOO_LARGE,
     CollectRequest,
     Tally,
 )
-from numdiff.snapshot.manifest import SHARED, Case, Entry, KernelInfo
+from numdiff.snapshot.manifest import Case, KernelInfo
 from numdiff.snapshot.reader import SafetensorsStore, Snapshot
 from numdiff.snapshot.serde import from_json
 from numdiff.snapshot.storage.folder import LocalFolder
-from numdiff.snapshot.storage.safetensors_io import write_tensors
 from numdiff.snapshot.writing.local import new_manifest
 from numdiff.text import counted, listed
 
-_SHARED_FROM = 1 << 16  # Bytes. A smaller input stays in the file of each case that has it.
 _NAMED = 3
 
 
@@ -33,11 +33,12 @@ _NAMED = 3
 class Collection:
     """The calls that are to be captured."""
 
-    snapshot: Snapshot  # Its cases have only their inputs.
+    snapshot: Snapshot  # Its cases have only their inputs, which lie in the spool.
     device: str  # The kind.
     targets: list[str]  # The functions and modules that the cases need.
-    import_path: list[str]  # The program's.
-    left_out: list[str]  # As sentences.
+    import_path: list[str]  # The program's, if there are any targets.
+    unseen: list[str]  # A sentence for each kind of process or code whose calls could not even be counted.
+    left_out: list[str]  # Likewise for the calls that were seen.
     unmatched: list[str]  # A sentence for each option that picked nothing that the program called.
 
 
@@ -66,15 +67,19 @@ def select_calls(spool: Path, request: CollectRequest, device: str | None) -> Co
         for name in kernels_kept
     }
     folder = LocalFolder(str(spool))
-    manifest = replace(new_manifest(kernels=infos, cases=list(_laid_out(kept, spool))), complete=True)
+    manifest = replace(new_manifest(kernels=infos, cases=kept), complete=True)
     functions = [each for each in request.functions if any(map(parse_target(each).picks, kernels_kept))]
     imported = {parse_target(each).source for each in functions}
     modules = [info.target for info in infos.values() if info.target and info.target not in imported]
+    import_path = [
+        each for each in total.import_path if Path(each) != spool / STARTUP and Path(each).exists()
+    ]
     return Collection(
         Snapshot("the collected calls", manifest, SafetensorsStore(folder), folder),
         kind,
         list(dict.fromkeys([*modules, *functions])),
-        total.import_path,
+        import_path if modules or functions else [],
+        total.unseen,
         list(_left_out(total, reduced)),
         list(_unmatched(request, total)),
     )
@@ -116,7 +121,7 @@ def _bytes_beside(case: Case, stored: set[str]) -> int:
     """Return about how many bytes a case adds to a snapshot that has the inputs with these keys."""
     assert case.call is not None
     sizes = {entry.key: entry.nbytes for entry in case.inputs.tensors.values()}
-    new = sum(size for key, size in sizes.items() if key not in stored or size < _SHARED_FROM)
+    new = sum(size for key, size in sizes.items() if key not in stored or size < SHARED_FROM)
     return new + result_bytes(case.inputs, case.call)
 
 
@@ -167,30 +172,10 @@ def _choose(cases: list[Case], elementwise: set[str], request: CollectRequest) -
     return chosen
 
 
-def _laid_out(cases: list[Case], spool: Path) -> Iterator[Case]:
-    """Yield the cases with their inputs in one file each, apart from large ones that several have."""
-    store = SafetensorsStore(LocalFolder(str(spool)))
-    users = Counter(key for case in cases for key in {entry.key for entry in case.inputs.tensors.values()})
-    (spool / SHARED).mkdir()
-    for number, case in enumerate(cases):
-        tensors: dict[str, Entry] = {}
-        own, file = {}, f"inputs-{number}.safetensors"
-        for name, entry in case.inputs.tensors.items():
-            if users[entry.key] > 1 and entry.nbytes >= _SHARED_FROM:
-                tensors[name] = replace(entry, file=f"{SHARED}/{entry.file}")
-                if (spool / entry.file).exists():
-                    (spool / entry.file).rename(spool / tensors[name].file)
-            else:
-                tensors[name], own[name] = replace(entry, file=file, key=name), store.array(entry)
-        write_tensors(spool / file, own)
-        yield replace(case, inputs=replace(case.inputs, tensors=tensors))
-
-
 def _left_out(total: Tally, reduced: Counter[str]) -> Iterator[str]:
     def most_frequent(kernels: dict[str, int]) -> str:
         return listed([kernel for kernel, _ in Counter(kernels).most_common()], _NAMED)
 
-    yield from total.unseen
     if total.compiled_graphs:
         yield f"the kernels that torch.compile generated: {counted(total.compiled_graphs, 'graph')}"
     for reason, kernels in sorted(

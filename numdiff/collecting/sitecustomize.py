@@ -12,7 +12,8 @@ import sys
 
 def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    places = [at for at, entry in enumerate(sys.path) if os.path.abspath(entry) == here]
+    sys.path[:] = [entry for at, entry in enumerate(sys.path) if at not in places]
     package = os.environ.get("NUMDIFF_RUN_PACKAGE")
     if package and sys.version_info >= (3, 10) and "numdiff" not in sys.modules:
         spec = importlib.util.spec_from_file_location("numdiff", os.path.join(package, "__init__.py"))
@@ -25,6 +26,8 @@ def _start() -> None:
         sys.modules[__name__] = own
     else:
         importlib.import_module(__name__)
+    # Some programs, such as Inductor, give their children a PYTHONPATH that they make from this.
+    sys.path.insert(min(places, default=0), here)
 
 
 if __name__ == "sitecustomize":

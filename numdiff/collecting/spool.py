@@ -4,6 +4,7 @@ Each process appends its cases to a journal as they are made, and rewrites its t
 crashes or is killed loses at most a moment's counts. Tensors are named by their content, and stored once.
 """
 
+import contextlib
 import os
 import time
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ REQUEST = "request.json"
 STARTUP = "startup"  # The folder on ``PYTHONPATH`` through which a process begins to collect.
 JOURNAL_SUFFIX, TALLY_SUFFIX = ".jsonl", ".tally"
 CASE_SHARE = 4  # No case takes more than a quarter of the budget.
+SHARED_FROM = 1 << 16  # Bytes. A smaller input stays in the file of each case that has it.
 # What is left out is described by these words, or by an operator's kind.
 TOO_LARGE = "calls that are too large for --max-size"
 OVER_BUDGET = "calls beyond --max-size or --max-cases"
@@ -51,6 +53,12 @@ def write_tally(stem: Path, tally: Tally) -> None:
     unfinished = stem.with_suffix(".next")
     unfinished.write_text(dumps(tally), encoding="ascii")
     unfinished.replace(stem.with_suffix(TALLY_SUFFIX))
+
+
+def report_unseen(spool: Path, unseen: list[str]) -> None:
+    """Add sentences about calls that could not even be counted."""
+    with contextlib.suppress(OSError):
+        write_tally(process_stem(spool), Tally(unseen=unseen))
 
 
 def process_stem(spool: Path) -> Path:

@@ -4,7 +4,6 @@ Nothing imports torch or NumPy before the program does, since a program may firs
 """
 
 import atexit
-import contextlib
 import importlib.machinery
 import json
 import os
@@ -15,9 +14,9 @@ from types import ModuleType
 from typing import Any
 
 from numdiff.capture.calls.targets import parse_target
-from numdiff.collecting.children import report_unreached
 from numdiff.collecting.main_module import NOT_IMPORTABLE, at_main_guard, importable_name, main_name
-from numdiff.collecting.spool import REQUEST, STARTUP, CollectRequest, Tally, process_stem, write_tally
+from numdiff.collecting.reach import mark_as_collected
+from numdiff.collecting.spool import REQUEST, CollectRequest, report_unseen
 from numdiff.snapshot.serde import from_json
 
 
@@ -28,6 +27,7 @@ def start(spool: str) -> None:
     except FileNotFoundError:  # The program has ended, and a child outlives it.
         return
     if request.functions or request.operators:
+        mark_as_collected(Path(spool))
         _Process(Path(spool), request).watch_imports()
 
 
@@ -39,7 +39,6 @@ class _Process:
         self._watch: Callable[[ModuleType, str], None] = lambda *named: self._waiting.append(named)
         self._after_import: dict[str, Callable[[Any], None]] = {
             "torch": lambda torch: self._begin(),
-            "subprocess": lambda module: report_unreached(module, self._spool / STARTUP, self._report_unseen),
             "multiprocessing.spawn": self._watch_spawned_main,
         }
 
@@ -70,8 +69,7 @@ class _Process:
         spawn.prepare = prepare_and_watch
 
     def _report_unseen(self, what: str) -> None:
-        with contextlib.suppress(OSError):
-            write_tally(process_stem(self._spool), Tally(unseen=[what]))
+        report_unseen(self._spool, [what])
 
     def _is_named(self, module: str) -> bool:
         return any(target.picks_module(module) for target in self._targets)

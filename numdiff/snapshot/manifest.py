@@ -169,7 +169,7 @@ class Slope:
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """One stored tensor. Its bytes are its values in row-major order, whatever its strides were."""
+    """One stored tensor. A store gives its values in row-major order, whatever its strides were."""
 
     file: str  # From the snapshot's root.
     key: str  # Its name in that file.
@@ -200,6 +200,8 @@ class Entry:
     model_noise: ModelNoise | None = None  # In a recording, if the rounding noise was measured.
     stepped: bool = False  # In a recording: a weight or state as a recorded step of the optimizer left it.
     slope: Slope | None = None  # Of a reference's gradient: an element that finite differences contradict.
+    # Of a shared input: its file holds ``tensor.permute(stored_axes)``, so that a weight and its transpose are one.
+    stored_axes: list[int] | None = None
 
     @property
     def nbytes(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from numdiff.arrays import Array
+from numdiff.arrays import Array, permuted
 from numdiff.capture_options import CaptureOptions
 from numdiff.errors import DamagedError, NumdiffError
 from numdiff.snapshot.ids import GRAD, TensorId, case_identity, is_safe_path, join_id, no_match, role, selects
@@ -194,7 +194,13 @@ class SafetensorsStore:
             raise DamagedError(arrays)
         if entry.key not in arrays:
             raise DamagedError(f"{self.folder.describe(entry.file)} lacks the tensor {entry.key!r}")
-        return as_declared(arrays[entry.key], entry.dtype)
+        array, axes = as_declared(arrays[entry.key], entry.dtype), entry.stored_axes
+        if axes is None:
+            return array
+        if sorted(axes) != list(range(len(array.shape))) or array.dtype.bits < 8:
+            where = self.folder.describe(entry.file)
+            raise DamagedError(f"{entry.key!r} in {where} does not have the axes that the manifest gives it")
+        return permuted(array, [axes.index(axis) for axis in range(len(axes))])
 
     def keys(self, file: str) -> list[str]:
         """Return the names of the tensors in a file, or [] if it is damaged."""

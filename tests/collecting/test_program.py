@@ -1,11 +1,9 @@
 """Collecting from a test suite, whose tests also check that nothing disturbs them."""
 
 import os
-from pathlib import Path
 
 import pytest
 
-from numdiff.collecting.children import UNREACHED, is_unreached
 from numdiff.collecting.program import run_program
 from numdiff.collecting.selection import select_calls
 from numdiff.collecting.spool import CollectRequest
@@ -107,7 +105,7 @@ def child():
 
 
 if __name__ == "__main__":
-    subprocess.run([sys.executable, "-I", "-c", ""], check=True)
+    subprocess.run(f"PYTHONPATH=. {sys.executable} -c 'import torch'", shell=True, check=True)
     multiprocessing.get_context("spawn").Process(target=child).start()
 """
 CUSTOM_OPERATOR = """
@@ -151,7 +149,7 @@ def test_each_test_of_a_function_is_a_case_that_names_it_though_xdist_ran_it(col
 
 def test_compiled_code_is_reported_as_unseen(collected):
     assert "the kernels that torch.compile generated: 1 graph" in collected.left_out
-    assert not cases_of(collected, "library:traced")
+    assert not cases_of(collected, "library:traced") and not collected.unseen
 
 
 def test_threads_and_dispatch_modes_are_seen_but_no_printing_and_no_call_that_raised(collected):
@@ -159,7 +157,7 @@ def test_threads_and_dispatch_modes_are_seen_but_no_printing_and_no_call_that_ra
     assert operators == {"aten.mul.Tensor", "aten.exp", "aten.cos", "aten.sin", "aten.sinh"}
 
 
-def test_a_spawned_child_has_the_scripts_functions_and_an_isolated_one_is_reported(
+def test_a_spawned_child_has_the_scripts_functions_and_one_without_the_path_is_named(
     tmp_path, tmp_path_factory
 ):
     (script := tmp_path / "spawning.py").write_text(SPAWNING)
@@ -171,19 +169,5 @@ def test_a_spawned_child_has_the_scripts_functions_and_an_isolated_one_is_report
     assert run_program([str(script)], None, request, spool) == 0
     collected = select_calls(spool, request, None)
     assert list(collected.snapshot.manifest.kernels) == ["library:half", "spawning:step"]
-    assert collected.left_out == [UNREACHED]
-
-
-@pytest.mark.parametrize(
-    ("command", "path", "is_missed"),
-    [
-        (["python3.12", "train.py", "-I"], ["src", "startup"], False),
-        (["python", "-m", "pytest", "-S"], ["startup"], False),
-        (["git", "status"], [], False),
-        ([Path("bin/python"), "train.py"], ["src"], True),
-        (["python", "-u", "-sE", "train.py"], ["startup"], True),
-        ("torchrun train.py", [], True),
-    ],
-)
-def test_a_python_child_is_missed_if_it_ignores_or_loses_the_path(command, path, is_missed):
-    assert is_unreached(command, {"PYTHONPATH": os.pathsep.join(path)}, Path("startup")) == is_missed
+    (said,) = collected.unseen
+    assert "-c import torch', which loaded torch without the collector" in said and not collected.left_out

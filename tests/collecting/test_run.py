@@ -2,9 +2,12 @@
 
 import json
 import re
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,7 +17,9 @@ from command import environment, numdiff
 from report_schema import validate
 from typer.testing import CliRunner
 
+from numdiff.capture.tensors import to_array
 from numdiff.cli.app import app
+from numdiff.snapshot.integrity import digest
 
 OPS = """
 import os
@@ -98,6 +103,7 @@ Dense.apply(x)
 cube(x)  # It has no derivative.
 with torch.no_grad():
     torch.randn(1, 160) @ weight
+    weight.t() @ weight
     renamed(torch.randn(3, 5).t(), 3.0, shift=1.0)
     configured(x, object())
     torch.ops.mylib.square(x)
@@ -238,11 +244,17 @@ def test_growing_shapes_are_sampled(old):
     assert old.manifest["kernels"]["aten._softmax"]["calls"] == 20
 
 
-def test_a_shared_weight_is_stored_once_also_by_a_replay(old, new):
+def test_a_shared_weight_and_its_transpose_are_stored_once_also_by_a_replay(old, new):
+    weight = torch.randn(160, 128, generator=torch.Generator().manual_seed(0))
     for side in (old, new):
-        entries = [entry for case in side.cases("aten.mm") for entry in case["inputs"]["tensors"].values()]
-        files = [entry["file"] for entry in entries if entry["shape"] == [160, 128]]
-        assert len(files) == 2 and len(set(files)) == 1
+        cases = side.cases("aten.mm")
+        entries = [entry for case in cases for entry in case["inputs"]["tensors"].values()]
+        files = [entry["file"] for entry in entries if sorted(entry["shape"]) == [128, 160]]
+        assert len(files) == 5 and len(set(files)) == 1
+        both = next(case for case in cases if case["params"]["self"] == "128x160")
+        assert torch.equal(side.load(both["backends"]["eager"]["tensors"]["output"]), weight.t() @ weight)
+        transpose = both["inputs"]["tensors"]["self"]
+        assert transpose["stride"] == [1, 128] and transpose["digest"] == digest(to_array(weight.t()))
         assert inside("show", side.path, "--check").exit_code == 0
 
 
@@ -260,7 +272,8 @@ def test_it_says_what_it_left_out_and_whose_data_it_holds(ran, old):
         assert re.search(r"left out: random operators: \d+ calls of aten.normal_", said)
         assert "left out: any calls after the program's exit with status 3" in said
     assert "WARNING --ops absent matches no operator" in ran.stderr
-    assert re.search(r"the program has ended.*\n.*--max-cases shortens this.*\ncapturing", ran.stderr)
+    assert re.search(r"the program has ended.*\n.*--max-cases shortens this.*\n.*\ncapturing", ran.stderr)
+    assert not list(old.path.parent.glob("old-calls-*"))
     assert "the program's own activations and weights" in ran.stderr
     assert "y = swish(x @ weight) (3 calls)" in inside("show", old.path, "mylib.ops:Swish/*").stdout
 
@@ -370,6 +383,51 @@ def test_a_program_that_computes_nothing_leaves_no_snapshot(tmp_path):
     done = numdiff("run", "-o", "old", "--", "idle.py", cwd=tmp_path, input="hello", status=2)
     assert done.stdout == "hello\n" and "no call was collected" in done.stderr
     assert not (tmp_path / "old").exists()
+
+
+INTERRUPTING = """
+import os, signal, time
+from pathlib import Path
+
+import torch
+
+
+def first(x):
+    return x + 1
+
+
+def second(x):
+    if __name__ != "__main__" and Path("pid").exists():
+        while not Path("old/journal.jsonl").read_text():
+            time.sleep(0.01)
+        os.kill(int(Path("pid").read_text()), signal.SIGINT)
+        time.sleep(600)
+    return x.sigmoid().add_(1)  # Its backward pass raises.
+
+
+if __name__ == "__main__":
+    Path("pid").write_text(str(os.getppid()))
+    first(torch.ones(64)), second(torch.full((2,), 2.0, requires_grad=True))
+"""
+
+
+def test_an_interrupted_capture_is_finished_by_the_printed_command_without_the_program(tmp_path):
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/train.py").write_text(INTERRUPTING)
+    options = ("-o", "old", "--function", "__main__:*", "--no-ops", "--no-noise", "--jobs", 1)
+    cut = numdiff(
+        "run", *options, "--", "src/train.py", cwd=tmp_path, status=130, preexec_fn=as_in_a_terminal
+    )
+    (reminder,) = tmp_path.glob("old-calls-*/finish.txt")
+    assert reminder.read_text() in cut.stderr
+    (tmp_path / "pid").unlink()
+    done = numdiff(*shlex.split(reminder.read_text().splitlines()[1])[1:], cwd=tmp_path, status=0)
+    assert "1 already stored" in done.stdout and "--inputs-from old -o old-new" in done.stdout
+    old = Captured(tmp_path / "old")
+    assert old.manifest["complete"] and "inputs_from" not in old.manifest["request"]
+    assert old.cases("train:second")[0]["call"]["no_backward"] and old.tensors("train:second", "own")
+    assert not (tmp_path / "pid").exists()
 
 
 @pytest.mark.gpu

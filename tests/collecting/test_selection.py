@@ -1,14 +1,22 @@
 """Sampling calls and fitting them into the budget, with a collector in this process."""
 
+import itertools
+import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from numdiff.capture.tensors import to_array
+from numdiff.capture_options import CaptureOptions
 from numdiff.collecting.collector import Collector, SeenCall
 from numdiff.collecting.sampling import Sampler
 from numdiff.collecting.selection import select_calls
 from numdiff.collecting.spool import CollectRequest
+from numdiff.collecting.stored_calls import store_calls
+from numdiff.errors import DamagedError
+from numdiff.snapshot.integrity import digest
 
 
 @pytest.fixture
@@ -28,6 +36,7 @@ def collect(tmp_path):
         found = select_calls(tmp_path, request, None)
         return SimpleNamespace(
             cases=found.snapshot.manifest.cases,
+            snapshot=found.snapshot,
             kernels=found.snapshot.manifest.kernels,
             left_out="\n".join(found.left_out),
         )
@@ -87,6 +96,32 @@ def test_a_small_view_does_not_bring_its_whole_buffer(collect):
     (case,) = collect([("aten.op", torch.zeros(10**6)[500_001:500_009])]).cases
     entry = case.inputs.tensors["x0"]
     assert entry.storage_bytes <= 256 + 32 and entry.offset * 4 % 256 == 500_001 * 4 % 256
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.complex128])
+def test_every_order_of_a_weights_axes_is_one_stored_tensor_and_reads_back_as_it_was(collect, dtype):
+    weight = torch.arange(24).reshape(2, 3, 4).to(dtype)
+    views = [weight.permute(axes) for axes in itertools.permutations(range(3))]
+    found = collect([("aten.op", each) for each in views], sample=False)
+    entries = [case.inputs.tensors["x0"] for case in found.cases]
+    assert len({entry.file for entry in entries}) == 1
+    for entry, view in zip(entries, views, strict=True):
+        assert digest(found.snapshot.store.array(entry)) == digest(to_array(view))
+        assert torch.equal(view.permute(entry.stored_axes or (0, 1, 2)), weight)
+        assert (entry.shape, entry.stride) == (list(view.shape), list(view.stride()))
+    with pytest.raises(DamagedError, match="does not have the axes"):
+        found.snapshot.store.array(replace(entries[0], stored_axes=[0, 0, 7]))
+
+
+def test_calls_that_cannot_be_kept_beside_the_output_go_to_the_temporary_folder(
+    collect, tmp_path, monkeypatch
+):
+    spooled = collect([("aten.op", torch.ones(2, 3).t())]).snapshot
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    calls = store_calls(spooled, CaptureOptions(), tmp_path / "file" / "old")
+    assert calls.location.startswith(str(tmp_path / "numdiff-calls-"))
+    assert calls.store.array(calls.manifest.cases[0].inputs.tensors["x0"]).shape == (3, 2)
 
 
 def test_a_call_that_cannot_be_stored_is_counted(collect):

@@ -193,6 +193,8 @@ def _load_entry(entry: Entry, source: Store, target: MemoryStore) -> Entry:
     """Copy a stored tensor into fresh memory, since a file's tensors are not aligned and the file may be replaced."""
     array = source.array(entry)
     data = np.array(array.raw(0, array.size))
+    if entry.stored_axes is not None:  # The case may also have the same weight untransposed.
+        entry = replace(entry, key=f"{entry.key}{entry.stored_axes}", stored_axes=None)
     target.add(FILE, {entry.key: Array(array.dtype, array.shape, MemorySource(data))})
     parts = {name: _load_entry(part, source, target) for name, part in entry.parts.items()}
     found: dict[str, Any] = {

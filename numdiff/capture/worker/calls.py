@@ -6,7 +6,6 @@ A snapshot gives only names. An operator is called if it computes, and a functio
 import contextlib
 import functools
 import importlib
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from operator import attrgetter
@@ -46,10 +45,9 @@ _ALWAYS_FLOAT32 = ("state_steps", "lr", "grad_scale", "inv_scale", "found_inf")
 class CallRunner:
     """Holds the code that the command line names, and runs collected calls."""
 
-    def __init__(self, request: CaptureOptions, import_path: list[str]) -> None:
+    def __init__(self, request: CaptureOptions) -> None:
         """Import the targets, apart from globs over modules. Those are imported as the calls need them."""
         track_definitions()
-        sys.path[:0] = import_path
         self._is_replay = request.inputs_from is not None
         self._targets = list(map(parse_target, request.targets))
         self._module = functools.cache(import_source)
@@ -122,7 +120,9 @@ class CallRunner:
                     copy_files(LocalFolder(job.stored_root or "."), [file], root)
                     self._copied.add(file)
                 store.files[entry.file].pop(entry.key, None)
-                tensors[name] = replace(entry, file=file)
+                tensors[name] = replace(
+                    entry, file=file, key=stored[name].key, stored_axes=stored[name].stored_axes
+                )
         store.files = {file: arrays for file, arrays in store.files.items() if arrays}
         return replace(case, inputs=replace(case.inputs, tensors=tensors))
 

@@ -168,8 +168,9 @@ def _load(
     prepare_inductor()
     prepare_device_sharing()
     home = os.getcwd()
+    sys.path[:0] = options.import_path
     with DEVICE_LOCK.shared():
-        calls = CallRunner(request, options.import_path) if request.collected else None
+        calls = CallRunner(request) if request.collected else None
         kernels = {} if calls else load_kernels(request.targets or list(QUICK_SET))
     folder = os.getcwd()
     os.chdir(home)  # While the targets' paths are in use.

@@ -36,7 +36,7 @@ class DerivedStore:
         The sources become its parts, so that an edit to one of their files is still noticed.
         """
         first = next(iter(sources.values()))
-        identity = recipe, *((each.file, each.key) for each in sources.values())
+        identity = recipe, *((each.file, each.key, str(each.stored_axes)) for each in sources.values())
         if identity not in self._made:
             made = Entry(
                 first.file, f"{first.key} (view {len(self._made)})", array.dtype.name, [*array.shape]

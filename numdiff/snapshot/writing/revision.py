@@ -94,7 +94,7 @@ class _CaseRewriter:
                 file = file.removesuffix(".safetensors") + "~.safetensors"
             source = self.old if id(entry) in self._old_entries else self._new
             files[file][entry.key] = source.store.array(entry)
-            return replace(entry, file=file)
+            return replace(entry, file=file, stored_axes=None)
 
         case = map_entries(case, relocate)
         for file, arrays in files.items():
