@@ -18,10 +18,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from numdiff.capture.noise.operands import (
+    FLOATS,
+    DispatchedCall,
+    at_most_single,
+    has_subclass,
+    is_rounded,
+    leaves,
+    parts_of,
+    widened,
+)
 from numdiff.compat.torch_private import UntracedDispatchMode
 
-# Narrower types are left out. Casting to one is quantisation, which every correct implementation does alike.
-_ROUNDED = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # Library functions in float32 and float64 are a few last places off, and no fault is nearly as small as this.
 _WIDE_ROUNDING = 16
 # The standard deviation of an operand's relative error, in roundings. One real rounding has 0.21.
@@ -35,7 +43,6 @@ _OWN_SHARE = _RANDOM_SHARE = 0.7
 _MOST_OWN_RMS, _MOST_OWN_PEAK = 16, 32
 _TF32_ROUNDING = 2.0**-9  # Tensor cores truncate to 10 bits.
 
-_SEQUENCES = (tuple, list)
 _EXPONENT_BITS, _MULTIPLIER = 0x7FF << 52, 0x2545F4914F6CDD1D
 _UNIFORM = math.sqrt(12)  # The width of a uniform distribution whose standard deviation is 1.
 
@@ -78,23 +85,6 @@ class Operators:
     examined: dict[tuple[int, Any], _Examined] = field(default_factory=dict)  # By a call's place in a run.
 
 
-class _Call(NamedTuple):
-    operator: Any
-    args: Any
-    kwargs: Any
-
-    def arguments(self) -> list[Any]:
-        return _leaves([*self.args, *self.kwargs.values()])
-
-    def tensors(self) -> list[Any]:
-        """Make the call, and return the leaves of its results and then of its arguments."""
-        return _leaves(self.operator(*self.args, **self.kwargs)) + self.arguments()
-
-    def map(self, change: Callable[[Any], Any]) -> "_Call":
-        kwargs = {name: _mapped(change, each) for name, each in self.kwargs.items()}
-        return _Call(self.operator, _mapped(change, self.args), kwargs)
-
-
 def rounding_unit(dtype: torch.dtype) -> float:
     """Return the relative size of one rounding of a dtype, as the noise runs make it."""
     info = torch.finfo(dtype)
@@ -104,11 +94,6 @@ def rounding_unit(dtype: torch.dtype) -> float:
 def operand_error(dtype: torch.dtype, *, tf32: bool) -> float:
     """Return the standard deviation of the relative error that the terms of a sum get in float32 or float64."""
     return _OPERAND_ERROR * (_TF32_ROUNDING if tf32 else _ACCUMULATED * rounding_unit(dtype))
-
-
-def parts_of(tensor: Tensor) -> Tensor:
-    """Return a real tensor as it is, and a complex one with a last axis for its two parts."""
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 class RandomRounding(UntracedDispatchMode):
@@ -122,11 +107,11 @@ class RandomRounding(UntracedDispatchMode):
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = _Call(operator, args, kwargs or {})
-        if any(each is not Tensor and each is not torch.nn.Parameter for each in types):
-            return NotImplemented  # A subclass, such as a jagged tensor, comes back with its plain tensors.
+        call = DispatchedCall(operator, args, kwargs or {})
+        if has_subclass(types):
+            return NotImplemented
         if not _computes(call):
-            return operator(*args, **call.kwargs)
+            return call.run()
         self._calls += 1
         examined, key = self._operators.examined, (self._calls, operator)
         if key not in examined:
@@ -134,8 +119,8 @@ class RandomRounding(UntracedDispatchMode):
         written, operands = examined[key]
         # This comes first, since the call may change its operands.
         wide = _in_float64(self._moved(call, operands)) if written else []
-        returned = operator(*args, **call.kwargs)
-        tensors = _leaves(returned) + call.arguments() if written else []
+        returned = call.run()
+        tensors = leaves(returned) + call.arguments() if written else []
         for each in written:
             own, true = tensors[each.place], wide[each.place]
             if _fits(own, true):
@@ -144,10 +129,10 @@ class RandomRounding(UntracedDispatchMode):
                 own.copy_(true)  # Such as pivots, which belong to the values.
         return returned
 
-    def _examine(self, call: _Call) -> _Examined:
+    def _examine(self, call: DispatchedCall) -> _Examined:
         """Find out whether a call is exact. float64 has no wider type to tell that, so it is examined in float32."""
-        narrow = call.map(_at_most_single)
-        exact, own = _in_float64(narrow.map(_widened)), narrow.map(_copy).tensors()
+        narrow = call.map(at_most_single)
+        exact, own = _in_float64(narrow.map(widened)), _leaves_after(narrow.map(_copy))
         self._operators.spend(call.operator, [each for each in own if isinstance(each, Tensor)])
         places = list(_written(narrow.arguments(), own, exact))
         inexact = any(_fits(own[at], exact[at]) and _differs(own[at], exact[at]) for at in places)
@@ -160,11 +145,11 @@ class RandomRounding(UntracedDispatchMode):
         ]
         return _Examined(written, operands)
 
-    def _moved(self, call: _Call, ranges: Sequence[Range]) -> _Call:
+    def _moved(self, call: DispatchedCall, ranges: Sequence[Range]) -> DispatchedCall:
         """Return the call on float64 copies of its operands, each of which is moved a little within its range."""
-        wide, name = call.map(_widened), call.operator.name().partition(".")[0]
+        wide, name = call.map(widened), call.operator.name().partition(".")[0]
         for operand, copy, (low, high) in zip(call.arguments(), wide.arguments(), ranges, strict=False):
-            if not _is_rounded(operand) or operand.layout != torch.strided:
+            if not is_rounded(operand) or operand.layout != torch.strided:
                 continue
             values, size = parts_of(copy), rounding_unit(operand.dtype)
             if torch.Tag.pointwise in call.operator.tags or "copy" in name:
@@ -203,9 +188,14 @@ class RandomRounding(UntracedDispatchMode):
         own.copy_(torch.where(moves, moved.to(own.dtype), own))
 
 
-def _in_float64(wide: _Call) -> list[Any]:
+def _leaves_after(call: DispatchedCall) -> list[Any]:
+    """Make a call, and return the leaves of its results and then of its arguments."""
+    return leaves(call.run()) + call.arguments()
+
+
+def _in_float64(wide: DispatchedCall) -> list[Any]:
     try:
-        return wide.tensors()
+        return _leaves_after(wide)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
@@ -213,26 +203,12 @@ def _in_float64(wide: _Call) -> list[Any]:
         raise NeedsOwnKernels(f"{wide.operator.name()} does not run in float64: {why}") from None
 
 
-def _leaves(value: Any) -> list[Any]:
-    """Return the leaves of an operator's arguments or results, which nest in tuples and lists."""
-    if not isinstance(value, _SEQUENCES):
-        return [value]
-    leaves = []
-    for each in value:
-        leaves += _leaves(each) if isinstance(each, _SEQUENCES) else [each]
-    return leaves
-
-
-def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    return [_mapped(change, each) for each in value] if isinstance(value, _SEQUENCES) else change(value)
-
-
-def _computes(call: _Call) -> bool:
+def _computes(call: DispatchedCall) -> bool:
     """Return whether a call may round. Raises ``CannotMeasure`` if it may do so out of this mode's reach."""
     operator, name = call.operator, call.operator.name()
     if operator.is_view or torch.Tag.inplace_view in operator.tags or "empty" in name:
         return False
-    if not any(map(_is_rounded, call.arguments())) and not _casts(call):
+    if not any(map(is_rounded, call.arguments())) and not _casts(call):
         return False
     if operator.namespace not in ("aten", "prims"):
         raise CannotMeasure(f"it calls {name}, which is not one of PyTorch's own operators")
@@ -256,12 +232,12 @@ def _written(arguments: list[Any], own: list[Any], exact: list[Any]) -> Iterator
             yield place
 
 
-def _casts(call: _Call) -> bool:
+def _casts(call: DispatchedCall) -> bool:
     dtype = call.kwargs.get("dtype")
-    return dtype is not None and dtype.to_real() in _ROUNDED
+    return dtype is not None and dtype.to_real() in FLOATS
 
 
-def _casts_up(call: _Call, dtype: torch.dtype | None) -> bool:
+def _casts_up(call: DispatchedCall, dtype: torch.dtype | None) -> bool:
     """Return whether a call widens real values from ``dtype``.
 
     That is exact, but it counts as a rounding: another implementation need not keep every step that follows wide.
@@ -273,39 +249,15 @@ def _casts_up(call: _Call, dtype: torch.dtype | None) -> bool:
     return wider and values.layout == torch.strided and _differs(parts_of(values).round(), parts_of(values))
 
 
-def _is_rounded(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype.to_real() in _ROUNDED
-
-
 def _fits(own: Any, true: Any) -> bool:
     """Return whether a result is one that rounding applies to, and can be overwritten."""
-    if not (_is_rounded(own) and _is_rounded(true)) or own.layout != torch.strided:
+    if not (is_rounded(own) and is_rounded(true)) or own.layout != torch.strided:
         return False
     return own.shape == true.shape and own.numel() > 0
 
 
 def _differs(own: Tensor, true: Tensor) -> bool:
     return bool(((own != true) & ~true.isnan()).any())
-
-
-def _with_parts(value: Any, real: torch.dtype) -> Any:
-    """Return a copy of a tensor, or a dtype, whose real numbers are ``real``."""
-    if isinstance(value, torch.dtype):
-        return real.to_complex() if value.is_complex else real
-    return value.to(_with_parts(value.dtype, real), copy=True)
-
-
-def _real_dtype(value: Any) -> torch.dtype | None:
-    dtype = value.dtype if isinstance(value, Tensor) else value
-    return dtype.to_real() if isinstance(dtype, torch.dtype) else None
-
-
-def _widened(value: Any) -> Any:
-    return _with_parts(value, torch.float64) if _real_dtype(value) in _ROUNDED else _copy(value)
-
-
-def _at_most_single(value: Any) -> Any:
-    return _with_parts(value, torch.float32) if _real_dtype(value) == torch.float64 else value
 
 
 def _copy(value: Any) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numdiff.capture.noise.random_rounding import CannotMeasure, parts_of, rounding_unit
+from numdiff.capture.noise.operands import parts_of
+from numdiff.capture.noise.random_rounding import CannotMeasure, rounding_unit
 from numdiff.capture.tensors import dtype_of, to_array
 from numdiff.measure.stats import SHORTEST_TILE
 from numdiff.measure.tiles import SEGMENT, tiling

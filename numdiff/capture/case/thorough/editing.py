@@ -17,7 +17,6 @@ from numdiff.snapshot.ids import is_upstream
 from numdiff.snapshot.manifest import Entry
 from numdiff.snapshot.tensors import MemoryStore
 
-FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 

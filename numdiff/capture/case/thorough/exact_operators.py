@@ -10,9 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate
 
-from numdiff.capture.case.thorough.editing import FLOATS, INTEGERS
+from numdiff.capture.case.thorough.editing import INTEGERS
+from numdiff.capture.noise.operands import (
+    FLOATS,
+    DispatchedCall,
+    has_subclass,
+    is_rounded,
+    name_of,
+    tensors_in,
+    widened,
+)
 from numdiff.compat.torch_private import UntracedDispatchMode, storage_id
 
 # These only copy or make values.
@@ -49,21 +57,9 @@ class OutOfRange(Exception):
     """An operator got values on which correct implementations of it may differ."""
 
 
-def name_of(operator: Any) -> str:
-    """Return an operator's name without its namespace, its overload, or the underscore of an in-place form."""
-    return str(operator.name().partition("::")[2].partition(".")[0].removesuffix("_"))
-
-
 def is_pointwise(operator: Any) -> bool:
     """Return whether each element of an operator's result depends on one element of each operand."""
     return torch.Tag.pointwise in operator.tags or bool(_COPYING.fullmatch(name_of(operator)))
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """Return the tensors among an operator's arguments or results."""
-    leaves: list[Any] = []
-    map_aggregate(value, leaves.append)
-    return [each for each in leaves if isinstance(each, Tensor)]
 
 
 def safe_range(dtype: torch.dtype) -> tuple[float, float]:
@@ -96,30 +92,31 @@ class ExactOperators(UntracedDispatchMode):
         self.work = 0  # Of all operators, in elements that are read or written.
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if has_subclass(types):
+            return NotImplemented
         kwargs = kwargs or {}
-        if any(each is not Tensor and each is not torch.nn.Parameter for each in types):
-            return NotImplemented  # A subclass, such as a jagged tensor, comes back with its plain tensors.
-        operands = tensors_in((args, kwargs))
+        call = DispatchedCall(operator, args, kwargs)
+        operands = tensors_in(call.arguments())
         if not (operands and _computes(operator)):
-            return operator(*args, **kwargs)
-        floats = [each for each in operands if each.dtype.to_real() in FLOATS]
+            return call.run()
+        floats = list(filter(is_rounded, operands))
         (self.operators if floats else self.integer_operators).add(operator)
         if not all(map(_is_dense, operands)):
-            return operator(*args, **kwargs)
+            return call.run()
         # Attention has this tag for its dropout, which is seldom on.
         if torch.Tag.nondeterministic_seeded in operator.tags and not is_attention(operator):
             self.work += _work(operator, operands, [])
-            return operator(*args, **kwargs)
+            return call.run()
         outs = set(map(storage_id, tensors_in(kwargs.get("out"))))
         self.overwrites_operand |= not outs.isdisjoint(map(storage_id, tensors_in(args)))
         # This comes first, since the call may change its operands.
-        exact = _exact_results(operator, args, kwargs, shaken=self._shaken and _accumulates(operator))
+        exact = _exact_results(call, shaken=self._shaken and _accumulates(operator))
         fits = _fits(operator, [each for each in floats if each is not kwargs.get("out")], kwargs)
         fits &= not (floats and self._has_coarse_scores(operator, floats))
-        fits &= bool(floats) or not _wraps(operator, args, kwargs, exact)
+        fits &= bool(floats) or not _wraps(call, exact)
         # A sum of infinities depends on how it is made, so PyTorch's own way counts.
         own_counts = not is_pointwise(operator) and not all(each.isfinite().all() for each in floats)
-        returned = operator(*args, **kwargs)
+        returned = call.run()
         for own, true in zip(tensors_in(returned), exact, strict=False):
             # Bytes may be a workspace.
             if _is_dense(own) and own.shape == true.shape and own.dtype != torch.uint8:
@@ -197,9 +194,9 @@ def _holds(dtype: torch.dtype, values: Tensor) -> bool:
     return bool(((values > info.min - 1.0) & (values < info.max + 1.0)).all())
 
 
-def _wraps(operator: Any, args: Any, kwargs: Any, results: list[Tensor]) -> bool:
+def _wraps(call: DispatchedCall, results: list[Tensor]) -> bool:
     """Return whether an operator on integers has a result that its dtype cannot hold."""
-    if name_of(operator) not in INTEGER_ARITHMETIC or not results or results[0].dtype not in INTEGERS:
+    if name_of(call.operator) not in INTEGER_ARITHMETIC or not results or results[0].dtype not in INTEGERS:
         return False
 
     def as_float(value: Any) -> Any:
@@ -207,8 +204,7 @@ def _wraps(operator: Any, args: Any, kwargs: Any, results: list[Tensor]) -> bool
             return value.to(torch.float64, copy=True)
         return torch.float64 if isinstance(value, torch.dtype) else value
 
-    args, kwargs = map_aggregate((args, kwargs), as_float)
-    return not _holds(results[0].dtype, operator(*args, **kwargs))
+    return not _holds(results[0].dtype, call.map(as_float).run())
 
 
 def _overflows(true: Tensor, dtype: torch.dtype) -> bool:
@@ -216,13 +212,13 @@ def _overflows(true: Tensor, dtype: torch.dtype) -> bool:
     return dtype in FLOATS and torch.finfo(dtype).max / 2 < magnitude(true)
 
 
-def _exact_results(operator: Any, args: Any, kwargs: Any, *, shaken: bool) -> list[Tensor]:
+def _exact_results(call: DispatchedCall, *, shaken: bool) -> list[Tensor]:
     """Return an operator's results from float64 copies of its operands, or [] if it does not run on those."""
-    args, kwargs = map_aggregate((args, kwargs), _shaken if shaken else _widened)
+    wide = call.map(_shaken if shaken else _widened)
     try:
-        if name_of(operator) in _ANY_OF_EQUALS and not kwargs.get("stable") and args[0].dim():
-            return _with_other_ties(operator, args, kwargs)
-        return tensors_in(operator(*args, **kwargs))
+        if name_of(wide.operator) in _ANY_OF_EQUALS and not wide.kwargs.get("stable") and wide.args[0].dim():
+            return _with_other_ties(*wide)
+        return tensors_in(wide.run())
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:
@@ -243,7 +239,7 @@ def _shaken(value: Any) -> Any:
     A smaller move could be rounded away again, and a sum of a few terms would then seem to be exact.
     """
     wide = _widened(value)
-    if not (isinstance(value, Tensor) and value.dtype.to_real() in FLOATS):
+    if not is_rounded(value):
         return wide
     chance = torch.empty(wide.shape, dtype=torch.float64, device=wide.device)
     chance.uniform_(-0.5, 0.5, generator=torch.Generator(wide.device).manual_seed(wide.numel()))
@@ -251,8 +247,4 @@ def _shaken(value: Any) -> Any:
 
 
 def _widened(value: Any) -> Any:
-    if isinstance(value, torch.dtype) and value.to_real() in FLOATS:
-        return torch.complex128 if value.is_complex else torch.float64
-    if isinstance(value, Tensor):
-        return value.to(_widened(value.dtype), copy=True, memory_format=torch.contiguous_format)
-    return value
+    return widened(value, torch.contiguous_format)

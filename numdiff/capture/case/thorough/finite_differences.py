@@ -19,12 +19,12 @@ from torch.overrides import TorchFunctionMode
 
 from numdiff.capture.case.forward_backward import BackendCall, PassResult
 from numdiff.capture.case.thorough.editing import owners, values_of, with_values
-from numdiff.capture.case.thorough.exact_operators import magnitude, name_of, tensors_in
+from numdiff.capture.case.thorough.exact_operators import magnitude
 from numdiff.capture.case.thorough.values import is_ordinary, is_symmetric
 from numdiff.capture.case.widening import run_in_float64
 from numdiff.capture.materialize import dense_values
 from numdiff.capture.noise.measuring import plainly
-from numdiff.capture.noise.random_rounding import parts_of
+from numdiff.capture.noise.operands import name_of, parts_of, tensors_in
 from numdiff.capture.rng import Rng
 from numdiff.compat.torch_private import UntracedDispatchMode
 from numdiff.snapshot.ids import GRAD, OUTPUT, UPSTREAM, role

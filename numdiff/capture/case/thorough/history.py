@@ -9,7 +9,6 @@ import torch
 from numdiff.capture.case.forward_backward import BackendCall, PassResult, run_forward_backward
 from numdiff.capture.case.inputs import CaseInputs
 from numdiff.capture.case.thorough.editing import (
-    FLOATS,
     Inapplicable,
     arguments,
     python_floats,
@@ -21,6 +20,7 @@ from numdiff.capture.case.thorough.editing import (
 from numdiff.capture.case.thorough.sizes import may_be_index, sizes_of
 from numdiff.capture.case.thorough.trials import PlainCode
 from numdiff.capture.case.thorough.values import is_ordinary, meaning_of
+from numdiff.capture.noise.operands import FLOATS
 from numdiff.snapshot.manifest import EarlierCall
 
 # torch.compile makes a size or a number dynamic in the second call, and first uses that graph again in the third.

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from numdiff.capture.case.inputs import CaseInputs
 from numdiff.capture.case.thorough.editing import INTEGERS, Inapplicable
-from numdiff.capture.case.thorough.exact_operators import INTEGER_ARITHMETIC, is_pointwise, name_of
+from numdiff.capture.case.thorough.exact_operators import INTEGER_ARITHMETIC, is_pointwise
 from numdiff.capture.case.thorough.sizes import may_be_index
 from numdiff.capture.case.thorough.trials import PlainCode
 from numdiff.capture.case.thorough.values import PLANTED_SHARE, InputValues, Tensors, is_sorted
+from numdiff.capture.noise.operands import name_of
 
 # These are defined for any integers, and cannot overflow unless they get the smallest one, which is never planted.
 _FOR_ANY_INTEGERS = re.compile(

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from numdiff.capture.case.inputs import CaseInputs, make_inputs
 from numdiff.capture.case.thorough.editing import (
-    FLOATS,
     Inapplicable,
     arguments,
     values_of,
@@ -28,6 +27,7 @@ from numdiff.capture.case.thorough.editing import (
 )
 from numdiff.capture.case.thorough.trials import PlainCode
 from numdiff.capture.case.thorough.values import is_normalised, is_ordinary, is_sorted, is_structured
+from numdiff.capture.noise.operands import FLOATS
 from numdiff.capture.plan.sweep import is_excluded
 from numdiff.capture.rng import Rng
 from numdiff.snapshot.ids import is_upstream

@@ -17,14 +17,13 @@ from torch import Tensor
 from numdiff.capture import devices
 from numdiff.capture.case.forward_backward import BackendCall, PassResult, run_forward_backward
 from numdiff.capture.case.inputs import CaseInputs
-from numdiff.capture.case.thorough.editing import FLOATS, arguments, copied, values_of
+from numdiff.capture.case.thorough.editing import arguments, copied, values_of
 from numdiff.capture.case.thorough.exact_operators import (
     ExactOperators,
     OutOfRange,
     is_attention,
     is_pointwise,
     magnitude,
-    name_of,
     safe_range,
 )
 from numdiff.capture.case.widening import run_in_float64
@@ -32,6 +31,7 @@ from numdiff.capture.hooks.triton_launches import TritonActivity, watch_triton
 from numdiff.capture.kernel import Kernel, uncompiled
 from numdiff.capture.materialize import dense_values
 from numdiff.capture.noise.measuring import plainly
+from numdiff.capture.noise.operands import FLOATS, name_of
 from numdiff.capture.poison import poison_byte
 from numdiff.errors import IncompatibleError
 from numdiff.snapshot.ids import EAGER, MUTATED

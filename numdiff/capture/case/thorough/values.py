@@ -15,7 +15,6 @@ from torch.nn import functional
 
 from numdiff.capture.case.inputs import CaseInputs
 from numdiff.capture.case.thorough.editing import (
-    FLOATS,
     Inapplicable,
     arguments,
     python_floats,
@@ -26,6 +25,7 @@ from numdiff.capture.case.thorough.editing import (
 )
 from numdiff.capture.case.thorough.exact_operators import magnitude
 from numdiff.capture.case.thorough.trials import PlainCode
+from numdiff.capture.noise.operands import FLOATS
 from numdiff.capture.rng import Rng
 from numdiff.snapshot.ids import OUTPUT, role
 

@@ -8,7 +8,6 @@ import torch
 from numdiff.capture.case.forward_backward import BackendCall
 from numdiff.capture.case.inputs import CaseInputs
 from numdiff.capture.case.thorough.editing import (
-    FLOATS,
     Inapplicable,
     arguments,
     copied,
@@ -25,6 +24,7 @@ from numdiff.capture.case.thorough.trials import PlainCode
 from numdiff.capture.case.thorough.values import meaning_of, with_other_values
 from numdiff.capture.materialize import dense_values
 from numdiff.capture.noise.measuring import plainly
+from numdiff.capture.noise.operands import FLOATS
 from numdiff.capture.tensors import to_array
 from numdiff.capture_options import CaptureOptions
 from numdiff.errors import IncompatibleError
