@@ -138,6 +138,11 @@ def make_uncovered(
     return make_finding(origin, "uncovered", reason, gap=gap, advice=advice, **fields)
 
 
+def as_unverified(finding: Finding, reason: str, advice: str) -> Finding:
+    """Return the finding as inconclusive, with the reason as a warning too."""
+    return with_warnings(as_uncovered(finding, "inconclusive", reason, advice=advice), [reason])
+
+
 def with_problem(finding: Finding, problem: Verdict, reason: str) -> Finding:
     """Return the finding, failing for one more reason."""
     problems = tuple(sorted({*finding.problems, problem}, key=FAILING.index))
