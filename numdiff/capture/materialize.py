@@ -65,6 +65,30 @@ def materialize(
     return {name: placed[name if name in own else entry.same_as or name] for name, entry in entries.items()}
 
 
+def written_into(kept: dict[str, InputTensor], placed: dict[str, InputTensor]) -> dict[str, InputTensor]:
+    """Return ``placed``, with its values copied into those tensors of ``kept`` that have the same form.
+
+    The others take their places in ``kept``.
+    """
+    for name, new in placed.items():
+        old = kept.get(name)
+        if old is None or not _same_form(old.tensor, new.tensor):
+            kept[name] = new
+        else:
+            write_bits(as_bits(old.tensor), as_bits(new.tensor))
+            torch.autograd.graph.increment_version(old.tensor)  # A correct cache may go by it.
+            old.tensor.grad = None
+    return {name: kept[name] for name in placed}
+
+
+def _same_form(*tensors: torch.Tensor) -> bool:
+    if any(
+        each.layout != torch.strided or each.is_nested or each.is_conj() or each.is_neg() for each in tensors
+    ):
+        return False
+    return len({(each.dtype, each.shape, each.stride(), each.requires_grad) for each in tensors}) == 1
+
+
 def _to_float64(values: torch.Tensor) -> torch.Tensor:
     return values.to(torch.complex128 if values.is_complex() else torch.float64)
 

@@ -249,8 +249,8 @@ class LaunchedCode:
 
 
 @dataclass(frozen=True, slots=True)
-class EarlierCall:
-    """A call that precedes a case's own. It has the case's inputs, apart from what is given here."""
+class OtherCall:
+    """A call that is made beside a case's own. It has the case's inputs, apart from what is given here."""
 
     scale: float  # Each dense floating-point argument is rolled by one element, and multiplied by this.
     shapes: dict[str, list[int]] = field(default_factory=dict)  # These tensors are cut to these shapes.
@@ -267,7 +267,9 @@ class Variation:
     backward: bool = True  # False: only the forward pass runs.
     torch_only: bool = False  # Only PyTorch's own operators, eager or compiled, must get it right.
     signed: list[str] = field(default_factory=list)  # The outputs in which the sign of a zero counts.
-    earlier: list[EarlierCall] = field(default_factory=list)
+    earlier: list[OtherCall] = field(default_factory=list)
+    # These follow the forward pass, before its outputs are read and its backward pass runs.
+    later: list[OtherCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

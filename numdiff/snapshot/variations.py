@@ -19,6 +19,7 @@ _DESCRIPTIONS = {
     "masked_rows": "rows that are fully or mostly masked",
     "huge_integers": "integers up to the dtype's largest, where a sum, a product or a cast may overflow",
     "unit_scalars": "1.0 for each Python float",
+    "before_another_call": "the same values, with another call before the results are read",
     "layout": "the same values with other strides or another alignment",
     "overlap": "tensors that share memory",
     "size": "another size along an axis",

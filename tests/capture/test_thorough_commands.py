@@ -33,6 +33,14 @@ def scaled(rng):
 def shortcut(x, scale):
     return x if scale == 1 and not FIXED else x * scale
 
+def buffered(x, scale, buffers={}):
+    return torch.mul(x, scale, out=None if FIXED else buffers.setdefault(x.dtype, torch.empty_like(x)))
+
+def by_identity(x, scale, seen={}):
+    return (x if FIXED else seen.setdefault(x, x.clone())) * scale
+
+buffer = Kernel("buffer", inputs=scaled, backends={"eager": buffered})
+cache = Kernel("cache", inputs=scaled, backends={"eager": by_identity})
 history = Kernel("history", inputs=scaled, backends={"eager": lambda x, scale: x * scale, "mine": stale})
 alias = Kernel("alias", inputs=scaled, backends={"eager": lambda x, scale: x * scale, "mine": shortcut})
 slope = Kernel("slope", inputs=vector, backends={"eager": lambda x: Square.apply(x)})
@@ -40,7 +48,7 @@ zero = Kernel(
     "zero", inputs=vector, backends={"eager": lambda x: -x if FIXED else 0 - x}, reference=lambda x: -x
 )
 """
-VARIATIONS = "variation=signed_zeros,unit_scalars,after_other_values,channels_last"
+VARIATIONS = "variation=signed_zeros,unit_scalars,after_other_values,before_another_call,channels_last"
 
 
 @pytest.fixture(scope="module")
@@ -52,14 +60,14 @@ def old(tmp_path_factory):
 
 def test_a_replay_inherits_the_variations_and_their_inputs(old):
     new = capture(old.path.with_name("kernels.py"), old.path.with_name("new"), "--inputs-from", old.path)
-    assert "left out 6 variations" in old.said and "left out 6 variations" in new.said
-    assert "capturing 4 cases and up to 16 variations of 4 kernels" in old.said
+    assert "left out 8 variations" in old.said and "left out 8 variations" in new.said
+    assert "capturing 6 cases and up to 30 variations of 6 kernels" in old.said
     assert "made anew" not in new.said
     result = numdiff.compare(old.path, new.path, strict=True)
-    assert result.passed and result.same_inputs == 14
+    assert result.passed and result.same_inputs == 28
 
 
-@pytest.mark.parametrize("kernel", ["history", "alias", "slope", "zero"])
+@pytest.mark.parametrize("kernel", ["history", "buffer", "cache", "alias", "slope", "zero"])
 def test_a_script_shows_the_fault_until_it_is_fixed(old, kernel, monkeypatch):
     result, script = numdiff.verify(old.path), old.path.with_name(f"{kernel}.py")
     write_repro(result, next(each for each in result.failures if each.kernel == kernel), str(script))

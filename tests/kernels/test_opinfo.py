@@ -10,7 +10,7 @@ from command import numdiff as command
 
 import numdiff
 
-OPERATORS = ("fmod", "linalg.svd", "randn", "rand_like", "unbind_copy", "__getitem__", "matmul")
+OPERATORS = ("fmod", "linalg.svd", "randn", "rand_like", "split_with_sizes_copy", "__getitem__", "matmul")
 # Another version of torch, without expecttest: fewer samples, other values, and singular vectors of the other sign.
 OTHER_VERSION = """
 sys.modules["expecttest"] = None

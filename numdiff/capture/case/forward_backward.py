@@ -14,7 +14,7 @@ from numdiff.capture.case.mutation import MutationWatch, find_aliases
 from numdiff.capture.case.process_state import restored_state
 from numdiff.capture.environment import flags
 from numdiff.capture.leaves import Leaves, decode_value, flatten, leaves_to_run, rebuild
-from numdiff.capture.materialize import InputTensor, materialize
+from numdiff.capture.materialize import InputTensor, materialize, written_into
 from numdiff.capture.modules import module_of, state_of, with_weights
 from numdiff.capture.poison import fill_new_memory
 from numdiff.compat import torch_private
@@ -44,6 +44,9 @@ class BackendCall:
     announce: Callable[[Stage], None] = lambda stage: None
     # Entered for the backend's own work alone, without numdiff's copies.
     around: Callable[[Stage], AbstractContextManager[None]] = lambda stage: nullcontext()
+    # The inputs of the call before, by name. This call gets the same tensors, with its own values written to them.
+    kept: dict[str, InputTensor] | None = None
+    after_forward: Callable[[], None] = lambda: None  # Called before the outputs are read.
 
 
 @dataclass
@@ -74,6 +77,7 @@ def run_forward_backward(call: BackendCall, result: PassResult) -> None:
         stack.enter_context(restored_state())
         stack.callback(lambda: result.run.flags.update(flags()))  # As the call left them.
         placed = materialize(entries, inputs.store, call.device, wide=call.wide)
+        placed = placed if call.kept is None else written_into(call.kept, placed)
         used: dict[str, InputTensor] = {}
         arguments = _arguments(call, placed, used)
         used |= _swap_in_weights(call, placed, stack)
@@ -85,6 +89,7 @@ def run_forward_backward(call: BackendCall, result: PassResult) -> None:
         with _running(call, result, "fwd"):
             returned = call.backend(**arguments)
         result.random = devices.generator_states(call.device) != seeded
+        call.after_forward()
         devices.synchronize(call.device)
         outputs = flatten({OUTPUT: returned})
         result.aliases = find_aliases(outputs.tensors, used) if call.aliases else None

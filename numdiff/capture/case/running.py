@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
@@ -19,7 +20,8 @@ from numdiff.capture.case.thorough.controls import control_inputs, controls_in
 from numdiff.capture.case.thorough.editing import Inapplicable
 from numdiff.capture.case.thorough.finite_differences import with_slopes
 from numdiff.capture.case.thorough.graph_reuse import GraphReuse
-from numdiff.capture.case.thorough.history import make_earlier_calls
+from numdiff.capture.case.thorough.history import among_other_calls, from_the_start
+from numdiff.capture.case.thorough.initial_state import InitialState
 from numdiff.capture.case.thorough.varying import (
     as_reference,
     has_slopes_checked,
@@ -85,6 +87,7 @@ class WorkerContext:
     own_process: bool = True
     fresh: bool = True  # No other case has run in this process, or can be running on its device.
     reuse: GraphReuse = field(default_factory=GraphReuse)
+    initial_state: InitialState = field(default_factory=InitialState)
     keeps_graphs: bool = False  # This case may use what the one before it compiled.
 
 
@@ -99,6 +102,8 @@ def run_case(task: CaseTask, context: WorkerContext) -> tuple[Case, MemoryStore]
     )
     if context.verifying is not None:
         forget_findings(context.verifying, job.index)
+    if context.request.thorough:
+        context.initial_state.remember(task.kernel)
     inputs = _make_inputs(task, context)
     if isinstance(inputs, Run):
         key, stopped = job.key or shape_key(task, {}), with_rejection_as_skip(inputs, task.variation)
@@ -287,7 +292,7 @@ def _run_passes(
         aliases=request.thorough and not wide,
         announce=lambda stage: context.steps.begin(name, stage, large=large),
     )
-    unlogged, call = call, replace(call, around=log.during) if log else call
+    call = replace(call, around=log.during) if log else call
 
     def run_pass(call: BackendCall) -> None:
         if wide:
@@ -298,14 +303,16 @@ def _run_passes(
     def work() -> None:
         if context.own_process and not context.keeps_graphs:
             reset_compiler()
-        if not wide:
-            make_earlier_calls(unlogged)
-        run_pass(call)
-        if request.broadcast and results[0].backward_ran:
-            results.append(PassResult(stage="bwd_broadcast"))
-            run_pass(
-                replace(call, upstream="broadcast", known={*results[0].run.tensors, *results[0].run.values})
-            )
+        first = results[0]
+        with (
+            nullcontext(call)
+            if wide
+            else among_other_calls(call, context.initial_state, first.run.notes) as own
+        ):
+            run_pass(own)
+            if request.broadcast and first.backward_ran:
+                results.append(PassResult(stage="bwd_broadcast"))
+                run_pass(replace(own, upstream="broadcast", known={*first.run.tensors, *first.run.values}))
 
     call.announce("fwd")
     with watch_triton(launches):
@@ -339,12 +346,17 @@ def _add_controls(
         if context.own_process:
             reset_compiler()
         with watch_triton(TritonActivity()):
-            _attempt(partial(run_forward_backward, call, result), lambda: "fwd", context)
+            _attempt(partial(_run_control, call, result, context), lambda: "fwd", context)
         context.steps.end()
         controls, store = controls_in(result, run)
         run.tensors.update(
             {key: files.with_control(run.tensors[key], each, store) for key, each in controls.items()}
         )
+
+
+def _run_control(call: BackendCall, result: PassResult, context: WorkerContext) -> None:
+    with from_the_start(call, context.initial_state, []) as first:
+        run_forward_backward(first, result)
 
 
 def _merge_passes(

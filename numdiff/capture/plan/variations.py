@@ -26,7 +26,7 @@ _NAMES_BY_KIND = {
         "equal_axes_1",
         "equal_axes_3",
     ),
-    "history": ("after_other_values", "after_other_shapes"),
+    "history": ("after_other_values", "after_other_shapes", "before_another_call"),
     "gradients": ("gradients",),
 }
 KINDS = {name: kind for kind, names in _NAMES_BY_KIND.items() for name in names}

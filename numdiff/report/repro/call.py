@@ -23,7 +23,7 @@ from numdiff.snapshot.ids import (
     is_upstream,
     is_weight,
 )
-from numdiff.snapshot.manifest import Case, Entry
+from numdiff.snapshot.manifest import Case, Entry, OtherCall
 from numdiff.snapshot.reader import Snapshot
 
 
@@ -192,7 +192,8 @@ class ScriptCall:
         if any(is_weight(name) for name in self._tensors):
             self.needs.add("weights")
             yield f'with_weights(backend, inputs, "{PARAM}", {literal(f"{PARAM}.{backend}")})'
-        yield from self._earlier_calls()
+        variation = self._case.inputs.variation
+        yield from self._other_calls(variation.earlier if variation else [], reuse=True)
         if "objects" in self.needs:  # Making them may draw random numbers.
             yield f"arguments = dict({arguments})"
             arguments = "**arguments"
@@ -204,16 +205,17 @@ class ScriptCall:
             if nested
             else f"output = backend({arguments})"
         )
+        yield from self._other_calls(variation.later if variation else [], reuse=False)
 
-    def _earlier_calls(self) -> Iterator[str]:
-        """Yield the calls that a variation of ``--thorough`` makes before the case's own."""
+    def _other_calls(self, calls: list[OtherCall], *, reuse: bool) -> Iterator[str]:
+        """Yield the calls that a variation of ``--thorough`` makes beside the case's own."""
         inputs = self._case.inputs
-        for call in inputs.variation.earlier if inputs.variation else ():
-            self.needs.add("earlier")
+        for call in calls:
+            self.needs.add("other_calls")
             other = copy.copy(self)
             other._case = replace(self._case, inputs=replace(inputs, values=inputs.values | call.values))
             function = f"lambda inputs: backend({', '.join(other._arguments())})"
-            yield f"call_earlier({function}, inputs, {literal(call.scale)}, {literal(call.shapes)})"
+            yield f"call_other({function}, inputs, {literal(call.scale)}, {literal(call.shapes)}, {reuse=})"
 
     def _result(self, wanted: str) -> Iterator[str]:
         kind, _, name = wanted.removesuffix(IN_BROADCAST).partition(".")

@@ -27,7 +27,7 @@ _TEMPLATE = Path(__file__).parents[1] / "templates" / "repro.py.txt"
 _PACKAGE = Path(__file__).parents[2]
 # A package of which only some files are copied must not hide the others from an installed numdiff's rule.
 _EXTEND_PATH = "\nimport pkgutil\n\n__path__ = pkgutil.extend_path(__path__, __name__)\n"
-_HELPERS = ("placed", "weights", "objects", "nested", "layouts", "bits", "earlier")
+_HELPERS = ("placed", "weights", "objects", "nested", "layouts", "bits", "other_calls")
 # A snapshot may come from anyone: only settings of precision are taken from it, never paths or options.
 _VARIABLES = re.compile(
     r"NVIDIA_TF32_OVERRIDE|TORCH_ALLOW_TF32_CUBLAS_OVERRIDE|HIPBLASLT_ALLOW_TF32|ATEN_CPU_CAPABILITY|TRITON_F32_DEFAULT"

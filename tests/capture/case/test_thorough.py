@@ -1,6 +1,7 @@
 """`--thorough` on kernels with one planted fault each, and on correct ones. Cases run in this process."""
 
 import math
+import types
 from dataclasses import replace
 
 import numpy as np
@@ -205,6 +206,156 @@ def test_a_call_must_not_depend_on_the_calls_before_it():
 
     result = verified(normal("x", scale=0.5), "history", eager=lambda x, scale: x * scale, mine=stale)
     assert failing(result) == {"after_other_values"}
+
+
+def weight_cached_by(key):
+    """Return a product that keeps its transposed weight, and holds on to the weight so that no key is used again."""
+    cache = {}
+
+    def product(x, w):
+        return x @ cache.setdefault(key(w), (w, w.t().contiguous()))[1]
+
+    return product
+
+
+@pytest.mark.parametrize("key", [lambda w: (w.shape, w.dtype), id, torch.Tensor.data_ptr])
+def test_a_stale_cache_needs_no_second_implementation(key):
+    result = verified(normal("x", "w"), "after_other_values", eager=weight_cached_by(key))
+    assert failing(result) == {"after_other_values"} and "calls before it" in result.failures[0].reason
+
+
+def test_a_cache_that_goes_by_the_version_of_a_tensor_passes():
+    product = weight_cached_by(lambda w: (id(w), w._version))
+    result = verified(normal("x", "w"), "history", eager=product)
+    assert result.passed and len(ran(result.new)) == 3
+
+
+class FirstLength(torch.nn.Module):
+    length = None
+
+    def forward(self, x):
+        self.length = self.length or x.shape[-1]
+        return x.sum(-1) / self.length
+
+
+def in_a_class():
+    class Mean:
+        @classmethod
+        def of(cls, x):
+            cls.length = getattr(cls, "length", x.shape[-1])
+            return x.sum(-1) / cls.length
+
+    return Mean.of
+
+
+def in_a_cell():
+    length = None
+
+    def mean(x):
+        nonlocal length
+        length = length or x.shape[-1]
+        return x.sum(-1) / length
+
+    return mean
+
+
+def in_another_module():
+    library = types.ModuleType("some_library.means")
+    exec("def mean(x): return x.sum(-1) / globals().setdefault('length', x.shape[-1])", vars(library))
+    return lambda x: library.mean(x)
+
+
+@pytest.mark.parametrize(
+    "make", [in_a_class, in_a_cell, in_another_module, FirstLength, lambda: torch.no_grad()(in_a_cell())]
+)
+def test_a_size_that_the_first_call_leaves_behind_fails_wherever_it_is_kept(make):
+    assert failing(verified(normal("x"), "after_other_shapes", eager=make())) == {"after_other_shapes"}
+
+
+def test_a_module_among_the_inputs_has_seen_no_call_either():
+    def inputs(rng):
+        return {"x": rng.normal((6, 19)), "mean": FirstLength()}
+
+    result = verified(inputs, "after_other_shapes", eager=lambda x, mean: mean(x))
+    assert failing(result) == {"after_other_shapes"}
+
+
+def with_one_buffer():
+    buffers = {}
+    return lambda x: torch.sin(x.detach(), out=buffers.setdefault(x.dtype, torch.empty_like(x)))
+
+
+def with_one_saved_input():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            Square.saved = x.detach()
+            return x.square()
+
+        @staticmethod
+        def backward(ctx, dy):
+            return 2 * Square.saved * dy
+
+    return Square.apply
+
+
+@pytest.mark.parametrize(("make", "name"), [(with_one_buffer, "output"), (with_one_saved_input, "grad.x")])
+def test_a_later_call_must_leave_the_results_of_a_call_alone(make, name):
+    function = make()
+    inputs = normal("x", grad=name != "output")
+    (finding,) = verified(inputs, "before_another_call", eager=lambda x: function(x)).failures
+    assert finding.name == name and "a later call changes it" in finding.reason
+
+
+def test_a_cuda_graph_may_overwrite_its_results(monkeypatch):
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: None)
+    sine = with_one_buffer()
+    result = verified(
+        normal("x"), "before_another_call", eager=lambda x: torch.cuda.CUDAGraph.replay(0) or sine(x)
+    )
+    assert result.passed and len(result.findings) == 1
+
+
+def test_what_is_done_once_in_a_process_is_not_done_again():
+    libraries, signs = [], []
+
+    def registers(x):
+        if not libraries:
+            libraries.append(torch.library.Library("thorough_once", "DEF"))
+        return x.sin()
+
+    def draws(x):
+        signs[:] = signs or [torch.randn(19)]
+        return x * signs[0][: x.shape[-1]].to(x.dtype)
+
+    for function in (registers, draws):
+        result = verified(normal("x"), "history", eager=function)
+        assert result.passed
+        assert "cannot be put back" in ran(result.new)["after_other_values"].backends["eager"].notes[0]
+
+
+def test_tables_settings_random_numbers_and_buffers_are_no_dependence_on_other_calls():
+    settings, norm = {}, torch.nn.BatchNorm1d(19)
+
+    class Layer(torch.nn.Module):
+        table = torch.zeros(0)
+
+        def forward(self, x):
+            if len(self.table) < len(x):
+                self.table = torch.arange(2.0 * len(x))
+            return functional.dropout(x * self.table[: len(x), None], settings.get("p", 0.0))
+
+    def inputs(rng):
+        settings["p"] = 0.25
+        return {"input": rng.normal((6, 19)).requires_grad_()}
+
+    result = verified(inputs, "history", eager=torch.nn.Sequential(Layer(), norm))
+    assert result.passed and len(ran(result.new)) == 3
+
+
+def test_an_out_that_is_an_operand_needs_no_second_implementation():
+    assert failing(verified(normal("a", "b", "out"), "overlap", eager=add_twice)) == {"same_as_last"}
+    assert verified(normal("a", "b"), "overlap", eager=lambda a, b: a.mul_(2).add_(b)).passed
 
 
 def test_a_layout_fault_needs_no_second_implementation_and_is_one_group():

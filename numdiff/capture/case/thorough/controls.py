@@ -5,7 +5,7 @@ from dataclasses import replace
 from numdiff.capture.case.forward_backward import PassResult
 from numdiff.capture.case.inputs import CaseInputs
 from numdiff.capture.case.thorough.editing import copied
-from numdiff.capture.case.thorough.memory import contiguous
+from numdiff.capture.case.thorough.memory import OUT, contiguous
 from numdiff.capture.plan.cases import with_layout
 from numdiff.snapshot.manifest import CONTROL, Entry, Run
 from numdiff.snapshot.tensors import MemoryStore
@@ -18,7 +18,10 @@ def control_inputs(inputs: CaseInputs, run: Run) -> CaseInputs | None:
         return None
     if variation.kind == "history":
         return inputs
-    if run.random or variation.torch_only or variation.kind not in ("layout", "overlap"):
+    # By PyTorch's convention, ``out`` may be an operand. Any other input is overwritten in the order that code says.
+    out = inputs.run.tensors.get(OUT)
+    is_ordered = variation.torch_only and not (out and out.same_as)
+    if run.random or is_ordered or variation.kind not in ("layout", "overlap"):
         return None
     if variation.kind == "layout":
         return contiguous(inputs)

@@ -41,8 +41,8 @@ class GraphReuse:
 
 
 def _signature(inputs: CaseInputs) -> Any:
-    """Return all that a compiled graph can depend on, or None if that includes objects or earlier calls."""
-    if inputs.objects or (inputs.run.variation and inputs.run.variation.earlier):
+    """Return all that a compiled graph can depend on, or None if that includes objects or other calls."""
+    if inputs.objects or (inputs.run.variation and inputs.run.variation.kind == "history"):
         return None
     tensors = [
         (

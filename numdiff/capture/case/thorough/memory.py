@@ -24,7 +24,7 @@ from numdiff.dtypes import DTYPES
 from numdiff.snapshot.ids import MUTATED, OUTPUT
 from numdiff.snapshot.manifest import Entry
 
-_OUT = "out"
+OUT = "out"
 
 
 def _dense(inputs: CaseInputs) -> dict[str, Entry]:
@@ -43,14 +43,14 @@ def in_other_layout(plain: PlainCode, name: str) -> CaseInputs:
     which, _, layout = name.partition("_")
     if name == "expanded":
         return _expanded(plain)
-    if which == _OUT:
+    if which == OUT:
         plain = with_out(plain)
     entries = _dense(plain.base)
     able = [each for each, entry in entries.items() if not _is_contiguous(with_layout(entry, layout))]
     # With one such input, only a contiguous upstream gradient makes this differ from the layout for all.
     has_upstream = plain.backward and any(each.requires_grad for each in plain.base.run.tensors.values())
     first, last = able[:1] if len(able) > 1 or has_upstream else [], able[1:][-1:]
-    chosen = {"first": first, "last": last, _OUT: plain.written}.get(which)
+    chosen = {"first": first, "last": last, OUT: plain.written}.get(which)
     layouts = dict.fromkeys(entries, name) if chosen is None else dict.fromkeys(chosen, layout)
     changed = {each: with_layout(entry, layouts.get(each, "contiguous")) for each, entry in entries.items()}
     if all(map(_is_contiguous, changed.values())):
@@ -87,7 +87,7 @@ def with_out(plain: PlainCode) -> PlainCode:
     base, kernel = plain.base, plain.base.task.kernel
     output = plain.forward.results.get(OUTPUT)
     functions = [*kernel.backends.values(), *([kernel.reference] if kernel.reference else [])]
-    is_free = base.run.values.get(_OUT, base.run.tree.get(_OUT)) is None
+    is_free = base.run.values.get(OUT, base.run.tree.get(OUT)) is None
     if output is None or not is_free or not all(map(_takes_out, functions)):
         return plain
     # Autograd refuses ``out=``.
@@ -96,15 +96,15 @@ def with_out(plain: PlainCode) -> PlainCode:
     )
     out = torch.empty(output.shape, dtype=output.dtype, device="cpu")
     out.untyped_storage().fill_(poison_byte(str(output.dtype).removeprefix("torch.")))
-    inputs.add(_OUT, out)
-    inputs.run.tree[_OUT] = _OUT
-    inputs.run.values.pop(_OUT, None)
+    inputs.add(OUT, out)
+    inputs.run.tree[OUT] = OUT
+    inputs.run.values.pop(OUT, None)
     return plain.on(inputs)
 
 
 def _takes_out(function: object) -> bool:
     try:
-        return _OUT in inspect.signature(function).parameters  # type: ignore[arg-type]
+        return OUT in inspect.signature(function).parameters  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return False
 

@@ -16,7 +16,7 @@ from numdiff.capture.case.thorough.editing import (
     with_entries,
 )
 from numdiff.capture.case.thorough.exact_operators import ExactOperators
-from numdiff.capture.case.thorough.history import after_other_calls
+from numdiff.capture.case.thorough.history import with_other_calls
 from numdiff.capture.case.thorough.integers import with_huge_integers
 from numdiff.capture.case.thorough.memory import contiguous, in_other_layout, with_shared_memory
 from numdiff.capture.case.thorough.sizes import with_other_size
@@ -59,7 +59,7 @@ _MAKERS: dict[str, Callable[[PlainCode, str], CaseInputs]] = {
     "layout": in_other_layout,
     "overlap": with_shared_memory,
     "size": with_other_size,
-    "history": after_other_calls,
+    "history": with_other_calls,
     "gradients": _with_gradients,
 }
 
@@ -131,7 +131,7 @@ def _is_rejection(failure: Failure | None, variation: Variation | None) -> bool:
         return False
     # While the inputs are made, only the plain code runs. On a GPU, it checks its arguments by asserting.
     kinds = ("device_error", "timeout", "out_of_memory") if failure.stage == "inputs" else ()
-    # These inputs are ordinary, so the earlier calls are to blame.
+    # These inputs are ordinary, so the other calls are to blame.
     if variation.kind == "history" and not kinds:
         return False
     return failure.kind in ("exception", *kinds)

@@ -8,7 +8,7 @@ from numdiff.dtypes import DTYPES
 from numdiff.judge.measure import is_measurable
 from numdiff.judge.modes.files import damaged_inputs, damaged_references, unlisted_tensors
 from numdiff.judge.modes.stated_limits import unless_rounding_explains
-from numdiff.judge.modes.verifying.case import AlignedVerify, VerifyCase, is_mutation
+from numdiff.judge.modes.verifying.case import GROSS, AlignedVerify, VerifyCase, is_far_off, is_mutation
 from numdiff.judge.modes.verifying.self_checks import check_control, check_slope
 from numdiff.judge.pairs import TensorPair
 from numdiff.judge.pipeline import Checked, judge_pair
@@ -29,7 +29,6 @@ from numdiff.judge.verdicts import VERDICTS
 from numdiff.snapshot.ids import MUTATED, TensorId, role
 from numdiff.snapshot.manifest import Case, Run, StoredNote
 
-_GROSS = 8  # No conditioning of a problem excuses an error of so many times its limit.
 _OTHER_RANDOM_NUMBERS = (
     "it draws random numbers, and backends draw other ones from the same seed: make the mask or noise an input, "
     'or compile with numdiff.compiled(function, options={"fallback_random": True})'
@@ -210,7 +209,7 @@ def _verify_other(
 def _verify_values(case: VerifyCase, pair: TensorPair, relative: Finding, anchor: _AnchorResult) -> Finding:
     backend, name = pair.new.label, pair.name
     if name not in case.reference:
-        if anchor.unstable and not _is_beyond_noise(relative):
+        if anchor.unstable and not is_far_off(relative):
             return _with_unstable_anchor(case, relative, anchor.unstable)
         if case.max_rel_error is not None:
             held = replace(pair, tolerance=Tolerance(), old_is_exact=True, max_rel_error=case.max_rel_error)
@@ -222,7 +221,7 @@ def _verify_values(case: VerifyCase, pair: TensorPair, relative: Finding, anchor
     alone = _judge_alone(case, backend, name)
     if alone.passed is not False or by_user or (case.can_blame(case.anchor) and _is_gross(alone)):
         return alone
-    if anchor.unstable and not _is_beyond_noise(relative):
+    if anchor.unstable and not is_far_off(relative):
         return _with_unstable_anchor(case, alone, anchor.unstable)
     if any(VERDICTS[problem].numeric for problem in relative.problems):
         return relative
@@ -241,17 +240,7 @@ def _how_to_settle(finding: Finding) -> str:
 def _is_gross(finding: Finding) -> bool:
     used = finding.assessment.limit_used if finding.assessment else None
     by_dtype = finding.tolerance is not None and finding.tolerance.source == "verify"
-    return finding.verdict != "values" or not by_dtype or used is None or used > _GROSS
-
-
-def _is_beyond_noise(relative: Finding) -> bool:
-    """Return whether a result is far past limits that already allow for the anchor's own variation."""
-    found = relative.assessment
-    return (
-        relative.passed is False
-        and found is not None
-        and bool(found.nonfinite or (found.limit_used or 0) > _GROSS)
-    )
+    return finding.verdict != "values" or not by_dtype or used is None or used > GROSS
 
 
 def _with_unstable_anchor(case: VerifyCase, finding: Finding, how: str) -> Finding:

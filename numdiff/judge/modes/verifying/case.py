@@ -12,6 +12,8 @@ from numdiff.snapshot.ids import EAGER, MUTATED, role
 from numdiff.snapshot.manifest import NO_RUN, Case, Run, leaf_names
 from numdiff.snapshot.reader import RunRef, Snapshot
 
+GROSS = 8  # No conditioning of a problem excuses an error of so many times its limit.
+
 
 @dataclass(frozen=True)
 class VerifyCase:
@@ -131,6 +133,16 @@ def align_case(case: VerifyCase) -> AlignedVerify:
             ):
                 aligned.others[backend, name] = case.pair_with(anchor, backend, name)
     return aligned
+
+
+def is_far_off(finding: Finding) -> bool:
+    """Return whether a result is far past its limits, which already allow for noise."""
+    found = finding.assessment
+    return (
+        finding.passed is False
+        and found is not None
+        and bool(found.nonfinite or (found.limit_used or 0) > GROSS)
+    )
 
 
 def _expected_names(own: Run, model: Run, *, mutations: bool) -> list[str]:

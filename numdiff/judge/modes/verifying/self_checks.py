@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from numdiff.judge.modes.verifying.case import VerifyCase
+from numdiff.judge.modes.verifying.case import VerifyCase, is_far_off
 from numdiff.judge.pipeline import judge_pair
 from numdiff.judge.properties import element_at
 from numdiff.judge.results import Finding, as_unverified, with_problem
@@ -10,11 +10,12 @@ from numdiff.snapshot.ids import GRAD, GRAD_BROADCAST, role
 from numdiff.snapshot.manifest import CONTROL, NO_RUN
 from numdiff.snapshot.reader import RunRef
 
-# What a result's difference from its control shows, by the kind of variation.
+# What a result's difference from its control shows, by the name of the variation or else its kind.
 _CONTROLS = {
     "layout": "it is not what the same values give when they are contiguous",
     "overlap": "it is not what the same values give when they share no memory",
     "history": "it depends on the calls before it",
+    "before_another_call": "a later call changes it",
 }
 _CORRECT_THE_REFERENCE = "give the kernel a reference= whose gradient is right"
 
@@ -22,16 +23,22 @@ _CORRECT_THE_REFERENCE = "give the kernel a reference= whose gradient is right"
 def check_control(case: VerifyCase, backend: str, name: str, finding: Finding) -> Finding:
     """Fail a result that is not what the same backend gave for the same values without the variation."""
     entry, variation = case.runs[backend].run.tensors.get(name), case.case.inputs.variation
-    if finding.passed is False or variation is None or entry is None or CONTROL not in entry.parts:
+    if variation is None or entry is None or CONTROL not in entry.parts:
+        return finding
+    if finding.passed is False and variation.kind != "history":  # There the control tells the cause.
         return finding
     label = f"{backend}/{CONTROL}"
     control = RunRef(case.snapshot, case.case.run(label) or NO_RUN, "its control")
-    found = judge_pair(case.pair_with(control, backend, name))
+    pair = case.pair_with(control, backend, name)
+    found = judge_pair(pair)
+    if found.passed and found.verdict != "identical" and name in case.reference:
+        # The reference may have the same fault, and the control's distance from it would then excuse any other.
+        alone = judge_pair(replace(case.pair_alone(backend, name), new=control))
+        found = judge_pair(replace(pair, reference=None)) if is_far_off(alone) else found
     if found.passed is not False:
         return finding
-    reason = (
-        found.reason if found.verdict == "corrupt" else f"{_CONTROLS.get(variation.kind)}: {found.reason}"
-    )
+    shown = _CONTROLS.get(variation.name) or _CONTROLS.get(variation.kind)
+    reason = found.reason if found.verdict == "corrupt" else f"{shown}: {found.reason}"
     return replace(found, reason=reason, against=label)
 
 
