@@ -17,7 +17,7 @@ from numdiff.judge.modes.inputs import (
     inputs_finding,
     new_notes,
 )
-from numdiff.judge.modes.recordings import judge_recordings
+from numdiff.judge.modes.models.recordings import judge_recordings
 from numdiff.judge.modes.stated_limits import unless_rounding_explains
 from numdiff.judge.pairs import CasePair, RunPair, TensorPair, case_pairs, reference_of
 from numdiff.judge.pipeline import Checked, byte_counter, judge

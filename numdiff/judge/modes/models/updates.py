@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from numdiff.dtypes import DTYPES
-from numdiff.judge.modes.propagation import MANY
 from numdiff.judge.pairs import TensorPair
 from numdiff.judge.pipeline import judge_pair
 from numdiff.judge.results import Finding
@@ -17,9 +16,9 @@ _LARGEST_SHARE = 1 / 2  # An update that is left out, doubled or unrelated is of
 _OPTIMIZER_ROUNDINGS = 4  # A fused optimizer rounds a weight once, and a plain one after each operation.
 _ROUNDED_SHARE = 1 / 8  # In half precision a whole update is that small, so this limit applies as well.
 _RESIZED = 1.5  # Steps that are turned around leave the update's size as it was.
-_FURTHEST = (
-    4  # A step that is turned around is off by twice its length, and is not the longest on both sides.
-)
+# A step that is turned around is off by twice its length, and is not the longest on both sides.
+_FURTHEST = 4
+_MANY = 16  # The tensor's energy, in units of its largest element's. A peaked softmax's gradient has about 2.
 
 Explanation = Literal["rounding", "other size", "unknown"]
 
@@ -32,7 +31,7 @@ class Change(NamedTuple):
 
     def is_broad(self, size: int) -> bool:
         """Return whether it is spread over many elements. A few may be rounded the other way by chance."""
-        return self.rms > 0 and size * (self.rms / self.largest) ** 2 >= min(MANY, size / 4)
+        return self.rms > 0 and size * (self.rms / self.largest) ** 2 >= min(_MANY, size / 4)
 
 
 class Update(NamedTuple):
@@ -56,7 +55,7 @@ class Update(NamedTuple):
         if self.error.rms <= min(self.rounding, _ROUNDED_SHARE * self.old.rms):
             return "rounding"
         noise_explains = drift > 0 and small.rms > 0  # Noise never accounts for an update that is left out.
-        any_size = noise_explains and (from_noise or (may_be_noise and self.size < MANY))
+        any_size = noise_explains and (from_noise or (may_be_noise and self.size < _MANY))
         if large.rms > _RESIZED * small.rms and large.is_broad(self.size) and not any_size:
             return "other size"
         turned = self.error.rms <= self.old.rms * min(_TURNED * math.sqrt(drift), _LARGEST_SHARE)

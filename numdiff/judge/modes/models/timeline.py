@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from numdiff.errors import DamagedError
 from numdiff.judge.modes.files import damaged_references, unlisted_tensors
-from numdiff.judge.modes.propagation import UpstreamSize, upstream_of
+from numdiff.judge.modes.models.cancellation import UpstreamSize, upstream_of
 from numdiff.judge.pairs import CasePair, RunPair, TensorPair, reference_of
 from numdiff.judge.pipeline import Checked, judge_pair
 from numdiff.judge.results import (

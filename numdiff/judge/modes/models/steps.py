@@ -9,7 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from numdiff.dtypes import DTYPES, DType
-from numdiff.judge.modes import propagation
+from numdiff.judge.modes.models.findings import (
+    as_close,
+    as_failure,
+    is_open,
+    with_measured_limits,
+    without_limits,
+)
+from numdiff.judge.modes.models.noise import dense_arrays, noise_of
 from numdiff.judge.pairs import TensorPair
 from numdiff.judge.results import Finding
 from numdiff.judge.tolerance.assumed_noise import step
@@ -66,9 +73,9 @@ def judge_update(finding: Finding, pair: TensorPair, noise: ModelNoise | None, d
         noise: Old's, if the step's inputs differ by rounding.
         drift: The relative error of those inputs, where the noise does not account for it.
     """
-    arrays = propagation.dense_arrays(pair.name, pair.old, pair.new)
-    weight = propagation.dense_arrays(PARAM, _inputs(pair.old, pair))
-    if not (propagation.is_open(finding) and arrays and weight and weight[0].shape == arrays[0].shape):
+    arrays = dense_arrays(pair.name, pair.old, pair.new)
+    weight = dense_arrays(PARAM, _inputs(pair.old, pair))
+    if not (is_open(finding) and arrays and weight and weight[0].shape == arrays[0].shape):
         return JudgedUpdate(finding)
     summary, halves = pair.old.summary(pair.name), (_Sums(), _Sums())
     rms = summary.rms if summary else 0.0
@@ -95,7 +102,7 @@ def judge_update(finding: Finding, pair: TensorPair, noise: ModelNoise | None, d
 
 def judge_state(finding: Finding, pair: TensorPair, noise: ModelNoise | None) -> Finding:
     """Pass a state that is off only by the rounding of the step's settings, and by ``noise`` if that is given."""
-    arrays = propagation.dense_arrays(pair.name, pair.old, pair.new) if propagation.is_open(finding) else None
+    arrays = dense_arrays(pair.name, pair.old, pair.new) if is_open(finding) else None
     if not arrays or not arrays[0].dtype.inexact:
         return finding
     scored = score(blocks(*arrays), noise.typical if noise else typical_of(arrays[0]))
@@ -134,7 +141,7 @@ def _unsure_gradients(update: TensorPair, shape: tuple[int, ...]) -> Iterator[Va
     Adam makes a full step in the gradient's direction however small it is, so the update may go either way there.
     """
     sides = [_inputs(each, update) for each in (update.old, update.new)]
-    noise, arrays = propagation.noise_of(sides[0], GRADIENT), propagation.dense_arrays(GRADIENT, *sides)
+    noise, arrays = noise_of(sides[0], GRADIENT), dense_arrays(GRADIENT, *sides)
     if noise is None or arrays is None or arrays[0].shape != shape:
         return repeat(None)
     level = limits_of(noise.total, arrays[0].size).local * noise.typical
@@ -170,7 +177,7 @@ def _beyond_rounding(
 
 def _with_limits(finding: Finding, held: Held, noise: ModelNoise | None) -> Finding:
     if noise:
-        return propagation.with_measured_limits(finding, held)
+        return with_measured_limits(finding, held)
     assert finding.assessment is not None
-    finding = replace(finding, assessment=propagation.without_limits(finding.assessment))
-    return propagation.as_failure(finding, held.reason) if held.reason else propagation.as_close(finding)
+    finding = replace(finding, assessment=without_limits(finding.assessment))
+    return as_failure(finding, held.reason) if held.reason else as_close(finding)

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from numdiff.errors import NumdiffError
-from numdiff.judge.modes.divergence import DivergenceTracer
-from numdiff.judge.modes.fusion import Fusions, with_fused_weights
-from numdiff.judge.modes.propagation import is_parameter_gradient, relative_error
-from numdiff.judge.modes.timeline import CallScope, TimelineEvent, align_call, annotate_call
+from numdiff.judge.modes.models.divergence import DivergenceTracer
+from numdiff.judge.modes.models.findings import is_parameter_gradient, relative_error
+from numdiff.judge.modes.models.fusion import Fusions, with_fused_weights
+from numdiff.judge.modes.models.propagation import Propagation
+from numdiff.judge.modes.models.timeline import CallScope, TimelineEvent, align_call, annotate_call
+from numdiff.judge.modes.models.weights import WeightChanges
 from numdiff.judge.pairs import CasePair
 from numdiff.judge.pipeline import judge
 from numdiff.judge.results import Comparison, Finding, with_notes
@@ -45,8 +47,10 @@ def judge_recordings(
     replaying = f"replay with numdiff.record(..., inputs_from={old.location!r})"
     settling = advice or f"{replaying}, and compare old with the replay"
     fusions = Fusions(events, old, new)
+    flow = Propagation(replay, fusions.absorbing)
+    weights = WeightChanges(flow)
     tracer = DivergenceTracer(
-        replay, names, _bypassed(old, new), fusions.absorbing, settling, may_replay=not (replay or advice)
+        flow, weights, names, _bypassed(old, new), settling, may_replay=not (replay or advice)
     )
     traced = [None if place in fusions else tracer.trace(event) for place, event in enumerate(events)]
     findings = _note_changed_settings(events, list(fusions.settle(traced)))
@@ -61,7 +65,7 @@ def judge_recordings(
         notes=(*comparison.notes, *_notes(old, new, replay=replay), *_noise_note(findings, replay=replay)),
         warnings=(
             *comparison.warnings,
-            *tracer.changed_switches,
+            *weights.changed_switches,
             *_advice(findings, old, new, advice or replaying, replay=replay),
         ),
     )

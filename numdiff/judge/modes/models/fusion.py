@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from numdiff.errors import DamagedError
-from numdiff.judge.modes.timeline import CallScope, TimelineEvent
+from numdiff.judge.modes.models.timeline import CallScope, TimelineEvent
 from numdiff.judge.pairs import CasePair, TensorPair
 from numdiff.judge.results import Finding, as_uncovered, with_notes, with_warnings
 from numdiff.judge.views.derived import DerivedStore, computed, widened

@@ -1,0 +1,1 @@
+"""Comparing two recordings of a model, in the order of execution."""
