@@ -152,7 +152,31 @@ def off_by(folder, *shares, forward=None):
 
 def test_errors_that_are_each_excused_do_not_add_up_to_a_gross_one(tmp_path):
     result = off_by(tmp_path, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1)
-    assert result.unsettled[0].id == "1/call=1/output" and unfolded(result) == ["5/call=1/output"]
+    assert result.unsettled[0].id == "1/call=1/output" and unfolded(result) == ["4/call=1/output"]
+
+
+@pytest.mark.parametrize(("drift", "error", "status"), [(1e-6, 5e-4, 2), (1e-6, 2e-3, 1), (1e-5, 2e-3, 2)])
+def test_without_noise_an_error_fails_beyond_the_root_of_the_drift(tmp_path, drift, error, status):
+    result = off_by(tmp_path, drift, error, error)
+    assert result.status == status
+    pointers = [each for each in result.warnings if "grows most at 1/call=1/output" in each]
+    assert len(pointers) == (status == 2)
+
+
+def test_one_large_flip_among_drifted_gradients_is_no_failure(tmp_path):
+    def model(share, shift):
+        made = nn.Sequential(nn.Identity(), nn.ReLU(), Off(0), Off(0))
+        made[0].forward = lambda x: x + shift
+        for layer, factor in ((made[2], 10), (made[3], 1)):  # Only their gradients are off.
+            layer.forward = lambda x, k=factor: x.detach() + Off(k * share)(x - x.detach())
+        return made
+
+    def run(model):
+        x = torch.ones(64).index_fill(0, torch.tensor(7), 0).requires_grad_()
+        model(x).backward(torch.ones(64))
+
+    result = compared(tmp_path, model(0, 0), model(1e-5, 1e-9), run)
+    assert "1/call=1/grad.input.0" in [each.id for each in result.unsettled] and not result.failures
 
 
 def test_an_inconclusive_error_excuses_nothing_in_code_that_did_not_receive_it(tmp_path):
@@ -160,7 +184,7 @@ def test_an_inconclusive_error_excuses_nothing_in_code_that_did_not_receive_it(t
         shared = model[0](x)
         return model[1](shared), model[2](shared)
 
-    result = off_by(tmp_path, 1e-5, 1e-4, 1e-3, forward=branches)
+    result = off_by(tmp_path, 1e-5, 2e-3, 1e-2, forward=branches)
     assert result.unsettled[0].id == "1/call=1/output" and unfolded(result) == ["2/call=1/output"]
 
 

@@ -258,3 +258,40 @@ def test_a_backward_pass_after_the_block_may_use_what_the_model_wrote_in_place(t
         y = model(x)
     y.sum().backward()
     assert x.grad.tolist() == [2] * 4
+
+
+def normed_twice(shift):
+    """Return a model whose second running mean is 0 but for rounding, unless the first norm's mean is shifted."""
+    model = nn.Sequential(nn.BatchNorm1d(8), nn.BatchNorm1d(8, momentum=1.0))
+    first = model[0].forward
+    model[0].forward = lambda x: first(x) + shift
+    return model
+
+
+@pytest.mark.parametrize(
+    ("shift", "noise", "status"), [(3e-6, None, 0), (3e-6, False, 2), (1e-2, None, 1), (1e-2, False, 1)]
+)
+def test_a_running_mean_of_centred_values_is_judged_at_the_scale_of_those(tmp_path, shift, noise, status):
+    def twice(model):
+        for x in torch.randn(2, 4096, 8, generator=torch.Generator().manual_seed(0)):
+            model(x)
+
+    old = recorded(normed_twice(0), tmp_path / "old", twice, noise=noise)
+    result = numdiff.compare(old, recorded(normed_twice(shift), tmp_path / "new", twice))
+    assert result.status == status, numdiff.render(result)
+
+
+def test_a_small_buffer_that_is_no_rounding_noise_fails_when_it_changes(tmp_path):
+    def model(factor):
+        made = nn.Sequential(nn.Tanh(), nn.Identity())
+        made[0].forward = lambda x: x.tanh() * (1 + 2e-7 * (factor != 1))
+        made[1].register_buffer("scale", torch.zeros(8))
+        made[1].forward = lambda x: x + made[1].scale.copy_(1e-8 * factor * x.abs().amax(0))
+        return made
+
+    def once(model):
+        model(torch.randn(64, 8, generator=torch.Generator().manual_seed(0)))
+
+    old = recorded(model(1), tmp_path / "old", once, noise=None)
+    result = numdiff.compare(old, recorded(model(2), tmp_path / "new", once))
+    assert unfolded(result) == ["1/call=1/mutated.buffer.scale"]

@@ -5,7 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from numdiff.judge.modes.models.findings import (
+    inputs_of,
     is_parameter_gradient,
+    is_written_buffer,
     relative_error,
     step_of,
 )
@@ -14,6 +16,7 @@ from numdiff.judge.pipeline import judge_pair
 from numdiff.judge.results import Finding
 from numdiff.snapshot.ids import UPSTREAM, role
 from numdiff.snapshot.manifest import Run
+from numdiff.snapshot.recordings import INPUT
 
 _CANCELLED = 1 / 8  # A sum of unrelated terms is rarely this much smaller than their norm.
 _SPREAD = 16  # What rounding leaves of terms that cancel varies so much, between elements and between runs.
@@ -48,8 +51,25 @@ def has_cancelled(finding: Finding, pair: TensorPair, upstream: UpstreamSize) ->
 def may_have_cancelled(
     finding: Finding, pair: TensorPair, upstream: UpstreamSize, drift: float = 0.0
 ) -> bool:
-    """Return whether a gradient and its error are both small enough to be what a cancellation left."""
-    return _is_negligible(finding, pair) or _is_within_terms(finding, pair, upstream, drift)
+    """Return whether a gradient or a buffer, and its error, are both small enough to be what a cancellation left."""
+    return (
+        _is_negligible(finding, pair)
+        or _is_within_terms(finding, pair, upstream, drift)
+        or is_within_input(finding, pair, drift)
+    )
+
+
+def is_within_input(finding: Finding, pair: TensorPair, drift: float = 0.0) -> bool:
+    """Return whether a buffer that a call wrote is, on both sides, below the rounding of that call's first input.
+
+    So is a batch norm's running mean after one call, if its input was centred by an earlier batch norm.
+    """
+    if not is_written_buffer(finding) or finding.assessment is None:
+        return False
+    old, given = pair.old.summary(pair.name), inputs_of(pair.old, pair).summary(f"{INPUT}.0")
+    if old is None or given is None:
+        return False
+    return max(old.rms, finding.assessment.rms_error or 0) <= max(step_of(finding), drift) * given.rms
 
 
 def may_be_noise(finding: Finding, pair: TensorPair, upstream: UpstreamSize) -> bool:
@@ -86,7 +106,7 @@ def may_be_narrow_sum(finding: Finding, pair: TensorPair, upstream: UpstreamSize
     narrow = entry.dtype in ("bfloat16", "float16") and entry.device == "cpu" and len(entry.shape) == 1
     if not narrow or not is_parameter_gradient(finding) or measured is None or measured.reference_used:
         return False
-    growth = min(math.sqrt(upstream.size / entry.shape[0]), 16)
+    growth = math.sqrt(upstream.size / entry.shape[0])
     return relative_error(finding) <= growth * step_of(finding) and _is_undirected(finding)
 
 

@@ -1,8 +1,14 @@
 """Following differences through a recording, to tell the code at fault from what lies downstream of it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from numdiff.judge.modes.models.cancellation import has_cancelled, may_be_narrow_sum, may_have_cancelled
+from numdiff.judge.modes.models.cancellation import (
+    has_cancelled,
+    is_within_input,
+    may_be_narrow_sum,
+    may_have_cancelled,
+)
 from numdiff.judge.modes.models.findings import (
     as_excused,
     as_explained,
@@ -12,10 +18,11 @@ from numdiff.judge.modes.models.findings import (
     is_only_values,
     is_parameter_gradient,
     is_undecided,
+    relative_error,
     with_measured_limits,
 )
 from numdiff.judge.modes.models.noise import held_to_noise, noise_of
-from numdiff.judge.modes.models.propagation import Propagation, may_be_flips, within_gain
+from numdiff.judge.modes.models.propagation import Propagation, may_be_drift, may_be_flips
 from numdiff.judge.modes.models.steps import judge_state, judge_update
 from numdiff.judge.modes.models.timeline import CallScope, TimelineEvent
 from numdiff.judge.modes.models.weights import IGNORE, WeightChanges, is_stepped
@@ -25,6 +32,9 @@ from numdiff.snapshot.manifest import StoredNote
 from numdiff.snapshot.recordings import ROOT, UPDATE
 
 _TOO_NOISY = "it is within its rounding noise, but that has grown so large that it could hide any fault"
+_BELOW_THE_INPUT = (
+    "proves little: it is mostly rounding noise, and is below the rounding of the module's input"
+)
 _ONLY_NEWS_NOISE = (
     "it is within the rounding noise of new, which cannot vouch for itself, but not within any of old's"
 )
@@ -43,6 +53,14 @@ _NOISY_GRADIENT = (
 )
 
 
+class Growth(NamedTuple):
+    """The relative error of an inconclusive value that has no measured noise, and the largest one that came before."""
+
+    id: str
+    before: float
+    after: float
+
+
 @dataclass
 class DivergenceTracer:
     """Judges each value of a recording in the light of those before it. It must be given the events in order."""
@@ -53,6 +71,7 @@ class DivergenceTracer:
     bypassed: set[CallScope]  # Calls whose gradients have, on one side only, a part that no replay has.
     replay_advice: str
     may_replay: bool  # A replay of old is possible, and this is not one yet.
+    growths: list[Growth] = field(default_factory=list)
 
     def trace(self, event: TimelineEvent) -> Finding | None:
         """Return the event's finding in the light of the earlier ones, or None for an input with nothing to report."""
@@ -64,12 +83,16 @@ class DivergenceTracer:
             if is_stepped(event):
                 self.flow.add_stepped(event)
                 return None
+            if self.weights.is_cancelled(event):  # It was judged when an earlier call wrote it.
+                self.flow.drifting.add(event.own)
+                return None
             if event.kind == "setting":
                 return self.weights.about_setting(event)
             finding = self.weights.about_weight(event) if event.kind == "weight" else self._about_value(event)
             if self.flow.replay and event.is_step and event.kind == "input" and finding.follows:
                 return None  # It comes from the user's own run, and the step was replayed without it.
             self.flow.add(event, finding)
+            self.weights.see_written(event, finding)
         return None if finding.passed and not finding.cause and not _is_computed(event) else finding
 
     def _about_call(self, event: TimelineEvent) -> Finding:
@@ -107,6 +130,8 @@ class DivergenceTracer:
                 said = "its terms cancel, and it differs by no more than their rounding"
                 return as_explained(finding, "cancellation", said)
             if excuse := self._excuse(event, event.pair, is_measured=is_measured):
+                if excuse == "accumulated_rounding" and not (is_measured or is_exact(finding)):
+                    self.growths.append(Growth(finding.id, self.flow.carried(event), relative_error(finding)))
                 return as_excused(finding, excuse, self._advice(event))
         if given and finding.verdict != "missing":
             what = "the model's input" if event.kind == "input" else "the gradient from the loss"
@@ -147,6 +172,8 @@ class DivergenceTracer:
         held = held or held_to_noise(pair, pair.new, carried=carried)
         if held is None or (not is_olds and not carried):
             return finding, False
+        if is_olds and held.too_noisy and is_within_input(finding, pair):
+            return as_explained(finding, "cancellation", _BELOW_THE_INPUT), True
         judged = with_measured_limits(finding, held)
         if held.reason:
             # The code outside the model never ran again, so its noise is only an estimate.
@@ -187,10 +214,10 @@ class DivergenceTracer:
             return "accumulated_rounding"
         if is_exact(finding):
             explained = may_be_flips(finding, carried) or (
-                event.maker in self.flow.doubted and within_gain(finding, carried)
+                event.maker in self.flow.doubted and may_be_drift(finding, carried)
             )
         else:
-            explained = within_gain(finding, carried) or may_be_flips(finding, carried)
+            explained = may_be_drift(finding, carried) or may_be_flips(finding, carried)
         return "accumulated_rounding" if explained else None
 
     def _advice(self, event: TimelineEvent) -> str:

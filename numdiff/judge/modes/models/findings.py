@@ -4,12 +4,15 @@ import math
 from dataclasses import replace
 
 from numdiff.dtypes import DTYPES
+from numdiff.judge.pairs import TensorPair
 from numdiff.judge.policy.rules import with_noise_kind
 from numdiff.judge.results import Cause, Finding, as_uncovered, with_notes, with_problem
 from numdiff.judge.tolerance.assessment import Assessment
 from numdiff.judge.tolerance.assumed_noise import step
 from numdiff.judge.tolerance.model_noise import Held
-from numdiff.snapshot.ids import GRAD, PARAM
+from numdiff.snapshot.ids import GRAD, MUTATED, PARAM
+from numdiff.snapshot.reader import RunRef
+from numdiff.snapshot.recordings import BUFFER
 
 # The causes for which a difference is left unjudged, each with the reason that a report gives.
 _EXCUSES: dict[Cause, str] = {
@@ -41,6 +44,11 @@ def step_of(finding: Finding) -> float:
     return step(dtype.part) if dtype and dtype.inexact else 0.0
 
 
+def inputs_of(side: RunRef, pair: TensorPair) -> RunRef:
+    """Return what one side gave to the call or the step that a pair belongs to."""
+    return side.snapshot.run(pair.id._replace(backend="inputs"))
+
+
 def is_exact(finding: Finding) -> bool:
     """Return whether the finding is about integers or booleans, which rounding can only flip."""
     return not step_of(finding)
@@ -49,6 +57,16 @@ def is_exact(finding: Finding) -> bool:
 def is_parameter_gradient(finding: Finding) -> bool:
     """Return whether the finding is about the gradient of a parameter."""
     return (finding.name or "").startswith(f"{GRAD}.{PARAM}.")
+
+
+def is_written_buffer(finding: Finding) -> bool:
+    """Return whether the finding is about a buffer as a call left it, such as a batch norm's running mean."""
+    return (finding.name or "").startswith(f"{MUTATED}.{BUFFER}.")
+
+
+def is_cancelled_buffer(finding: Finding) -> bool:
+    """Return whether a written buffer was found to be below the rounding of the values that it will be used with."""
+    return finding.cause == "cancellation" and is_written_buffer(finding)
 
 
 def is_only_values(finding: Finding) -> bool:

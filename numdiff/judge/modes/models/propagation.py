@@ -3,21 +3,18 @@
 import math
 from dataclasses import dataclass, field
 
-from numdiff.judge.modes.models.findings import is_parameter_gradient, relative_error, step_of
+from numdiff.judge.modes.models.findings import (
+    is_cancelled_buffer,
+    is_parameter_gradient,
+    relative_error,
+    step_of,
+)
 from numdiff.judge.modes.models.timeline import CallScope, TimelineEvent
 from numdiff.judge.results import Finding
 from numdiff.snapshot.ids import GRAD, UPSTREAM
 
-# A sharp softmax or a sum that cancels multiplies a relative error: by up to 6.4 in a module of distilgpt2. Where
-# no noise was measured, this tells a failure from an inconclusive result. Without such a factor, either every fault
-# after the first rounding difference would be inconclusive, or the accumulated rounding of a deep model would fail.
-GAIN = 16
-# Drift flips a ReLU's mask or an argmax wherever a value lies within it of the threshold. The share of such
-# values is about the drift itself; this factor leaves room for values that crowd around the threshold.
-_FLIPS = 64
-_FLIPS_BY_CHANCE = 2
+_FLIPS_BY_CHANCE = 2  # However few values lie near a threshold, so many may.
 _NO_CHANCE = 1e-3  # With fewer flips than this to expect, even one changed integer is no accident.
-_GROSS = 1 / 2  # Beyond this relative error, little is left of a tensor.
 
 
 @dataclass
@@ -36,7 +33,8 @@ class Propagation:
     drifting: set[CallScope] = field(default_factory=set)
     doubted: set[CallScope] = field(default_factory=set)
     drift: float = 0.0  # The largest relative error so far of a result that passed.
-    gradient_drift: float = 0.0  # Likewise, of a parameter's gradient.
+    summed: float = 0.0  # The sum of those errors. In a replay, each is one module's own.
+    gradient_drift: float = 0.0  # As ``drift``, of a parameter's gradient.
     gradient_doubt: float = 0.0  # Likewise, of one that was inconclusive, or of such an update.
     doubt: float = 0.0  # Likewise, of a result that was inconclusive.
     updated: dict[CallScope, float] = field(default_factory=dict)  # Likewise, of a call's own weights.
@@ -53,7 +51,7 @@ class Propagation:
         fault = self.faults.get(event.maker) if event.kind != "weight" else None
         fault = (finding.follows or finding.id) if failed else fault
         self.failure, self.rounded = self.failure or fault, self.rounded or not fault
-        if fault is None:
+        if fault is None and not is_cancelled_buffer(finding):
             self._add_error(event, finding)
         if is_parameter_gradient(finding):  # Only the optimizer gets it.
             return
@@ -74,7 +72,7 @@ class Propagation:
                 self.gradient_doubt = max(self.gradient_doubt, error)
                 self.doubted |= {event.user} if event.is_step and event.kind == "input" else set()
         elif finding.passed:
-            self.drift = max(self.drift, error)
+            self.drift, self.summed = max(self.drift, error), self.summed + error
         elif event.kind == "weight":
             self.updated[event.own] = max(self.updated.get(event.own, 0.0), error)
         else:
@@ -108,7 +106,7 @@ class Propagation:
         if event.is_step:
             return max(self.gradient_drift, self.gradient_doubt)
         if self.replay:  # The user's own run has accumulated what the replay kept apart.
-            return max(min(GAIN * self.drift, 1.0), self.doubt, *self.updated.values())
+            return max(self.summed, self.doubt, *self.updated.values())
         doubt = self.doubt if event.maker in self.doubted else 0.0
         return max(self.drift, doubt, self.updated.get(event.maker, 0.0))
 
@@ -120,24 +118,45 @@ class Propagation:
         return event.maker in self.drifting or event.maker in self.absorbing
 
 
-def within_gain(finding: Finding, drift: float) -> bool:
-    """Return whether the error is no more than the drift so far, amplified as one module may amplify it.
+def _worst_error(drift: float) -> float:
+    """Return the most that a relative RMS error is taken to become in one module, where no noise was measured.
 
-    Amplification never accounts for a gross error: only inputs that were about as far off do.
+    Code with a jump amplifies an error most. A share of about ``drift`` of the values lies near enough to cross a
+    threshold, and each of those is then wholly wrong, which makes an RMS error of the root of that share.
     """
-    limit = min(GAIN * drift, max(_GROSS, 2 * drift))
-    return relative_error(finding) <= max(limit, step_of(finding))
+    return math.sqrt(min(drift, 1.0))
+
+
+def may_be_drift(finding: Finding, drift: float) -> bool:
+    """Return whether a value's error is no more than inputs that were off by ``drift`` may cause."""
+    error = relative_error(finding) * (_share_without_flips(finding) if _is_passed_back(finding) else 1)
+    return min(error, 1.0) <= max(_worst_error(drift), step_of(finding))
+
+
+def _share_without_flips(finding: Finding) -> float:
+    """Return the least share of the RMS error that is left without the few elements that may flip by chance."""
+    measured, size = finding.assessment, math.prod((finding.old and finding.old.shape) or ())
+    if measured is None or not measured.rms_error:
+        return 1.0
+    crest = (measured.max_abs_error or 0) / measured.rms_error
+    return math.sqrt(max(0.0, 1 - _FLIPS_BY_CHANCE * crest**2 / size))
+
+
+def _is_passed_back(finding: Finding) -> bool:
+    """Return whether the finding is about a gradient that goes from one module to another."""
+    return (finding.name or "").startswith((f"{GRAD}.input.", f"{UPSTREAM}."))
 
 
 def may_be_flips(finding: Finding, drift: float) -> bool:
     """Return whether only a few elements fail, in a gradient or in integers. Neither is continuous in the inputs."""
     assert finding.assessment is not None and finding.old is not None
-    if step_of(finding) and not (finding.name or "").startswith((f"{GRAD}.input.", f"{UPSTREAM}.")):
+    if step_of(finding) and not _is_passed_back(finding):
         return False
-    expected = math.prod(finding.old.shape or ()) * min(_FLIPS * drift, 1 / GAIN)
-    if not step_of(finding) and expected < _NO_CHANCE:
+    size = math.prod(finding.old.shape or ())
+    if not step_of(finding) and size * drift < _NO_CHANCE:
         return False
-    return 0 < finding.assessment.exceeding <= _FLIPS_BY_CHANCE + expected
+    # The module may have amplified the error before it reached the threshold.
+    return 0 < finding.assessment.exceeding <= _FLIPS_BY_CHANCE + size * _worst_error(drift)
 
 
 def _is_plain_input(event: TimelineEvent) -> bool:

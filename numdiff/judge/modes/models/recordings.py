@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from numdiff.errors import NumdiffError
-from numdiff.judge.modes.models.divergence import DivergenceTracer
+from numdiff.judge.modes.models.divergence import DivergenceTracer, Growth
 from numdiff.judge.modes.models.findings import is_parameter_gradient, relative_error
 from numdiff.judge.modes.models.fusion import Fusions, with_fused_weights
 from numdiff.judge.modes.models.propagation import Propagation
@@ -67,6 +67,7 @@ def judge_recordings(
             *comparison.warnings,
             *weights.changed_switches,
             *_advice(findings, old, new, advice or replaying, replay=replay),
+            *(() if first else _steepest(tracer.growths, findings)),
         ),
     )
 
@@ -143,6 +144,14 @@ def _noise_note(findings: list[Finding], *, replay: bool) -> Iterator[str]:
             f"rounding has accumulated to {100 * max(errors):.2g}% of a tensor, which is within its measured "
             "noise: only a replay can see a fault that is no larger"
         )
+
+
+def _steepest(growths: list[Growth], findings: list[Finding]) -> Iterator[str]:
+    """Yield where an error that could not be judged grows most, since a fault is likeliest there."""
+    shown = {each.id for each in findings}
+    grown = (each for each in growths if each.id in shown and 0 < each.before < each.after)
+    if most := max(grown, key=lambda each: each.after / each.before, default=None):
+        yield f"the relative error grows most at {most.id}, from {most.before:.2g} to {most.after:.2g}"
 
 
 def _advice(

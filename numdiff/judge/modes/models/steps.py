@@ -12,6 +12,7 @@ from numdiff.dtypes import DTYPES, DType
 from numdiff.judge.modes.models.findings import (
     as_close,
     as_failure,
+    inputs_of,
     is_open,
     with_measured_limits,
     without_limits,
@@ -23,7 +24,6 @@ from numdiff.judge.tolerance.assumed_noise import step
 from numdiff.judge.tolerance.model_noise import Held, Values, blocks, hold, limits_of, score, typical_of
 from numdiff.snapshot.ids import PARAM, role
 from numdiff.snapshot.manifest import Deviation, ModelNoise
-from numdiff.snapshot.reader import RunRef
 from numdiff.snapshot.recordings import GRADIENT, SETTING
 
 # A fused optimizer rounds a weight once, and a plain one after each operation. So they may be so many epsilons apart.
@@ -74,7 +74,7 @@ def judge_update(finding: Finding, pair: TensorPair, noise: ModelNoise | None, d
         drift: The relative error of those inputs, where the noise does not account for it.
     """
     arrays = dense_arrays(pair.name, pair.old, pair.new)
-    weight = dense_arrays(PARAM, _inputs(pair.old, pair))
+    weight = dense_arrays(PARAM, inputs_of(pair.old, pair))
     if not (is_open(finding) and arrays and weight and weight[0].shape == arrays[0].shape):
         return JudgedUpdate(finding)
     summary, halves = pair.old.summary(pair.name), (_Sums(), _Sums())
@@ -118,15 +118,11 @@ def _rounding_of_settings(pair: TensorPair, dtype: DType) -> float:
 
     CUDA's fused Adam rounds beta to float32 and then subtracts, which moves 1 - 0.999 by 1.3e-5 of itself.
     """
-    inputs, eps = _inputs(pair.old, pair), min(dtype.eps, DTYPES["float32"].eps)
+    inputs, eps = inputs_of(pair.old, pair), min(dtype.eps, DTYPES["float32"].eps)
     numbers = (inputs.number(name) for name in inputs.run.values if role(name) == SETTING)
     return max(
         (eps / 2 / (1 - each) for each in numbers if isinstance(each, float) and 0 < each < 1), default=0.0
     )
-
-
-def _inputs(side: RunRef, pair: TensorPair) -> RunRef:
-    return side.snapshot.run(pair.id._replace(backend="inputs"))
 
 
 def _resized(old: float, new: float) -> str:
@@ -140,7 +136,7 @@ def _unsure_gradients(update: TensorPair, shape: tuple[int, ...]) -> Iterator[Va
 
     Adam makes a full step in the gradient's direction however small it is, so the update may go either way there.
     """
-    sides = [_inputs(each, update) for each in (update.old, update.new)]
+    sides = [inputs_of(each, update) for each in (update.old, update.new)]
     noise, arrays = noise_of(sides[0], GRADIENT), dense_arrays(GRADIENT, *sides)
     if noise is None or arrays is None or arrays[0].shape != shape:
         return repeat(None)

@@ -13,6 +13,7 @@ from numdiff.judge.modes.models.findings import (
     as_explained,
     as_inputs,
     differs,
+    is_cancelled_buffer,
     is_only_values,
     with_measured_limits,
 )
@@ -48,7 +49,8 @@ class WeightChanges:
     # Weights whose gradient is small enough to be rounding noise, each with whether it was shown to be.
     _noise: dict[_WeightKey, bool] = field(default_factory=dict)
     _updates: dict[object, Update | None] = field(default_factory=dict)  # By the weight and its contents.
-    _reported: dict[object, str] = field(default_factory=dict)  # Changes of those, with the finding's id.
+    _cancelled: set[object] = field(default_factory=set)  # The contents of buffers that are only rounding.
+    _reported: dict[object, str] = field(default_factory=dict)  # Each change, with the finding's id.
 
     def see(self, event: TimelineEvent) -> None:
         """Take note of where a weight or a setting is first seen, and of a gradient that may be only noise."""
@@ -58,6 +60,16 @@ class WeightChanges:
             self._noise[weight] = self._noise.get(weight) or is_unreliable(finding, event.pair)
         if finding.verdict == "identical":
             self._is_unchanged(event)
+
+    def see_written(self, event: TimelineEvent, finding: Finding) -> None:
+        """Take note of a buffer that a call left as no more than what rounding leaves of terms that cancel."""
+        if event.pair and is_cancelled_buffer(finding):
+            self._cancelled.add(_contents(event.pair))
+
+    def is_cancelled(self, event: TimelineEvent) -> bool:
+        """Return whether a call was given such a buffer, intact."""
+        is_given = event.kind == "weight" and event.finding.verdict != "corrupt"
+        return is_given and event.pair is not None and _contents(event.pair) in self._cancelled
 
     def _is_unchanged(self, event: TimelineEvent) -> bool:
         """Return whether old still has the setting that it began with, or both sides still have the weight."""
