@@ -1,7 +1,7 @@
 """Adding measured noise to a case's reference: that of the snapshot which is replayed, or else a new measurement."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,9 +10,11 @@ import torch
 
 from numdiff.capture import devices
 from numdiff.capture.case.forward_backward import BackendCall, PassResult, run_forward_backward
+from numdiff.capture.case.widening import run_in_float64
 from numdiff.capture.hooks.triton_launches import TritonActivity, watch_triton
 from numdiff.capture.materialize import dense_values
 from numdiff.capture.noise.measuring import Around, Measured, Wanted, allowed_tf32, measure_noise, plainly
+from numdiff.capture.noise.operands import parts_of
 from numdiff.capture.noise.random_draws import RandomDraws
 from numdiff.capture.noise.random_rounding import CannotMeasure
 from numdiff.capture.noise.spread import as_held_in
@@ -27,6 +29,9 @@ from numdiff.snapshot.tensors import MeasuredNoise, MemoryStore
 from numdiff.snapshot.variations import is_long
 
 _LAUNCHES_TRITON = "the reference launches a Triton kernel, whose roundings cannot be changed"
+_UNSTEADY = "the plain code gives other results from call to call, in float64 too"
+# About the root of float32's epsilon. Reordering a sum changes a float64 run far less, even if the sum is in float32.
+_MOST_REORDERED = 2.0**-12
 # An earlier reference is the same if no element moved by more than this share of its spread.
 _SAME_REFERENCE = 1 / 8
 # From an upstream gradient of ones, many terms are equal, so their errors add up where random ones would cancel.
@@ -67,10 +72,14 @@ def with_noise(
             wanted[name] = Wanted(dense_values(array, call.device), getattr(torch, dtype.name), margin)
     found |= _stored_noise(call, wanted)
     found = dict.fromkeys(wanted, _LAUNCHES_TRITON) | found
+    varied = {name for run in runs for name, entry in run.tensors.items() if entry.repeats}
     for function in functions:
         if wanted := {name: each for name, each in wanted.items() if isinstance(found[name], str)}:
             run = partial(_results, _with_inputs_on_the_device(replace(call, backend=function)))
-            found |= measure_noise(run, wanted)
+            unsteady = _unsteady(replace(call, backend=function), varied & wanted.keys())
+            found |= dict.fromkeys(unsteady, _UNSTEADY)
+            steady = {name: each for name, each in wanted.items() if name not in unsteady}
+            found |= measure_noise(run, steady) if steady else {}
             devices.synchronize(
                 call.device
             )  # A fault on the device is raised here, and not in the next case.
@@ -88,6 +97,30 @@ def with_draws_of(call: BackendCall) -> BackendCall:
         run_forward_backward(replace(call, wide=False, around=around), PassResult())
     draws.replay()
     return replace(call, around=around)
+
+
+def _unsteady(call: BackendCall, names: set[str]) -> set[str]:
+    """Return those results that two float64 runs disagree on. Their spread would be a state's, and not rounding's."""
+    if not names:
+        return set()
+    results = [PassResult() for _ in range(3)]
+    call = replace(call, around=lambda stage: plainly(nullcontext()))
+    with suppress(Exception), watch_triton(TritonActivity()):
+        run_forward_backward(call, results[0])
+        for result in results[1:]:
+            run_in_float64(replace(call, wide=True), result)
+
+    def differs(name: str) -> bool:
+        arrays = (each.store.array(each.run.tensors[name]) for each in results)
+        own, one, other = (
+            parts_of(dense_values(each, call.device)).double().nan_to_num(0, 0, 0) for each in arrays
+        )
+        size = max(
+            own.norm(), one.norm()
+        )  # What cancels to zero is all rounding in float64 too, but far smaller.
+        return one.shape != other.shape or bool((one - other).norm() > _MOST_REORDERED * size)
+
+    return set(filter(differs, names.intersection(*(each.run.tensors for each in results))))
 
 
 def _results(call: BackendCall, around: Around) -> dict[str, torch.Tensor]:

@@ -1,5 +1,6 @@
 """`--thorough` on kernels with one planted fault each, and on correct ones. Cases run in this process."""
 
+import itertools
 import math
 import types
 from dataclasses import replace
@@ -33,12 +34,16 @@ class NoSteps:
         pass
 
 
-def captured(inputs, variations, *, sweep=None, exclude=None, reference=None, noise=True, **backends):
+def captured(
+    inputs, variations, *, sweep=None, exclude=None, reference=None, noise=True, repeat=1, **backends
+):
     kernel = numdiff.Kernel(
         "op", inputs=inputs, backends=backends, sweep=sweep, exclude=exclude, reference=reference
     )
     axes = {"variation": variations.split()} if variations else {}
-    options = CaptureOptions(thorough=True, axes=axes, code=False, repeat=1, broadcast=False, noise=noise)
+    options = CaptureOptions(
+        thorough=True, axes=axes, code=False, repeat=repeat, broadcast=False, noise=noise
+    )
     context = WorkerContext(options, torch.device("cpu"), flags(), NoSteps(), own_process=False)
     cases, store = [], MemoryStore()
     with torch.random.fork_rng(devices=[]):
@@ -351,6 +356,21 @@ def test_tables_settings_random_numbers_and_buffers_are_no_dependence_on_other_c
 
     result = verified(inputs, "history", eager=torch.nn.Sequential(Layer(), norm))
     assert result.passed and len(ran(result.new)) == 3
+
+
+def test_what_a_counter_changes_is_not_taken_for_rounding_noise():
+    calls = itertools.count(1)
+    result = verified(normal("x"), "after_other_values", repeat=2, eager=lambda x: x * next(calls))
+    assert not result.failures and len(result.unsettled) == 2
+    assert "varies from run to run" in result.unsettled[0].reason
+
+
+@pytest.mark.parametrize("terms", [lambda x: x, lambda x: x - x.mean(-1, True)])
+def test_a_sum_in_another_order_each_time_keeps_its_noise(terms):
+    calls = itertools.count()
+    result = verified(normal("x"), "none", repeat=2, eager=lambda x: terms(x).roll(next(calls), -1).sum(-1))
+    (finding,) = result.findings
+    assert finding.passed and finding.tolerance.noise == "measured" and "varies" in finding.notes[0]
 
 
 def test_an_out_that_is_an_operand_needs_no_second_implementation():

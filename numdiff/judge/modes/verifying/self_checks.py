@@ -25,6 +25,8 @@ def check_control(case: VerifyCase, backend: str, name: str, finding: Finding) -
     entry, variation = case.runs[backend].run.tensors.get(name), case.case.inputs.variation
     if variation is None or entry is None or CONTROL not in entry.parts:
         return finding
+    if finding.outcome == "baseline nondeterministic":  # It is reported as that, and may be so by design.
+        return finding
     if finding.passed is False and variation.kind != "history":  # There the control tells the cause.
         return finding
     label = f"{backend}/{CONTROL}"
