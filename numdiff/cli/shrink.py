@@ -17,10 +17,12 @@ from numdiff.cli.capture import DEFAULT_TIMEOUT
 from numdiff.cli.output import say
 from numdiff.cli.reports import Atol, Exact, PolicyFile, Rtol
 from numdiff.errors import NumdiffError
-from numdiff.text import counted, printable, shell_line
+from numdiff.text import counted, printable, shell_line, shorten
 
 if TYPE_CHECKING:
     from numdiff.shrinking.shrink import Shrunk
+
+_MOST_INPUTS = 8  # Whose shapes are printed.
 
 
 def shrink(
@@ -122,17 +124,12 @@ def shrink(
     }
     flags = [word for flag, value in given.items() if value is not None for word in (flag, str(value))]
     sides = [str(folder() / side) for side in (("old", "new") if compares else ("",))]
-    explain = [
-        "numdiff",
-        "explain",
-        *sides,
-        shrunk.finding.id,
-        *flags,
-        *["--exact"] * exact,
-        "--repro",
-        f"{_free_name('repro', Path(), ('.py', '.safetensors', '_code'))}.py",
-    ]
-    lines = [*_lines(shrunk), f"tried {counted(shrunk.tried, 'case')}; for a script that shows the smallest:"]
+    explain = ["numdiff", "explain", *sides, shrunk.finding.id, *flags, *["--exact"] * exact]
+    offer = "to see why the smallest cannot be judged"
+    if shrunk.finding.passed is False:  # A script needs a limit that is known to hold.
+        explain += ["--repro", f"{_free_name('repro', Path(), ('.py', '.safetensors', '_code'))}.py"]
+        offer = "for a script that shows the smallest"
+    lines = [*_lines(shrunk), f"tried {counted(shrunk.tried, 'case')}; {offer}:"]
     say("".join(f"{printable(line)}\n" for line in [*lines, f"  {shell_line(explain)}"]))
 
 
@@ -148,12 +145,15 @@ def _free_name(stem: str, folder: Path, endings: tuple[str, ...] = ("",)) -> str
 
 
 def _lines(shrunk: "Shrunk") -> Iterator[str]:
-    from numdiff.snapshot.ids import case_key
+    from numdiff.snapshot.ids import case_key, is_upstream
 
     finding, case = shrunk.finding, shrunk.case
     yield f"smallest failing case: {case.key}"
     yield f"  {finding.gap or finding.verdict}  {finding.id}"
     yield from (f"  {line}" for line in (finding.reason or "").splitlines()[:1])
+    shapes = {name: each.full_shape or each.shape for name, each in case.inputs.tensors.items()}
+    if shown := [f"{name} {shape}" for name, shape in shapes.items() if not is_upstream(name)]:
+        yield f"  inputs: {', '.join(shorten(shown, _MOST_INPUTS))}"
     for text in case.inputs.values.values():
         if isinstance(text, str) and "\n" in text:  # As a graph's source.
             yield from (f"    {line}" for line in text.splitlines())

@@ -1,5 +1,6 @@
 """Shrinking one finding, from its id to a stored case that shows the same fault."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -59,6 +60,26 @@ def _axes(snapshot: Snapshot, case: Case) -> tuple[list[str], str | None]:
     return sizes, "steps" if catalogue == GRAPHS else None
 
 
+def _without_variation(snapshot: Snapshot, case: Case, axes: list[str]) -> Params | None:
+    """Return the parameters of the ordinary case that has a variation's sizes, or None if it is no variation.
+
+    The size that a variation sets is no axis, so a very long one can be lowered only from there.
+    """
+    if (variation := case.inputs.variation) is None:
+        return None
+    params = {axis: text for axis, text in case.params.items() if axis != variation.axis}
+    bases = (each for each in snapshot.manifest.cases if (each.kernel, each.params) == (case.kernel, params))
+    became: dict[str, set[int]] = defaultdict(set)
+    for name, entry in next(bases, case).inputs.tensors.items():
+        for old, new in zip(entry.shape, case.inputs.tensors.get(name, entry).shape, strict=False):
+            became[str(old)].add(new)
+    # The sweep cannot give one of two equal axes a size of its own.
+    sizes = {old: str(min(new)) for old, new in became.items() if len(new) == 1}
+    return params | {
+        axis: "x".join(sizes.get(each, each) for each in params[axis].split("x")) for axis in axes
+    }
+
+
 def shrink(
     trials: Trials, id: str, scratch: Path, output: Callable[[], Path], improved: Callable[[Params], None]
 ) -> Shrunk:
@@ -78,17 +99,23 @@ def shrink(
         if (code := case.backends[name].code)
         for launch in code.kernels
     )
+    axes, steps = _axes(trials.snapshot, case)
+    start = case.params
+    plain = _without_variation(trials.snapshot, case, axes)
+    if plain is not None and trials.results([plain], symptom, folder) == ["fails"]:
+        improved(start := plain)
     search = Search(
-        case.params,
+        start,
         lambda cases: trials.results(cases, symptom, folder),
-        *_axes(trials.snapshot, case),
+        axes,
+        steps,
         width=_COMPILED_WIDTH if compiles else _WIDTH,
         improved=improved,
     )
     best = search.shrink()
     swept = [each.params for each in trials.snapshot.manifest.cases if each.kernel == case.kernel]
     neighbour = search.neighbour(swept)
-    if neighbour is None and (variation := case.inputs.variation):
+    if neighbour is None and (variation := case.inputs.variation) and variation.axis in best:
         plain = {axis: text for axis, text in best.items() if axis != variation.axis}
         neighbour = plain if trials.results([plain], symptom, folder) == ["passes"] else None
     comparison = trials.judge([best], output())

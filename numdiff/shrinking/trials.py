@@ -145,13 +145,20 @@ class Symptom:
 
     def _is_like(self, comparison: Comparison, other: Finding) -> bool:
         finding = self.finding
-        if finding.passed is None:
+        if _varies(finding) != _varies(other):  # A race, or a read beyond an input, need not vary each time.
+            steady = other if _varies(finding) else finding
+            same = steady.values_fail and not steady.passed
+        elif finding.passed is None:
             same = other.gap == finding.gap and other.values_fail == finding.values_fail
         else:
             same = finding.verdict in other.problems
         if not same or (other.name is None) != (finding.name is None):
             return False
         return finding.name is not None or _failures(comparison, other) == self.failures
+
+
+def _varies(finding: Finding) -> bool:
+    return finding.outcome == "baseline nondeterministic" or "nondeterministic" in finding.problems
 
 
 def _failures(comparison: Comparison, finding: Finding) -> dict[str, tuple[str, ...]]:

@@ -31,6 +31,26 @@ copy = Kernel(
     backends={"eager": lambda x: x + 0, "clipped": lambda x: x.clamp(-BOUND, BOUND)},
     sweep={"n": [2]},
 )
+short = Kernel(
+    "short",
+    inputs=lambda n, rng: {"x": rng.uniform(n, 1, 2)},
+    backends={"eager": lambda x: x.sum(), "first": lambda x: x[:8].sum()},
+    sweep={"n": [2]},
+)
+calls = []
+
+def racing(x):
+    calls.append(len(x))
+    return x + (len(calls) if len(x) > 2 else len(x) - 1)
+
+race = Kernel(
+    "race",
+    inputs=lambda n, rng: {"x": rng.normal(n)},
+    backends={"eager": racing},
+    reference=lambda x: x + 0,
+    sweep={"n": [3]},
+    exclude=lambda variation: variation is not None,
+)
 plain = Kernel("plain", inputs=vector, backends={"eager": lambda x: x})
 """
 FINDING = "total/n=12/blocked/output"
@@ -40,7 +60,13 @@ FINDING = "total/n=12/blocked/output"
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shrink")
     capture(
-        write_kernels(folder, KERNELS), folder / "new", "--jobs", "1", "--thorough", "--set", "variation=huge"
+        write_kernels(folder, KERNELS),
+        folder / "new",
+        "--jobs",
+        "1",
+        "--thorough",
+        "--set",
+        "variation=huge,axis0_long",
     )
     return folder
 
@@ -63,6 +89,19 @@ def test_a_variation_is_shrunk_with_both_interpreters_and_has_the_plain_case_as_
     assert lines[0] == "smallest failing case: n=1,variation=huge"
     assert "nearest passing case: n=1" in lines
     assert lines[-1].startswith(f"  numdiff explain pair/old pair/new {finding.format(1)} --repro repro")
+
+
+def test_the_size_that_a_variation_sets_is_lowered_as_an_axis(folder):
+    finding = "short/n=2,variation=axis0_long/first/output"
+    lines = numdiff("shrink", "new", finding, "kernels.py", "-j1", cwd=folder, status=0).stdout.splitlines()
+    assert lines[0] == "smallest failing case: n=9"
+    assert {"  inputs: x [9]", "nearest passing case: n=8"} <= set(lines)
+
+
+def test_a_result_that_varies_fails_in_the_same_way_where_it_is_steadily_wrong(folder):
+    words = ["shrink", "new", "race/n=3/eager/output", "kernels.py", "-j1"]
+    lines = numdiff(*words, cwd=folder, status=0).stdout.splitlines()
+    assert lines[0] == "smallest failing case: n=2" and "nearest passing case: n=1" in lines
 
 
 @pytest.mark.parametrize(
