@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from numdiff.capture.leaves import Leaves, flatten, open_objects
 from numdiff.compat import torch_private
-from numdiff.judge.modes.models.fusion import CallTree, with_weights_of
+from numdiff.judge.views.fused_weights import CallTree, with_weights_of
 from numdiff.recording.arguments import (
     ArgTemplate,
     WriteWatch,

@@ -179,6 +179,42 @@ def test_one_large_flip_among_drifted_gradients_is_no_failure(tmp_path):
     assert "1/call=1/grad.input.0" in [each.id for each in result.unsettled] and not result.failures
 
 
+@pytest.mark.parametrize(("factor", "spike"), [(1.05, 0), (1.05, 1), (1.05, 1e3), (1, 1e3)])
+def test_a_large_element_is_no_flip_and_hides_no_other_error(tmp_path, factor, spike):
+    def model(drift, factor, spike):
+        def forward(x):
+            x = x.clone()
+            x.register_hook(lambda gradient: factor * gradient + spike * (torch.arange(64) == 5))
+            return x.clone()
+
+        made = nn.Sequential(Off(drift), Off(0), Off(drift))
+        made[1].forward = forward
+        return made
+
+    def run(model):
+        model(torch.ones(64, requires_grad=True)).backward(torch.ones(64))
+
+    result = compared(tmp_path, model(0, 1, 0), model(1e-6, factor, spike), run)
+    assert unfolded(result) == ["1/call=1/grad.input.0"]
+
+
+def test_a_long_half_precision_sum_does_not_excuse_an_unrelated_gradient(tmp_path):
+    def model(order):
+        torch.manual_seed(0)
+        layer = nn.Linear(1, 8).bfloat16()
+        layer.forward = lambda x: (
+            x * layer.weight.T + (layer.bias.detach() + order(layer.bias - layer.bias.detach()))
+        )
+        return layer
+
+    def run(model):
+        x = torch.randn(1 << 16, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+        model(x).backward(x)
+
+    result = compared(tmp_path, model(torch.clone), model(lambda bias: bias.flip(0)), run)
+    assert unfolded(result) == ["(model)/call=1/grad.param.bias"]
+
+
 def test_an_inconclusive_error_excuses_nothing_in_code_that_did_not_receive_it(tmp_path):
     def branches(model, x):
         shared = model[0](x)

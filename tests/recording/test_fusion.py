@@ -116,6 +116,30 @@ def test_a_fault_in_the_module_around_it_fails_there(tmp_path, old, make, wrong,
     assert result.first_divergence.startswith("head/" if module == "(model)" else module)
 
 
+def test_a_fused_module_with_only_a_wrong_gradient_is_not_called_missing(tmp_path, old):
+    result = against(old, with_fused_mlp(weight=WrongBackward.apply), tmp_path)
+    assert result.first_divergence == "mlp/call=1/grad.param.up.weight"
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize("weight", [lambda weight: weight, WrongBackward.apply])
+def test_a_fused_module_may_have_another_name_and_dtype_too(tmp_path, old, weight, swapped):
+    mlp = (model := Net().bfloat16()).mlp
+    mlp.w1 = mlp._modules.pop("up")
+    mlp.forward = lambda x: functional.silu(x @ weight(mlp.w1.weight).T + mlp.w1.bias)
+    new = recorded(model, tmp_path, run, noise=swapped)
+    sides, names = ((new, old), {"w1": "up"}) if swapped else ((old, new), {"up": "w1"})
+    result = numdiff.compare(*sides, map=names, allow_dtype_change=True)
+    wrong = f"mlp/call=1/grad.param.{next(iter(names))}.weight"
+    found = [each.id for each in (*result.failures, *result.unsettled)]
+    assert found == [wrong] * (weight == WrongBackward.apply), numdiff.render(result)
+
+
+def test_a_mask_in_another_form_is_never_the_first_divergence(tmp_path):
+    old = recorded(with_mask(), tmp_path / "old", run)
+    assert against(old, with_added_mask(1), tmp_path / "new").first_divergence == "attention/call=1/output"
+
+
 @both
 @pytest.mark.parametrize("makers", [(with_mask, with_added_mask), (with_added_mask, with_mask)])
 def test_a_mask_may_be_boolean_on_one_side_and_added_on_the_other(tmp_path, makers, replay):

@@ -239,3 +239,42 @@ def test_what_is_no_optimizer_or_cannot_be_replayed_is_refused_before_the_block(
     with pytest.raises(numdiff.NumdiffError, match="LBFGS"):
         trained(tmp_path / "b", torch.optim.LBFGS, inputs_from=trained(tmp_path / "old", adamw()))
     assert [each.name for each in tmp_path.iterdir()] == ["old"]
+
+
+@both
+def test_an_update_that_only_new_makes_fails(tmp_path, replay):
+    def once_more(model, optimizer):
+        train(model, optimizer)
+        optimizer.step()
+
+    def with_frozen_bias(model, optimizer):
+        model.bias.requires_grad_(False)
+        train(model, optimizer)
+
+    for loops, first in [
+        ((train, once_more), "weight/optimizer_step=4"),
+        ((with_frozen_bias, train), "bias/optimizer_step=1"),
+    ]:
+        old = trained(tmp_path / "old", adamw(), loop=loops[0], force=True)
+        source = old if replay else None
+        new = trained(tmp_path / "new", adamw(), loop=loops[1], inputs_from=source, force=True)
+        result = numdiff.compare(old, new)
+        assert result.first_divergence == first
+        assert "new updates the weight in this step, and old does not" in numdiff.render(result)
+
+
+def test_a_longer_run_and_steps_that_old_did_not_watch_are_only_added(tmp_path):
+    new = trained(tmp_path / "new", adamw())
+    shorter = trained(tmp_path / "shorter", adamw(), loop=lambda *both: train(*both, steps=2))
+    optimizer = adamw()((model := layer()).parameters())
+    with numdiff.record(model, tmp_path / "unwatched", noise=False):
+        train(model, optimizer)
+    for old in (shorter, tmp_path / "unwatched"):
+        result = numdiff.compare(old, new)
+        assert result.passed and result.counts["added"]
+
+
+def test_the_report_says_how_far_updates_that_pass_are_apart(tmp_path):
+    old = trained(tmp_path / "old", adamw(foreach=False), torch.bfloat16, noise=True)
+    result = numdiff.compare(old, trained(tmp_path / "new", adamw(fused=True), torch.bfloat16))
+    assert result.passed and "rounding explains that updates differ by up to" in numdiff.render(result)

@@ -1,7 +1,7 @@
 """Making the views that a comparison judges, and putting what they did into its result.
 
-The steps are renaming, joining ranks and rounding to one dtype, in that order. Each leaves a snapshot that needs
-nothing as it is.
+The steps are renaming, joining ranks, moving the weights of fused modules and rounding to one dtype, in that order.
+Each leaves a snapshot that needs nothing as it is.
 """
 
 from dataclasses import dataclass, field, replace
@@ -10,6 +10,7 @@ from numdiff.judge.policy.name_map import MapIndex
 from numdiff.judge.policy.rules import Policy
 from numdiff.judge.results import Comparison
 from numdiff.judge.views.blame import check_replicas, name_ranks
+from numdiff.judge.views.fused_weights import with_fused_weights
 from numdiff.judge.views.precision import Rounder
 from numdiff.judge.views.proposal import propose_maps
 from numdiff.judge.views.ranks import Joiner, RankedCalls, are_split_alike, without_rank
@@ -66,10 +67,10 @@ def make_views(old: Snapshot, new: Snapshot, policy: Policy) -> Views:
     views = Views(old, new, policy)
     if policy.maps:
         _rename(views)
-    if old.manifest.kind == new.manifest.kind == RECORDING and any(
-        "ranks" in side.manifest.request for side in (old, new)
-    ):
-        _join(views)
+    if old.manifest.kind == new.manifest.kind == RECORDING:
+        if any("ranks" in side.manifest.request for side in (old, new)):
+            _join(views)
+        views.old, views.new = with_fused_weights(views.old, views.new)
     if policy.allow_dtype_change:
         _round(views)
     return views

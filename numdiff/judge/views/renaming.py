@@ -63,6 +63,17 @@ class Renamer:
             for kernel, names in self._old_leaves.items()
         }
 
+    @cached_property
+    def _old_attributes(self) -> set[tuple[str, str]]:
+        """The spellings of all of old's weights. Where one side fuses a module, they are with another call."""
+        return {each for known in self._old_spellings.values() for each in known if each[0]}
+
+    @cached_property
+    def _old_kernels(self) -> set[str]:
+        """Old's kernels, and the modules that it has weights of without calling them."""
+        weights = (name for role, name in self._old_attributes if role == f"{PARAM}.")
+        return {*self._old_leaves, *(name.rpartition(".")[0] for name in weights)} - {""}
+
     def _spellings(self, kernel: str, name: str) -> Iterator[tuple[str, str]]:
         """Yield a leaf's role, and a name that maps are matched against. A weight has its name in the state dict."""
         if self.new.manifest.kind == RECORDING and (found := _ATTRIBUTE.fullmatch(name)):
@@ -71,17 +82,23 @@ class Renamer:
             yield from dict.fromkeys([("", name), ("", join_id(kernel, name))])
 
     def _leaf(self, kernel: str, old_kernel: str, name: str) -> str | None:
-        known = self._old_spellings.get(old_kernel, {})
+        known, prefix = (
+            self._old_spellings.get(old_kernel, {}),
+            "" if old_kernel == ROOT else f"{old_kernel}.",
+        )
         for role, spelt in self._spellings(kernel, name):
             for candidate, maps in old_names(spelt, self.maps.for_name(spelt)):
                 if (role, candidate) in known:
                     self.used.update(maps)
                     return known[role, candidate]
+                if (role, candidate) in self._old_attributes and candidate.startswith(prefix):
+                    self.used.update(maps)
+                    return role + candidate.removeprefix(prefix)
         return None
 
     def _kernel(self, name: str) -> str | None:
         for candidate, maps in old_names(name, self.maps.for_name(name)):
-            if candidate in self._old_leaves:
+            if candidate in self._old_kernels:
                 self.used.update(maps)
                 return candidate
         return None

@@ -29,12 +29,17 @@ class UpstreamSize(NamedTuple):
 
     norm: float = 0.0
     size: int = 0
+    largest: float = 0.0  # Its largest element.
 
 
 def upstream_of(inputs: Run) -> UpstreamSize:
     """Return the size of the largest upstream gradient among a call's inputs."""
     found = [
-        UpstreamSize(entry.summary.rms * math.sqrt(math.prod(entry.shape)), math.prod(entry.shape))
+        UpstreamSize(
+            entry.summary.rms * math.sqrt(math.prod(entry.shape)),
+            math.prod(entry.shape),
+            entry.summary.max_abs,
+        )
         for name, entry in inputs.tensors.items()
         if role(name) == UPSTREAM and entry.summary
     ]
@@ -98,7 +103,8 @@ def may_be_narrow_sum(finding: Finding, pair: TensorPair, upstream: UpstreamSize
     be.
 
     On a CPU, torch's layer norm sums these in their own dtype, a part for each thread. Such errors grow with the
-    root of the number of rows. Unlike those of a wrong factor, they do not follow the gradient's direction.
+    root of the number of rows. Unlike those of a wrong factor, they do not follow the gradient's direction. A
+    sum that has lost more than half of its digits is wrong, whatever the cause.
     """
     entry, measured = pair.old.run.tensors.get(finding.name or ""), finding.assessment
     if entry is None:
@@ -106,8 +112,8 @@ def may_be_narrow_sum(finding: Finding, pair: TensorPair, upstream: UpstreamSize
     narrow = entry.dtype in ("bfloat16", "float16") and entry.device == "cpu" and len(entry.shape) == 1
     if not narrow or not is_parameter_gradient(finding) or measured is None or measured.reference_used:
         return False
-    growth = math.sqrt(upstream.size / entry.shape[0])
-    return relative_error(finding) <= growth * step_of(finding) and _is_undirected(finding)
+    limit = min(math.sqrt(upstream.size / entry.shape[0]) * step_of(finding), math.sqrt(step_of(finding)))
+    return relative_error(finding) <= limit and _is_undirected(finding)
 
 
 def _is_slight(finding: Finding, pair: TensorPair) -> bool:

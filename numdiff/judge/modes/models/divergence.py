@@ -97,6 +97,9 @@ class DivergenceTracer:
 
     def _about_call(self, event: TimelineEvent) -> Finding:
         finding = event.finding
+        if event.is_step and finding.verdict == "values":  # Only new made this step.
+            follows, self.flow.failure = self.flow.failure, self.flow.failure or finding.id
+            return replace(finding, follows=follows)
         if finding.verdict != "missing":
             return finding
         follows = self.flow.faults.get(event.caller)
@@ -209,15 +212,15 @@ class DivergenceTracer:
         if not self.flow.carries_drift(event):
             return None
         if is_measured:  # A value may lie at a kink that no run moved it across.
-            return "accumulated_rounding" if may_be_flips(finding, 0.0) else None
+            return "accumulated_rounding" if may_be_flips(event, 0.0) else None
         if event.is_step and event.kind == "result":  # Adam turns a gradient of noise into a full step.
             return "accumulated_rounding"
         if is_exact(finding):
-            explained = may_be_flips(finding, carried) or (
-                event.maker in self.flow.doubted and may_be_drift(finding, carried)
+            explained = may_be_flips(event, carried) or (
+                event.maker in self.flow.doubted and may_be_drift(event, carried)
             )
         else:
-            explained = may_be_drift(finding, carried) or may_be_flips(finding, carried)
+            explained = may_be_drift(event, carried) or may_be_flips(event, carried)
         return "accumulated_rounding" if explained else None
 
     def _advice(self, event: TimelineEvent) -> str:

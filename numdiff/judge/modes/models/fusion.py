@@ -3,20 +3,14 @@
 Neither is a fault in itself. Each is a note, unless the own code of the module around it fails.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
-import numpy as np
-
-from numdiff.errors import DamagedError
 from numdiff.judge.modes.models.timeline import CallScope, TimelineEvent
-from numdiff.judge.pairs import CasePair, TensorPair
+from numdiff.judge.pairs import TensorPair
 from numdiff.judge.results import Finding, as_uncovered, with_notes, with_warnings
-from numdiff.judge.views.derived import DerivedStore, computed, widened
-from numdiff.snapshot.ids import GRAD, MUTATED, OUTPUT, PARAM, UPSTREAM, params_of, role
-from numdiff.snapshot.manifest import NO_RUN, Case, Entry, Run
+from numdiff.snapshot.ids import MUTATED, OUTPUT, UPSTREAM, params_of, role
+from numdiff.snapshot.manifest import NO_RUN
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.recordings import (
     BUFFER,
@@ -24,129 +18,14 @@ from numdiff.snapshot.recordings import (
     HELD,
     INPUT,
     NO_FILTERS,
-    ROOT,
     filters_of,
     never_called,
-    replayed_from,
-    timing_of,
 )
 
 _BUFFERS_UNSEEN = (
     "it changed its buffers in old, and in new it is fused away, so what became of them is not stored"
 )
 _DUMP_BUFFERS = "dump those buffers on both sides, and ignore this call"
-
-
-def with_fused_weights(cases: Sequence[CasePair]) -> list[CasePair]:
-    """Give the weights of each call that only one side made, and their gradients, to the call around it.
-
-    That is where the other side has them, since the module's own code uses them there. The pairs that are returned
-    belong to views of both snapshots.
-    """
-    shared = [each for each in cases if each.old and each.new]
-    if len(shared) in (0, len(cases)):
-        return list(cases)
-    old, new = (
-        _view(snapshot, {case.id for each in shared if (case := each.sides[side][1])})
-        for side, snapshot in enumerate(cases[0].snapshots)
-    )
-    return [
-        replace(
-            each,
-            old=each.old and old.case(each.old),
-            new=each.new and new.case(each.new),
-            snapshots=(old, new),
-        )
-        for each in cases
-    ]
-
-
-def _view(snapshot: Snapshot, shared: Container[str]) -> Snapshot:
-    calls, store = CallTree(snapshot), DerivedStore(snapshot.store)
-    # Where a replay gives a module the gradient of a weight inside it, that is already the whole.
-    total = _first if replayed_from(snapshot) else partial(_sum, store)
-    cases = [
-        with_weights_of(case, calls.fused_into(case, shared), total) if case.id in shared else case
-        for case in snapshot.manifest.cases
-    ]
-    return replace(snapshot, manifest=replace(snapshot.manifest, cases=cases), store=store)
-
-
-class CallTree:
-    """Knows which of a recording's calls made which."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self._within: dict[CallScope, list[Case]] = defaultdict(list)
-        for case in snapshot.manifest.cases:
-            timing = timing_of(case, snapshot)
-            if 0 < timing.parent < timing.enter:
-                self._within[timing.rank, timing.parent].append(case)
-
-    def fused_into(self, case: Case, shared: Container[str]) -> Iterator[Case]:
-        """Yield the calls within one whose work it does itself on a side that has only the ``shared`` ids."""
-        timing = timing_of(case, self._snapshot)
-        for child in self._within[timing.rank, timing.enter]:
-            if child.id not in shared:
-                yield child
-                yield from self.fused_into(child, shared)
-
-
-def _first(shares: Sequence[Entry]) -> Entry:
-    return shares[0]
-
-
-def _sum(store: DerivedStore, shares: Sequence[Entry]) -> Entry | None:
-    """Return the sum of several calls' shares of a gradient, or None if they cannot be added."""
-    if len(shares) == 1:
-        return shares[0]
-    if any(each.layout != "strided" or each.shape != shares[0].shape for each in shares):
-        return None
-    try:
-        arrays = list(map(store.array, shares))
-        total = computed(
-            arrays[0].dtype,
-            arrays[0].shape,
-            lambda start, stop: np.sum([widened(each.values(start, stop)) for each in arrays], axis=0),
-        )
-        sources = {f"share {number}": each for number, each in enumerate(shares)}
-        return replace(store.add(total, sources, "sum"), model_noise=None)
-    except DamagedError:
-        return None
-
-
-def with_weights_of(
-    parent: Case, children: Iterable[Case], total: Callable[[Sequence[Entry]], Entry | None] = _first
-) -> Case:
-    """Return a call as it would have been recorded if its own code had used the weights of these calls within it."""
-    prefix, results = "" if parent.kernel == ROOT else f"{parent.kernel}.", parent.backends.get("", NO_RUN)
-    weights: dict[str, Entry] = {}
-    shares: dict[str, list[Entry]] = defaultdict(list)
-    for child in (each for each in children if each.kernel.startswith(prefix)):
-        below = child.kernel.removeprefix(prefix)
-        weights = dict(_renamed(child.inputs, f"{PARAM}.", below)) | weights
-        for name, entry in _renamed(child.backends.get("", NO_RUN), f"{GRAD}.{PARAM}.", below):
-            shares[name].append(entry)
-    if not weights:
-        return parent
-    tensors, unread = dict(results.tensors), dict(results.unread)
-    for name, entries in shares.items():
-        if (summed := total([tensors.pop(name), *entries] if name in tensors else entries)) is None:
-            unread[name] = "it is the sum of several calls' shares, which cannot be added"
-        else:
-            tensors[name] = summed
-    return replace(
-        parent,
-        inputs=replace(parent.inputs, tensors=weights | parent.inputs.tensors),
-        backends={"": replace(results, tensors=tensors, unread=unread)},
-    )
-
-
-def _renamed(run: Run, start: str, below: str) -> Iterator[tuple[str, Entry]]:
-    """Yield the tensors whose names have this start, as the module around theirs would name them."""
-    for name, entry in run.tensors.items():
-        if name.startswith(start):
-            yield f"{start}{below}.{name.removeprefix(start)}", entry
 
 
 class Fusions:
@@ -208,16 +87,22 @@ class Fusions:
         judged = [(event, each) for event, each in zip(self._events, findings, strict=True) if each]
         at_fault = {_maker(event) for event, each in judged if each.passed is False and not each.follows}
         # What is harmless in another layer is how new is written, and is not why this layer fails.
-        wrong = {_maker(event) for event, each in judged if each.passed is False and _is_forward(event)}
-        wrong |= at_fault
+        forward = {_maker(event) for event, each in judged if each.passed is False and _is_forward(event)}
+        wrong = forward | at_fault
         harmless = {
             _in_any_layer(self._events[at]) for at, scope in self._around.items() if scope not in wrong
         }
+        blamed = at_fault & forward
         first: dict[CallScope, str] = {}
         for place, (event, finding) in enumerate(zip(self._events, findings, strict=True)):
             if place not in self._around:
                 yield finding
-            elif (scope := self._around[place]) in at_fault and _in_any_layer(event) not in harmless:
+            elif (
+                # Where the forward pass agrees, or a mask only has another form, the wrong result says more.
+                (scope := self._around[place]) in blamed
+                and _in_any_layer(event) not in harmless
+                and not (event.pair and _is_mask_in_two_forms(event.pair))
+            ):
                 said = "the module around it does not agree either, so this is no harmless rewrite"
                 follows = first.setdefault(scope, event.finding.id)
                 yield with_notes(

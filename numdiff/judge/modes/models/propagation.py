@@ -3,14 +3,19 @@
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from numdiff.judge.modes.models.findings import (
     is_cancelled_buffer,
+    is_exact,
     is_parameter_gradient,
     relative_error,
     step_of,
 )
+from numdiff.judge.modes.models.noise import dense_arrays
 from numdiff.judge.modes.models.timeline import CallScope, TimelineEvent
 from numdiff.judge.results import Finding
+from numdiff.judge.tolerance.model_noise import blocks
 from numdiff.snapshot.ids import GRAD, UPSTREAM
 
 _FLIPS_BY_CHANCE = 2  # However few values lie near a threshold, so many may.
@@ -127,36 +132,46 @@ def _worst_error(drift: float) -> float:
     return math.sqrt(min(drift, 1.0))
 
 
-def may_be_drift(finding: Finding, drift: float) -> bool:
+def may_be_drift(event: TimelineEvent, drift: float) -> bool:
     """Return whether a value's error is no more than inputs that were off by ``drift`` may cause."""
-    error = relative_error(finding) * (_share_without_flips(finding) if _is_passed_back(finding) else 1)
-    return min(error, 1.0) <= max(_worst_error(drift), step_of(finding))
+    error, limit = relative_error(event.finding), max(_worst_error(drift), step_of(event.finding))
+    return min(error, 1.0) <= limit or (_may_jump(event) and error * _share_without_flips(event) <= limit)
 
 
-def _share_without_flips(finding: Finding) -> float:
-    """Return the least share of the RMS error that is left without the few elements that may flip by chance."""
-    measured, size = finding.assessment, math.prod((finding.old and finding.old.shape) or ())
-    if measured is None or not measured.rms_error:
-        return 1.0
-    crest = (measured.max_abs_error or 0) / measured.rms_error
-    return math.sqrt(max(0.0, 1 - _FLIPS_BY_CHANCE * crest**2 / size))
-
-
-def _is_passed_back(finding: Finding) -> bool:
-    """Return whether the finding is about a gradient that goes from one module to another."""
-    return (finding.name or "").startswith((f"{GRAD}.input.", f"{UPSTREAM}."))
-
-
-def may_be_flips(finding: Finding, drift: float) -> bool:
+def may_be_flips(event: TimelineEvent, drift: float) -> bool:
     """Return whether only a few elements fail, in a gradient or in integers. Neither is continuous in the inputs."""
+    finding = event.finding
     assert finding.assessment is not None and finding.old is not None
-    if step_of(finding) and not _is_passed_back(finding):
-        return False
     size = math.prod(finding.old.shape or ())
-    if not step_of(finding) and size * drift < _NO_CHANCE:
-        return False
+    may_flip = size * drift >= _NO_CHANCE if is_exact(finding) else _may_jump(event)
     # The module may have amplified the error before it reached the threshold.
-    return 0 < finding.assessment.exceeding <= _FLIPS_BY_CHANCE + size * _worst_error(drift)
+    return may_flip and 0 < finding.assessment.exceeding <= _FLIPS_BY_CHANCE + size * _worst_error(drift)
+
+
+def _may_jump(event: TimelineEvent) -> bool:
+    """Return whether this is a gradient between modules, and no error in it is larger than a flip can be.
+
+    At most, a flip turns the largest gradient around, or lets through one that a mask had stopped.
+    """
+    finding, pair = event.finding, event.pair
+    if pair is None or not pair.name.startswith((f"{GRAD}.input.", f"{UPSTREAM}.")):
+        return False
+    old, error = pair.old.summary(pair.name), finding.assessment and finding.assessment.max_abs_error
+    return old is not None and (error or 0) <= 2 * max(old.max_abs, event.upstream.largest)
+
+
+def _share_without_flips(event: TimelineEvent) -> float:
+    """Return the share of the RMS error that is left without the few elements that may flip by chance."""
+    assert event.pair is not None
+    if (arrays := dense_arrays(event.pair.name, event.pair.old, event.pair.new)) is None:
+        return 1.0
+    largest, rest = np.zeros(0), 0.0
+    for old, new in blocks(*arrays):
+        with np.errstate(all="ignore"):
+            squares = np.square(np.abs(new - old), dtype=np.float64)
+        squares = np.sort(np.concatenate([largest, squares[np.isfinite(squares)]]))
+        largest, rest = squares[-_FLIPS_BY_CHANCE:], rest + float(squares[:-_FLIPS_BY_CHANCE].sum())
+    return math.sqrt(rest / (rest + largest.sum())) if rest else 0.0
 
 
 def _is_plain_input(event: TimelineEvent) -> bool:

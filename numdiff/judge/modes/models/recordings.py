@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from numdiff.errors import NumdiffError
 from numdiff.judge.modes.models.divergence import DivergenceTracer, Growth
+from numdiff.judge.modes.models.extra_steps import with_extra_steps
 from numdiff.judge.modes.models.findings import is_parameter_gradient, relative_error
-from numdiff.judge.modes.models.fusion import Fusions, with_fused_weights
+from numdiff.judge.modes.models.fusion import Fusions
 from numdiff.judge.modes.models.propagation import Propagation
 from numdiff.judge.modes.models.timeline import CallScope, TimelineEvent, align_call, annotate_call
 from numdiff.judge.modes.models.weights import WeightChanges
@@ -18,6 +19,7 @@ from numdiff.snapshot.ids import PARAM, role, selects
 from numdiff.snapshot.manifest import RECORDING, StoredNote
 from numdiff.snapshot.reader import Snapshot
 from numdiff.snapshot.recordings import (
+    UPDATE,
     has_optimizer,
     is_step,
     never_called,
@@ -26,6 +28,8 @@ from numdiff.snapshot.recordings import (
     why_no_noise,
 )
 from numdiff.text import counted, shorten
+
+_NOTABLE = 0.01  # An update that passes with this relative error is worth a note.
 
 
 def judge_recordings(
@@ -37,11 +41,11 @@ def judge_recordings(
     it means. ``advice`` takes the place of the advice to replay old.
     """
     assert comparison.old is not None
-    replay = _is_replay(comparison.old, comparison.new)
-    cases = with_fused_weights(cases)
-    old, new = cases[0].snapshots if cases else (comparison.old, comparison.new)
+    old, new = comparison.old, comparison.new
+    replay = _is_replay(old, new)
     by_case = judge(cases, align_call, annotate_call, progress)
     events = sorted((event for found in by_case for event in found), key=lambda event: event.order)
+    events = with_extra_steps(events, old, new)
     calls = [event for event in events if event.finding.verdict != "added"]
     names = {event.own: event.finding.kernel for event in calls}
     replaying = f"replay with numdiff.record(..., inputs_from={old.location!r})"
@@ -58,8 +62,6 @@ def judge_recordings(
     first = next((each.id for each in findings if each.passed is False), None)
     return replace(
         comparison,
-        old=old,
-        new=new,
         findings=findings,
         first_divergence=first,
         notes=(*comparison.notes, *_notes(old, new, replay=replay), *_noise_note(findings, replay=replay)),
@@ -134,7 +136,7 @@ def _notes(old: Snapshot, new: Snapshot, *, replay: bool) -> Iterator[str]:
 
 
 def _noise_note(findings: list[Finding], *, replay: bool) -> Iterator[str]:
-    """Yield how much a pass by the noise of the whole model leaves unseen."""
+    """Yield how much a pass by the noise of the whole model, or by the rounding of a weight, leaves unseen."""
     passes = (each for each in findings if each.passed and each.assessment and each.assessment.noise_used)
     errors = [
         relative_error(each) for each in passes if not (is_parameter_gradient(each) or is_step(each.key))
@@ -143,6 +145,12 @@ def _noise_note(findings: list[Finding], *, replay: bool) -> Iterator[str]:
         yield (
             f"rounding has accumulated to {100 * max(errors):.2g}% of a tensor, which is within its measured "
             "noise: only a replay can see a fault that is no larger"
+        )
+    updates = [(relative_error(each), each.id) for each in findings if each.passed and each.name == UPDATE]
+    if updates and (most := max(updates))[0] >= _NOTABLE:
+        yield (
+            f"rounding explains that updates differ by up to {most[0]:.0%}, in {most[1]}: "
+            "a fault in a few elements of such an update would not be seen"
         )
 
 
