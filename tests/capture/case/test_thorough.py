@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import numdiff
 from numdiff.capture.case.running import WorkerContext, run_case
+from numdiff.capture.case.thorough.initial_state import InitialState
 from numdiff.capture.environment import flags
 from numdiff.capture.plan.cases import describe_kernel, plan_tasks
 from numdiff.capture.worker.estimate import estimate_all
@@ -358,6 +359,18 @@ def test_tables_settings_random_numbers_and_buffers_are_no_dependence_on_other_c
     assert result.passed and len(ran(result.new)) == 3
 
 
+def test_what_was_compiled_in_the_initial_state_still_runs_afterwards():
+    library = types.ModuleType("some_library")
+    exec("import torch; calls = 0\ndef sine(x): return x.sin()", vars(library))
+    compiled, state = torch.compile(library.sine, backend="eager"), InitialState()
+    state.remember(numdiff.Kernel("op", inputs=dict, backends={"compile": compiled}))
+    library.calls = 1
+    with state.restored():
+        assert library.calls == 0
+        compiled(torch.ones(1))
+    assert library.calls == 1 and compiled(torch.zeros(1)) == 0
+
+
 def test_what_a_counter_changes_is_not_taken_for_rounding_noise():
     calls = itertools.count(1)
     result = verified(normal("x"), "after_other_values", repeat=2, eager=lambda x: x * next(calls))
@@ -644,6 +657,7 @@ def test_code_that_runs_in_no_dispatch_mode_is_varied_too():
     [
         lambda x: torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*[x[None, None]] * 3)[0],
         lambda x: x @ x.T,
+        lambda x: functional.multilabel_margin_loss(x.T, torch.zeros(x.T.shape, dtype=torch.int64)),
         lambda x: torch.stack([rows.sum() for rows in x.split(8)]),
     ],
 )

@@ -155,8 +155,9 @@ def is_attention(operator: Any) -> bool:
 
 
 def _work(operator: Any, operands: list[Tensor], results: list[Tensor]) -> int:
-    """Estimate what a call costs. Fused attention computes a score for each query and key, and returns none of them."""
-    scores = operands[0].numel() * max(operands[1].shape) if is_attention(operator) else 0
+    """Estimate what a call costs. Some compute a score for each pair of rows or classes, and return none of them."""
+    has_pairs = is_attention(operator) or name_of(operator) == "multilabel_margin_loss_forward"
+    scores = operands[0].numel() * max(operands[1].shape, default=1) if has_pairs else 0
     return _WORK_OF_A_CALL + scores + sum(each.numel() for each in (*operands, *results))
 
 

@@ -63,7 +63,8 @@ class InitialState:
             _put_all(self._contents)
             yield
         finally:
-            _put_all(present)
+            # Dynamo keeps what it compiles in new globals of the function's module, and may need them later.
+            _put_all([(holder, _new_globals(holder, contents) + contents) for holder, contents in present])
 
 
 def _is_entered(module_name: object) -> bool:
@@ -119,6 +120,14 @@ def _contents(holder: Any) -> list[Any]:
             each for item in items if not (type(item[0]) is str and item[0] in _PYTHONS_OWN) for each in item
         ]
     return list(holder)
+
+
+def _new_globals(holder: Any, before: list[Any]) -> list[Any]:
+    """Return the names that a module has gained, with their values."""
+    if type(holder) is not dict or "__builtins__" not in holder:
+        return []
+    names = holder.keys() - {*before[::2], *_PYTHONS_OWN}
+    return [each for name in names for each in (name, holder[name])]
 
 
 def _holds(holder: Any, contents: list[Any]) -> bool:
