@@ -36,6 +36,12 @@ def test_a_seed_gives_one_graph_at_every_size():
     assert inputs(3)["x"].requires_grad and not inputs(4)["x"].requires_grad
 
 
+def test_a_graph_that_overflows_float16_is_skipped():
+    assert ".half()" in inputs(462, cols=5)["source"]
+    with pytest.raises(numdiff.Skip, match="overflows float16"):
+        inputs(462)
+
+
 def test_steps_can_be_left_out_and_inputs_keep_their_values():
     whole, part = inputs(3), inputs(3, "ae")
     assert len(whole["source"].splitlines()) == 9

@@ -51,6 +51,8 @@ def generate(seed: int, kept: str, rows: int, cols: int, dtype: torch.dtype) -> 
         values = _run(
             steps, {name: each.detach().clone().requires_grad_(trains) for name, each in tensors.items()}
         )
+        if any(each.dtype == torch.float16 and not each.isfinite().all() for each in values.values()):
+            raise IllDefined("a step overflows float16, which a compiler that keeps float32 does not")
     except IllDefined as error:
         raise numdiff.Skip(f"with these steps and sizes, {error}") from None
     lines = [step.line() + f"  # step {step.name}" * step.form.writes for step in steps]
