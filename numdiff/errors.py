@@ -21,6 +21,17 @@ class DamagedError(NumdiffError):
     """One stored file cannot be read. The files beside it may be sound."""
 
 
+class UnfinishedError(NumdiffError):
+    """A snapshot is unfinished. The advice is to use ``--resume``, so a command without it gives its own."""
+
+    def __init__(self, problem: str, advice: str) -> None:
+        super().__init__(problem, advice)
+        self.problem = problem  # It ends in the punctuation that leads up to the advice.
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
+
+
 class IncompatibleError(NumdiffError):
     """The installed version of a library lacks a private name that numdiff needs. That is never a kernel's fault."""
 

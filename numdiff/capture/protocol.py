@@ -75,3 +75,7 @@ class CapturePlan:
     unheld: dict[str, str] = field(default_factory=dict)  # For ``check``: the ids of cases not run, by slot.
     sources: dict[str, str] = field(default_factory=dict)  # The code loaded so far, as a manifest has it.
     worker_memory: WorkerMemory = field(default_factory=WorkerMemory)
+    added_folders: list[str] = field(
+        default_factory=list
+    )  # Of the import path, those that its Python lacked.
+    warnings: list[str] = field(default_factory=list)

@@ -146,8 +146,8 @@ for _name, _command in COMMANDS.items():
 
 
 def _unwind_on_termination() -> None:
-    """Make SIGTERM and SIGHUP end workers and delete temporary folders, as Ctrl-C does. ``nohup`` still holds."""
-    for name in ("SIGTERM", "SIGHUP"):
+    """Make a scheduler's signals end workers and delete temporary folders, as Ctrl-C does. ``nohup`` still holds."""
+    for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         number = getattr(signal, name, None)
         if number is not None and signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))

@@ -10,7 +10,7 @@ from numdiff.cli import capture_options as options
 from numdiff.cli.capture import DEFAULT_TIMEOUT
 from numdiff.cli.output import progress_bar, say
 from numdiff.cli.reports import AllowInconclusive, Atol, Exact, Only, PolicyFile, Rtol, Strict, judging
-from numdiff.errors import NumdiffError
+from numdiff.errors import NumdiffError, UnfinishedError
 
 if TYPE_CHECKING:
     from numdiff.judge.results import Comparison
@@ -93,7 +93,12 @@ def check(
     )
     destination = supervisor.OutputOptions(folder, force=force or not output)
     with redirect_stdout(sys.stderr), shown_progress() as observer:  # A report may be on standard output.
-        supervisor.capture(request, worker_options, destination, inputs_from=old, observer=observer)
+        try:
+            supervisor.capture(request, worker_options, destination, inputs_from=old, observer=observer)
+        except UnfinishedError as error:
+            raise NumdiffError(
+                f"{error.problem} {'replace it with --force' if output else 'check again'}"
+            ) from None
     assert observer.plan is not None
     warnings = checking.unchecked_warnings(old, observer.plan, settings.only)
     with progress_bar("comparing") as progress:

@@ -122,7 +122,9 @@ def capture(
     if part and part.count > 1:
         print_lines([f"next, with all {part.count:,} shards: numdiff merge PART... -o DIR"])
     elif not verify or output is None:
-        print_lines(next_steps(path, request, old.location if old and request.inputs_from else None))
+        print_lines(
+            next_steps(path, request, old.location if old and request.inputs_from else None, observer.plan)
+        )
     raise typer.Exit(status)
 
 

@@ -1,6 +1,7 @@
 """The text that ``capture`` and ``list`` print."""
 
 import itertools
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -48,7 +49,7 @@ def opening_lines(location: str, plan: CapturePlan, done: int) -> list[str]:
     fresh = sum(job.stored_root is not None and job.stored_inputs is None for job in plan.jobs)
     if fresh:
         notes.append(f"the old snapshot has no inputs for {counted(fresh, 'case')}: they are made anew")
-    return [*lines, *(f"note: {note}" for note in notes)]
+    return [*lines, *(f"note: {note}" for note in notes), *(f"WARNING {each}" for each in plan.warnings)]
 
 
 def _runs(manifest: Manifest) -> dict[str, Run]:
@@ -149,7 +150,20 @@ def _code_notes(manifest: Manifest, runs: dict[str, Run]) -> list[str]:
     return lines
 
 
-def next_steps(path: Path | Url, request: CaptureOptions, inputs_from: str | None) -> list[str]:
+def _import_flags(plan: CapturePlan | None) -> list[str]:
+    """Return the ``--import-path`` that a replay needs. Installed packages must come from its own environment."""
+    searched = {os.path.abspath(each) for each in ["", *os.environ.get("PYTHONPATH", "").split(os.pathsep)]}
+    words = []
+    for folder in map(Path, plan.added_folders if plan else ()):
+        if str(folder) not in searched and not {"site-packages", "dist-packages"} & set(folder.parts):
+            is_below = folder.is_relative_to(Path.cwd())
+            words += ["--import-path", os.path.relpath(folder) if is_below else str(folder)]
+    return words
+
+
+def next_steps(
+    path: Path | Url, request: CaptureOptions, inputs_from: str | None, plan: CapturePlan | None
+) -> list[str]:
     is_comparable = isinstance(path, Path) and not request.collected  # Another run had other inputs.
     old = inputs_from or (latest_sibling(Path(str(path)), request.targets) if is_comparable else None)
     if old is not None and Path(old).resolve() != Path(str(path)).resolve():
@@ -164,6 +178,7 @@ def next_steps(path: Path | Url, request: CaptureOptions, inputs_from: str | Non
         "capture",
         *target_words(request),
         *replay_flags(request),
+        *_import_flags(plan),
         "--inputs-from",
         str(path),
         "-o",

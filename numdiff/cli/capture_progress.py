@@ -23,13 +23,16 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
     from rich.live import Live
 
+OnBegin = Callable[[Path | Url], None]  # It is given the snapshot's place.
+
 _SHOWN_CASES = 8
 
 
 class CaptureProgress(CaptureObserver):
     """Prints a capture's plan and notes, and keeps track of its cases for the display."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic, on_begin: OnBegin | None = None) -> None:
+        self._on_begin = on_begin
         self._live: Live | None = None
         self._printing = threading.Lock()
         self._clock, self._began = clock, clock()
@@ -41,6 +44,8 @@ class CaptureProgress(CaptureObserver):
         self._printed: list[list[str]] = []  # Several workers may have the same note.
 
     def began(self, path: Path | Url, plan: CapturePlan, jobs: list[CaseJob]) -> None:
+        if self._on_begin:
+            self._on_begin(path)
         with self._lock:
             self._total, self._unstored = len(plan.jobs), Counter(job.kernel for job in jobs)
         self._print(opening_lines(str(path), plan, len(plan.jobs) - len(jobs)))
@@ -138,8 +143,8 @@ def _clock_text(seconds: float) -> str:
 
 
 @contextmanager
-def shown_progress() -> Iterator[CaptureObserver]:
-    progress = CaptureProgress()
+def shown_progress(on_begin: OnBegin | None = None) -> Iterator[CaptureObserver]:
+    progress = CaptureProgress(on_begin=on_begin)
     progress.show()
     try:
         yield progress

@@ -6,8 +6,9 @@ nothing here predicts what a command will do. It looks at which processes have l
 
 import contextlib
 import ctypes
-import itertools
 import os
+import re
+import signal
 import sys
 import time
 from collections import Counter
@@ -34,7 +35,10 @@ _UNWATCHED = (
 )
 _LIBRARY = b"/libtorch_python."
 _GRACE = 3.0  # Seconds for helpers, such as multiprocessing's, to notice that the program has ended.
-_SET_CHILD_SUBREAPER = 36
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
+# Python's switches, and then an option that takes a value, with that value if it is in the same word.
+_PYTHON_OPTION = re.compile(r"-[bBdEiIOPqRsSuvx]*(?:([mWX])(.*))?", re.DOTALL)
 _NAMED, _WIDTH = 3, 60
 
 
@@ -42,6 +46,7 @@ class _Image(NamedTuple):
     """A process as it runs one executable. After an ``exec`` it has the same id, and is another image."""
 
     pid: int
+    executable: str  # Its name.
     command: bytes
     addresses: tuple[bytes, ...]  # Of its code, stack, arguments and environment.
 
@@ -88,7 +93,7 @@ class ChildWatcher:
             for why in (_UNREACHED, _UNREADABLE)
         }
         images[_OUTLIVING] = self._running
-        names = {why: list(dict.fromkeys(_name(each.command) for each in images[why])) for why in images}
+        names = {why: list(dict.fromkeys(map(_name, images[why]))) for why in images}
         return [why.format(listed(each, _NAMED)) for why, each in names.items() if each]
 
     def _pids(self) -> set[int]:
@@ -103,7 +108,8 @@ class ChildWatcher:
 
     def _inspect(self, pid: int) -> None:
         status = _status(pid)
-        image = _Image(pid, Path(f"/proc/{pid}/cmdline").read_bytes(), (*status[23:26], *status[45:49]))
+        command = Path(f"/proc/{pid}/cmdline").read_bytes()
+        image = _Image(pid, _executable(pid), command, (*status[23:26], *status[45:49]))
         if not image.command:  # It has ended, or is in the middle of an ``exec``.
             return
         self._running.append(image)
@@ -131,6 +137,12 @@ def _adopt_orphans(adopting: bool) -> bool:
     return bool(ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (adopting, 0, 0, 0))) == 0)
 
 
+def end_with_parent() -> None:
+    """Have this process killed if its parent is, where the system can do that."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
+
+
 def _status(pid: int) -> list[bytes]:
     """Return the fields of ``/proc/PID/stat`` from the third on. The second is a name, which may hold anything."""
     if fields := Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split():
@@ -138,9 +150,34 @@ def _status(pid: int) -> list[bytes]:
     raise ProcessLookupError(pid)
 
 
-def _name(command: bytes) -> str:
-    """Return the start of a command. Snapshots get shared, so it has no absolute path, and no option such as a key."""
-    words = command.decode(errors="replace").rstrip("\0").split("\0")
-    start = itertools.takewhile(lambda word: not word.startswith("--"), words)
-    shown = " ".join(os.path.basename(word) if os.path.isabs(word) else word for word in start)
-    return f"'{truncate(shown, _WIDTH)}'"
+def _executable(pid: int) -> str:
+    """Return the name of a process's executable. The first word of its command may have been set to anything."""
+    try:
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    except OSError:  # It is another user's, or has ended.
+        return Path(f"/proc/{pid}/comm").read_bytes().decode(errors="replace").rstrip("\n")
+
+
+def _name(image: _Image) -> str:
+    """Return the names of a process's executable and script. Snapshots get shared, and other words may be secret."""
+    first, *arguments = image.command.decode(errors="replace").rstrip("\0").split("\0")
+    script: list[str] = []
+    if image.executable.startswith("python") and os.path.basename(first).startswith("python"):
+        script = _python_script(arguments)
+    elif image.executable in _SHELLS:
+        script = [os.path.basename(each) for each in arguments[:1] if not each.startswith(("-", "+"))]
+    return f"'{truncate(' '.join([image.executable, *script]), _WIDTH)}'"
+
+
+def _python_script(arguments: list[str]) -> list[str]:
+    """Return the words that name Python's script or module. There are none after ``-c``, or an unknown option."""
+    words = iter(arguments)
+    for word in words:
+        if not word.startswith("-"):
+            return [os.path.basename(word)]
+        if word == "-" or not (option := _PYTHON_OPTION.fullmatch(word)):
+            break
+        value = option[1] and (option[2] or next(words, ""))
+        if option[1] == "m":
+            return ["-m", value]
+    return []

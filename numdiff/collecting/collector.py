@@ -3,12 +3,10 @@
 This runs inside the user's program. It only reads the arguments, and no error of its own may reach the program.
 """
 
-import contextlib
 import hashlib
 import os
 import sys
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
@@ -34,10 +32,9 @@ from numdiff.collecting.spool import (
     OVER_BUDGET,
     TOO_LARGE,
     CollectRequest,
-    Tally,
     process_stem,
-    write_tally,
 )
+from numdiff.collecting.tally import TallyWriter
 from numdiff.compat import torch_dispatcher, torch_private
 from numdiff.snapshot.ids import case_key
 from numdiff.snapshot.manifest import Case, ProgramCall
@@ -49,7 +46,6 @@ Finish = Callable[[Any], object]  # It is given the call's result. A call that r
 _SAMPLED = "all but a sample of similar calls"
 _SPARE = 4  # The spool takes so many times the budget, so that late calls can compete with early ones.
 _MOST_REMEMBERED = 100_000  # Distinct calls that were left out.
-_TALLY_SECONDS = 1.0
 
 
 class SeenCall(NamedTuple):
@@ -73,15 +69,14 @@ class Collector:
         self._stored_kernels: set[str] = set()
         # What is in the spool, by ``is_function``. A suite's many operators must leave room for its functions.
         self._spooled_bytes, self._spooled_cases = Counter[bool](), Counter[bool]()
+        self._graphs = torch_dispatcher.compiled_graph_count()
         self.begin_process()
 
     def begin_process(self) -> None:
         """Start this process's own files. A forked child calls this too, and stores nothing that its parent has."""
         self._stem = process_stem(self._spool)
         self._lock = threading.RLock()
-        self._saved_at = time.monotonic()
-        self._earlier_graphs = torch_dispatcher.compiled_graph_count()  # Those are the parent's to count.
-        self.tally = Tally()
+        self.tally = TallyWriter(self._spool)
 
     def observe(self, call: SeenCall) -> Finish | None:
         """Count a call. If it is to be stored, copy its inputs now and return what stores them."""
@@ -89,17 +84,12 @@ class Collector:
 
     def leave_out(self, reason: str, kernel: str) -> None:
         """Count a call that is not stored."""
-        kernels = self.tally.left_out.setdefault(reason, {})
-        kernels[kernel] = kernels.get(kernel, 0) + 1
+        self.tally.add("left out", reason, kernel)
 
-    def save_tally(self) -> None:
-        """Write what has been counted so far."""
-        # A child may outlive the program and its spool, and another thread may be counting.
-        with self._lock, contextlib.suppress(OSError, RuntimeError):
-            self._saved_at = time.monotonic()
-            self.tally.import_path = [os.path.abspath(each) for each in sys.path if isinstance(each, str)]
-            self.tally.compiled_graphs = torch_dispatcher.compiled_graph_count() - self._earlier_graphs
-            write_tally(self._stem, self.tally)
+    def count_graphs(self) -> None:
+        """Count the graphs that ``torch.compile`` has made since the last time. A program may reset torch's count."""
+        before, self._graphs = self._graphs, torch_dispatcher.compiled_graph_count()
+        self.tally.add("graph", count=self._graphs - before if self._graphs >= before else self._graphs)
 
     def _guarded(self, kernel: str, work: Callable[[Any], Finish | None], argument: Any) -> Finish | None:
         """Call ``work``. The program sees none of its errors, and neither it nor the collector its operators."""
@@ -118,9 +108,7 @@ class Collector:
         return None
 
     def _observe(self, call: SeenCall) -> Finish | None:
-        if time.monotonic() - self._saved_at > _TALLY_SECONDS:
-            self.save_tally()
-        self.tally.calls[call.kernel] = self.tally.calls.get(call.kernel, 0) + 1
+        self.tally.add("call", call.kernel)
         signature = CallSignature.of(call.arguments)
         device, grad, test = signature.device, torch.is_grad_enabled(), None
         if is_function(call.kernel):
@@ -136,7 +124,7 @@ class Collector:
         if count := self._outcomes.get(identity):
             return count()
         if (frames := calling_frames()) is None:
-            self.tally.calls[call.kernel] -= 1
+            self.tally.add("call", call.kernel, count=-1)
             return None
         if any(map(torch_private.is_inside_transform, signature.tensors)):
             raise NotCollectable("calls inside a torch.func transform")
@@ -207,7 +195,7 @@ class Collector:
         return partial(self._guarded, call.kernel, finish)
 
     def _count(self, id: str) -> None:
-        self.tally.counts[id] = self.tally.counts.get(id, 0) + 1
+        self.tally.add("case", id)
 
     def _store(self, case: Case, arrays: dict[str, Array], *, differentiable: bool) -> None:
         for name, entry in case.inputs.tensors.items():
@@ -219,14 +207,11 @@ class Collector:
                 key=key,
                 requires_grad=entry.requires_grad and differentiable,
             )
+        self.tally.add("import path", *(os.path.abspath(each) for each in sys.path if isinstance(each, str)))
         with open(self._stem.with_suffix(JOURNAL_SUFFIX), "a", encoding="ascii") as journal:
             journal.write(f"{dumps(case)}\n")
         self._spooled_cases[is_function(case.kernel)] += 1
-        if (
-            case.kernel not in self._stored_kernels
-        ):  # The tally says where its code is, and a crash may follow.
-            self._stored_kernels.add(case.kernel)
-            self.save_tally()
+        self._stored_kernels.add(case.kernel)
 
     def _store_tensor(self, array: Array) -> tuple[str, int]:
         """Write a tensor unless some process has. Return the name that its content gives it, and the bytes written."""

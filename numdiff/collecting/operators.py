@@ -1,8 +1,6 @@
 """Showing a collector the operators that a program calls."""
 
 import functools
-import sys
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ from numdiff.capture.calls import operators
 from numdiff.capture.calls.targets import picks_operator
 from numdiff.collecting.collector import Collector, SeenCall
 from numdiff.collecting.main_module import NOT_IMPORTABLE, importable_name
+from numdiff.collecting.threads import ThreadReach
 from numdiff.compat import torch_dispatcher, torch_private
 from numdiff.snapshot.ids import is_glob
 
@@ -34,8 +33,10 @@ class _Watched:
     tensors_only: list[int]  # The arguments that Python must not give as numbers.
 
 
-def watch_operators(collector: Collector, globs: list[str]) -> Callable[[str, str], None]:
-    """Send the operators that the globs pick to the collector, on this thread and on those that start later.
+def watch_operators(
+    collector: Collector, globs: list[str], threads: ThreadReach
+) -> Callable[[str, str], None]:
+    """Send the operators that the globs pick to the collector, on every thread that can be reached.
 
     Return a function that makes one operator's calls those of a function, given ``mylib::rope`` and ``mylib.ops:rope``.
     """
@@ -68,6 +69,8 @@ def watch_operators(collector: Collector, globs: list[str]) -> Callable[[str, st
     def watch(name: str) -> None:
         find = operators.operator_finder(operators.kernel_name(name))
         torch_dispatcher.watch_operator(name, functools.partial(handler, find))
+        if unreached:  # They lose nothing unless an operator is watched.
+            collector.tally.add("unseen", unreached)
 
     def watch_as_function(name: str, kernel: str) -> None:
         if name not in functions and not _is_watched(name, globs):
@@ -76,15 +79,9 @@ def watch_operators(collector: Collector, globs: list[str]) -> Callable[[str, st
         examined.cache_clear()
 
     torch_dispatcher.start_watching()
+    unreached = threads.run_on_each(torch_dispatcher.watch_this_thread)
     operators.track_definitions(lambda name: watch(name) if _is_watched(name, globs) else None)
-    torch_dispatcher.watch_this_thread()
-    threading.setprofile(_watch_new_thread)
     return watch_as_function
-
-
-def _watch_new_thread(*_: Any) -> None:
-    sys.setprofile(None)
-    torch_dispatcher.watch_this_thread()
 
 
 def _is_watched(name: str, globs: list[str]) -> bool:
@@ -109,11 +106,11 @@ def _examine(collector: Collector, functions: dict[str, str], operator: Any) -> 
     elif left_out is None and operator.namespace != "aten":
         definer = operators.definer_of(schema.name)
         if (module := importable_name(definer)) is not None:
-            collector.tally.definers[kernel] = module
+            collector.tally.add("definer", kernel, module)
         elif definer == "__main__":
             left_out = NOT_IMPORTABLE
     if operators.is_elementwise(operator):
-        collector.tally.elementwise.append(kernel)
+        collector.tally.add("elementwise", kernel)
     tensors = [
         at for at, each in enumerate(schema.arguments) if str(each.type) in ("Tensor", "Optional[Tensor]")
     ]

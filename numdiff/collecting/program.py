@@ -4,11 +4,9 @@ import contextlib
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,8 +14,10 @@ from numdiff.capture.calls.targets import parse_target
 from numdiff.capture.driver.process import PACKAGE_VARIABLE, interpreter
 from numdiff.capture.worker import bootstrap
 from numdiff.collecting import sitecustomize
-from numdiff.collecting.children import PAUSE, ChildWatcher
-from numdiff.collecting.spool import REQUEST, STARTUP, CollectRequest, report_unseen
+from numdiff.collecting.children import PAUSE, ChildWatcher, end_with_parent
+from numdiff.collecting.signals import SignalRelay
+from numdiff.collecting.spool import REQUEST, STARTUP, CollectRequest
+from numdiff.collecting.tally import report_unseen
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.serde import dumps
 from numdiff.snapshot.storage.borrowed_hash import LENDER_VARIABLE
@@ -64,7 +64,9 @@ def check_interpreter(python: str | None) -> None:
             raise NumdiffError(checked.stderr.strip().rpartition("\n")[2] or f"{python} is not a Python")
 
 
-def run_program(command: list[str], python: str | None, request: CollectRequest, spool: Path) -> int:
+def run_program(
+    command: list[str], python: str | None, request: CollectRequest, spool: Path, signals: SignalRelay
+) -> int:
     """Run the program, and return its exit status as a shell gives it."""
     executable, startup = interpreter(python), spool / STARTUP
     startup.mkdir()
@@ -85,34 +87,20 @@ def run_program(command: list[str], python: str | None, request: CollectRequest,
         )
     with contextlib.closing(ChildWatcher(spool)) as children:
         try:
-            process = subprocess.Popen([executable, *command], env=environment, close_fds=False)
+            process = subprocess.Popen(
+                [executable, *command], env=environment, close_fds=False, preexec_fn=end_with_parent
+            )
         except OSError as error:
             raise NumdiffError(f"cannot run {executable}: {error.strerror}") from None
-        status = _wait(process, children)
+        status = _wait(process, children, signals)
         if request.functions or request.operators:
             report_unseen(spool, children.unseen())
     return status if status >= 0 else 128 - status
 
 
-@contextlib.contextmanager
-def surviving_interrupts() -> Iterator[None]:
-    """Let Ctrl-C pass this process by. The terminal sends it to the program too, which decides whether to end."""
-    handler = signal.getsignal(signal.SIGINT)
-    if handler != signal.SIG_IGN:  # Unlike a handler, that would be inherited.
-        signal.signal(signal.SIGINT, lambda *_: None)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-
-
-def _wait(process: subprocess.Popen[bytes], children: ChildWatcher) -> int:
-    try:
-        while process.poll() is None:
-            children.look(process.pid)
-            time.sleep(PAUSE)
-        return process.returncode
-    except SystemExit:  # This process was told to end.
-        process.terminate()
-        process.wait()
-        raise
+def _wait(process: subprocess.Popen[bytes], children: ChildWatcher, signals: SignalRelay) -> int:
+    while process.poll() is None:
+        children.look(process.pid)
+        time.sleep(PAUSE)
+        signals.pass_on(process)
+    return process.returncode

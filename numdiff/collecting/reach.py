@@ -11,13 +11,24 @@ from numdiff.collecting.spool import REQUEST
 
 
 def mark_as_collected(spool: Path) -> None:
-    """Map the request. Python's own ``mmap`` would hold a descriptor, and unmap the file before the process ends."""
-    with contextlib.suppress(ImportError, OSError), open(spool / REQUEST, "rb") as request:
-        import ctypes
-        import mmap
+    """Map the request."""
+    with contextlib.suppress(ImportError, OSError):
+        map_for_good(spool / REQUEST, 1)
 
-        size, offset = ctypes.c_size_t(1), ctypes.c_long(0)
-        ctypes.CDLL(None).mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, request.fileno(), offset)
+
+def map_for_good(path: Path, size: int) -> memoryview:
+    """Map the start of a file. Python's own ``mmap`` would hold a descriptor, and unmap it before the process ends."""
+    import ctypes
+    import mmap
+
+    map_file = ctypes.CDLL(None, use_errno=True).mmap
+    map_file.restype = ctypes.c_ssize_t
+    access, offset = mmap.PROT_READ | mmap.PROT_WRITE, ctypes.c_long(0)
+    with open(path, "r+b") as file:
+        address = map_file(None, ctypes.c_size_t(size), access, mmap.MAP_SHARED, file.fileno(), offset)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), f"cannot map {path}")
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
 
 
 def is_marked(maps: bytes, spool: Path) -> bool:

@@ -1,7 +1,7 @@
 """Joining what a program's processes collected, and fitting it into the budget."""
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,11 +14,10 @@ from numdiff.collecting.spool import (
     OVER_BUDGET,
     SHARED_FROM,
     STARTUP,
-    TALLY_SUFFIX,
     TOO_LARGE,
     CollectRequest,
-    Tally,
 )
+from numdiff.collecting.tally import Tally, read_tally
 from numdiff.snapshot.manifest import Case, KernelInfo
 from numdiff.snapshot.reader import SafetensorsStore, Snapshot
 from numdiff.snapshot.serde import from_json
@@ -44,21 +43,19 @@ class Collection:
 
 def select_calls(spool: Path, request: CollectRequest, device: str | None) -> Collection:
     """Return the calls on one kind of device that fit the budget. By default it is any accelerator that was used."""
-    spooled, tallies = _read(spool)
-    total = _joined(tallies)
+    spooled, total = _read_cases(spool), read_tally(spool)
     distinct = {case.id: case for case in reversed(spooled)}  # The lowest rank's inputs are kept.
     cases = [_counted(distinct[each], total) for each in dict.fromkeys(case.id for case in spooled)]
     kind = device or next((str(case.device) for case in cases if case.device != "cpu"), "cpu")
     here = [case for case in cases if case.device == kind] or cases  # Or they all move to that device.
     fitting = {case.id: fitted for case in here if (fitted := _within(case, request.max_bytes // CASE_SHARE))}
-    chosen = _choose(list(fitting.values()), set(total.elementwise), request)
+    chosen = _choose(list(fitting.values()), total.elementwise, request)
     present = set(map(id, here))
     elsewhere = f"calls on another device than {kind}, which --device chooses"
     for case in cases:
         if case.id not in chosen and case.call:
             reason = OVER_BUDGET if case.id in fitting else TOO_LARGE if id(case) in present else elsewhere
-            kernels = total.left_out.setdefault(reason, {})
-            kernels[case.kernel] = kernels.get(case.kernel, 0) + case.call.count
+            total.left_out[reason][case.kernel] += case.call.count
     reduced = Counter(case.kernel for case in here if case.id in chosen and fitting[case.id] is not case)
     kept = sorted((case for case in fitting.values() if case.id in chosen), key=lambda case: case.kernel)
     kernels_kept = dict.fromkeys(case.kernel for case in kept)
@@ -85,32 +82,11 @@ def select_calls(spool: Path, request: CollectRequest, device: str | None) -> Co
     )
 
 
-def _read(spool: Path) -> tuple[list[Case], list[Tally]]:
-    """Return every process's cases and tally, in the order of their ranks. A line that was cut short is ignored."""
-    journals, tallies = (sorted(spool.glob(f"*{suffix}")) for suffix in (JOURNAL_SUFFIX, TALLY_SUFFIX))
+def _read_cases(spool: Path) -> list[Case]:
+    """Return every process's cases, in the order of their ranks. A line that was cut short is ignored."""
+    journals = sorted(spool.glob(f"*{JOURNAL_SUFFIX}"))
     lines = (line for journal in journals for line in journal.read_bytes().split(b"\n")[:-1])
-    cases = [from_json(Case, json.loads(line)) for line in lines]
-    return cases, [from_json(Tally, json.loads(each.read_bytes())) for each in tallies]
-
-
-def _joined(tallies: list[Tally]) -> Tally:
-    counts, calls = Counter[str](), Counter[str]()
-    left_out: dict[str, Counter[str]] = defaultdict(Counter)
-    for tally in tallies:
-        counts.update(tally.counts)
-        calls.update(tally.calls)
-        for reason, kernels in tally.left_out.items():
-            left_out[reason].update(kernels)
-    return Tally(
-        counts,
-        calls,
-        dict(left_out),
-        {kernel: module for tally in tallies for kernel, module in tally.definers.items()},
-        list(dict.fromkeys(entry for tally in tallies if tally.calls for entry in tally.import_path)),
-        sum(tally.compiled_graphs for tally in tallies),
-        list(dict.fromkeys(each for tally in tallies for each in tally.unseen)),
-        [kernel for tally in tallies for kernel in tally.elementwise],
-    )
+    return [from_json(Case, json.loads(line)) for line in lines]
 
 
 def _counted(case: Case, total: Tally) -> Case:

@@ -3,7 +3,6 @@
 Nothing imports torch or NumPy before the program does, since a program may first set variables that they read.
 """
 
-import atexit
 import importlib.machinery
 import json
 import os
@@ -16,7 +15,9 @@ from typing import Any
 from numdiff.capture.calls.targets import parse_target
 from numdiff.collecting.main_module import NOT_IMPORTABLE, at_main_guard, importable_name, main_name
 from numdiff.collecting.reach import mark_as_collected
-from numdiff.collecting.spool import REQUEST, CollectRequest, report_unseen
+from numdiff.collecting.spool import REQUEST, CollectRequest
+from numdiff.collecting.tally import report_unseen
+from numdiff.collecting.threads import ThreadReach
 from numdiff.snapshot.serde import from_json
 
 
@@ -35,10 +36,11 @@ class _Process:
     def __init__(self, spool: Path, request: CollectRequest) -> None:
         self._spool, self._request = spool, request
         self._targets = list(map(parse_target, request.functions))
+        self._threads = ThreadReach()
         self._waiting: list[tuple[ModuleType, str]] = []  # The named modules that were imported before torch.
         self._watch: Callable[[ModuleType, str], None] = lambda *named: self._waiting.append(named)
         self._after_import: dict[str, Callable[[Any], None]] = {
-            "torch": lambda torch: self._begin(),
+            "torch": lambda torch: self._guarded(self._collect),
             "multiprocessing.spawn": self._watch_spawned_main,
         }
 
@@ -92,30 +94,28 @@ class _Process:
 
         loader.exec_module = exec_module
 
-    def _begin(self) -> None:
+    def _guarded(self, step: Callable[..., None], *arguments: Any) -> None:
         try:
-            self._collect()
+            step(*arguments)
         except Exception as error:  # A child may be in an environment without NumPy, say. It must still run.
             cause = f"{type(error).__name__}: {error}"
-            self._report_unseen(f"a process in which nothing could be collected ({cause})")
+            self._report_unseen(f"a process in which collecting could not be set up ({cause})")
 
     def _collect(self) -> None:
         from numdiff.collecting.collector import Collector
         from numdiff.collecting.functions import FunctionWatcher
         from numdiff.collecting.operators import watch_operators
+        from numdiff.compat.torch_dispatcher import COMPILER_MODULE, after_each_compilation
 
         collector = Collector(self._spool, self._request)
-        watch_as_function = watch_operators(collector, self._request.operators)
+        watch_as_function = watch_operators(collector, self._request.operators, self._threads)
         if self._targets:
             self._watch = FunctionWatcher(collector, self._targets, watch_as_function).watch
         for module, name in self._waiting:
             self._watch(module, name)
         os.register_at_fork(after_in_child=collector.begin_process)
-        atexit.register(collector.save_tally)
-        end_process = os._exit
-
-        def save_and_exit(status: int) -> Any:  # The children of ``multiprocessing`` end this way.
-            collector.save_tally()
-            end_process(status)
-
-        os._exit = save_and_exit
+        self._after_import[COMPILER_MODULE] = lambda _: self._guarded(
+            after_each_compilation, collector.count_graphs
+        )
+        if COMPILER_MODULE in sys.modules:
+            after_each_compilation(collector.count_graphs)

@@ -17,6 +17,7 @@ from numdiff.compat.torch_private import _get, is_inside_transform, skip_frame, 
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = _get(torch, "_C._dispatch_key_parse")(_KEY_NAME)
 _compile_context = _get(torch, "_guards.CompileContext.try_get")
+COMPILER_MODULE = "torch._dynamo.convert_frame"  # It is imported only once a program compiles.
 
 # Returns a context in which this thread's operators do not reach their handlers.
 unwatched = partial(_get(torch, "_C._ExcludeDispatchKeyGuard"), _get(torch, "_C.DispatchKeySet")(_KEY))
@@ -110,6 +111,12 @@ def compiled_graph_count() -> int:
     """Return how many graphs ``torch.compile`` has made in this process."""
     utils = sys.modules.get("torch._dynamo.utils")
     return _get(utils, "counters")["stats"]["unique_graphs"] if utils else 0
+
+
+def after_each_compilation(action: Callable[[], None]) -> None:
+    """Call ``action`` now, and whenever ``torch.compile`` compiles a frame. ``COMPILER_MODULE`` must be imported."""
+    action()
+    _get(sys.modules[COMPILER_MODULE], "register_bytecode_hook")(lambda *_: action())
 
 
 def is_tracing() -> bool:

@@ -353,6 +353,13 @@ def _advice(comparison: Comparison, key: str) -> str:
     kind = comparison.new.manifest.kind
     again = {"capture": "capture", RECORDING: "record"}.get(kind, "write")
     flag = " with --inputs-from" * (key == "inputs" and kind == "capture")
+    is_replayable = comparison.old is not None and comparison.old.manifest.kind == "capture"
+    if (
+        flag
+        and is_replayable
+        and any(each.verdict == "inputs" and not each.command for each in comparison.findings)
+    ):
+        return f"Restore old's damaged inputs from a copy, or make old again. Then capture new again{flag}."
     return f"{_FAILURES[key].remedy}, and {again} new again{flag}."
 
 

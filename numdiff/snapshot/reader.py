@@ -79,6 +79,12 @@ class Snapshot:
             if isinstance(ranks, list) and ranks:
                 why = f"rank {', '.join(map(str, ranks))} did not finish"
             return f"{self.location} is incomplete ({why}): record it again, with force=True"
+        if (
+            not manifest.complete
+            and manifest.request.get("collected")
+            and not manifest.request.get("inputs_from")
+        ):
+            return f"{self.location} is incomplete ({count}): run the command in the finish.txt that 'numdiff run' left"
         if not manifest.complete:
             return f"{self.location} is incomplete ({count}): run its capture again with --resume"
         if manifest.planned not in (None, len(manifest.cases)):

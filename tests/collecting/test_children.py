@@ -1,14 +1,15 @@
 """Naming the processes of a program whose calls are not collected."""
 
 import os
+import re
 import signal
 import sys
 from pathlib import Path
 
 import pytest
+from programs import run_collecting
 
 from numdiff.collecting import children
-from numdiff.collecting.program import run_program
 from numdiff.collecting.selection import select_calls
 from numdiff.collecting.spool import CollectRequest
 
@@ -64,9 +65,9 @@ def unseen(tmp_path, monkeypatch):
     def unseen(*commands):
         (spool := tmp_path / "spool").mkdir()
         request = CollectRequest([], ["*"], 10**6, 9)
-        assert run_program(["program.py", *commands], None, request, spool) == 0
+        assert run_collecting(["program.py", *commands], request, spool) == 0
         found = select_calls(spool, request, None).unseen
-        return [each.replace(f"'{os.path.basename(sys.executable)} ", "'python ") for each in found]
+        return [re.sub(r"'python[\d.]*", "'python", each) for each in found]
 
     return unseen
 
@@ -74,16 +75,36 @@ def unseen(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("command", "name"),
     [
-        ("PYTHONPATH=. python c.py set --token secret", "python c.py set"),
-        ("python -I c.py isolated", "python -I c.py isolated"),
-        ("python c.py replaced", "python c.py replaced"),
-        ("(env -i setsid python $PWD/c.py orphan &)", "python c.py orphan"),
+        ("PYTHONPATH=. python c.py set --token secret", "python c.py"),
+        ("python -I c.py isolated", "python c.py"),
+        ("python c.py replaced", "python c.py"),
+        ("(env -i setsid python $PWD/c.py orphan &)", "python c.py"),
     ],
 )
 def test_a_process_that_loads_torch_without_the_collector_is_named_with_the_remedy(unseen, command, name):
     (said,) = unseen(command)
     assert said.startswith(f"the calls of '{name}', which loaded torch without the collector: ")
     assert "PYTHONPATH=.:$PYTHONPATH" in said
+
+
+@pytest.mark.parametrize(
+    ("executable", "command", "name"),
+    [
+        ("dash", "/bin/sh|-c|API_KEY=secret sleep 6", "dash"),
+        ("bash", "bash|/home/secret/train.sh|secret", "bash train.sh"),
+        ("curl", "curl|https://user:secret@host/secret", "curl"),
+        ("python3", "python|-c|key = 'secret'", "python3"),
+        ("python3", "python|-uckey='secret'|secret", "python3"),
+        ("python3", "python|-|secret", "python3"),
+        ("python3", "python|-X|secret|-uWsecret|-I|/home/secret/train.py|secret", "python3 train.py"),
+        ("python3", "python|-u|-m|lib.train|secret", "python3 -m lib.train"),
+        ("python3", "python|-umlib.train|secret", "python3 -m lib.train"),
+        ("python3", "worker secret|secret", "python3"),  # As after ``setproctitle``.
+    ],
+)
+def test_a_process_is_named_by_its_executable_and_script_alone(executable, command, name):
+    image = children._Image(1, executable, command.replace("|", "\0").encode() + b"\0", ())
+    assert children._name(image) == f"'{name}'"
 
 
 def test_processes_that_are_collected_or_load_no_torch_are_not_named(unseen):
@@ -96,7 +117,7 @@ def test_a_process_that_outlives_the_program_is_named_and_left_alone(unseen, tmp
     os.kill(pid := int((tmp_path / "pid").read_text()), signal.SIGTERM)
     assert os.WTERMSIG(os.waitpid(pid, 0)[1]) == signal.SIGTERM
     assert [each.partition(": ")[0] for each in found] == [
-        "any later calls of 'sleep 60', which outlived the program"
+        "any later calls of 'sleep', which outlived the program"
     ]
 
 
@@ -110,7 +131,7 @@ def test_a_process_of_another_user_is_named_as_unknown(unseen, monkeypatch):
 
     monkeypatch.setattr(Path, "read_bytes", read_unless_private)
     (said,) = unseen("python c.py private")
-    assert said.startswith("any calls of 'python c.py private', which numdiff may not inspect")
+    assert said.startswith("any calls of 'python c.py', which numdiff may not inspect")
 
 
 def test_a_system_on_which_processes_cannot_be_watched_says_so(unseen, monkeypatch):

@@ -3,8 +3,8 @@
 import os
 
 import pytest
+from programs import run_collecting
 
-from numdiff.collecting.program import run_program
 from numdiff.collecting.selection import select_calls
 from numdiff.collecting.spool import CollectRequest
 
@@ -131,7 +131,7 @@ def collected(tmp_path_factory):
         patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
         for name in [name for name in os.environ if name.startswith("PYTEST_XDIST")]:
             patch.delenv(name)
-        status = run_program(["-m", "pytest", *plugins, "-q", "-n", "1"], None, request, spool)
+        status = run_collecting(["-m", "pytest", *plugins, "-q", "-n", "1"], request, spool)
     assert status == 0
     return select_calls(spool, request, None)
 
@@ -166,8 +166,77 @@ def test_a_spawned_child_has_the_scripts_functions_and_one_without_the_path_is_n
         tmp_path_factory.mktemp("spool"),
         CollectRequest([f"{script}:step", "library:*"], [], 10**6, 9),
     )
-    assert run_program([str(script)], None, request, spool) == 0
+    assert run_collecting([str(script)], request, spool) == 0
     collected = select_calls(spool, request, None)
     assert list(collected.snapshot.manifest.kernels) == ["library:half", "spawning:step"]
     (said,) = collected.unseen
-    assert "-c import torch', which loaded torch without the collector" in said and not collected.left_out
+    assert "', which loaded torch without the collector" in said and "import torch" not in said
+    assert not collected.left_out
+
+
+THREADS_AND_ENDINGS = """
+import os, signal, threading
+from _thread import start_new_thread
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+
+
+def load():
+    import torch
+
+    results.put(torch.ones(2))
+
+
+def serve():
+    requests.get().cosh()
+
+
+results, requests = SimpleQueue(), SimpleQueue()
+idle = ThreadPoolExecutor(1)
+idle.submit(int).result()
+(server := threading.Thread(target=serve)).start()
+threading.Thread(target=load).start()
+x = results.get()
+x @ x
+idle.submit(x.tanh).result()
+requests.put(x)
+server.join()
+start_new_thread(lambda: results.put(x.erf()), ())
+results.get()
+threading.setprofile(lambda *_: None)
+(late := threading.Thread(target=x.sinh)).start()
+late.join()
+
+endings = [
+    lambda: os.execvp("true", ["true"]),
+    lambda: os._exit(0),
+    *(lambda each=each: signal.raise_signal(each) for each in (signal.SIGTERM, signal.SIGKILL)),
+]
+for end in endings:
+    if not os.fork():
+        for _ in range(50):
+            x.sin()
+        x.new_ones(600, 600).exp()
+        end()
+    os.wait()
+"""
+
+
+@pytest.fixture(scope="module")
+def threaded(tmp_path_factory):
+    root, spool = tmp_path_factory.mktemp("threads"), tmp_path_factory.mktemp("spool")
+    (root / "program.py").write_text(THREADS_AND_ENDINGS)
+    request = CollectRequest([], ["*"], 10**6, 100)
+    assert run_collecting([str(root / "program.py")], request, spool) == 0
+    return select_calls(spool, request, None)
+
+
+def test_a_thread_is_collected_however_and_whenever_it_started_or_else_is_named(threaded):
+    kernels = set(threaded.snapshot.manifest.kernels)
+    assert kernels == {"aten.dot", "aten.tanh", "aten.erf", "aten.sinh", "aten.sin"}
+    assert [each.partition(", which")[0] for each in threaded.unseen] == ["any operators of __main__.serve"]
+
+
+def test_counts_and_what_was_left_out_survive_every_way_of_ending(threaded):
+    assert sum(case.call.count for case in cases_of(threaded, "aten.sin")) == 200
+    assert threaded.left_out == ["calls that are too large for --max-size: 4 calls of aten.exp"]

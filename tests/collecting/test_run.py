@@ -275,6 +275,9 @@ def test_it_says_what_it_left_out_and_whose_data_it_holds(ran, old):
     assert re.search(r"the program has ended.*\n.*--max-cases shortens this.*\n.*\ncapturing", ran.stderr)
     assert not list(old.path.parent.glob("old-calls-*"))
     assert "the program's own activations and weights" in ran.stderr
+    assert (
+        "--inputs-from old" in ran.stderr and "--import-path" not in ran.stderr
+    )  # Nothing installed is pinned.
     assert "y = swish(x @ weight) (3 calls)" in inside("show", old.path, "mylib.ops:Swish/*").stdout
 
 
@@ -378,6 +381,18 @@ def test_a_wrong_command_is_refused_before_anything_runs(folder, old, monkeypatc
     assert refused.exit_code == 2 and said in refused.output
 
 
+def test_a_command_without_resume_does_not_advise_it(folder, old, monkeypatch):
+    monkeypatch.chdir(folder)
+    Path("cut").mkdir()
+    Path("cut/manifest.json").write_text(json.dumps(old.manifest | {"complete": False, "cases": []}))
+    for line in (
+        ("run", "-o", "cut", "mylib/ops.py"),
+        ("check", "-o", "cut", "--baseline", "old", *FUNCTIONS),
+    ):
+        refused = inside(*line)
+        assert refused.exit_code == 2 and "is writing it: replace it with --force" in refused.output
+
+
 def test_a_program_that_computes_nothing_leaves_no_snapshot(tmp_path):
     (tmp_path / "idle.py").write_text("print(input())")
     done = numdiff("run", "-o", "old", "--", "idle.py", cwd=tmp_path, input="hello", status=2)
@@ -411,7 +426,8 @@ if __name__ == "__main__":
 """
 
 
-def test_an_interrupted_capture_is_finished_by_the_printed_command_without_the_program(tmp_path):
+def test_an_interrupted_capture_is_finished_by_the_printed_command_without_the_program(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
     (tmp_path / "src").mkdir()
     (tmp_path / "src/train.py").write_text(INTERRUPTING)
@@ -422,12 +438,43 @@ def test_an_interrupted_capture_is_finished_by_the_printed_command_without_the_p
     (reminder,) = tmp_path.glob("old-calls-*/finish.txt")
     assert reminder.read_text() in cut.stderr
     (tmp_path / "pid").unlink()
+    again = inside("run", "-o", tmp_path / "old", "--", tmp_path / "src/train.py")
+    assert again.exit_code == 2 and "--resume" not in again.output
+    assert f"finish it with the command in {reminder.relative_to(tmp_path)}, replace" in again.output
+    assert "the finish.txt that 'numdiff run' left" in inside("show", tmp_path / "old").output
     done = numdiff(*shlex.split(reminder.read_text().splitlines()[1])[1:], cwd=tmp_path, status=0)
-    assert "1 already stored" in done.stdout and "--inputs-from old -o old-new" in done.stdout
+    assert "1 already stored" in done.stdout
+    assert "--no-noise --import-path src --inputs-from old -o old-new" in done.stdout
     old = Captured(tmp_path / "old")
     assert old.manifest["complete"] and "inputs_from" not in old.manifest["request"]
     assert old.cases("train:second")[0]["call"]["no_backward"] and old.tensors("train:second", "own")
     assert not (tmp_path / "pid").exists()
+
+
+PREEMPTED = """
+import os, signal, sys, time
+
+import lib, torch
+
+lib.f(torch.ones(2))
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+os.kill(os.getppid(), signal.SIGTERM)
+time.sleep(60)
+"""
+
+
+def test_a_program_that_ends_cleanly_on_sigterm_has_its_own_status_and_its_calls_are_stored(tmp_path):
+    for folder in ("my src", "tmp"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "my src/lib.py").write_text("def f(x):\n    return x.sin()\n")
+    (tmp_path / "my src/train.py").write_text(PREEMPTED)
+    options = ("-o", "old", "--function", "lib:f", "--no-ops", "--", "my src/train.py")
+    done = numdiff("run", *options, cwd=tmp_path, env={"TMPDIR": str(tmp_path / "tmp")}, status=0)
+    (reminder,) = tmp_path.glob("old-calls-*/finish.txt")
+    assert reminder.read_text() in done.stderr and str(tmp_path / "my src") in done.stderr
+    assert "left out: any calls that the program gave up when it was sent SIGTERM" in done.stderr
+    assert len(Captured(reminder.parent).cases("lib:f")) == 1
+    assert not (tmp_path / "old").exists() and not list((tmp_path / "tmp").iterdir())
 
 
 @pytest.mark.gpu

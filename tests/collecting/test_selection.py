@@ -23,16 +23,15 @@ from numdiff.snapshot.integrity import digest
 def collect(tmp_path):
     """Collects calls, each given as a kernel and its arguments. The first argument stands for the result."""
 
-    def collect(calls, *, max_bytes=10**7, max_cases=100, sample=True, killed=False, elementwise=()):
+    def collect(calls, *, max_bytes=10**7, max_cases=100, sample=True, elementwise=()):
         request = CollectRequest([], ["*"], max_bytes, max_cases, sample=sample)
         collector = Collector(tmp_path, request)
-        collector.tally.elementwise += elementwise
+        for kernel in elementwise:
+            collector.tally.add("elementwise", kernel)
         for kernel, *values in calls:
             arguments = {f"x{number}": value for number, value in enumerate(values)}
             if finish := collector.observe(SeenCall(kernel, arguments, len(values))):
                 finish(values[0])
-        if not killed:
-            collector.save_tally()
         found = select_calls(tmp_path, request, None)
         return SimpleNamespace(
             cases=found.snapshot.manifest.cases,
@@ -85,11 +84,6 @@ def test_further_cases_of_an_elementwise_operator_come_last(collect):
         [*adds, *(("aten.mm", torch.ones(n)) for n in (5, 6))], max_cases=3, elementwise=["aten.add"]
     )
     assert [case.kernel for case in found.cases] == ["aten.add", "aten.mm", "aten.mm"]
-
-
-def test_a_process_that_is_killed_keeps_its_cases_and_kernels(collect):
-    found = collect([("aten.a", torch.ones(1)), ("lib:f", torch.ones(1))], killed=True)
-    assert len(found.cases) == 2 and [info.calls for info in found.kernels.values()] == [1, 1]
 
 
 def test_a_small_view_does_not_bring_its_whole_buffer(collect):

@@ -11,7 +11,13 @@ from numdiff.capture.driver.device_worker import WriteError
 from numdiff.capture.driver.executor import CaptureObserver, Executor, Workload, local_executor
 from numdiff.capture.driver.output_folder import HOME, check_space, fresh_folder
 from numdiff.capture.plan.calls import call_estimates, with_calls
-from numdiff.capture.plan.replay import case_slot, code_change, finished_cases, with_stored_inputs
+from numdiff.capture.plan.replay import (
+    case_slot,
+    code_change,
+    edited_inputs,
+    finished_cases,
+    with_stored_inputs,
+)
 from numdiff.capture.plan.sharding import Shard, take_shard
 from numdiff.capture.protocol import CapturePlan, CaseJob, SizeEstimate, WorkerOptions
 from numdiff.capture_options import CaptureOptions
@@ -74,6 +80,8 @@ def capture(
             check_destination(path, force=force, resume=resume)
         with make_executor(request, worker_options) as executor:
             plan, manifest = _restrict_plan(executor.plan(), request, inputs_from, shard)
+            if inputs_from is not None:
+                plan = replace(plan, warnings=edited_inputs(plan.jobs, inputs_from))
             estimates = executor.estimates() | call_estimates(plan.jobs) if destination.check_space else {}
             if not resume:
                 _check_space(path or HOME, plan.jobs, plan, estimates)

@@ -7,19 +7,20 @@ from numdiff.capture.plan.calls import collected_options
 from numdiff.capture.plan.catalogue import is_built_in
 from numdiff.capture.protocol import CapturePlan, CaseJob
 from numdiff.capture_options import CaptureOptions, option_label, sweep_of
-from numdiff.errors import NumdiffError
+from numdiff.errors import DamagedError, NumdiffError
 from numdiff.formats.opening import open_snapshot
 from numdiff.snapshot.ids import case_identity, case_key
-from numdiff.snapshot.integrity import is_edited, is_intact
+from numdiff.snapshot.integrity import is_edited, is_intact, matches_digest
 from numdiff.snapshot.manifest import NO_RUN, Case, Run, runs_of, with_parts_and_repeats
 from numdiff.snapshot.reader import RunRef, Snapshot, stored_options
 from numdiff.snapshot.settings import comparable_settings, diff_settings, value_text
 from numdiff.snapshot.sources import changed_sources
 from numdiff.snapshot.storage.folder import LocalFolder
-from numdiff.text import listed
+from numdiff.text import counted, listed, shell_line
 
 # These end a worker before it can say which code the run had loaded, so a resumed capture cannot keep the case.
 _FATAL_FAILURES = ("crash", "timeout", "device_error")
+_NAMED = 2
 
 
 def open_inputs(location: str) -> Snapshot:
@@ -69,12 +70,40 @@ def with_stored_inputs(jobs: list[CaseJob], old: Snapshot) -> list[CaseJob]:
         raise NumdiffError(f"{old.location} holds the inputs of none of these cases: see 'numdiff show'")
     for job in jobs if isinstance(old.folder, LocalFolder) else ():  # A damaged file is no fault of a kernel.
         for entry in stored[case_slot(job)].tensors.values() if case_slot(job) in stored else ():
-            old.store.array(entry)
+            try:
+                old.store.array(entry)
+            except DamagedError as error:
+                raise DamagedError(f"{error}. {_repair_advice(old)}") from None
     root = old.folder.describe("")
     return [
         replace(job, stored_inputs=stored.get(slot), stored_reference=references.get(slot), stored_root=root)
         for job, slot in zip(jobs, map(case_slot, jobs), strict=True)
     ]
+
+
+def edited_inputs(jobs: list[CaseJob], old: Snapshot) -> list[str]:
+    """Return a warning if inputs that the jobs replay have changed since their capture. Only a local folder is read."""
+    if not isinstance(old.folder, LocalFolder):
+        return []
+    intact: dict[tuple[str, str], bool] = {}  # By the tensor's place, which several cases may share.
+    cases = 0
+    for job in jobs:
+        entries = job.stored_inputs.tensors.values() if job.stored_inputs else ()
+        tensors = {(each.file, each.key): each for each in entries if each.digest}
+        intact |= {at: matches_digest(old.store, each) for at, each in tensors.items() if at not in intact}
+        cases += not all(intact[at] for at in tensors)
+    files = list(dict.fromkeys(old.folder.describe(file) for (file, _), sound in intact.items() if not sound))
+    warning = (
+        f"the inputs of {counted(cases, 'case')} were damaged or edited after capture, in {listed(files, _NAMED)}. "
+        f"They are replayed as they are now, so a comparison with {old.location} fails those cases. "
+        f"{_repair_advice(old)}"
+    )
+    return [warning] if cases else []
+
+
+def _repair_advice(old: Snapshot) -> str:
+    command = shell_line(["numdiff", "show", old.location, "--check"])
+    return f"Restore {old.location} from a copy, or make it again in its own environment ({command} lists the damage)"
 
 
 def _with_noise(old: Snapshot, case: Case) -> Run:

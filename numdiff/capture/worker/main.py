@@ -155,6 +155,7 @@ class _Loaded:
     tasks: list[CaseTask]
     folder: str  # The working directory, as the kernels' files left it.
     calls: CallRunner | None  # For a program's calls, which the supervisor plans.
+    added_folders: list[str]  # Of the import path, those that this Python does not search by itself.
 
 
 def _load(
@@ -168,6 +169,8 @@ def _load(
     prepare_inductor()
     prepare_device_sharing()
     home = os.getcwd()
+    searched = set(map(os.path.abspath, sys.path))
+    added = [each for each in options.import_path if each not in searched]
     sys.path[:0] = options.import_path
     with DEVICE_LOCK.shared():
         calls = CallRunner(request) if request.collected else None
@@ -178,7 +181,12 @@ def _load(
         set_tf32(request.tf32)
     tasks = [] if calls else plan_tasks(list(kernels), request, on_cpu=device.type == "cpu")
     return _Loaded(
-        WorkerContext(request, device, flags(), events, options.verifying), kernels, tasks, folder, calls
+        WorkerContext(request, device, flags(), events, options.verifying),
+        kernels,
+        tasks,
+        folder,
+        calls,
+        added,
     )
 
 
@@ -211,6 +219,7 @@ def _plan(loaded: _Loaded, device_name: str | None) -> CapturePlan:
         cases_not_in_baseline(list(loaded.kernels), request),
         sources=source_log().digests_and_import_path(),
         worker_memory=devices.worker_memory(device),
+        added_folders=loaded.added_folders,
     )
 
 

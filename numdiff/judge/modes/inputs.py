@@ -140,6 +140,9 @@ def inputs_finding(cases: CasePair, diff: InputDiff) -> Finding:
     if not diff.forward:
         what = "the upstream gradients differ, so the gradients from them say nothing"
     reason, command = f"{what}: {'; '.join(differences)}", _replay_command(*cases.snapshots)
+    if any(is_edited(cases.run("inputs").old, name) for name in (*diff.forward, *diff.upstream)):
+        # A replay would only read the same damage again.
+        reason, command = f"{reason}. First restore old from a copy, or make it again", ()
     return with_warnings(make_finding(cases.case.run_id(), "inputs", reason, command=command), diff.warnings)
 
 

@@ -19,7 +19,7 @@ from typing import Any
 import filelock
 
 from numdiff import __version__
-from numdiff.errors import NumdiffError
+from numdiff.errors import NumdiffError, UnfinishedError
 from numdiff.snapshot.manifest import FORMAT, JOURNAL, MANIFEST, Case, Manifest
 from numdiff.snapshot.reader import Snapshot, read_snapshot
 from numdiff.snapshot.serde import dumps, to_json
@@ -119,9 +119,9 @@ def check_folder(path: Path, *, force: bool, resume: bool) -> Snapshot | None:
             raise NumdiffError(
                 f"{path} already holds a snapshot: choose another folder, or replace it with --force"
             )
-        raise NumdiffError(
-            f"{path} holds an incomplete snapshot, or another capture is writing it: "
-            "finish it with --resume, or replace it with --force"
+        raise UnfinishedError(
+            f"{path} holds an incomplete snapshot, or another capture is writing it:",
+            "finish it with --resume, or replace it with --force",
         )
     return snapshot
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from numdiff.errors import NumdiffError
+from numdiff.errors import NumdiffError, UnfinishedError
 from numdiff.snapshot.ids import is_safe_path
 from numdiff.snapshot.manifest import CODE, JOURNAL, MANIFEST, Case, Manifest, files_of
 from numdiff.snapshot.reader import Snapshot, read_snapshot
@@ -173,9 +173,9 @@ def check_url(url: Url, *, force: bool, resume: bool) -> tuple[Snapshot | None, 
             f"{url} already holds a snapshot: choose another place, or replace it with --force"
         )
     if unfinished and not force and not resume:
-        raise NumdiffError(
-            f"{url} holds an incomplete snapshot, or another capture is writing it: "
-            "finish it with --resume, or replace it with --force"
+        raise UnfinishedError(
+            f"{url} holds an incomplete snapshot, or another capture is writing it:",
+            "finish it with --resume, or replace it with --force",
         )
     return present, unfinished
 

@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from numdiff.errors import NumdiffError
+from numdiff.errors import NumdiffError, UnfinishedError
 from numdiff.snapshot.manifest import JOURNAL, MANIFEST
 from numdiff.snapshot.storage.urls import Url
 from numdiff.snapshot.writing.staging import is_staged
@@ -18,7 +18,7 @@ def cannot_write(place: Path | Url, error: Exception, *, resumable: bool = False
     message = f"cannot write to {place}: {cause}"
     advice = "run the same command with --resume to finish it"
     if resumable and is_staged(place.resolve()):
-        message += f". What was there is untouched; {advice}"
-    elif resumable and os.path.exists(place / MANIFEST) and os.path.exists(place / JOURNAL):
-        message += f". The snapshot is incomplete; {advice}"
+        return UnfinishedError(f"{message}. What was there is untouched;", advice)
+    if resumable and os.path.exists(place / MANIFEST) and os.path.exists(place / JOURNAL):
+        return UnfinishedError(f"{message}. The snapshot is incomplete;", advice)
     return NumdiffError(message)

@@ -150,4 +150,15 @@ def test_resume_after_an_edit_runs_every_case_again(tmp_path, whole):
 def test_damaged_inputs_are_not_replayed(tmp_path, whole, kernels):
     old = shutil.copytree(whole.path, tmp_path / "old")
     (old / "scale/n=2/inputs.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
-    assert "Git LFS pointer" in capture(kernels, tmp_path / "new", "--inputs-from", old, status=2).said
+    said = capture(kernels, tmp_path / "new", "--inputs-from", old, status=2).said
+    assert "Git LFS pointer" in said and f"Restore {old} from a copy" in said
+
+
+def test_edited_inputs_are_replayed_after_one_warning(tmp_path, whole, kernels):
+    old = shutil.copytree(whole.path, tmp_path / "old")
+    data = (file := old / "scale/n=2/inputs.safetensors").read_bytes()
+    file.write_bytes(data[:-2] + bytes([data[-2] ^ 1]) + data[-1:])
+    said = capture(kernels, tmp_path / "new", "--inputs-from", old, "--jobs", 1).said
+    (warning,) = [line for line in said.partition("\nstored ")[0].splitlines() if line.startswith("WARNING")]
+    assert f"the inputs of 1 case were damaged or edited after capture, in {file}." in warning
+    assert f"Restore {old} from a copy" in warning

@@ -55,6 +55,15 @@ def test_a_replay_of_a_damaged_input_is_not_blamed_on_the_kernel(tmp_path):
     assert "x changed after capture in old" in result.findings[0].reason
 
 
+def test_a_replay_is_advised_only_if_olds_inputs_are_intact(tmp_path):
+    intact, damaged = snapshot(tmp_path / "intact"), snapshot(tmp_path / "damaged")
+    rewrite(file_of(damaged, "inputs"), x=changed(X, (0, 0), 1))
+    (finding,) = numdiff.compare(damaged, intact).findings
+    assert not finding.command and "restore old from a copy" in finding.reason
+    assert "Restore old's damaged inputs" in numdiff.render(numdiff.release(damaged, intact))
+    assert numdiff.compare(intact, damaged).findings[0].command[-2:] == ("--inputs-from", str(intact))
+
+
 @pytest.mark.parametrize("label", FILES)
 def test_a_tensor_added_by_hand_is_named_by_every_command(tmp_path, label):
     clean, edited = snapshot(tmp_path / "clean"), snapshot(tmp_path / "edited")
