@@ -27,6 +27,10 @@ class DType:
     min_exponent: int = 0  # Of the smallest normal value.
     max: float = 0.0  # The largest finite value.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickle as the table's own object, since dtypes are compared by identity."""
+        return _named, (self.name,)
+
     @property
     def inexact(self) -> bool:
         return self.kind in ("float", "complex")
@@ -136,3 +140,7 @@ def value_table(dtype: DType) -> NDArray[np.float32]:
     if dtype.name.endswith("fnuz"):  # The pattern of -0 is the only NaN.
         values[128] = np.nan
     return np.where(sign == 1, -values, values).astype(np.float32)
+
+
+def _named(name: str) -> DType:
+    return DTYPES[name]

@@ -23,7 +23,7 @@ _CODE = (*_PYTHON, *_COMPILED_FROM, ".ptx", ".cubin", ".hsaco", ".zip", ".egg", 
 _SITES = ("site-packages", "dist-packages")
 # Installed copies of these are large. The environment has the versions of the first three, and they or numdiff
 # bring the others.
-FRAMEWORK = ("torch", "triton", "numpy", "nvidia", "sympy", "safetensors")
+_FRAMEWORK = ("torch", "triton", "numpy", "nvidia", "sympy", "safetensors")
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
@@ -83,7 +83,7 @@ class SourceLog:
         if in_cache and path.endswith(".pyc"):
             path = importlib.util.source_from_cache(path)
         if package := _installed_as(path):
-            if os.path.basename(package) in FRAMEWORK:
+            if os.path.basename(package) in _FRAMEWORK:
                 return None
             return package if path.endswith(_PYTHON) else path
         if _is_below(path, _PACKAGE):

@@ -253,7 +253,8 @@ class OtherCall:
     """A call that is made beside a case's own. It has the case's inputs, apart from what is given here."""
 
     scale: float  # Each dense floating-point argument is rolled by one element, and multiplied by this.
-    shapes: dict[str, list[int]] = field(default_factory=dict)  # These tensors are cut to these shapes.
+    # These tensors get these shapes. An axis is cut, or made longer by repeating its last slice.
+    shapes: dict[str, list[int]] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)  # These plain values replace the case's.
 
 

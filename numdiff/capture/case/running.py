@@ -19,9 +19,14 @@ from numdiff.capture.case.repeats import run_repeatedly
 from numdiff.capture.case.thorough.controls import control_inputs, controls_in
 from numdiff.capture.case.thorough.editing import Inapplicable
 from numdiff.capture.case.thorough.finite_differences import with_slopes
+from numdiff.capture.case.thorough.first_calls import (
+    NOT_FROM_THE_START,
+    InNewProcess,
+    from_the_start,
+    has_one_implementation,
+)
 from numdiff.capture.case.thorough.graph_reuse import GraphReuse
-from numdiff.capture.case.thorough.history import among_other_calls, from_the_start
-from numdiff.capture.case.thorough.initial_state import InitialState
+from numdiff.capture.case.thorough.history import among_other_calls
 from numdiff.capture.case.thorough.varying import (
     as_reference,
     has_slopes_checked,
@@ -87,7 +92,7 @@ class WorkerContext:
     own_process: bool = True
     fresh: bool = True  # No other case has run in this process, or can be running on its device.
     reuse: GraphReuse = field(default_factory=GraphReuse)
-    initial_state: InitialState = field(default_factory=InitialState)
+    in_new_process: InNewProcess | None = None
     keeps_graphs: bool = False  # This case may use what the one before it compiled.
 
 
@@ -102,8 +107,6 @@ def run_case(task: CaseTask, context: WorkerContext) -> tuple[Case, MemoryStore]
     )
     if context.verifying is not None:
         forget_findings(context.verifying, job.index)
-    if context.request.thorough:
-        context.initial_state.remember(task.kernel)
     inputs = _make_inputs(task, context)
     if isinstance(inputs, Run):
         key, stopped = job.key or shape_key(task, {}), with_rejection_as_skip(inputs, task.variation)
@@ -304,11 +307,7 @@ def _run_passes(
         if context.own_process and not context.keeps_graphs:
             reset_compiler()
         first = results[0]
-        with (
-            nullcontext(call)
-            if wide
-            else among_other_calls(call, context.initial_state, first.run.notes) as own
-        ):
+        with nullcontext(call) if wide else among_other_calls(call) as own:
             run_pass(own)
             if request.broadcast and first.backward_ran:
                 results.append(PassResult(stage="bwd_broadcast"))
@@ -340,13 +339,10 @@ def _add_controls(
         if plain is None or step in inputs.task.job.failures:
             continue
         upstream: Upstream | None = None if context.request.mode == "fwd" else "random"
-        fill, result = poison_byte if context.request.poison else None, PassResult()
+        fill = poison_byte if context.request.poison else None
         call = BackendCall(backend, plain, context.device, upstream, fill=fill)
         context.steps.begin(step, "fwd", large=False)
-        if context.own_process:
-            reset_compiler()
-        with watch_triton(TritonActivity()):
-            _attempt(partial(_run_control, call, result, context), lambda: "fwd", context)
+        result = _from_the_start(name, call, run, context, files) or _run_control(call, context)
         context.steps.end()
         controls, store = controls_in(result, run)
         run.tensors.update(
@@ -354,9 +350,30 @@ def _add_controls(
         )
 
 
-def _run_control(call: BackendCall, result: PassResult, context: WorkerContext) -> None:
-    with from_the_start(call, context.initial_state, []) as first:
-        run_forward_backward(first, result)
+def _run_control(call: BackendCall, context: WorkerContext) -> PassResult:
+    result = PassResult()
+    if context.own_process:
+        reset_compiler()
+    with watch_triton(TritonActivity()):
+        _attempt(partial(run_forward_backward, call, result), lambda: "fwd", context)
+    return result
+
+
+def _from_the_start(
+    name: str, call: BackendCall, run: Run, context: WorkerContext, files: CaseFiles
+) -> PassResult | None:
+    """Replace a run's results by those of a new process, and return the control from another, if it needs that."""
+    variation, kernel = call.inputs.run.variation, call.inputs.task.kernel
+    if not (context.in_new_process and variation and variation.earlier and has_one_implementation(kernel)):
+        return None
+    if (results := from_the_start(name, call, run, context.in_new_process)) is None:
+        run.notes.append(NOT_FROM_THE_START)
+        return None
+    for key, entry in results.after_others.run.tensors.items():
+        if key in run.tensors:
+            taken = files.take_result(name, key, entry, results.after_others.store)
+            run.tensors[key] = replace(taken, repeats=run.tensors[key].repeats)
+    return results.first
 
 
 def _merge_passes(

@@ -17,8 +17,11 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
+
+import torch
 
 from numdiff.capture import devices
 from numdiff.capture.case.process_state import start_threads
@@ -37,6 +40,7 @@ from numdiff.capture.plan.cases import (
     describe_kernel,
     plan_tasks,
 )
+from numdiff.capture.plan.catalogue import is_built_in
 from numdiff.capture.plan.discovery import code_digest, load_kernels
 from numdiff.capture.plan.sweep import reading_notes
 from numdiff.capture.protocol import QUICK_SET, CapturePlan, CaseJob, WorkerOptions
@@ -44,6 +48,7 @@ from numdiff.capture.source_log import source_log
 from numdiff.capture.worker.background_writer import BackgroundWriter
 from numdiff.capture.worker.calls import CallRunner
 from numdiff.capture.worker.estimate import estimate_all
+from numdiff.capture.worker.spare import Spare
 from numdiff.capture_options import CaptureOptions
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import Stage
@@ -103,8 +108,13 @@ def serve(commands: IO[str], pipe: IO[str]) -> None:
             from_json(CaptureOptions, start["request"]),
             from_json(WorkerOptions, start["options"]),
         )
+        # The built-in kernels keep nothing between calls, and some take seconds to import.
+        needs_spare = request.thorough and not all(map(is_built_in, request.targets))
+        spare = (
+            Spare(partial(_load_again, request, start["device"], options, events)) if needs_spare else None
+        )
         loaded = _load(request, start["device"], options, events)
-        context, tasks = loaded.context, loaded.tasks
+        context, tasks = replace(loaded.context, in_new_process=spare), loaded.tasks
         events.send("ready")
         for command in map(json.loads, commands):
             os.chdir(home if command["command"] == "plan" else loaded.folder)
@@ -188,6 +198,15 @@ def _load(
         calls,
         added,
     )
+
+
+def _load_again(
+    request: CaptureOptions, device_name: str | None, options: WorkerOptions, events: _Events
+) -> tuple[list[CaseTask], torch.device]:
+    """Load the kernels in a spare's child. Its worker holds the device's lock meanwhile, so it takes none."""
+    loaded = _load(request, device_name, replace(options, scratch=None), events)
+    os.chdir(loaded.folder)
+    return loaded.tasks, loaded.context.device
 
 
 def _plan(loaded: _Loaded, device_name: str | None) -> CapturePlan:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import types
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +11,6 @@ from torch.nn import functional
 
 import numdiff
 from numdiff.capture.case.running import WorkerContext, run_case
-from numdiff.capture.case.thorough.initial_state import InitialState
 from numdiff.capture.environment import flags
 from numdiff.capture.plan.cases import describe_kernel, plan_tasks
 from numdiff.capture.worker.estimate import estimate_all
@@ -224,7 +222,7 @@ def weight_cached_by(key):
     return product
 
 
-@pytest.mark.parametrize("key", [lambda w: (w.shape, w.dtype), id, torch.Tensor.data_ptr])
+@pytest.mark.parametrize("key", [id, torch.Tensor.data_ptr])
 def test_a_stale_cache_needs_no_second_implementation(key):
     result = verified(normal("x", "w"), "after_other_values", eager=weight_cached_by(key))
     assert failing(result) == {"after_other_values"} and "calls before it" in result.failures[0].reason
@@ -236,54 +234,30 @@ def test_a_cache_that_goes_by_the_version_of_a_tensor_passes():
     assert result.passed and len(ran(result.new)) == 3
 
 
-class FirstLength(torch.nn.Module):
-    length = None
+def test_a_workspace_must_not_keep_the_tail_of_a_larger_call():
+    workspace = torch.zeros(6, 32)
 
-    def forward(self, x):
-        self.length = self.length or x.shape[-1]
-        return x.sum(-1) / self.length
+    def padded(x):
+        workspace[: len(x), : x.shape[1]] = x[:6]
+        return workspace.sum(-1)
 
-
-def in_a_class():
-    class Mean:
-        @classmethod
-        def of(cls, x):
-            cls.length = getattr(cls, "length", x.shape[-1])
-            return x.sum(-1) / cls.length
-
-    return Mean.of
-
-
-def in_a_cell():
-    length = None
-
-    def mean(x):
-        nonlocal length
-        length = length or x.shape[-1]
-        return x.sum(-1) / length
-
-    return mean
-
-
-def in_another_module():
-    library = types.ModuleType("some_library.means")
-    exec("def mean(x): return x.sum(-1) / globals().setdefault('length', x.shape[-1])", vars(library))
-    return lambda x: library.mean(x)
-
-
-@pytest.mark.parametrize(
-    "make", [in_a_class, in_a_cell, in_another_module, FirstLength, lambda: torch.no_grad()(in_a_cell())]
-)
-def test_a_size_that_the_first_call_leaves_behind_fails_wherever_it_is_kept(make):
-    assert failing(verified(normal("x"), "after_other_shapes", eager=make())) == {"after_other_shapes"}
-
-
-def test_a_module_among_the_inputs_has_seen_no_call_either():
     def inputs(rng):
-        return {"x": rng.normal((6, 19)), "mean": FirstLength()}
+        return {"x": rng.normal((3, 19))}
 
-    result = verified(inputs, "after_other_shapes", eager=lambda x, mean: mean(x))
-    assert failing(result) == {"after_other_shapes"}
+    backends = {"eager": lambda x: functional.pad(x.sum(-1), (0, 3)), "mine": padded}
+    assert failing(verified(inputs, "after_other_shapes", **backends)) == {"after_other_shapes"}
+
+
+@pytest.mark.parametrize(("wrong", "expected"), [(0, set()), (7, {"axis1_1"})])
+def test_a_size_of_one_is_tried_although_the_plain_code_cancels_to_zero_there(wrong, expected):
+    def eager(x):
+        centred = x - x.mean(-1, True)
+        return centred * (centred.square().mean(-1, True) + 1e-5).rsqrt()
+
+    def mine(x):
+        return functional.layer_norm(x, x.shape[-1:]) + wrong * (x.shape[-1] == 1)
+
+    assert failing(verified(normal("x", grad=True), "axis1_1", eager=eager, mine=mine)) == expected
 
 
 def with_one_buffer():
@@ -322,24 +296,6 @@ def test_a_cuda_graph_may_overwrite_its_results(monkeypatch):
     assert result.passed and len(result.findings) == 1
 
 
-def test_what_is_done_once_in_a_process_is_not_done_again():
-    libraries, signs = [], []
-
-    def registers(x):
-        if not libraries:
-            libraries.append(torch.library.Library("thorough_once", "DEF"))
-        return x.sin()
-
-    def draws(x):
-        signs[:] = signs or [torch.randn(19)]
-        return x * signs[0][: x.shape[-1]].to(x.dtype)
-
-    for function in (registers, draws):
-        result = verified(normal("x"), "history", eager=function)
-        assert result.passed
-        assert "cannot be put back" in ran(result.new)["after_other_values"].backends["eager"].notes[0]
-
-
 def test_tables_settings_random_numbers_and_buffers_are_no_dependence_on_other_calls():
     settings, norm = {}, torch.nn.BatchNorm1d(19)
 
@@ -357,18 +313,6 @@ def test_tables_settings_random_numbers_and_buffers_are_no_dependence_on_other_c
 
     result = verified(inputs, "history", eager=torch.nn.Sequential(Layer(), norm))
     assert result.passed and len(ran(result.new)) == 3
-
-
-def test_what_was_compiled_in_the_initial_state_still_runs_afterwards():
-    library = types.ModuleType("some_library")
-    exec("import torch; calls = 0\ndef sine(x): return x.sin()", vars(library))
-    compiled, state = torch.compile(library.sine, backend="eager"), InitialState()
-    state.remember(numdiff.Kernel("op", inputs=dict, backends={"compile": compiled}))
-    library.calls = 1
-    with state.restored():
-        assert library.calls == 0
-        compiled(torch.ones(1))
-    assert library.calls == 1 and compiled(torch.zeros(1)) == 0
 
 
 def test_what_a_counter_changes_is_not_taken_for_rounding_noise():

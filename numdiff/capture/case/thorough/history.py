@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from numdiff.capture.case.forward_backward import BackendCall, PassResult, run_forward_backward
-from numdiff.capture.case.inputs import CaseInputs, prepare_inputs
+from numdiff.capture.case.inputs import CaseInputs
 from numdiff.capture.case.thorough.editing import (
     Inapplicable,
     arguments,
@@ -20,17 +20,16 @@ from numdiff.capture.case.thorough.editing import (
     with_plain_values,
     with_values,
 )
-from numdiff.capture.case.thorough.initial_state import InitialState
 from numdiff.capture.case.thorough.sizes import may_be_index, sizes_of
 from numdiff.capture.case.thorough.trials import PlainCode
 from numdiff.capture.case.thorough.values import is_ordinary, meaning_of
-from numdiff.capture.kernel import uncompiled
-from numdiff.capture.noise.measuring import without_compiling
 from numdiff.capture.noise.operands import FLOATS
 from numdiff.snapshot.manifest import OtherCall
 
 # torch.compile makes a size or a number dynamic in the second call, and first uses that graph again in the third.
 _STEPS = (2, 1)
+# How much shorter an axis is in each. A larger call leaves more in a workspace than the case's own overwrites.
+_CUTS = ((2, -3), _STEPS)
 _OWN_SCALE = 0.75  # The case's own call must not be one that an earlier case in the process has made.
 
 
@@ -45,7 +44,8 @@ def with_other_calls(plain: PlainCode, name: str) -> CaseInputs:
         options = [_other_values(inputs, kinds) for kinds in ((float, int, bool), (float,), ())]
     else:
         sizes = [size for size in sizes_of(inputs) if size > 3 and not _may_be_indexed(inputs, size)]
-        options = [_other_shapes(inputs, some) for some in (sizes, *([size] for size in sizes)) if some]
+        choices = filter(None, (sizes, *([size] for size in sizes)))
+        options = [_other_shapes(inputs, some, cuts) for some in choices for cuts in _CUTS]
     for calls in options:
         with plain.rejections():
             for call in calls:
@@ -93,16 +93,16 @@ def _may_be_indexed(inputs: CaseInputs, size: int) -> bool:
     )
 
 
-def _other_shapes(inputs: CaseInputs, sizes: list[int]) -> list[OtherCall]:
+def _other_shapes(inputs: CaseInputs, sizes: list[int], cuts: tuple[int, ...]) -> list[OtherCall]:
     shapes = {name: entry.shape for name, entry in arguments(inputs).items() if set(entry.shape) & set(sizes)}
     counts = {name: each for name, each in inputs.run.values.items() if type(each) is int and each in sizes}
     return [
         OtherCall(
             0.5**step,
-            {name: [size - step * (size in sizes) for size in shape] for name, shape in shapes.items()},
-            {name: each - step for name, each in counts.items()},
+            {name: [size - cut * (size in sizes) for size in shape] for name, shape in shapes.items()},
+            {name: each - cut for name, each in counts.items()},
         )
-        for step in _STEPS
+        for step, cut in zip(_STEPS, cuts, strict=True)
     ]
 
 
@@ -112,21 +112,23 @@ def _inputs_of(inputs: CaseInputs, call: OtherCall) -> CaseInputs:
         values = values_of(inputs, name)
         if entry.layout == "strided":
             values = values.roll(1) * call.scale if values.dtype in FLOATS else values
-            tensors[name] = values[tuple(map(slice, call.shapes.get(name, ())))]
+            for axis, size in enumerate(call.shapes.get(name, ())):
+                values = values.index_select(axis, torch.arange(size).clamp_(max=values.shape[axis] - 1))
+            tensors[name] = values
     return with_plain_values(with_values(inputs, tensors), call.values)
 
 
 @contextmanager
-def among_other_calls(call: BackendCall, state: InitialState, notes: list[str]) -> Iterator[BackendCall]:
+def among_other_calls(call: BackendCall) -> Iterator[BackendCall]:
     """Make the calls that come before the case's own, and yield that one with those that follow it."""
     variation = call.inputs.run.variation
     if variation is not None and variation.later:
         with _unless_in_cuda_graph() as check:
             yield replace(call, after_forward=partial(_make_later_calls, call, variation.later, check))
     elif variation is not None and variation.earlier:
-        with from_the_start(replace(call, kept={}), state, notes) as first:
-            _make_calls(first, variation.earlier)
-            yield first
+        call = replace(call, kept={})
+        _make_calls(call, variation.earlier)
+        yield call
     else:
         yield call
 
@@ -164,49 +166,3 @@ def _unless_in_cuda_graph() -> Iterator[Callable[[], None]]:
                 raise Inapplicable("each replay of a CUDA graph overwrites its results, by design")
 
         yield check
-
-
-@contextmanager
-def from_the_start(call: BackendCall, state: InitialState, notes: list[str]) -> Iterator[BackendCall]:
-    """Yield the call in a Python state that has seen no call yet, if its variation has earlier calls.
-
-    Code that does something once in a process, such as registering an operator or drawing a random matrix, cannot
-    start again. It goes on in its present state, and gets a note.
-    """
-    variation = call.inputs.run.variation
-    if variation is not None and variation.earlier:
-        usual = _tried(call)  # This also gets done what is done only once.
-        if usual and (call.inputs.objects or state.has_changed()):
-            if _starts_again(call, state, usual):
-                with _started_again(call, state) as first:
-                    yield first
-                return
-            notes.append("its Python state cannot be put back, so it had seen other calls before these")
-    yield call
-
-
-def _starts_again(call: BackendCall, state: InitialState, usual: PassResult) -> bool:
-    with suppress(Exception), _started_again(call, state) as first:
-        return (result := _tried(first)) is not None and result.random == usual.random
-    return False
-
-
-@contextmanager
-def _started_again(call: BackendCall, state: InitialState) -> Iterator[BackendCall]:
-    """Restore the initial state, and call ``inputs`` anew for its modules and for whatever else it sets up."""
-    with state.restored():
-        made = prepare_inputs(call.inputs.task, call.device)
-        yield replace(
-            call, inputs=replace(call.inputs, models=made.models, objects=made.objects, weights=made.weights)
-        )
-
-
-def _tried(call: BackendCall) -> PassResult | None:
-    """Make the call without compiling anything, and return None if it raises."""
-    result, backend = PassResult(), uncompiled(call.backend)
-    with suppress(Exception):
-        run_forward_backward(
-            replace(call, backend=backend, kept=None, around=lambda stage: without_compiling()), result
-        )
-        return result
-    return None

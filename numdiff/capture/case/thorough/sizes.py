@@ -82,7 +82,8 @@ def with_other_size(plain: PlainCode, name: str) -> CaseInputs:
             resized = partial(_resized, plain, axis, others)
             if new != LONG or _is_affordable(plain, resized):
                 inputs = resized(new)
-                if plain.accepts(inputs, backward=False):
+                # A sum of one term has no order, so x - x.mean() is exactly 0 there in any correct code.
+                if plain.accepts(inputs, backward=False, shaken=new != 1):
                     return with_details(inputs, backward=plain.accepts(inputs, backward=True))
     raise Inapplicable("the plain code does not take that size, or the case would be too large")
 

@@ -158,13 +158,16 @@ class PlainCode:
         except Exception:  # It has no backward pass.
             return self._errors(self.forward, False)
 
-    def accepts(self, inputs: CaseInputs, *, backward: bool, nan: bool = False) -> bool:
+    def accepts(self, inputs: CaseInputs, *, backward: bool, nan: bool = False, shaken: bool = True) -> bool:
         """Return whether the code gives the true results for these inputs. A new NaN counts only with ``nan``."""
         backward &= self.backward
         if self.is_opaque and not _is_moderate(inputs) and _is_moderate(self.base):
             return False
         with self.rejections():
-            trial, own = self.run(inputs, backward=backward, screened=True), self._own(backward).results
+            trial, own = (
+                self.run(inputs, backward=backward, screened=True, shaken=shaken),
+                self._own(backward).results,
+            )
             if not nan and any(
                 _has_nan(each) > _has_nan(own.get(name)) for name, each in trial.results.items()
             ):
