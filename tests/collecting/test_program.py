@@ -192,10 +192,15 @@ def serve():
 
 
 results, requests = SimpleQueue(), SimpleQueue()
+if not os.fork():
+    threading.Thread(target=load).start()
+    results.get().cos()
+    os._exit(0)
+os.wait()
 idle = ThreadPoolExecutor(1)
 idle.submit(int).result()
 (server := threading.Thread(target=serve)).start()
-threading.Thread(target=load).start()
+load()
 x = results.get()
 x @ x
 idle.submit(x.tanh).result()
@@ -231,10 +236,13 @@ def threaded(tmp_path_factory):
     return select_calls(spool, request, None)
 
 
-def test_a_thread_is_collected_however_and_whenever_it_started_or_else_is_named(threaded):
+def test_a_thread_that_starts_after_torchs_import_is_collected_and_any_other_is_named(threaded):
     kernels = set(threaded.snapshot.manifest.kernels)
-    assert kernels == {"aten.dot", "aten.tanh", "aten.erf", "aten.sinh", "aten.sin"}
-    assert [each.partition(", which")[0] for each in threaded.unseen] == ["any operators of __main__.serve"]
+    assert kernels == {"aten.dot", "aten.erf", "aten.sinh", "aten.sin"}
+    assert sorted(each.partition(", which")[0] for each in threaded.unseen) == [
+        "any operators of __main__.serve, concurrent.futures.thread._worker",
+        "any operators of the main program",
+    ]
 
 
 def test_counts_and_what_was_left_out_survive_every_way_of_ending(threaded):
