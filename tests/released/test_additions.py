@@ -17,6 +17,8 @@ STORED = Path(__file__).parent / "additions"
         ("variations", "softmax/x=2x8,variation=large/mine/output"),
         ("calls", "library:scale/"),
         ("steps", "1/call=1/output"),
+        ("history", "total/x=8,variation=after_other_shapes/mine/output"),
+        ("transposes", "library:scale/"),
     ],
 )
 def test_they_open_whole_and_the_fault_is_found(name, first):
@@ -31,8 +33,9 @@ def test_the_stored_noise_still_sets_the_limits():
     assert result.passed and {each.tolerance.noise for each in result.findings} == {"measured"}
 
 
-def test_the_stored_calls_can_be_replayed(tmp_path):
-    shutil.copytree(STORED / "calls/old", tmp_path / "old")
+@pytest.mark.parametrize(("name", "count"), [("calls", 2), ("transposes", 3)])
+def test_the_stored_calls_can_be_replayed(tmp_path, name, count):
+    shutil.copytree(STORED / name / "old", tmp_path / "old")
     (tmp_path / "library.py").write_text("def scale(x, factor):\n    return x * factor\n")
     said = command("check", "--baseline", "old", "--function", "library:scale", cwd=tmp_path, status=0).stdout
-    assert "PASSED  2 tensors" in said
+    assert f"PASSED  {count} tensors" in said
