@@ -86,6 +86,11 @@ class Array:
             yield self.source.read(start, min(start + BLOCK_BYTES, nbytes))
 
 
+def in_memory(array: Array) -> Array:
+    """Return a copy of an array in fresh host memory, wherever its bytes were."""
+    return Array(array.dtype, array.shape, MemorySource(np.array(array.raw(0, array.size))))
+
+
 def permuted(array: Array, axes: Sequence[int]) -> Array:
     """Return an array of whole bytes with its axes in another order, as ``torch.permute`` does."""
     return Array(array.dtype, tuple(array.shape[axis] for axis in axes), _Permuted(array, axes))

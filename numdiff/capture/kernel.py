@@ -150,6 +150,11 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     return functools.update_wrapper(call, function, updated=())
 
 
+def functions_of(kernel: Kernel) -> list[Callable[..., Any]]:
+    """Return a kernel's backends, and its own reference if it has one."""
+    return [*kernel.backends.values(), *([kernel.reference] if kernel.reference else [])]
+
+
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return the function that ``compiled`` made this one from, or else this one."""
     return _UNCOMPILED.get(function, function) if isinstance(function, FunctionType) else function

@@ -20,7 +20,7 @@ _PACKAGE = str(Path(__file__).parents[1])
 _PYTHON = (".py", ".pyc")
 _COMPILED_FROM = (".c", ".cc", ".cpp", ".cxx", ".h", ".hpp", ".cu", ".cuh", ".hip", ".metal", ".cl")
 _CODE = (*_PYTHON, *_COMPILED_FROM, ".ptx", ".cubin", ".hsaco", ".zip", ".egg", ".whl")
-_SITES = ("site-packages", "dist-packages")
+SITES = ("site-packages", "dist-packages")
 # Installed copies of these are large. The environment has the versions of the first three, and they or numdiff
 # bring the others.
 _FRAMEWORK = ("torch", "triton", "numpy", "nvidia", "sympy", "safetensors")
@@ -109,7 +109,7 @@ def source_log() -> SourceLog:
 def _installed_as(path: str) -> str | None:
     """Return the top-level package or module that a file belongs to, if it is installed."""
     parts = path.split(os.sep)
-    site = next((index for index, part in enumerate(parts[:-1]) if part in _SITES), None)
+    site = next((index for index, part in enumerate(parts[:-1]) if part in SITES), None)
     return None if site is None else os.sep.join(parts[: site + 2])
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from numdiff.capture.driver.output_folder import latest_sibling
 from numdiff.capture.plan.calls import target_words
 from numdiff.capture.protocol import CapturePlan, CaseJob, SizeEstimate
+from numdiff.capture.source_log import SITES
 from numdiff.capture_options import CaptureOptions, replay_flags
 from numdiff.cli.output import say
 from numdiff.snapshot.ids import join_id
@@ -155,7 +156,7 @@ def _import_flags(plan: CapturePlan | None) -> list[str]:
     searched = {os.path.abspath(each) for each in ["", *os.environ.get("PYTHONPATH", "").split(os.pathsep)]}
     words = []
     for folder in map(Path, plan.added_folders if plan else ()):
-        if str(folder) not in searched and not {"site-packages", "dist-packages"} & set(folder.parts):
+        if str(folder) not in searched and set(SITES).isdisjoint(folder.parts):
             is_below = folder.is_relative_to(Path.cwd())
             words += ["--import-path", os.path.relpath(folder) if is_below else str(folder)]
     return words

@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import os
 import re
-import signal
 import sys
 import time
 from collections import Counter
@@ -35,7 +34,7 @@ _UNWATCHED = (
 )
 _LIBRARY = b"/libtorch_python."
 _GRACE = 3.0  # Seconds for helpers, such as multiprocessing's, to notice that the program has ended.
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_SET_CHILD_SUBREAPER = 36
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
 # Python's switches, and then an option that takes a value, with that value if it is in the same word.
 _PYTHON_OPTION = re.compile(r"-[bBdEiIOPqRsSuvx]*(?:([mWX])(.*))?", re.DOTALL)
@@ -135,12 +134,6 @@ def _adopt_orphans(adopting: bool) -> bool:
     if sys.platform != "linux" or not os.path.exists(f"/proc/{os.getpid()}/maps"):
         return False
     return bool(ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (adopting, 0, 0, 0))) == 0)
-
-
-def end_with_parent() -> None:
-    """Have this process killed if its parent is, where the system can do that."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
 
 
 def _status(pid: int) -> list[bytes]:

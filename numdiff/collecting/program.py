@@ -13,8 +13,9 @@ from pathlib import Path
 from numdiff.capture.calls.targets import parse_target
 from numdiff.capture.driver.process import PACKAGE_VARIABLE, interpreter
 from numdiff.capture.worker import bootstrap
+from numdiff.capture.worker.lifetime import end_with_parent
 from numdiff.collecting import sitecustomize
-from numdiff.collecting.children import PAUSE, ChildWatcher, end_with_parent
+from numdiff.collecting.children import PAUSE, ChildWatcher
 from numdiff.collecting.signals import SignalRelay
 from numdiff.collecting.spool import REQUEST, STARTUP, CollectRequest
 from numdiff.collecting.tally import report_unseen

@@ -68,6 +68,11 @@ def passed_through(case: Case, output: str) -> str | None:
     )
 
 
+def prefix_of(module: str) -> str:
+    """Return what the state dict puts before the names of a module's weights."""
+    return "" if module == ROOT else f"{module}."
+
+
 def is_step(key: str) -> bool:
     """Return whether the case with this key is a parameter's part in an optimizer's step."""
     return STEP in params_of(key)

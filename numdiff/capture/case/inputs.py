@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from numdiff.arrays import Array, MemorySource
+from numdiff.arrays import in_memory
 from numdiff.capture.case.process_state import restored_state
 from numdiff.capture.leaves import Leaves, flatten, has_special_types, type_name
 from numdiff.capture.modules import module_of, state_of
@@ -191,11 +191,10 @@ def _replay(inputs: CaseInputs, stored: Run, store: Store, device: torch.device)
 
 def _load_entry(entry: Entry, source: Store, target: MemoryStore) -> Entry:
     """Copy a stored tensor into fresh memory, since a file's tensors are not aligned and the file may be replaced."""
-    array = source.array(entry)
-    data = np.array(array.raw(0, array.size))
+    array = in_memory(source.array(entry))
     if entry.stored_axes is not None:  # The case may also have the same weight untransposed.
         entry = replace(entry, key=f"{entry.key}{entry.stored_axes}", stored_axes=None)
-    target.add(FILE, {entry.key: Array(array.dtype, array.shape, MemorySource(data))})
+    target.add(FILE, {entry.key: array})
     parts = {name: _load_entry(part, source, target) for name, part in entry.parts.items()}
     found: dict[str, Any] = {
         "dtype": array.dtype.name,

@@ -38,7 +38,6 @@ class CaptureObserver:
     """Is told of a capture's progress, from any thread. This base class ignores it."""
 
     plan: CapturePlan | None = None  # Once the capture has begun.
-    path: Path | Url | None = None  # Likewise.
 
     def began(self, path: Path | Url, plan: CapturePlan, jobs: list[CaseJob]) -> None:
         """Called once before any case runs. The plan's other jobs are kept from an earlier attempt."""

@@ -160,7 +160,7 @@ class _Capture:
 
     def complete(self, path: Path | Url, executor: Executor, inputs_from: Snapshot | None) -> Manifest:
         self._writer.begin(self._manifest, list(self._cases.values()))
-        self._observer.plan, self._observer.path = self._plan, path
+        self._observer.plan = self._plan
         self._observer.began(path, self._plan, self.jobs)
         others = executor.run(Workload(self.jobs, self._writer, inputs_from, self._added, self._observer))
         environment, notes = merge_environments([self._manifest.environment, *others])

@@ -7,11 +7,9 @@ last word when only a new process can go on.
 """
 
 import contextlib
-import ctypes
 import faulthandler
 import json
 import os
-import signal
 import sys
 import threading
 import traceback
@@ -48,13 +46,13 @@ from numdiff.capture.source_log import source_log
 from numdiff.capture.worker.background_writer import BackgroundWriter
 from numdiff.capture.worker.calls import CallRunner
 from numdiff.capture.worker.estimate import estimate_all
+from numdiff.capture.worker.lifetime import end_with_parent
 from numdiff.capture.worker.spare import Spare
 from numdiff.capture_options import CaptureOptions
 from numdiff.errors import NumdiffError
 from numdiff.snapshot.manifest import Stage
 from numdiff.snapshot.serde import dumps, from_json
 
-_PR_SET_PDEATHSIG = 1
 _CACHED_BYTES = 256 << 20  # What a worker may keep of the device's memory from case to case, beside others.
 
 
@@ -150,8 +148,8 @@ def serve(commands: IO[str], pipe: IO[str]) -> None:
 
 def _die_first() -> None:
     """Make this process end with the one that forked it, and before the supervisor if memory runs out."""
+    end_with_parent()
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
 

@@ -13,7 +13,7 @@ from numdiff.snapshot.ids import GRAD, PARAM
 from numdiff.snapshot.manifest import NO_RUN, Case, Entry, Run
 from numdiff.snapshot.reader import Snapshot, paired_cases
 from numdiff.snapshot.recordings import (
-    ROOT,
+    prefix_of,
     replayed_from,
     timing_of,
 )
@@ -89,7 +89,7 @@ def with_weights_of(
     parent: Case, children: Iterable[Case], total: Callable[[Sequence[Entry]], Entry | None] = _first
 ) -> Case:
     """Return a call as it would have been recorded if its own code had used the weights of these calls within it."""
-    prefix, results = "" if parent.kernel == ROOT else f"{parent.kernel}.", parent.backends.get("", NO_RUN)
+    prefix, results = prefix_of(parent.kernel), parent.backends.get("", NO_RUN)
     weights: dict[str, Entry] = {}
     shares: dict[str, list[Entry]] = defaultdict(list)
     for child in (each for each in children if each.kernel.startswith(prefix)):

@@ -13,7 +13,7 @@ from numdiff.judge.policy.name_map import NameMap, can_be_typed, old_names
 from numdiff.snapshot.ids import OUTPUT, PARAM, role
 from numdiff.snapshot.manifest import NO_RUN, RECORDING, Case, Entry, Run
 from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.recordings import ROOT
+from numdiff.snapshot.recordings import prefix_of
 
 _MOST_NAMES = 5000  # Aligning more would take longer than judging them.
 _MOST_PAIRS = (
@@ -43,7 +43,7 @@ def _recorded_pairs(old: Snapshot, new: Snapshot) -> dict[str, str]:
     modules = _pairs(calls, lambda side, name: _module_traits(calls[side][name]))
     found = dict(modules)
     for now, was in modules.items():
-        prefixes = ["" if name == ROOT else f"{name}." for name in (was, now)]
+        prefixes = prefix_of(was), prefix_of(now)
         weights = _weight_pairs(calls[0][was], calls[1][now])
         found |= {prefixes[1] + name: prefixes[0] + theirs for name, theirs in weights.items()}
     return found

@@ -12,7 +12,7 @@ from numdiff.judge.policy.name_map import MapIndex, NameMap, old_names
 from numdiff.snapshot.ids import PARAM, join_id
 from numdiff.snapshot.manifest import RECORDING, Case, Run, leaf_names, map_runs, runs_of
 from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.recordings import BUFFER, ROOT, SETTING, replayed_from
+from numdiff.snapshot.recordings import BUFFER, SETTING, prefix_of, replayed_from
 
 T = TypeVar("T")
 
@@ -77,15 +77,12 @@ class Renamer:
     def _spellings(self, kernel: str, name: str) -> Iterator[tuple[str, str]]:
         """Yield a leaf's role, and a name that maps are matched against. A weight has its name in the state dict."""
         if self.new.manifest.kind == RECORDING and (found := _ATTRIBUTE.fullmatch(name)):
-            yield found[1], found[2] if kernel == ROOT else f"{kernel}.{found[2]}"
+            yield found[1], prefix_of(kernel) + found[2]
         else:
             yield from dict.fromkeys([("", name), ("", join_id(kernel, name))])
 
     def _leaf(self, kernel: str, old_kernel: str, name: str) -> str | None:
-        known, prefix = (
-            self._old_spellings.get(old_kernel, {}),
-            "" if old_kernel == ROOT else f"{old_kernel}.",
-        )
+        known, prefix = (self._old_spellings.get(old_kernel, {}), prefix_of(old_kernel))
         for role, spelt in self._spellings(kernel, name):
             for candidate, maps in old_names(spelt, self.maps.for_name(spelt)):
                 if (role, candidate) in known:

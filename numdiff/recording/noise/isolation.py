@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from numdiff.capture.noise.operands import has_subclass
 from numdiff.capture.objects import holds_no_numbers, members
 from numdiff.compat import torch_private
 from numdiff.recording.arguments import refill
@@ -37,8 +38,8 @@ class Undo(torch_private.UntracedDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(each is not Tensor and each is not nn.Parameter for each in types):
-            return NotImplemented  # A subclass comes back with its plain tensors.
+        if has_subclass(types):
+            return NotImplemented
         in_place = (
             operator.name().partition(".")[0].endswith("_") and torch.Tag.inplace_view not in operator.tags
         )

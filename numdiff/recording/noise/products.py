@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from numdiff.capture.noise.operands import has_subclass
 from numdiff.capture.noise.random_rounding import operand_error
 from numdiff.compat import torch_private
 
@@ -32,8 +33,8 @@ class NoisyProducts(torch_private.UntracedDispatchMode):
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(each is not Tensor and each is not nn.Parameter for each in types):
-            return NotImplemented  # A subclass comes back with its plain tensors.
+        if has_subclass(types):
+            return NotImplemented
         name, kwargs = operator.name().removeprefix("aten::").lstrip("_").partition(".")[0], kwargs or {}
         tensors = [each for each in args if isinstance(each, Tensor)]
         is_plain = all(

@@ -8,18 +8,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from numdiff.arrays import Array, MemorySource
+from numdiff.arrays import in_memory
 from numdiff.capture.case.forward_backward import BackendCall, PassResult, Upstream, run_forward_backward
 from numdiff.capture.case.inputs import prepare_inputs
 from numdiff.capture.case.thorough.history import among_other_calls
 from numdiff.capture.hooks.triton_launches import TritonActivity, watch_triton
-from numdiff.capture.kernel import Kernel, uncompiled
+from numdiff.capture.kernel import Kernel, functions_of, uncompiled
 from numdiff.capture.plan.cases import CaseTask
 from numdiff.capture.poison import poison_byte
 from numdiff.capture.protocol import CaseJob
+from numdiff.measure.bitwise import same_bytes
 from numdiff.snapshot.manifest import Run
 from numdiff.snapshot.tensors import MemoryStore
 
@@ -50,8 +50,7 @@ class _Request(NamedTuple):
 
 def has_one_implementation(kernel: Kernel) -> bool:
     """Return whether all of a kernel's backends are one function, compiled or not, and it has no other reference."""
-    functions = [*kernel.backends.values(), *([kernel.reference] if kernel.reference else [])]
-    return len({id(uncompiled(each)) for each in functions}) == 1
+    return len({id(uncompiled(each)) for each in functions_of(kernel)}) == 1
 
 
 def from_the_start(
@@ -92,12 +91,8 @@ def _call(loaded: tuple[list[CaseTask], torch.device], request: _Request, after_
 
 def _in_memory(store: MemoryStore) -> MemoryStore:
     """Return a copy that can be pickled, of a store whose arrays may be on a device or in files."""
-
-    def copy(array: Array) -> Array:
-        return Array(array.dtype, array.shape, MemorySource(np.array(array.raw(0, array.size))))
-
     return MemoryStore(
-        {file: {key: copy(each) for key, each in arrays.items()} for file, arrays in store.files.items()}
+        {file: {key: in_memory(each) for key, each in arrays.items()} for file, arrays in store.files.items()}
     )
 
 
@@ -108,4 +103,4 @@ def _is_same(one: PassResult | None, other: PassResult) -> bool:
         (one.store.array(one.run.tensors[name]), other.store.array(entry))
         for name, entry in other.run.tensors.items()
     )
-    return all(np.array_equal(a.raw(0, a.size), b.raw(0, b.size)) for a, b in pairs)
+    return all(a.nbytes == b.nbytes and same_bytes(a, b) for a, b in pairs)

@@ -18,6 +18,7 @@ from numdiff.capture.case.thorough.editing import (
 )
 from numdiff.capture.case.thorough.trials import EQUAL, PlainCode, distance
 from numdiff.capture.case.thorough.values import meaning_of
+from numdiff.capture.kernel import functions_of
 from numdiff.capture.plan.cases import with_layout
 from numdiff.capture.poison import poison_byte
 from numdiff.dtypes import DTYPES
@@ -86,9 +87,8 @@ def with_out(plain: PlainCode) -> PlainCode:
     """Return the code with a tensor for ``out``, if every function has such a parameter and no input fills it."""
     base, kernel = plain.base, plain.base.task.kernel
     output = plain.forward.results.get(OUTPUT)
-    functions = [*kernel.backends.values(), *([kernel.reference] if kernel.reference else [])]
     is_free = base.run.values.get(OUT, base.run.tree.get(OUT)) is None
-    if output is None or not is_free or not all(map(_takes_out, functions)):
+    if output is None or not is_free or not all(map(_takes_out, functions_of(kernel))):
         return plain
     # Autograd refuses ``out=``.
     inputs = with_entries(

@@ -8,7 +8,7 @@ from numdiff.judge.modes.models.timeline import TimelineEvent
 from numdiff.judge.results import make_finding
 from numdiff.snapshot.ids import PARAM, params_of
 from numdiff.snapshot.reader import Snapshot
-from numdiff.snapshot.recordings import DUMP, ROOT, UPDATE, has_optimizer, is_step
+from numdiff.snapshot.recordings import DUMP, UPDATE, has_optimizer, is_step, prefix_of
 
 _EXTRA = "new updates the weight in this step, and old does not"
 
@@ -41,8 +41,7 @@ def _weights(recording: Snapshot) -> set[str]:
     """Return the state dict's name for each parameter that a recording has."""
     found: set[str] = set()
     for case in recording.manifest.cases:
-        prefix = "" if case.kernel == ROOT else f"{case.kernel}."
         names = (name.partition(".") for name in case.inputs.tensors)
-        own = (prefix + name for role, _, name in names if role == PARAM)
+        own = (prefix_of(case.kernel) + name for role, _, name in names if role == PARAM)
         found.update([case.kernel] if is_step(case.key) else own)
     return found
