@@ -278,3 +278,18 @@ def test_the_report_says_how_far_updates_that_pass_are_apart(tmp_path):
     old = trained(tmp_path / "old", adamw(foreach=False), torch.bfloat16, noise=True)
     result = numdiff.compare(old, trained(tmp_path / "new", adamw(fused=True), torch.bfloat16))
     assert result.passed and "rounding explains that updates differ by up to" in numdiff.render(result)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_an_update_that_only_new_makes_fails_even_if_none_of_it_is_finite(tmp_path, value):
+    def spoiled(model, optimizer):
+        train(model, optimizer)
+        for each in model.parameters():
+            each.grad.fill_(value)
+        optimizer.step()
+
+    def sgd(parameters):
+        return torch.optim.SGD(parameters, lr=0.1)
+
+    result = numdiff.compare(trained(tmp_path / "old", sgd), trained(tmp_path / "new", sgd, loop=spoiled))
+    assert result.first_divergence == "weight/optimizer_step=4"

@@ -30,7 +30,8 @@ def with_extra_steps(events: Sequence[TimelineEvent], old: Snapshot, new: Snapsh
         if not (event.is_step and finding.verdict == "added" and finding.name is None):
             return event
         summary = new.run(finding.origin).summary(UPDATE)  # There is none if only some ranks made the step.
-        if event.timing.enter > end or finding.kernel not in weights or (summary and not summary.max_abs):
+        is_zero = summary is not None and not (summary.max_abs or summary.nan or summary.inf)
+        if event.timing.enter > end or finding.kernel not in weights or is_zero:
             return event
         return replace(event, finding=make_finding(finding.origin, "values", _EXTRA))
 
